@@ -1,0 +1,1 @@
+"""Decoders: each chooses the next tokens of one generation, a round at a time."""

@@ -1,0 +1,1 @@
+"""The step loop, with its scheduler and cache."""

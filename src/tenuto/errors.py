@@ -1,0 +1,56 @@
+"""Every failure that a user can act on. A message names the cause and the way out."""
+
+
+class TenutoError(Exception):
+    """The base of all errors that Tenuto raises on purpose."""
+
+
+class SettingsError(TenutoError, ValueError):
+    """A setting, an option or a message has a value that cannot be used."""
+
+
+class ModelNotFoundError(TenutoError):
+    """A reference names no model."""
+
+
+class DownloadError(TenutoError):
+    """A model could not be fetched: no network, no access, or damaged on the way."""
+
+
+class StorageError(TenutoError):
+    """Something could not be read from or written to disk."""
+
+
+class ModelFileError(TenutoError):
+    """A file is not a whole, valid model."""
+
+
+class UnsupportedModelError(TenutoError):
+    """A model is valid, but of a kind that Tenuto cannot run or convert."""
+
+
+class TemplateError(TenutoError):
+    """A chat template is invalid, exceeded its limits, or refused the conversation."""
+
+
+class MemoryLimitError(TenutoError):
+    """A model and its context do not fit in the memory allowed."""
+
+
+class ContextOverflowError(TenutoError):
+    """A prompt leaves no room for an answer."""
+
+    def __init__(self, prompt_tokens: int, context: int) -> None:
+        super().__init__(prompt_tokens, context)
+        self.prompt_tokens = prompt_tokens
+        self.context = context
+
+    def __str__(self) -> str:
+        return (
+            f"The prompt has {self.prompt_tokens} tokens, and the context holds {self.context}, "
+            "answer included. Shorten the prompt, or raise the context (--context, or context=)."
+        )
+
+
+class EngineError(TenutoError):
+    """The engine could not go on with a generation."""

@@ -1,0 +1,107 @@
+"""What Tenuto tells its callers, as typed, immutable values.
+
+A generation emits any number of `Notice`, `PromptProgress` and `Text` events, and then exactly one
+`Done` or `Failed`. Getting and loading a model report `Progress` and `Notice`.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from tenuto.errors import TenutoError
+
+FinishReason: TypeAlias = Literal["stop", "length", "cancelled"]
+
+
+@dataclass(frozen=True, slots=True)
+class Progress:
+    """How far a download, conversion or load has come. A task ends with `done == total`."""
+
+    task: str
+    done_bytes: int
+    total_bytes: int | None
+
+
+@dataclass(frozen=True, slots=True)
+class Notice:
+    """Something that was decided for the user, and that they should know."""
+
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class PromptProgress:
+    """Of `total` prompt tokens, `processed` are read. That includes `cache`, which cost nothing."""
+
+    total: int
+    cache: int
+    processed: int
+    time_ms: float
+
+
+@dataclass(frozen=True, slots=True)
+class Logprob:
+    """A token's log-probability under the model's own distribution, before any sampling setting."""
+
+    token: int
+    piece: bytes
+    logprob: float
+    top: tuple["Logprob", ...] = ()
+
+    @property
+    def text(self) -> str:
+        return self.piece.decode(errors="replace")
+
+
+@dataclass(frozen=True, slots=True)
+class Text:
+    """Newly committed tokens. `text` lags while it may be half a character or a stop string."""
+
+    text: str
+    tokens: tuple[int, ...]
+    logprobs: tuple[Logprob, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Timings:
+    """In llama-server's terms: the prompt is `cache_n` cached plus `prompt_n` computed tokens."""
+
+    cache_n: int
+    prompt_n: int
+    prompt_ms: float
+    prompt_per_second: float
+    predicted_n: int
+    predicted_ms: float
+    predicted_per_second: float
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    """A finished answer. `exact` says that the same request and seed always give the same text."""
+
+    text: str
+    tokens: tuple[int, ...]
+    finish_reason: FinishReason
+    exact: bool
+    seed: int
+    timings: Timings
+    logprobs: tuple[Logprob, ...] = ()
+    truncated_messages: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Done:
+    result: Result
+
+
+@dataclass(frozen=True, slots=True)
+class Failed:
+    error: TenutoError
+
+
+Event: TypeAlias = Notice | PromptProgress | Text | Done | Failed
+Report: TypeAlias = Callable[[Progress | Notice], None]
+
+
+def ignore(_: object) -> None:
+    """The `Report` of a caller who does not want to know."""

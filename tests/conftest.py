@@ -1,0 +1,30 @@
+"""Every test gets a private home, so that none can see or damage a real model store."""
+
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+KEPT_HOME = Path(os.environ.get("TENUTO_TEST_HOME", Path(__file__).parents[1] / ".cache/models"))
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path_factory, monkeypatch):
+    """TENUTO_HOME, inside an empty user folder."""
+    user = tmp_path_factory.mktemp("user")
+    monkeypatch.setenv("HOME", str(user))
+    monkeypatch.setenv("TENUTO_HOME", str(user / "tenuto"))
+    monkeypatch.setenv("OLLAMA_MODELS", str(user / ".ollama/models"))
+    return user / "tenuto"
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    """The GGUF of SmolLM2-135M-Instruct, pulled once and kept between runs."""
+    from tenuto.store import Store
+
+    return Store(KEPT_HOME).resolve("smollm2:135m").path
