@@ -1,0 +1,129 @@
+"""A model's tokenizer. It holds no mutable state, so any thread may use it."""
+
+import ctypes
+import re
+from collections.abc import Mapping
+from functools import cached_property
+from itertools import repeat
+
+import llama_cpp
+
+_CONTROL = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
+_SPECIAL = _CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_USER_DEFINED
+
+# A user-defined token may be a marker (`</think>`), or ordinary text that was added to the
+# vocabulary: a word, a run of spaces or, in Gemma's, an HTML tag. Nothing but its spelling tells.
+_BRACKETED = re.compile(r"[<\[].|.[>\]]")
+_HTML_TAG = re.compile(
+    r"</?(a|b|blockquote|body|caption|code|div|em|footer|h[1-6]|html|i|iframe|img|li|span|strong"
+    r"|sub|sup|table|tbody|td|tfoot|th|thead|tr|u|ul)>"
+)
+
+
+class Vocabulary:
+    """A view of a `llama_vocab`, valid for as long as the model that owns it is loaded."""
+
+    def __init__(self, pointer: llama_cpp.llama_vocab_p) -> None:
+        self._pointer = pointer
+        self.size: int = llama_cpp.llama_vocab_n_tokens(pointer)
+        self.bos = self._known(llama_cpp.llama_vocab_bos(pointer))
+        self.eos = self._known(llama_cpp.llama_vocab_eos(pointer))
+        self.wants_bos = self.bos is not None and llama_cpp.llama_vocab_get_add_bos(pointer)
+
+    @cached_property
+    def end_tokens(self) -> frozenset[int]:
+        """The tokens that end an answer."""
+        candidates = {
+            *self._special,
+            self.eos,
+            self._known(llama_cpp.llama_vocab_eot(self._pointer)),
+        }
+        return frozenset(
+            token
+            for token in candidates
+            if token is not None and llama_cpp.llama_vocab_is_eog(self._pointer, token)
+        )
+
+    @cached_property
+    def markers(self) -> Mapping[str, int]:
+        """The tokens that give a prompt its structure, by their spelling."""
+        return {
+            text: token
+            for token, attributes in self._special.items()
+            if (text := self.spelling(token))
+            and (
+                attributes & _CONTROL or (_BRACKETED.search(text) and not _HTML_TAG.fullmatch(text))
+            )
+        }
+
+    def piece(self, token: int) -> bytes:
+        """What `token` adds to an answer: maybe half a character, nothing for a control token."""
+        self._check(token)
+        capacity = 64
+        while True:
+            buffer = ctypes.create_string_buffer(capacity)
+            length = llama_cpp.llama_token_to_piece(
+                self._pointer, token, buffer, capacity, 0, False
+            )
+            if length >= 0:
+                return buffer.raw[:length]
+            capacity = -length
+
+    def spelling(self, token: int) -> str:
+        """The token's entry in the vocabulary. For a marker, this is how a template writes it."""
+        self._check(token)
+        return llama_cpp.llama_vocab_get_text(self._pointer, token).decode(errors="replace")
+
+    def encode(self, text: str, *, markers: bool) -> list[int]:
+        """The tokens of `text`, with no BOS. Without `markers`, a marker is spelled out as text."""
+        tokens = self._tokenize(text, parse_special=markers)
+        return tokens if markers else self._spell_out(text, tokens, continues=False)
+
+    def _spell_out(self, text: str, tokens: list[int], *, continues: bool) -> list[int]:
+        """libllama always matches user-defined markers, so cut the text inside them."""
+        found = map(self.spelling, self._marker_tokens.intersection(tokens))
+        cuts = [
+            f"(?<={re.escape(s[0])})(?={re.escape(s[1:])})" for s in found if s[1:] and s in text
+        ]
+        if not cuts:
+            return tokens
+        spelled = []
+        for part in re.split("|".join(cuts), text):
+            tokens = self._tokenize_continuation(part) if continues else self._tokenize(part)
+            spelled += self._spell_out(part, tokens, continues=continues)
+            continues = True
+        return spelled
+
+    def _tokenize_continuation(self, text: str) -> list[int]:
+        """SentencePiece puts a space before a text. A newline, removed again, takes that space."""
+        lead, tokens = self._tokenize("\n"), self._tokenize("\n" + text)
+        return tokens[len(lead) :] if tokens[: len(lead)] == lead else self._tokenize(text)
+
+    def _tokenize(self, text: str, *, parse_special: bool = False) -> list[int]:
+        data = text.encode()
+        capacity = len(data) + 8
+        while True:
+            buffer = (llama_cpp.llama_token * capacity)()
+            count = llama_cpp.llama_tokenize(
+                self._pointer, data, len(data), buffer, capacity, False, parse_special
+            )
+            if count >= 0:
+                return buffer[:count]
+            capacity = -count
+
+    @cached_property
+    def _special(self) -> dict[int, int]:
+        """The attributes of each special token. libllama has no list of them, hence the scan."""
+        scan = map(llama_cpp.llama_vocab_get_attr, repeat(self._pointer), range(self.size))
+        return {token: attributes for token, attributes in enumerate(scan) if attributes & _SPECIAL}
+
+    @cached_property
+    def _marker_tokens(self) -> frozenset[int]:
+        return frozenset(self.markers.values())
+
+    def _known(self, token: int) -> int | None:
+        return token if 0 <= token < self.size else None
+
+    def _check(self, token: int) -> None:
+        if self._known(token) is None:  # libllama would end the process
+            raise IndexError(f"There is no token {token} in a vocabulary of {self.size}.")

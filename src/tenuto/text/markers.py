@@ -1,0 +1,96 @@
+"""Keeps the markers that a template writes apart from those that a message merely spells.
+
+Before rendering, a tag goes in front of every place in a message where a marker starts, or could
+start once the template has cut and joined the text. After rendering, a tagged marker is plain text.
+
+- Tags are lone surrogates, which valid text cannot hold, so they cannot be forged.
+- The marker itself stays whole, so a template can still drop old reasoning at `</think>`.
+- A whole marker's tag is its own. Left behind by such a cut, it does not claim the next marker.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from tenuto.messages import valid_text
+from tenuto.text.vocabulary import Vocabulary
+
+_BRACKETS = "<["
+_ANY_MARKER = "\udc00"
+_TAGS = re.compile("[\udc00-\udfff]")
+
+
+class Markers:
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        self._tokens = vocabulary.markers
+        lengths = defaultdict(set)
+        for marker in self._tokens:
+            lengths[marker[0]].add(len(marker))
+        self._lengths = {first: sorted(found, reverse=True) for first, found in lengths.items()}
+        self._starts = re.compile("|".join(map(re.escape, self._lengths)) or "(?!)")
+
+    def tagged(self, value: Any) -> Any:
+        """A copy of a JSON value, with tags in all its text."""
+        match value:
+            case str():
+                return self._starts.sub(lambda start: self._tag_at(start) + start[0], value)
+            case list():
+                return [self.tagged(item) for item in value]
+            case dict():
+                return {self.tagged(key): self.tagged(item) for key, item in value.items()}
+        return value
+
+    def encode(self, rendered: str) -> list[int]:
+        """The tokens of a template's output. With no tagged marker, those of the whole text."""
+        encode = self._vocabulary.encode
+        text, tags = _untagged(rendered)
+        tokens: list[int] = []
+        done = 0
+        for before, start, end in self._plain_stretches(text, tags):
+            plain = text[start:end]
+            if before and encode(before + "\n", markers=True) == encode(before, markers=True):
+                plain = plain.lstrip()  # Phi-3's markers swallow the white space after them
+            tokens += encode(text[done:start], markers=True) + encode(plain, markers=False)
+            done = end
+        return tokens + encode(text[done:], markers=True)
+
+    def _plain_stretches(self, text: str, tags: dict[int, str]) -> Iterator[tuple[str, int, int]]:
+        """The stretches between the template's markers that hold a tagged one.
+
+        Each is given as the marker before it, its start and its end.
+        """
+        before, start, has_tagged = "", 0, False
+        for found in self._starts.finditer(text):
+            at, marker = found.start(), self._marker_at(found)
+            if not marker or at < start:
+                continue
+            if tags.get(at) in (_ANY_MARKER, self._own_tag(marker)):
+                has_tagged = True
+                continue
+            if has_tagged:
+                yield before, start, at
+            before, start, has_tagged = marker, at + len(marker), False
+        if has_tagged:
+            yield before, start, len(text)
+
+    def _marker_at(self, start: re.Match[str]) -> str:
+        """The longest marker that starts there, if any."""
+        text, at = start.string, start.start()
+        candidates = (text[at : at + length] for length in self._lengths[start[0]])
+        return next(filter(self._tokens.__contains__, candidates), "")
+
+    def _tag_at(self, start: re.Match[str]) -> str:
+        if marker := self._marker_at(start):
+            return self._own_tag(marker)
+        return _ANY_MARKER if start[0] in _BRACKETS else ""
+
+    def _own_tag(self, marker: str) -> str:
+        return chr(ord(_ANY_MARKER) + 1 + self._tokens[marker] % 1023)
+
+
+def _untagged(rendered: str) -> tuple[str, dict[int, str]]:
+    """The text without its tags, and the tag that stood before each position in it."""
+    tags = {tag.start() - count: tag[0] for count, tag in enumerate(_TAGS.finditer(rendered))}
+    return valid_text(_TAGS.sub("", rendered)), tags

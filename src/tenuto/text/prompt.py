@@ -1,0 +1,161 @@
+"""From a conversation, or from raw text, to the tokens that a model reads."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
+
+from tenuto.errors import ContextOverflowError, SettingsError
+from tenuto.messages import Message, json_value, valid_text
+from tenuto.text.markers import Markers
+from tenuto.text.merging import Conversation, arrangements
+from tenuto.text.template import RefusalError, Template
+from tenuto.text.truncation import prompt_budget, recent_turns
+from tenuto.text.vocabulary import Vocabulary
+
+# Digits, because no filter that a template applies to a message changes them.
+_END_OF_MESSAGE = "80417593620481735926"
+_STAND_IN = "5926{}7358041"
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    """`messages` are those that were kept, as they were given."""
+
+    tokens: tuple[int, ...]
+    messages: tuple[Message, ...]
+    truncated_messages: int = 0
+    notices: tuple[str, ...] = ()
+
+
+def chat_prompt(
+    messages: Sequence[Message],
+    template: Template,
+    vocabulary: Vocabulary,
+    *,
+    context: int,
+    max_tokens: int | None = None,
+    truncate: bool = True,
+    continue_final_message: bool | None = None,
+    template_kwargs: Mapping[str, Any] | None = None,
+) -> Prompt:
+    """The prompt for the next answer, shorter than `context`.
+
+    Unless `continue_final_message` says otherwise, a last message of the assistant is left open.
+    """
+    kept = tuple(messages)
+    if continue_final_message is None:
+        continue_final_message = kept[-1].role == "assistant" and not kept[-1].extra.get(
+            "tool_calls"
+        )
+    write = cache(
+        _Writer(template, vocabulary, continue_final_message, template_kwargs or {}).write
+    )
+    if truncate:
+        kept = recent_turns(
+            kept, prompt_budget(context, max_tokens), lambda m: len(write(m).tokens)
+        )
+    prompt = write(kept)
+    if len(prompt.tokens) >= context:
+        raise ContextOverflowError(len(prompt.tokens), context)
+    if dropped := len(messages) - len(kept):
+        oldest = "message was" if dropped == 1 else f"{dropped} messages were"
+        notice = f"The context of {context} tokens is full, so the oldest {oldest} left out."
+        return replace(prompt, truncated_messages=dropped, notices=(*prompt.notices, notice))
+    return prompt
+
+
+def completion_prompt(text: str, vocabulary: Vocabulary) -> tuple[int, ...]:
+    """The tokens of a raw prompt, in which markers are markers."""
+    if not isinstance(text, str):
+        raise SettingsError(f"The prompt must be text, not {text!r:.80}.")
+    if tokens := _with_bos(vocabulary.encode(valid_text(text), markers=True), vocabulary):
+        return tokens
+    if vocabulary.bos is None:
+        raise SettingsError("The prompt is empty, and this model needs some text to continue.")
+    return (vocabulary.bos,)
+
+
+class _Writer:
+    """Turns conversations into prompts, all with the same template and options."""
+
+    def __init__(
+        self,
+        template: Template,
+        vocabulary: Vocabulary,
+        leave_open: bool,
+        kwargs: Mapping[str, Any],
+    ) -> None:
+        if not isinstance(kwargs, Mapping) or "messages" in kwargs:
+            raise SettingsError("chat_template_kwargs must be a dict, without the key 'messages'.")
+        self._template = template
+        self._vocabulary = vocabulary
+        self._leave_open = leave_open
+        self._markers = Markers(vocabulary)
+        self._bos = "" if vocabulary.bos is None else vocabulary.spelling(vocabulary.bos)
+        self._variables = {
+            "bos_token": self._bos,
+            "eos_token": "" if vocabulary.eos is None else vocabulary.spelling(vocabulary.eos),
+            "add_generation_prompt": not leave_open,
+            "tools": None,
+            "documents": None,
+            **self._markers.tagged(json_value(kwargs, "chat_template_kwargs")),
+        }
+
+    def write(self, messages: Conversation) -> Prompt:
+        """The prompt of the first arrangement that the template renders in full."""
+        for arranged, notices in arrangements(messages):
+            try:
+                text = self._render_open(arranged) if self._leave_open else self._render(arranged)
+                self._check_nothing_is_lost(arranged)
+            except RefusalError as error:
+                refusal = error
+            else:
+                return Prompt(self._encode(text), messages, notices=notices)
+        raise refusal
+
+    def _render(self, messages: Sequence[Message]) -> str:
+        tagged = [self._markers.tagged(message.as_dict()) for message in messages]
+        return self._template.render({**self._variables, "messages": tagged})
+
+    def _render_open(self, messages: Conversation) -> str:
+        """The text up to the last message's last character."""
+        *earlier, last = messages
+        marked = replace(last, content=f"{last.content}{_END_OF_MESSAGE} ")
+        text, found, closing = self._render([*earlier, marked]).rpartition(_END_OF_MESSAGE)
+        if not found:
+            raise self._template.refusal(f"cannot continue a last message of {last.role!r:.60}")
+        return text if closing.startswith(" ") else text.rstrip()  # the template trims messages
+
+    def _check_nothing_is_lost(self, messages: Conversation) -> None:
+        """A template may rewrite a message, so look for stand-ins, not for the messages' text."""
+        stand_ins = {
+            index: replace(message, content=_STAND_IN.format(index))
+            for index, message in enumerate(messages)
+            if message.content.strip() and not message.extra.get("tool_calls")
+        }
+        try:
+            text = self._render([stand_ins.get(*numbered) for numbered in enumerate(messages)])
+        except RefusalError:  # it wants content of a certain form, and it accepted the real one
+            return
+        for message in stand_ins.values():
+            if message.content not in text:
+                raise self._template.refusal(
+                    f"leaves out a message with the role {message.role!r:.60}"
+                )
+
+    def _encode(self, text: str) -> tuple[int, ...]:
+        if self._bos and text.lstrip().startswith(self._bos):
+            text = text.lstrip()
+        if tokens := _with_bos(self._markers.encode(text), self._vocabulary):
+            return tokens
+        raise self._template.refusal("wrote nothing")
+
+
+def _with_bos(tokens: list[int], vocabulary: Vocabulary) -> tuple[int, ...]:
+    """Starts with one BOS if the tokenizer or the text asks for any."""
+    bos = vocabulary.bos
+    leading = next((index for index, token in enumerate(tokens) if token != bos), len(tokens))
+    if bos is not None and (leading or vocabulary.wants_bos):
+        return (bos, *tokens[leading:])
+    return tuple(tokens)

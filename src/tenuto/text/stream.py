@@ -1,0 +1,45 @@
+"""An answer's bytes become its text. How the bytes were split never changes the result."""
+
+import codecs
+
+
+class TextStream:
+    """Decodes UTF-8 and ends before the first stop string to be completed.
+
+    Half a character, or what may become a stop string, is held back until more bytes settle it.
+    """
+
+    def __init__(self, stop: tuple[str, ...] = ()) -> None:
+        self.stopped = False
+        self._stop = stop
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._held = ""
+
+    def feed(self, piece: bytes) -> str:
+        """The text that `piece` makes certain."""
+        return self._release(self._decoder.decode(piece), final=False)
+
+    def flush(self) -> str:
+        """What was still held back when the answer ended."""
+        return self._release(self._decoder.decode(b"", final=True), final=True)
+
+    def _release(self, new: str, *, final: bool) -> str:
+        if self.stopped:
+            return ""
+        text = self._held + new
+        matches = [(at + len(stop), at) for stop in self._stop if (at := text.find(stop)) >= 0]
+        if matches:
+            self.stopped = True
+            _, start = min(matches)
+            return text[:start]
+        certain = len(text) if final else self._possible_stop(text)
+        self._held = text[certain:]
+        return text[:certain]
+
+    def _possible_stop(self, text: str) -> int:
+        """Where the longest ending of `text` starts that a stop string begins with."""
+        for start in range(len(text)):
+            ending = text[start:]
+            if any(stop.startswith(ending) for stop in self._stop):
+                return start
+        return len(text)
