@@ -1,0 +1,27 @@
+"""ggml's own quantizers, so that our files hold the same bytes as llama.cpp's."""
+
+import ctypes
+
+import numpy as np
+from gguf import GGMLQuantizationType, quant_shape_to_byte_shape
+from llama_cpp.llama_cpp import _lib
+from numpy.typing import NDArray
+
+_quantize_chunk = ctypes.CFUNCTYPE(
+    ctypes.c_size_t,
+    ctypes.c_int,  # type
+    ctypes.c_void_p,  # source
+    ctypes.c_void_p,  # destination
+    ctypes.c_int64,  # first value
+    ctypes.c_int64,  # rows
+    ctypes.c_int64,  # values per row
+    ctypes.c_void_p,  # importance matrix
+)(("ggml_quantize_chunk", _lib))
+
+
+def quantize(rows: NDArray[np.float32], kind: GGMLQuantizationType) -> bytes:
+    """A matrix in ggml's encoding. Releases the GIL, and may be called from several threads."""
+    source = np.ascontiguousarray(rows, np.float32)
+    encoded = np.empty(quant_shape_to_byte_shape(source.shape, kind), np.uint8)
+    _quantize_chunk(kind, source.ctypes.data, encoded.ctypes.data, 0, *source.shape, None)
+    return encoded.tobytes()

@@ -1,0 +1,41 @@
+"""Turns a safetensors checkpoint into a quantized GGUF. Only data is read, never a model's code.
+
+The whole file is planned and checked before its first byte is written:
+
+    config, rope   config.json, validated
+    architectures  which tensors and settings a family of models has
+    vocabulary     the tokenizer, special tokens and chat template
+    mixes          which type each tensor gets
+    plan           all of that as metadata and a list of tensors
+    writer         streams a plan to disk, resumably
+"""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tenuto.events import Report
+from tenuto.store.convert.architectures import PrequantizedError, find_architecture
+from tenuto.store.convert.checkpoint import SIDE_FILES, Checkpoint
+from tenuto.store.convert.mixes import parse_quantization
+
+__all__ = ["SIDE_FILES", "PrequantizedError", "check_config", "convert", "parse_quantization"]
+
+
+def check_config(config: Mapping[str, Any]) -> None:
+    """Raises UnsupportedModelError if a checkpoint with this config.json cannot be converted."""
+    find_architecture(config)
+
+
+def convert(folder: Path, target: Path, quant: str | None, report: Report) -> None:
+    """Writes `target` whole or not at all, going on from where an earlier call was stopped.
+
+    Work in progress lies beside `target`, in files whose names start with its name. The caller
+    makes sure that nobody else is converting to the same target.
+    """
+    # These load libllama, which a caller who only checks a name or a config should not wait for.
+    from tenuto.store.convert.plan import make_plan
+    from tenuto.store.convert.writer import write
+
+    quantization = None if quant is None else parse_quantization(quant)
+    write(make_plan(Checkpoint(folder), quantization), target, report)

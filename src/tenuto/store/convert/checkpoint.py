@@ -1,0 +1,142 @@
+"""A checkpoint folder: its JSON files, and its tensors, which stay on disk until rows are read."""
+
+import json
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+
+from tenuto.errors import ModelFileError, StorageError, UnsupportedModelError
+
+_INDEX = "model.safetensors.index.json"
+SIDE_FILES = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    _INDEX,
+)
+FETCH_AGAIN = "Download the checkpoint again."
+
+_DTYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
+_LFS_POINTER = b"version https://git-lfs"
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    """Where a tensor lies. safetensors can neither give NumPy BF16 nor read without mapping."""
+
+    name: str
+    path: Path
+    offset_bytes: int
+    dtype: str
+    shape: tuple[int, ...]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def read(self, start: int, stop: int) -> NDArray[np.float32]:
+        """Values `start` to `stop` of the flattened tensor."""
+        dtype = np.dtype(_DTYPES[self.dtype])
+        with _reading(self.path), self.path.open("rb") as file:
+            file.seek(self.offset_bytes + start * dtype.itemsize)
+            raw = np.frombuffer(file.read((stop - start) * dtype.itemsize), dtype, stop - start)
+        if self.dtype == "BF16":  # the upper half of a float32
+            values = (raw.astype(np.uint32) << 16).view(np.float32)
+        else:
+            values = raw.astype(np.float32)
+        if not np.isfinite(values).all():
+            raise ModelFileError(f"{self.name} in {self.path} holds NaN or infinity. {FETCH_AGAIN}")
+        return values
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+
+    def read_bytes(self, name: str) -> bytes | None:
+        """The content of one of `SIDE_FILES`, or None if it is absent."""
+        path = self.folder / name
+        if not path.exists():
+            return None
+        with _reading(path):
+            content = path.read_bytes()
+        _refuse_pointer(path, content)
+        return content
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        """The object in one of `SIDE_FILES`, empty if the file is absent."""
+        content = self.read_bytes(name)
+        with _reading(self.folder / name):
+            return {} if content is None else {**json.loads(content)}
+
+    @cached_property
+    def shards(self) -> list[Path]:
+        """The weight files. An index has the last word, as some folders hold the weights twice."""
+        with _reading(self.folder / _INDEX):
+            names = {
+                Path(name).name for name in self.read_json(_INDEX).get("weight_map", {}).values()
+            }
+        if names:
+            return [self.folder / name for name in sorted(names)]
+        found = sorted(self.folder.glob("model*.safetensors"))
+        if found := found or sorted(self.folder.glob("*.safetensors")):
+            return found
+        raise ModelFileError(
+            f"{self.folder} has no .safetensors files, the only kind that Tenuto converts. "
+            "Use a safetensors or GGUF build of the model."
+        )
+
+    def tensors(self) -> dict[str, StoredTensor]:
+        return {tensor.name: tensor for shard in self.shards for tensor in _list_tensors(shard)}
+
+
+def _list_tensors(path: Path) -> Iterator[StoredTensor]:
+    if not path.exists():
+        raise ModelFileError(f"The shard {path} is missing. {FETCH_AGAIN}")
+    with _reading(path), path.open("rb") as file:
+        _refuse_pointer(path, file.read(len(_LFS_POINTER)))
+        safe_open(path, "numpy")  # checks that the header describes the file exactly
+        file.seek(0)
+        header_bytes = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(header_bytes))
+    header.pop("__metadata__", None)
+    for name, entry in header.items():
+        if entry["dtype"] not in _DTYPES:
+            raise UnsupportedModelError(
+                f"{name:.80} in {path} is stored as {entry['dtype']}, and Tenuto converts "
+                f"{', '.join(_DTYPES)}. Use the unquantized checkpoint, or a GGUF build."
+            )
+        offset_bytes = 8 + header_bytes + entry["data_offsets"][0]
+        yield StoredTensor(name, path, offset_bytes, entry["dtype"], tuple(entry["shape"]))
+
+
+def _refuse_pointer(path: Path, content: bytes) -> None:
+    if content.startswith(_LFS_POINTER):
+        raise ModelFileError(
+            f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder."
+        )
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise StorageError(
+            f"Cannot read {path}: {error.strerror or error}. Check the file and its permissions."
+        ) from error
+    except (SafetensorError, ValueError, TypeError, AttributeError, RecursionError) as error:
+        raise ModelFileError(f"{path} is cut off or damaged. {FETCH_AGAIN}") from error

@@ -1,0 +1,94 @@
+"""The numbers in config.json, checked as they are read."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self, TypeAlias
+
+from tenuto.errors import ModelFileError
+
+Metadata: TypeAlias = dict[str, Any]  # GGUF keys and their values
+
+_INT32_MAX = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class Config:
+    """A value that is null counts as absent, and one without a default is required."""
+
+    values: Mapping[str, Any]
+
+    def has(self, key: str) -> bool:
+        return self.values.get(key) is not None
+
+    def count(self, key: str, default: int | None = None) -> int:
+        value = self.values[key] if self.has(key) else default
+        if type(value) is not int or not 0 < value <= _INT32_MAX:
+            raise invalid(key, "a positive whole number")
+        return value
+
+    def number(self, key: str, default: float | None = None) -> float:
+        value = self.values[key] if self.has(key) else default
+        if not isinstance(value, int | float) or not 0 < value < 1e38:
+            raise invalid(key, "a positive number")
+        return float(value)
+
+    def numbers(self, key: str, length: int) -> list[float]:
+        values = self.values.get(key)
+        if not isinstance(values, list) or len(values) != length:
+            raise invalid(key, f"a list of {length} numbers")
+        return [Config({key: value}).number(key) for value in values]
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """A model's dimensions. Architectures give tensor shapes in these names."""
+
+    layers: int
+    vocabulary: int
+    hidden: int
+    feed_forward: int
+    heads: int
+    kv_heads: int
+    head: int
+    experts: int
+
+    @classmethod
+    def of(cls, config: Config) -> Self:
+        hidden, heads = config.count("hidden_size"), config.count("num_attention_heads")
+        head = config.count("head_dim", hidden // heads)
+        if head % 2:
+            raise invalid("head_dim", "an even number")
+        return cls(
+            layers=config.count("num_hidden_layers"),
+            vocabulary=config.count("vocab_size"),
+            hidden=hidden,
+            feed_forward=config.count("intermediate_size"),
+            heads=heads,
+            kv_heads=config.count("num_key_value_heads", heads),
+            head=head,
+            experts=config.count("num_local_experts")
+            if config.values.get("num_local_experts")
+            else 0,
+        )
+
+    @property
+    def q(self) -> int:
+        return self.heads * self.head
+
+    @property
+    def kv(self) -> int:
+        return self.kv_heads * self.head
+
+    @property
+    def qkv(self) -> int:
+        return self.q + 2 * self.kv
+
+    @property
+    def gate_up(self) -> int:
+        return 2 * self.feed_forward
+
+
+def invalid(key: str, wanted: str) -> ModelFileError:
+    return ModelFileError(
+        f"config.json needs {wanted} for {key}. Correct it, or download it again."
+    )

@@ -1,0 +1,190 @@
+"""Everything about the GGUF except the weights' values, worked out and checked up front."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+from gguf import GGMLQuantizationType
+from numpy.typing import NDArray
+
+from tenuto.errors import ModelFileError, UnsupportedModelError
+from tenuto.store.convert.architectures import (
+    EMBEDDING,
+    FINAL_NORM,
+    OUTPUT,
+    Architecture,
+    Rows,
+    Weight,
+    find_architecture,
+)
+from tenuto.store.convert.checkpoint import FETCH_AGAIN, Checkpoint, StoredTensor
+from tenuto.store.convert.config import Config, Metadata, Sizes
+from tenuto.store.convert.mixes import Mix, default_quantization
+from tenuto.store.convert.rope import read_rope
+from tenuto.store.convert.vocabulary import read_vocabulary
+
+_SAMPLING = {
+    "temperature": "temp",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "repetition_penalty": "penalty_repeat",
+}
+_PHI3_TOKENS = {b"<unk>", b"<s>", b"</s>", b"<|endoftext|>"}
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Rows of a stored tensor, in a new order."""
+
+    stored: StoredTensor
+    weight: Weight
+    sizes: Sizes
+
+    def rows(self) -> Rows:
+        """Made on demand: for all the experts of a model at once, these would be large."""
+        outer = self.stored.shape[:-1] or self.stored.shape  # a vector counts as a column
+        return self.weight.pick(np.arange(math.prod(outer)).reshape(outer), self.sizes)
+
+    def read(self, rows: Rows) -> NDArray[np.float32]:
+        width = self.stored.shape[-1] if len(self.stored.shape) > 1 else 1
+        first, last = int(rows.min()), int(rows.max())
+        span = self.stored.read(first * width, (last + 1) * width)
+        return span.reshape(-1, width)[rows - first]
+
+
+@dataclass(frozen=True)
+class Tensor:
+    name: str
+    shape: tuple[int, ...]
+    kind: GGMLQuantizationType
+    source: Selection | NDArray[np.float32]
+
+    @property
+    def size_bytes(self) -> int:
+        return math.prod(gguf.quant_shape_to_byte_shape(self.shape, self.kind))
+
+
+@dataclass(frozen=True)
+class Plan:
+    architecture: str
+    quantization: str
+    metadata: Metadata
+    tensors: list[Tensor]
+    shards: list[Path]
+
+
+def make_plan(checkpoint: Checkpoint, quantization: str | None) -> Plan:
+    config = Config(checkpoint.read_json("config.json"))
+    if not config.values:
+        raise ModelFileError(f"{checkpoint.folder} has no config.json. {FETCH_AGAIN}")
+    architecture = find_architecture(config.values)
+    sizes = Sizes.of(config)
+    stored = checkpoint.tensors()
+    parameters = sum(tensor.size for tensor in stored.values())
+    tied = config.values.get("tie_word_embeddings") and f"{OUTPUT.source}.weight" not in stored
+    name = quantization or default_quantization(parameters)
+    mix = Mix(name, architecture.name, sizes, (EMBEDDING if tied else OUTPUT).name)
+
+    weights = list(_weights(architecture, mix, stored))
+    rope = read_rope(config, sizes)
+    factors = [
+        Tensor(f"{role}.weight", values.shape, GGMLQuantizationType.F32, values)
+        for role, values in rope.factors.items()
+    ]
+    settings = _common_settings(config, sizes) | rope.settings | architecture.settings(config)
+    vocabulary = read_vocabulary(checkpoint, sizes.vocabulary)
+    metadata = (
+        _general(mix, parameters, vocabulary)
+        | _sampling(checkpoint.read_json("generation_config.json"))
+        | {f"{architecture.name}.{key}": value for key, value in settings.items()}
+        | vocabulary
+    )
+    return Plan(architecture.name, name, metadata, factors + weights, checkpoint.shards)
+
+
+def _weights(
+    architecture: Architecture, mix: Mix, stored: Mapping[str, StoredTensor]
+) -> Iterator[Tensor]:
+    unused = {name for name in stored if not name.endswith(".inv_freq")}  # follows from the config
+    for weight, layer, name, source in _places(architecture, mix):
+        shape = tuple(getattr(mix.sizes, size) for size in weight.shape.split())
+        for suffix, expected in (".weight", shape), (".bias", shape[:1]):
+            if suffix == ".weight" or source + suffix in stored:
+                selection = Selection(_take(stored, source + suffix, expected), weight, mix.sizes)
+                picked = selection.rows().shape + expected[1:][-1:]
+                yield Tensor(
+                    name + suffix, picked, mix.type_of(weight.name, layer, picked), selection
+                )
+                unused.discard(source + suffix)
+    if unused:
+        raise UnsupportedModelError(
+            f"The checkpoint has a tensor {min(unused):.80}, which {architecture.name} models with "
+            "its config.json lack. Use a GGUF build of the model."
+        )
+
+
+def _places(architecture: Architecture, mix: Mix) -> Iterator[tuple[Weight, int, str, str]]:
+    """Each weight of the model, with its layer and its names in the GGUF and the checkpoint."""
+    for weight in EMBEDDING, FINAL_NORM, *([OUTPUT] if mix.output_role == OUTPUT.name else []):
+        yield weight, 0, weight.name, weight.source
+    for i in range(mix.sizes.layers):
+        for weight in architecture.layer:
+            yield weight, i, f"blk.{i}.{weight.name}", f"model.layers.{i}.{weight.source}"
+
+
+def _take(stored: Mapping[str, StoredTensor], name: str, shape: tuple[int, ...]) -> StoredTensor:
+    if name not in stored:
+        raise ModelFileError(
+            f"The checkpoint lacks the tensor {name}; a shard may be missing. {FETCH_AGAIN}"
+        )
+    if stored[name].shape != shape:
+        raise ModelFileError(
+            f"{name} has the shape {stored[name].shape}, and config.json calls for {shape}. "
+            "Use the config.json that belongs to these weights."
+        )
+    return stored[name]
+
+
+def _common_settings(config: Config, sizes: Sizes) -> Metadata:
+    return {
+        "block_count": sizes.layers,
+        "context_length": config.count("max_position_embeddings"),
+        "vocab_size": sizes.vocabulary,
+        "embedding_length": sizes.hidden,
+        "feed_forward_length": sizes.feed_forward,
+        "attention.head_count": sizes.heads,
+        "attention.head_count_kv": sizes.kv_heads,
+        "attention.key_length": sizes.head,
+        "attention.value_length": sizes.head,
+        "attention.layer_norm_rms_epsilon": config.number("rms_norm_eps"),
+    }
+
+
+def _general(mix: Mix, parameters: int, vocabulary: Metadata) -> Metadata:
+    # libllama gives a model with "phi3" in its name Phi-3's way of dropping spaces after special
+    # tokens, and fails if it lacks those tokens. So the name cannot be left to a folder.
+    family = mix.architecture
+    if family == "phi3" and not _PHI3_TOKENS.issubset(vocabulary["tokenizer.ggml.tokens"]):
+        family = "phi"
+    size = gguf.model_weight_count_rounded_notation(parameters)
+    return {
+        "general.type": "model",
+        "general.name": f"{family} {size}",
+        "general.size_label": size,
+        "general.file_type": int(mix.file_type),
+        "general.quantization_version": gguf.GGML_QUANT_VERSION,
+    }
+
+
+def _sampling(generation: Mapping[str, Any]) -> Metadata:
+    """The model's recommendation. Values that make no sense are left out."""
+    return {
+        f"general.sampling.{name}": int(value) if key == "top_k" else float(value)
+        for key, name in _SAMPLING.items()
+        if isinstance(value := generation.get(key), int | float) and 0 <= value < 2**31
+    }

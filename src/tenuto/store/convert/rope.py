@@ -1,0 +1,109 @@
+"""Rotary position embeddings, and the ways of stretching them over a longer context."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tenuto.store.convert.config import Config, Metadata, Sizes, invalid
+
+_ORIGINAL_CONTEXT = "original_max_position_embeddings"
+
+
+@dataclass(frozen=True)
+class Rope:
+    """`settings` lack the architecture's prefix. `factors` are tensors that divide frequencies."""
+
+    settings: Metadata = field(default_factory=dict)
+    factors: Mapping[str, NDArray[np.float32]] = field(default_factory=dict)
+
+
+def scaling_kind(config: Mapping[str, Any]) -> str:
+    section = _section(config)
+    kind = str(section.get("rope_type") or section.get("type") or "default").lower()
+    return "longrope" if kind == "su" else kind
+
+
+def read_rope(config: Config, sizes: Sizes) -> Rope:
+    merged = Config({**config.values, **_section(config.values)})
+    base = merged.number("rope_theta", 10_000)
+    dimensions = int(sizes.head * merged.number("partial_rotary_factor", 1))
+    scaling = _SCALINGS[scaling_kind(config.values)](merged, base, dimensions)
+    settings = {"rope.freq_base": base, "rope.dimension_count": dimensions}
+    if config.has(_ORIGINAL_CONTEXT):
+        settings["rope.scaling.original_context_length"] = config.count(_ORIGINAL_CONTEXT)
+    return Rope(settings | scaling.settings, scaling.factors)
+
+
+def _section(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    section = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    if not isinstance(section, Mapping):
+        raise invalid("rope_scaling", "an object")
+    return section
+
+
+def _unscaled(config: Config, base: float, dimensions: int) -> Rope:
+    return Rope()
+
+
+def _linear(config: Config, base: float, dimensions: int) -> Rope:
+    return Rope({"rope.scaling.type": "linear", "rope.scaling.factor": config.number("factor")})
+
+
+def _yarn(config: Config, base: float, dimensions: int) -> Rope:
+    context = config.count(_ORIGINAL_CONTEXT, config.count("max_position_embeddings"))
+    settings = {
+        "rope.scaling.type": "yarn",
+        "rope.scaling.factor": config.number("factor"),
+        "rope.scaling.original_context_length": context,
+    }
+    optional = {
+        "attn_factor": "attention_factor",
+        "beta_fast": "beta_fast",
+        "beta_slow": "beta_slow",
+    }
+    for name, key in optional.items():
+        if config.has(key):
+            settings[f"rope.scaling.yarn_{name}"] = config.number(key)
+    return Rope(settings)
+
+
+def _llama3(config: Config, base: float, dimensions: int) -> Rope:
+    """Slows the dimensions that turn rarely in the original context, and blends into the rest."""
+    low, high = config.number("low_freq_factor", 1), config.number("high_freq_factor", 4)
+    if high <= low:
+        raise invalid("high_freq_factor", "a number above low_freq_factor")
+    frequencies = base ** (-np.arange(0, dimensions, 2) / dimensions)
+    turns = config.count(_ORIGINAL_CONTEXT, 8192) * frequencies / math.tau
+    kept = np.clip((turns - low) / (high - low), 0, 1)
+    factors = 1 / (kept + (1 - kept) / config.number("factor", 8))
+    return Rope(factors={"rope_freqs": factors.astype(np.float32)})
+
+
+def _longrope(config: Config, base: float, dimensions: int) -> Rope:
+    """Two sets of factors, of which libllama picks one by the size of the context."""
+    original = config.count(_ORIGINAL_CONTEXT)
+    stretch = max(1, config.count("max_position_embeddings") / original)
+    attention = math.sqrt(1 + math.log(stretch, max(2, original)))
+    settings = {
+        "rope.scaling.original_context_length": original,
+        "rope.scaling.attn_factor": config.number("attention_factor", attention),
+    }
+    factors = {
+        f"rope_factors_{span}": np.array(config.numbers(f"{span}_factor", dimensions // 2), "f4")
+        for span in ("long", "short")
+    }
+    return Rope(settings, factors)
+
+
+_SCALINGS: dict[str, Callable[[Config, float, int], Rope]] = {
+    "default": _unscaled,
+    "dynamic": _unscaled,  # takes effect only beyond the model's own context
+    "linear": _linear,
+    "yarn": _yarn,
+    "llama3": _llama3,
+    "longrope": _longrope,
+}
