@@ -1,0 +1,62 @@
+"""Choosing among the GGUF builds of one model, by their file names."""
+
+import re
+from collections.abc import Iterable
+
+from tenuto.header import shard_names
+
+# What is chosen when no quantization is named, best first.
+PREFERENCE = (
+    "Q4_0", "Q4_K_M", "Q8_0", "Q4_K_S", "Q4_K", "IQ4_NL", "IQ4_XS", "MXFP4", "Q5_K_M", "Q5_K_S",
+    "Q5_0", "Q6_K", "Q4_1", "Q5_1", "Q3_K_L", "Q3_K_M", "Q3_K_S", "F16", "BF16", "Q2_K", "F32",
+)  # fmt: skip
+
+_QUANTIZATION = re.compile(
+    r"(?<![A-Z0-9])(?:[IT]?Q\d(?:_[A-Z0-9]{1,3})*|B?F16|F32|MXFP4|NVFP4|F8_E4M3)(?![A-Z0-9])"
+)
+_COMPANION = re.compile(r"mmproj|(?:^|/)(?:mtp-|imatrix)|imatrix\.gguf$", re.IGNORECASE)
+
+
+def quantization_in(text: str) -> str | None:
+    """`Q4_K_M`, for `llama-2-7b.q4_k_m.gguf`."""
+    found = _QUANTIZATION.findall(re.sub(r"FP(16|32)", r"F\1", text.upper()))
+    return found[-1] if found else None
+
+
+def names_quantization(text: str, quant: str) -> bool:
+    return quantization_in(text) == (quantization_in(quant) or quant)
+
+
+def builds(paths: Iterable[str]) -> list[str]:
+    """The first file of each model among `paths`, without image projectors and the like."""
+    ggufs = (path for path in paths if path.lower().endswith(".gguf"))
+    firsts = {shard_names(path)[0] for path in ggufs if not _COMPANION.search(path)}
+    return sorted(firsts, key=lambda path: (rank(path), len(path), path))
+
+
+def choose(paths: Iterable[str], wanted: str | None) -> str | None:
+    """The build that `wanted` names, by quantization or by file. The preferred one for None."""
+    candidates = builds(paths)
+    if wanted is None:
+        return next(iter(candidates), None)
+    if wanted.lower().endswith(".gguf"):
+        first = shard_names(wanted)[0].lower()
+        return next((path for path in candidates if f"/{path.lower()}".endswith(f"/{first}")), None)
+    matches = [path for path in candidates if names_quantization(path, wanted)]
+    spelled_alike = [path for path in matches if wanted.lower() in path.lower()]  # UD-Q4_K_M
+    return next(iter(spelled_alike or matches), None)
+
+
+def label(path: str) -> str:
+    """What a user writes after `org/repo:` to get this build."""
+    return quantization_in(path) or path.rpartition("/")[2]
+
+
+def labels(paths: Iterable[str]) -> str:
+    return ", ".join(dict.fromkeys(label(path) for path in builds(paths)))
+
+
+def rank(text: str) -> int:
+    """The place in `PREFERENCE` of the quantization that `text` mentions."""
+    quantization = quantization_in(text)
+    return PREFERENCE.index(quantization) if quantization in PREFERENCE else len(PREFERENCE)

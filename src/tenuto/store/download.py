@@ -1,0 +1,117 @@
+"""Files from a server into a folder: resumed, verified, and under their names only when whole."""
+
+import hashlib
+import os
+import shutil
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+from tenuto.errors import DownloadError, StorageError
+from tenuto.events import Progress, Report
+from tenuto.store.http import InterruptedDownloadError, Server
+from tenuto.units import format_bytes
+
+RETRY_SECONDS = (0.0, 1.0, 3.0)  # the waits between attempts that bring nothing new
+_PROGRESS_STEP_BYTES = 2**20
+
+
+@dataclass(frozen=True)
+class RemoteFile:
+    url: str
+    name: str  # without a folder
+    size_bytes: int | None = None
+    sha256: str | None = None
+
+
+def download(server: Server, files: Sequence[RemoteFile], folder: Path, report: Report) -> None:
+    task = f"Downloading {server.subject}"
+    sizes = [file.size_bytes for file in files if file.size_bytes is not None]
+    total_bytes = sum(sizes) if len(sizes) == len(files) else None
+    _require_space(server.subject, folder, sum(sizes))
+    finished_bytes = 0
+
+    def on_progress(file_bytes: int) -> None:
+        if finished_bytes + file_bytes != total_bytes:  # that would end the task unverified
+            report(Progress(task, finished_bytes + file_bytes, total_bytes))
+
+    for file in files:
+        if not (folder / file.name).exists():
+            _fetch(server, file, folder, on_progress)
+        finished_bytes += (folder / file.name).stat().st_size
+    report(Progress(task, finished_bytes, finished_bytes))
+
+
+def _require_space(subject: str, folder: Path, size_bytes: int) -> None:
+    missing = size_bytes - sum(path.stat().st_size for path in folder.iterdir())
+    free = shutil.disk_usage(folder).free
+    if missing > free:
+        raise StorageError(
+            f"The disk is too full for {subject}: it needs {format_bytes(missing)}, and "
+            f"{format_bytes(free)} is free. Free some space, or set TENUTO_HOME to another disk."
+        )
+
+
+def _fetch(
+    server: Server, file: RemoteFile, folder: Path, on_progress: Callable[[int], None]
+) -> None:
+    partial = folder / f"{file.name}.partial"
+    with partial.open("a+b") as output:
+        _fill(server, file, output, on_progress)
+        output.flush()
+        os.fsync(output.fileno())
+        intact = _is_intact(file, output)
+    if not intact:
+        partial.unlink()
+        raise DownloadError(
+            f"{file.name} of {server.subject} was damaged on the way: its size or checksum is "
+            "wrong. It was deleted; run the command again."
+        )
+    partial.rename(folder / file.name)
+
+
+def _fill(
+    server: Server, file: RemoteFile, output: BinaryIO, on_progress: Callable[[int], None]
+) -> None:
+    """Tries again for as long as the file gets further than it has ever been."""
+    furthest, waits = output.tell(), list(RETRY_SECONDS)
+    while file.size_bytes is None or output.tell() < file.size_bytes:
+        try:
+            return _append(server, file, output, on_progress)
+        except InterruptedDownloadError:
+            if output.tell() > furthest:
+                furthest, waits = output.tell(), list(RETRY_SECONDS)
+            if not waits:
+                raise
+            time.sleep(waits.pop(0))
+    return None
+
+
+def _append(
+    server: Server, file: RemoteFile, output: BinaryIO, on_progress: Callable[[int], None]
+) -> None:
+    start = output.tell() if file.size_bytes else 0  # of unknown size, it may be whole already
+    on_progress(start)
+    with server.stream(file.url, {"Range": f"bytes={start}-"} if start else {}) as reply:
+        if not reply.headers.get("Content-Range", "").startswith(f"bytes {start}-") or not start:
+            output.truncate(output.seek(0))  # the server sends it all
+        reported = output.tell()
+        for chunk in reply.iter_bytes():
+            output.write(chunk)
+            if file.size_bytes is not None and output.tell() > file.size_bytes:
+                return
+            if output.tell() - reported >= _PROGRESS_STEP_BYTES:
+                on_progress(reported := output.tell())
+    if output.tell() < (file.size_bytes or 0):
+        raise server.interrupted("the server sent only a part")
+
+
+def _is_intact(file: RemoteFile, output: BinaryIO) -> bool:
+    if file.size_bytes not in (None, output.tell()):
+        return False
+    if file.sha256 is None:
+        return True
+    with Path(output.name).open("rb") as written:
+        return hashlib.file_digest(written, "sha256").hexdigest() == file.sha256

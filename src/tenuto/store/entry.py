@@ -1,0 +1,23 @@
+"""A model that is on this machine."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, TypeAlias
+
+Owner: TypeAlias = Literal["tenuto", "user", "ollama", "lmstudio"]
+OTHER_PROGRAMS = {"ollama": "Ollama", "lmstudio": "LM Studio"}
+
+
+@dataclass(frozen=True)
+class ModelEntry:
+    name: str
+    path: Path  # the GGUF, or its first shard
+    source: str  # a reference that leads to it again
+    owner: Owner = "tenuto"  # whose file it is; only Tenuto's own are ever deleted
+    quant: str | None = None  # what `pull` was asked for; the header says what the file is
+    fingerprint: str | None = None  # of the folder that it was converted from
+    system: str | None = None
+    parameters: Mapping[str, Any] = field(default_factory=dict)  # changes to `Settings`
+    context: int | None = None
+    template: str | None = None  # Jinja source that replaces the GGUF's own

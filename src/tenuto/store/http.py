@@ -1,0 +1,124 @@
+"""Requests whose every failure is a `DownloadError` that a user can act on."""
+
+import json
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import httpx
+
+from tenuto.errors import DownloadError, TenutoError
+
+_TIMEOUT = httpx.Timeout(120, connect=10)  # a mirror may fetch a file before it sends any of it
+_MAX_REPLY_BYTES = 2**26
+
+
+class InterruptedDownloadError(DownloadError):
+    """A connection broke or a server was busy. Trying again may help."""
+
+
+@dataclass
+class Server:
+    """Where one model comes from. `explain` words the refusals that this kind of server makes."""
+
+    subject: str
+    explain: Callable[[httpx.Response], TenutoError | None] = lambda _: None
+    headers: dict[str, str] = field(default_factory=dict)
+    auth: httpx.Auth | None = None
+    _client: httpx.Client | None = field(default=None, init=False)
+
+    def close(self) -> None:
+        if self._client:
+            self._client.close()
+
+    @contextmanager
+    def stream(self, url: str, headers: Mapping[str, str] = {}) -> Iterator[httpx.Response]:
+        """A successful GET. httpx drops the credentials when a redirect leads to another host."""
+        host = "the server"
+        try:
+            host = httpx.URL(url).netloc.decode()
+            with self._connect().stream("GET", url, headers=self.headers | dict(headers)) as reply:
+                if not reply.is_success:
+                    raise self.explain(reply) or self._refusal(host, reply)
+                yield reply
+        except (httpx.InvalidURL, httpx.UnsupportedProtocol, UnicodeError) as error:
+            raise DownloadError(
+                f"{url!r:.200} is not a valid http(s) address. Check it."
+            ) from error
+        except (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError) as error:
+            raise DownloadError(
+                f"Cannot reach {host} to get {self.subject} ({error}). Check the network and any "
+                "proxy; `tenuto list` shows the models that run offline."
+            ) from error
+        except httpx.HTTPError as error:
+            raise self.interrupted(str(error).rstrip(".") or type(error).__name__) from error
+
+    def read(self, url: str, headers: Mapping[str, str] = {}) -> bytes:
+        with self.stream(url, headers) as reply:
+            return self._body(reply)
+
+    def json(self, url: str) -> Any:
+        with self.parsing():
+            return json.loads(self.read(url))
+
+    def json_pages(self, url: str) -> Iterator[Any]:
+        """The items of a list that comes in pages, each with a link to the next."""
+        seen = set()
+        while url not in seen:
+            seen.add(url)
+            with self.stream(url) as reply, self.parsing():
+                items = list(json.loads(self._body(reply)))
+                if "next" in reply.links:  # only its query: the credentials stay with this host
+                    query = httpx.URL(reply.links["next"]["url"]).query
+                    url = str(httpx.URL(url).copy_with(query=query))
+            yield from items
+
+    @contextmanager
+    def parsing(self) -> Iterator[None]:
+        """For a block that takes a reply apart, and fails if it has another shape."""
+        try:
+            yield
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+            raise DownloadError(
+                f"The server's answer about {self.subject} makes no sense. "
+                "Check its address, and whether a proxy or a login page is in the way."
+            ) from error
+
+    def interrupted(self, cause: str) -> InterruptedDownloadError:
+        return InterruptedDownloadError(
+            f"The download of {self.subject} broke off ({cause}). "
+            "Run the command again: it goes on from there."
+        )
+
+    def _connect(self) -> httpx.Client:
+        try:
+            self._client = self._client or httpx.Client(
+                auth=self.auth,
+                headers={"User-Agent": "tenuto", "Accept-Encoding": "identity"},
+                timeout=_TIMEOUT,
+                follow_redirects=True,
+            )
+        except (ImportError, ValueError, OSError) as error:
+            raise DownloadError(
+                f"Cannot use the proxy or certificate settings ({error}). "
+                "Check HTTPS_PROXY, ALL_PROXY and SSL_CERT_FILE."
+            ) from error
+        return self._client
+
+    def _body(self, reply: httpx.Response) -> bytes:
+        body = bytearray()
+        for chunk in reply.iter_bytes():
+            body += chunk
+            if len(body) > _MAX_REPLY_BYTES:
+                raise DownloadError(
+                    f"The answer about {self.subject} has no end. Check the server."
+                )
+        return bytes(body)
+
+    def _refusal(self, host: str, reply: httpx.Response) -> DownloadError:
+        status = f"{reply.status_code} {httpx.codes.get_reason_phrase(reply.status_code)}".strip()
+        problem = f"{host} answered {status} for {self.subject}."
+        if reply.is_server_error or reply.status_code == httpx.codes.TOO_MANY_REQUESTS:
+            return InterruptedDownloadError(f"{problem} Try again later.")
+        return DownloadError(f"{problem} Check the name or address, and that you have access.")

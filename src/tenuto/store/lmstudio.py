@@ -1,0 +1,33 @@
+"""The models in LM Studio's store, `publisher/repo/file.gguf`. That store is only ever read."""
+
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from tenuto.files import expand
+from tenuto.store.builds import builds, choose, label
+from tenuto.store.entry import ModelEntry
+
+
+def entries() -> Iterator[ModelEntry]:
+    """Each is named as the hub's build that it is a copy of: `publisher/repo:Q4_K_M`."""
+    for root in _roots():
+        with suppress(OSError):
+            for folder in sorted(root.glob("*/*/")):
+                files = [path.relative_to(folder).as_posix() for path in folder.rglob("*.gguf")]
+                for file in builds(files):
+                    tag = label(file) if choose(files, label(file)) == file else file
+                    name = f"{folder.parent.name}/{folder.name}:{tag}"
+                    yield ModelEntry(name, folder / file, source=name, owner="lmstudio")
+
+
+def _roots() -> list[Path]:
+    roots = []
+    for home in (expand("~/.lmstudio"), expand("~/.cache/lm-studio")):
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            roots.append(
+                expand(json.loads((home / "settings.json").read_bytes())["downloadsFolder"])
+            )
+        roots.append(home / "models")
+    return list(dict.fromkeys(roots))

@@ -1,0 +1,60 @@
+"""The user's own files and folders. They are only ever read."""
+
+import hashlib
+from pathlib import Path
+
+from tenuto.errors import ModelNotFoundError, StorageError
+from tenuto.events import Report
+from tenuto.header import read_header
+from tenuto.store.builds import choose
+from tenuto.store.entry import ModelEntry
+from tenuto.store.references import name_from_file
+from tenuto.store.weights import Recipe
+
+
+def file_entry(path: Path, quant: str | None = None) -> ModelEntry | None:
+    """The GGUF that `path` is or holds. None for a folder that has to be converted."""
+    try:
+        if not path.exists():
+            raise ModelNotFoundError(f"There is no file or folder {path}. Check the path.")
+        names = [child.name for child in path.iterdir()] if path.is_dir() else None
+    except (OSError, ValueError) as error:
+        raise StorageError(
+            f"Cannot read {str(path)!r:.200}. Check the path and its permissions."
+        ) from error
+    if names is not None:
+        if "config.json" in names and any(name.endswith(".safetensors") for name in names):
+            return None
+        if chosen := choose(names, quant):
+            path /= chosen
+        elif "config.json" in names:
+            return None  # the converter says what is wrong with it
+        else:
+            raise ModelNotFoundError(
+                f"{path} holds no {quant or 'GGUF'} file and no config.json. Give a model's folder."
+            )
+    path = read_header(path).paths[0]
+    return ModelEntry(name_from_file(path.name), path, source=str(path), owner="user")
+
+
+def fingerprint(folder: Path) -> str:
+    """Changes when a checkpoint does, as it does when its training goes on."""
+    files = [
+        (path.name, path.stat().st_size, path.stat().st_mtime_ns)
+        for path in sorted(folder.iterdir())
+        if path.suffix in (".safetensors", ".json", ".jinja", ".model") and path.is_file()
+    ]
+    return hashlib.sha256(repr(files).encode()).hexdigest()
+
+
+def folder_recipe(folder: Path, quant: str | None, report: Report) -> Recipe:
+    from tenuto.store import convert
+
+    quant = convert.parse_quantization(quant) if quant else None
+    state = fingerprint(folder)
+    return Recipe(
+        identity=f"{str(folder)!r} {state} {quant}",
+        file_name=f"{name_from_file(folder.name)}.gguf",
+        make=lambda target, _: convert.convert(folder, target, quant, report),
+        details={"fingerprint": state},
+    )

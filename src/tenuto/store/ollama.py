@@ -1,0 +1,128 @@
+"""Ollama's manifests, and the models in its store. That store is only ever read."""
+
+import json
+import os
+import re
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tenuto.errors import ModelFileError, SettingsError, UnsupportedModelError
+from tenuto.files import expand
+from tenuto.settings import LoadOptions, Settings
+from tenuto.store.entry import ModelEntry
+from tenuto.store.references import parse_name
+
+_LAYER_PREFIX = "application/vnd.ollama.image."
+_MAX_TEXT_LAYER_BYTES = 2**22
+_SETTING_NAMES = {"num_predict": "max_tokens"}  # the others have Ollama's names
+
+
+@dataclass(frozen=True)
+class Layer:
+    kind: str
+    sha256: str
+    size_bytes: int
+
+
+@dataclass(frozen=True)
+class Manifest:
+    name: str
+    layers: tuple[Layer, ...]
+
+    @classmethod
+    def parse(cls, name: str, data: bytes) -> "Manifest":
+        try:
+            return cls(name, tuple(_layer(layer) for layer in json.loads(data)["layers"] or ()))
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+            raise _damaged(name, "manifest") from error
+
+    def layer(self, kind: str) -> Layer | None:
+        return next((layer for layer in self.layers if layer.kind == kind), None)
+
+    def weights(self) -> Layer:
+        if self.layer("adapter"):
+            raise UnsupportedModelError(
+                f"{self.name} needs a LoRA adapter, which Tenuto cannot apply. Use a merged build."
+            )
+        if layer := self.layer("model"):
+            return layer
+        raise UnsupportedModelError(
+            f"{self.name} has no GGUF weights: it is a cloud or an MLX model. Use another tag."
+        )
+
+    def details(self, read: Callable[[Layer], bytes]) -> dict[str, Any]:
+        """The system and parameter layers, as fields of a `ModelEntry`."""
+
+        def text(kind: str) -> str:
+            layer = self.layer(kind)
+            if layer and layer.size_bytes > _MAX_TEXT_LAYER_BYTES:
+                raise _damaged(self.name, f"{kind} layer")
+            return read(layer).decode(errors="replace") if layer else ""
+
+        try:
+            options = dict(json.loads(text("params") or "{}") or {})
+        except (ValueError, TypeError, RecursionError) as error:
+            raise _damaged(self.name, "params layer") from error
+        return {
+            "system": text("system") or None,
+            "parameters": _parameters(options),
+            "context": _context(options),
+        }
+
+
+def manifests() -> Iterator[tuple[str, Path]]:
+    """The name and the manifest of each model that Ollama has."""
+    chosen = os.environ.get("OLLAMA_MODELS")
+    for root in [chosen] if chosen else ["~/.ollama/models", "/usr/share/ollama/.ollama/models"]:
+        with suppress(OSError):
+            for path in sorted(expand(root).glob("manifests/*/*/*/*")):
+                if name := parse_name("{}/{}/{}:{}".format(*path.parts[-4:])):
+                    yield str(name), path
+
+
+def read_entry(name: str, manifest_path: Path) -> ModelEntry:
+    def blob(layer: Layer) -> Path:
+        return manifest_path.parents[4] / "blobs" / f"sha256-{layer.sha256}"
+
+    try:
+        manifest = Manifest.parse(name, manifest_path.read_bytes())
+        path = blob(manifest.weights())
+        path.stat()
+        details = manifest.details(lambda layer: blob(layer).read_bytes())
+    except OSError as error:
+        raise ModelFileError(
+            f"Cannot read Ollama's {name}: {error.filename}: {error.strerror}. Pull it again."
+        ) from error
+    return ModelEntry(name, path, source=name, owner="ollama", **details)
+
+
+def _layer(layer: dict[str, Any]) -> Layer:
+    digest = re.fullmatch(r"sha256:([0-9a-f]{64})", layer["digest"])  # it becomes part of a path
+    if not digest:
+        raise ValueError("not a SHA-256 digest")
+    return Layer(layer["mediaType"].removeprefix(_LAYER_PREFIX), digest[1], int(layer["size"]))
+
+
+def _parameters(options: dict[str, Any]) -> dict[str, Any]:
+    """Those of Ollama's options that are valid settings here. `num_gpu` and the like are not."""
+    parameters = {}
+    for option, value in options.items():
+        change = {_SETTING_NAMES.get(option, option): value}
+        with suppress(SettingsError):
+            Settings().updated(change)
+            parameters |= change
+    return parameters
+
+
+def _context(options: dict[str, Any]) -> int | None:
+    try:
+        return LoadOptions(context=options.get("num_ctx")).context
+    except SettingsError:
+        return None
+
+
+def _damaged(name: str, part: str) -> ModelFileError:
+    return ModelFileError(f"The {part} of {name} is not valid. Pull it again, or use another tag.")

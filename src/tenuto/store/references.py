@@ -1,0 +1,154 @@
+"""What the text that a user gives as a model means. Nothing here touches the network.
+
+`str(reference)` parses to an equal reference. For the two kinds that are names, it is the name
+under which the model is stored.
+"""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeAlias
+from urllib.parse import unquote
+
+from tenuto.errors import ModelNotFoundError, SettingsError
+from tenuto.files import StrPath, expand
+
+BUILT_IN = {
+    "smollm2:135m": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "smollm2:360m": "HuggingFaceTB/SmolLM2-360M-Instruct",
+    "smollm2:1.7b": "HuggingFaceTB/SmolLM2-1.7B-Instruct",
+}
+OLLAMA_HOST = "ollama.com"
+
+_MAX_NAME_LENGTH = 200  # a name must fit in a file name
+_PART = r"[a-z0-9_][a-z0-9_.-]*"
+_FILE = rf"(?:{_PART}/){{0,4}}{_PART}\.gguf"
+_HUB_HOST = r"(?:hf\.co|huggingface\.co)"
+_FLAGS = re.IGNORECASE | re.ASCII
+_HUB_NAME = re.compile(
+    rf"(?P<host>{_HUB_HOST}/)?(?P<repo>{_PART}/{_PART})"
+    rf"(?:@(?P<revision>{_PART}))?(?::(?P<tag>{_FILE}|{_PART}))?",
+    _FLAGS,
+)
+_HUB_URL = re.compile(
+    rf"(?:https?://)?(?P<host>{_HUB_HOST})/(?P<repo>{_PART}/{_PART})"
+    rf"(?:/(?:tree|blob|resolve)/(?P<revision>{_PART})(?:/(?P<tag>{_FILE}))?)?/?(?:\?.*)?",
+    _FLAGS,
+)
+_OLLAMA_PREFIX = re.compile(r"(?:https?://)?(?:ollama\.com|registry\.ollama\.ai)/", _FLAGS)
+_OLLAMA_NAME = re.compile(
+    rf"(?:(?:(?P<host>{_PART}(?:\.{_PART}|:\d+))/)?(?P<namespace>{_PART})/)?"
+    rf"(?P<model>{_PART})(?::(?P<tag>{_PART}))?",
+    _FLAGS,
+)
+
+
+@dataclass(frozen=True)
+class HubName:
+    """A Hugging Face repository. `tag` is a quantization or the path of a file in it."""
+
+    repo: str
+    tag: str | None = None
+    revision: str = "main"
+    alias: str | None = None  # the built-in name that stands for it
+
+    def __str__(self) -> str:
+        host = "hf.co/" if self.repo.lower().endswith(".gguf") else ""  # or it would be a file
+        revision = f"@{self.revision}" if self.revision != "main" else ""
+        return self.alias or host + self.repo + revision + (f":{self.tag}" if self.tag else "")
+
+
+@dataclass(frozen=True)
+class OllamaName:
+    model: str
+    tag: str = "latest"
+    namespace: str = "library"
+    host: str = OLLAMA_HOST
+
+    def __str__(self) -> str:
+        short = self.model + (f":{self.tag}" if self.tag != "latest" else "")
+        in_library = (self.host, self.namespace) == (OLLAMA_HOST, "library")
+        if in_library and short.lower() not in BUILT_IN:
+            return short
+        return f"{self.host}/{self.namespace}/{short}"
+
+
+@dataclass(frozen=True)
+class Url:
+    url: str
+
+    def __str__(self) -> str:
+        return self.url
+
+    @property
+    def file_name(self) -> str:
+        name = unquote(re.split(r"[?#]", self.url)[0].rpartition("/")[2])
+        return re.sub(r"[^\w.-]", "_", name, flags=re.ASCII)[-100:].removesuffix(".gguf") + ".gguf"
+
+
+Name: TypeAlias = HubName | OllamaName
+Reference: TypeAlias = Name | Url | Path
+
+
+def parse_reference(ref: StrPath) -> Reference:
+    """A file or a model's folder that exists wins over a name that is spelled the same."""
+    if isinstance(ref, os.PathLike):
+        return expand(ref)
+    if not isinstance(ref, str):
+        raise SettingsError(f"A model is given as a name or a path, not {ref!r:.80}.")
+    text = ref.strip()
+    if text and _holds_model(expand(text)):
+        return expand(text)
+    if name := parse_name(text):
+        return name
+    if text.lower().startswith(("http://", "https://")):
+        return Url(text)
+    if text.startswith((".", "~")) or text.lower().endswith(".gguf") or os.sep in text:
+        return expand(text)
+    raise ModelNotFoundError(
+        f"{text!r:.80} is not a model reference. Give a name such as smollm2:360m, "
+        "a repository such as org/repo, a GGUF file, a folder or a URL."
+    )
+
+
+def parse_name(text: str) -> Name | None:
+    if len(text) > _MAX_NAME_LENGTH:
+        return None
+    if text.lower() in BUILT_IN:
+        return HubName(BUILT_IN[text.lower()], alias=text.lower())
+    if prefix := _OLLAMA_PREFIX.match(text):
+        return _ollama_name(text[prefix.end() :])
+    if match := _HUB_URL.fullmatch(text) or _HUB_NAME.fullmatch(text):
+        if match["repo"].lower().endswith(".gguf") and not match["host"]:
+            return None
+        tag = None if match["tag"] == "latest" else match["tag"]
+        return HubName(match["repo"], tag, match["revision"] or "main")
+    return None if text.lower().endswith(".gguf") else _ollama_name(text)
+
+
+def checked_name(text: str) -> str:
+    """A name that a user chose, as it is stored."""
+    if name := parse_name(text):
+        return str(name)
+    raise SettingsError(
+        f"{text!r:.80} cannot name a model. Use letters, digits and . _ -, as in mine:small."
+    )
+
+
+def name_from_file(file_name: str) -> str:
+    """A valid name for a model that has only a file's or a folder's."""
+    stem = re.sub(r"(-\d{5}-of-\d{5})?(\.gguf)+$", "", file_name, flags=re.IGNORECASE)
+    return re.sub(r"[^\w.-]+", "-", stem, flags=re.ASCII).strip(".-")[:100] or "model"
+
+
+def _ollama_name(text: str) -> OllamaName | None:
+    match = _OLLAMA_NAME.fullmatch(text)
+    return OllamaName(**{k: v for k, v in match.groupdict().items() if v}) if match else None
+
+
+def _holds_model(path: Path) -> bool:
+    try:
+        return path.is_file() or (path / "config.json").is_file() or any(path.glob("*.gguf"))
+    except OSError:  # too long for a path, or in a folder that is not ours to read
+        return False

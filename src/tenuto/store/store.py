@@ -1,0 +1,265 @@
+"""The models on this machine, and the way to new ones.
+
+Finding a model that is here reads a few small files. What downloads or converts is imported only
+when it is needed, because every start of the program passes through this module.
+"""
+
+import builtins
+import difflib
+import itertools
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import replace
+from pathlib import Path
+
+from tenuto import files
+from tenuto.errors import (
+    DownloadError,
+    ModelNotFoundError,
+    SettingsError,
+    StorageError,
+    TenutoError,
+)
+from tenuto.events import Notice, Report, ignore
+from tenuto.files import StrPath
+from tenuto.store import local
+from tenuto.store.builds import names_quantization
+from tenuto.store.entry import OTHER_PROGRAMS, ModelEntry
+from tenuto.store.matching import best_match, has_quantization, in_other_programs
+from tenuto.store.records import NewerRecordError, Records
+from tenuto.store.references import (
+    BUILT_IN,
+    HubName,
+    Name,
+    OllamaName,
+    Reference,
+    Url,
+    checked_name,
+    name_from_file,
+    parse_name,
+    parse_reference,
+)
+from tenuto.store.weights import Recipe, Weights, is_whole
+
+
+class Store:
+    """Holds no state of its own: any number of threads and processes may share one home."""
+
+    def __init__(self, home: Path | None = None) -> None:
+        self.home = files.expand(home) if home else files.home()
+        self._records = Records(self.home)
+        self._weights = Weights(self.home)
+
+    def resolve(self, ref: StrPath, report: Report = ignore) -> ModelEntry:
+        """The model, which is pulled first if it is not here."""
+        return self.find(ref) or self.pull(ref, report=report)
+
+    def find(self, ref: StrPath) -> ModelEntry | None:
+        """The model if it is ready to load. Never uses the network, and changes nothing."""
+        return self._find(parse_reference(ref))
+
+    def pull(
+        self,
+        ref: StrPath,
+        *,
+        quant: str | None = None,
+        name: str | None = None,
+        template: str | None = None,
+        report: Report = ignore,
+    ) -> ModelEntry:
+        """Downloads, converts or registers a model, or brings it up to date.
+
+        It is stored as `name`, in place of whatever had that name. `template` is Jinja source.
+        A model keeps its quantization and template until a pull asks for others.
+        """
+        name = None if name is None else checked_name(name)
+        if name:
+            self._record(name)  # a newer format is refused before the work, not after
+        reference = parse_reference(ref)
+        entry = self._reusable(reference, quant, changed=bool(name or template))
+        if entry and isinstance(reference, Path):
+            name = name or self._free_name(entry.name, entry.source)
+        entry = entry and self._adopt(entry, name, template, report)
+        entry = entry or self._fetch(reference, quant, name, template, report)
+        self._weights.sweep(self._records.mention)
+        return entry
+
+    def list(self, report: Report = ignore) -> builtins.list[ModelEntry]:
+        """Tenuto's models, then Ollama's and LM Studio's. What cannot be read is reported."""
+        entries: dict[str, ModelEntry] = {}
+        for entry in itertools.chain(self._records.all(report), in_other_programs(report)):
+            entries.setdefault(entry.name.lower(), entry)
+        return builtins.list(entries.values())
+
+    def remove(self, ref: StrPath) -> None:
+        """Forgets a name, and deletes its weights if they are Tenuto's and have no other name."""
+        removed = False
+        for name in self._names_of(ref):
+            self._record(name)  # refuses a newer format
+            removed |= self._records.delete(name) | self._weights.discard_partial(name)
+        self._weights.sweep(self._records.mention)
+        if removed:
+            return
+        entry = self.find(ref)
+        if entry is None:
+            raise self.not_here(ref)
+        if entry.owner in OTHER_PROGRAMS:
+            program = OTHER_PROGRAMS[entry.owner]
+            raise StorageError(f"{entry.name} is in {program}'s store. Remove it with {program}.")
+        if isinstance(parse_reference(ref), Path):
+            raise StorageError(f"{entry.path} is a file, not a stored name. See `tenuto list`.")
+        raise ModelNotFoundError(f"{ref} is stored as {entry.name}. Run `tenuto rm {entry.name}`.")
+
+    def not_here(self, ref: StrPath) -> ModelNotFoundError:
+        """The error for a reference that `find` does not find."""
+        return ModelNotFoundError(
+            f"{ref} is not on this machine. See `tenuto list`, or get it with `tenuto pull`."
+            + self._suggestion(str(ref))
+        )
+
+    def _find(self, reference: Reference) -> ModelEntry | None:
+        if isinstance(reference, Path) and (entry := local.file_entry(reference)):
+            return entry
+        if isinstance(reference, Name):
+            entry = self._records.read(str(reference)) or best_match(reference, self._records.all())
+        else:
+            entry = self._made_from(reference)
+        return entry if entry and entry.path.exists() else None
+
+    def _made_from(self, source: Url | Path) -> ModelEntry | None:
+        """The model under the source's own name, or else a plain copy under another."""
+        state = local.fingerprint(source) if isinstance(source, Path) else None
+        made = [e for e in self._records.all() if (e.source, e.fingerprint) == (str(source), state)]
+        own = [entry for entry in made if entry.name.startswith(_default_name(source))]
+        plain = [entry for entry in made if not (entry.quant or entry.template)]
+        return min(own or plain, key=lambda entry: len(entry.name), default=None)
+
+    def _reusable(
+        self, reference: Reference, quant: str | None, changed: bool
+    ) -> ModelEntry | None:
+        """What a pull can use as it is, without asking its source for news."""
+        entry = local.file_entry(reference, quant) if isinstance(reference, Path) else None
+        with suppress(TenutoError):  # whatever is wrong with the stored copy, the pull replaces it
+            entry = entry or self._find(reference)
+        if entry is None or not is_whole(entry.path):
+            return None
+        if quant and not has_quantization(entry, quant):
+            if entry.owner == "user":
+                raise _fixed_quantization(entry.source)
+            return None
+        return entry if changed or quant or entry.owner != "tenuto" else None
+
+    def _adopt(
+        self, entry: ModelEntry, name: str | None, template: str | None, report: Report
+    ) -> ModelEntry | None:
+        """Records a name for weights that are here. None if they were removed just now."""
+        if program := OTHER_PROGRAMS.get(entry.owner):
+            report(Notice(f"{entry.name} is used where it is, in {program}'s store."))
+        if not (name or template):
+            return entry
+        entry = replace(entry, name=name or entry.name, template=template or entry.template)
+        with self._weights.hold(entry.path, report):
+            return self._save(entry, report) if entry.path.exists() else None
+
+    def _fetch(
+        self,
+        reference: Reference,
+        quant: str | None,
+        name: str | None,
+        template: str | None,
+        report: Report,
+    ) -> ModelEntry:
+        own_name = str(reference)
+        if not isinstance(reference, Name):
+            own_name = self._free_name(_default_name(reference), str(reference))
+        if former := self._record(own_name):  # a name that the user chose leads on to its source
+            own_name, quant = former.name, quant or former.quant
+            template = template or former.template
+            reference = parse_name(former.source) or parse_reference(former.source)
+            if isinstance(reference, Path):
+                local.file_entry(reference)  # says so if it is gone or damaged
+        name = name or own_name
+        try:
+            with (
+                _recipe(reference, quant, report) as recipe,
+                self._weights.provide(recipe, name, report) as path,
+            ):
+                entry = ModelEntry(name, path, str(reference), quant=quant, template=template)
+                return self._save(replace(entry, **recipe.details), report)
+        except (ModelNotFoundError, DownloadError) as error:
+            if not former and isinstance(reference, Name):
+                error.args = (f"{error}{self._suggestion(own_name)}",)
+            raise
+
+    def _save(self, entry: ModelEntry, report: Report) -> ModelEntry:
+        former = self._record(entry.name)
+        self._records.write(entry)
+        if former and former.path != entry.path:
+            report(Notice(f"This replaces the earlier {entry.name}."))
+        return entry
+
+    def _record(self, name: str) -> ModelEntry | None:
+        """The record that a pull is about to write over. A damaged one is as good as none."""
+        try:
+            return self._records.read(name)
+        except NewerRecordError:
+            raise
+        except StorageError:
+            return None
+
+    def _free_name(self, wanted: str, source: str) -> str:
+        """Many files are called model.gguf, and one must not push out another unasked."""
+        for number in itertools.count(1):
+            name = wanted if number == 1 else f"{wanted}-{number}"
+            holder = self._record(name)
+            if holder is None or holder.source == source:
+                break
+        return name
+
+    def _names_of(self, ref: StrPath) -> builtins.list[str]:
+        """A stored name is taken as one here, even beside a folder that is spelled the same."""
+        name = parse_name(ref.strip()) if isinstance(ref, str) else None
+        if name:
+            return [str(name)]
+        reference = parse_reference(ref)
+        return [entry.name for entry in self._records.all() if entry.source == str(reference)]
+
+    def _suggestion(self, text: str) -> str:
+        known = {*BUILT_IN, *(entry.name for entry in self.list())}
+        if text.lower() in BUILT_IN or text in known:
+            return ""
+        close = difflib.get_close_matches(text, known, n=1, cutoff=0.7)
+        return f"\nDid you mean {close[0]}?" if close else ""
+
+
+def _recipe(
+    reference: Reference, quant: str | None, report: Report
+) -> AbstractContextManager[Recipe]:
+    if isinstance(reference, Path):
+        return nullcontext(local.folder_recipe(reference, quant, report))
+    if isinstance(reference, HubName):
+        from tenuto.store.hub import hub_recipe
+
+        if not (quant and reference.tag) or names_quantization(reference.tag, quant):
+            return hub_recipe(reference, quant, report)
+        raise SettingsError(f"{reference} and --quant {quant} disagree. Give only one of them.")
+    named = reference.tag if isinstance(reference, OllamaName) else reference.file_name
+    if quant and not names_quantization(named, quant):
+        raise _fixed_quantization(str(reference))
+    if isinstance(reference, Url):
+        from tenuto.store.url import url_recipe
+
+        return url_recipe(reference, report)
+    from tenuto.store.registry import registry_recipe
+
+    return registry_recipe(reference, report)
+
+
+def _default_name(reference: Url | Path) -> str:
+    return name_from_file(reference.file_name if isinstance(reference, Url) else reference.name)
+
+
+def _fixed_quantization(source: str) -> SettingsError:
+    return SettingsError(
+        f"{source} comes in one quantization, and --quant needs a hub repository or safetensors. "
+        "Leave it out, or give the file or tag that has the quantization you want."
+    )

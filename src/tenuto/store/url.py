@@ -1,0 +1,45 @@
+"""A GGUF at a plain URL."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+
+import httpx
+
+from tenuto.events import Report
+from tenuto.header import shard_names
+from tenuto.store.download import RemoteFile, download
+from tenuto.store.http import Server
+from tenuto.store.references import Url
+from tenuto.store.weights import Recipe
+
+
+@contextmanager
+def url_recipe(url: Url, report: Report) -> Iterator[Recipe]:
+    names = shard_names(url.file_name)
+    with closing(Server(url.file_name)) as server:
+        probes = [_probe(server, _shard_url(url, name), name) for name in names]
+        files = [file for file, _ in probes]
+        yield Recipe(
+            identity=" ".join(version for _, version in probes),
+            file_name=names[0],
+            make=lambda target, _: download(server, files, target.parent, report),
+        )
+
+
+def _shard_url(url: Url, name: str) -> str:
+    if name == url.file_name:
+        return url.url
+    ending = len("-00001-of-00002.gguf")
+    return url.url.replace(url.file_name[-ending:], name[-ending:])
+
+
+def _probe(server: Server, url: str, name: str) -> tuple[RemoteFile, str]:
+    """The file, and a text that changes when it does, so that two versions are never joined."""
+    with server.stream(url, {"Range": "bytes=0-0"}) as reply:  # a signed URL may refuse HEAD
+        headers = reply.headers
+    if reply.status_code == httpx.codes.PARTIAL_CONTENT:
+        size = headers.get("Content-Range", "").rpartition("/")[2]
+    else:
+        size = "" if "Content-Encoding" in headers else headers.get("Content-Length", "")
+    version = headers.get("ETag") or headers.get("Last-Modified")
+    return RemoteFile(url, name, int(size) if size.isdecimal() else None), f"{url} {size} {version}"

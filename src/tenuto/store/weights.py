@@ -1,0 +1,137 @@
+"""The GGUF files that Tenuto owns, in folders named after what they were made from.
+
+    partial/KEY/model/ --one rename--> weights/KEY/
+
+So a folder under weights/ is whole, and names that mean the same bytes share it. Whoever changes
+either folder holds the key's lock. A pull holds it until its record is written, and only folders
+that no record mentions are deleted, so a sweep cannot take what a pull is about to name.
+"""
+
+import hashlib
+import shutil
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from tenuto.errors import ModelFileError, UnsupportedModelError
+from tenuto.events import Notice, Report
+from tenuto.files import writing
+from tenuto.header import read_header
+
+KEEP_PARTIAL_SECONDS = 7 * 24 * 3600
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How to make a model's files.
+
+    `make(target, scratch)` writes the GGUF `target`, and its other shards beside it. After an
+    interruption it is called again, with all that it left there and in the folder `scratch`.
+    """
+
+    identity: str  # equal only for recipes that make the same bytes
+    file_name: str
+    make: Callable[[Path, Path], None]
+    details: Mapping[str, Any] = field(default_factory=dict)  # fields of its `ModelEntry`
+
+
+class Weights:
+    def __init__(self, home: Path) -> None:
+        self._whole = home / "weights"
+        self._partial = home / "partial"
+        self._locks = home / "locks"
+
+    @contextmanager
+    def provide(self, recipe: Recipe, name: str, report: Report) -> Iterator[Path]:
+        """The recipe's GGUF, made unless it is there and valid. It is safe during the block."""
+        key = hashlib.sha256(f"{recipe.identity} {recipe.file_name}".encode()).hexdigest()[:32]
+        path = self._whole / key / recipe.file_name
+        with self._locked(key, report):
+            if not is_whole(path):
+                with writing(self._partial):
+                    self._make(recipe, key, name)
+            yield path
+
+    @contextmanager
+    def hold(self, path: Path, report: Report) -> Iterator[None]:
+        """Keeps the file at `path` from being swept during the block, if it is one of ours."""
+        if path.parent.parent != self._whole:
+            yield
+            return
+        with self._locked(path.parent.name, report):
+            yield
+
+    def sweep(self, is_used: Callable[[str], bool]) -> None:
+        """Deletes the weights that no name uses, and pulls that were given up long ago."""
+        for folder in self._idle(self._whole):
+            if not is_used(folder.name):
+                shutil.rmtree(folder, ignore_errors=True)
+        for folder in self._idle(self._partial):
+            with suppress(OSError):
+                if time.time() - (folder / "name").stat().st_mtime > KEEP_PARTIAL_SECONDS:
+                    shutil.rmtree(folder)
+
+    def discard_partial(self, name: str) -> bool:
+        """Deletes what unfinished pulls of `name` have left. Whether there was any."""
+        found = False
+        for folder in self._idle(self._partial):
+            with suppress(OSError):
+                if (folder / "name").read_bytes() == name.lower().encode():
+                    shutil.rmtree(folder)
+                    found = True
+        return found
+
+    def _make(self, recipe: Recipe, key: str, name: str) -> None:
+        work = self._partial / key
+        model, scratch = work / "model", work / "scratch"
+        for folder in (model, scratch, self._whole):
+            folder.mkdir(parents=True, exist_ok=True)
+        (work / "name").write_bytes(name.lower().encode())
+        try:
+            recipe.make(model / recipe.file_name, scratch)
+            read_header(model / recipe.file_name)
+        except (ModelFileError, UnsupportedModelError) as error:
+            shutil.rmtree(work)  # the same bytes would fail again
+            message = str(error).replace(f"{model}/", "").replace(f"{scratch}/", "")
+            error.args = (message.replace(str(scratch), name),)  # those paths are gone now
+            raise
+        shutil.rmtree(self._whole / key, ignore_errors=True)
+        model.rename(self._whole / key)
+        shutil.rmtree(work)
+
+    @contextmanager
+    def _locked(self, key: str, report: Report) -> Iterator[None]:
+        lock = FileLock(self._locks / f"{key}.lock")
+        with writing(self._locks):
+            self._locks.mkdir(parents=True, exist_ok=True)
+            try:
+                lock.acquire(blocking=False)
+            except Timeout:
+                report(Notice("Another process is getting this model. Waiting for it."))
+                lock.acquire()
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def _idle(self, parent: Path) -> Iterator[Path]:
+        """The folders in `parent` that nobody works on, each under its lock.
+
+        Only those named like a key: TENUTO_HOME may be a folder that holds other things too.
+        """
+        for folder in sorted(parent.glob("[0-9a-f]" * 32)):
+            with suppress(OSError), FileLock(self._locks / f"{folder.name}.lock", blocking=False):
+                yield folder
+
+
+def is_whole(path: Path) -> bool:
+    try:
+        read_header(path)
+    except ModelFileError:
+        return False
+    return True
