@@ -158,14 +158,14 @@ def _switches(tokenizer: Json, options: Json) -> Metadata:
         "add_space_prefix": options.get("add_prefix_space"),
         "clean_spaces": options.get("clean_up_tokenization_spaces"),
     }
-    for step in flatten(tokenizer.get("post_processor"), "processors"):
-        if step["type"] == "ByteLevel":
-            switches |= {"add_bos_token": False, "add_eos_token": False}
-    for step in flatten(tokenizer.get("post_processor"), "processors"):
-        if step["type"] == "TemplateProcessing":
-            for key, end in ("add_bos_token", 0), ("add_eos_token", -1):
-                if "SpecialToken" in step["single"][end]:
-                    switches[key] = True
+    # Where the options and the tokenizer's own last steps disagree, the steps are what runs.
+    steps = {step["type"]: step for step in flatten(tokenizer.get("post_processor"), "processors")}
+    template = steps.get("TemplateProcessing")
+    for key, end in ("add_bos_token", 0), ("add_eos_token", -1):
+        if template and "SpecialToken" in template["single"][end]:
+            switches[key] = True
+        elif "ByteLevel" in steps:
+            switches[key] = False
     if any(step["type"] == "NFC" for step in flatten(tokenizer.get("normalizer"), "normalizers")):
         switches["normalizer.nfc"] = True
     return {key: value for key, value in switches.items() if isinstance(value, bool)}

@@ -27,6 +27,7 @@ from gguf import GGUF_DEFAULT_ALIGNMENT, GGUFValueType, GGUFWriter
 from tenuto.backend.quantize import quantize
 from tenuto.errors import ModelFileError, StorageError
 from tenuto.events import Notice, Progress, Report
+from tenuto.files import writing
 from tenuto.store.convert.architectures import Rows
 from tenuto.store.convert.plan import Plan, Selection, Tensor
 from tenuto.units import format_bytes
@@ -54,24 +55,20 @@ class _Position:
 def write(plan: Plan, target: Path, report: Report) -> None:
     unfinished = target.with_name(f"{target.name}.partial")
     journal = target.with_name(f"{target.name}.journal")
-    try:
+    with writing(target):
         target.parent.mkdir(parents=True, exist_ok=True)
         position = _resume(plan, unfinished, journal) or _start(plan, unfinished, journal)
         if position.chunks:
             report(Notice("Resuming an interrupted conversion."))
-        with unfinished.open("ab") as file:
-            _append_tensors(plan, file, position, journal, report)
+        try:
+            with unfinished.open("ab") as file:
+                _append_tensors(plan, file, position, journal, report)
+        except ModelFileError:  # resuming would only meet the same values again
+            journal.unlink(missing_ok=True)
+            unfinished.unlink()
+            raise
         journal.unlink()
         unfinished.replace(target)
-    except ModelFileError:  # going on would meet the same values again
-        journal.unlink(missing_ok=True)
-        unfinished.unlink(missing_ok=True)
-        raise
-    except OSError as error:
-        raise StorageError(
-            f"Cannot write {target}: {error.strerror or error}. "
-            "Free some space or check the folder, and run the command again to resume."
-        ) from error
 
 
 def _resume(plan: Plan, unfinished: Path, journal: Path) -> _Position | None:
