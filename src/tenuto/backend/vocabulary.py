@@ -72,7 +72,8 @@ class Vocabulary:
     def spelling(self, token: int) -> str:
         """The token's entry in the vocabulary. For a marker, this is how a template writes it."""
         self._check(token)
-        return llama_cpp.llama_vocab_get_text(self._pointer, token).decode(errors="replace")
+        entry: bytes = llama_cpp.llama_vocab_get_text(self._pointer, token)
+        return entry.decode(errors="replace")
 
     def encode(self, text: str, *, markers: bool) -> list[int]:
         """The tokens of `text`, with no BOS. Without `markers`, a marker is spelled out as text."""

@@ -6,19 +6,26 @@ start once the template has cut and joined the text. After rendering, a tagged m
 - Tags are lone surrogates, which valid text cannot hold, so they cannot be forged.
 - The marker itself stays whole, so a template can still drop old reasoning at `</think>`.
 - A whole marker's tag is its own. Left behind by such a cut, it does not claim the next marker.
+- A tag can still get in the way of `strip`, so the text itself comes from a rendering without tags.
 """
 
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from tenuto.messages import valid_text
 from tenuto.text.vocabulary import Vocabulary
 
 _BRACKETS = "<["
-_ANY_MARKER = "\udc00"
+_ANY = "\udc00"  # the tag of a bracket that starts no marker yet
 _TAGS = re.compile("[\udc00-\udfff]")
+
+
+class _Found(NamedTuple):
+    at: int
+    marker: str
+    tagged: bool
 
 
 class Markers:
@@ -42,13 +49,13 @@ class Markers:
                 return {self.tagged(key): self.tagged(item) for key, item in value.items()}
         return value
 
-    def encode(self, rendered: str) -> list[int]:
-        """The tokens of a template's output. With no tagged marker, those of the whole text."""
+    def encode(self, text: str, tagged_text: str) -> list[int]:
+        """The tokens of a template's output, given what it wrote without tags and with them."""
         encode = self._vocabulary.encode
-        text, tags = _untagged(rendered)
+        text, found = self._attribute(valid_text(text), tagged_text)
         tokens: list[int] = []
         done = 0
-        for before, start, end in self._plain_stretches(text, tags):
+        for before, start, end in _plain_stretches(found, len(text)):
             plain = text[start:end]
             if before and encode(before + "\n", markers=True) == encode(before, markers=True):
                 plain = plain.lstrip()  # Phi-3's markers swallow the white space after them
@@ -56,24 +63,20 @@ class Markers:
             done = end
         return tokens + encode(text[done:], markers=True)
 
-    def _plain_stretches(self, text: str, tags: dict[int, str]) -> Iterator[tuple[str, int, int]]:
-        """The stretches between the template's markers that hold a tagged one.
+    def _attribute(self, text: str, tagged_text: str) -> tuple[str, list[_Found]]:
+        """The text to use and its markers. If the two renderings differ in those, tags decide."""
+        stripped, tags = _untagged(tagged_text)
+        with_tags, without = self._find(stripped, tags), self._find(text, {})
+        if [found.marker for found in with_tags] != [found.marker for found in without]:
+            return stripped, with_tags
+        return text, [a._replace(at=b.at) for a, b in zip(with_tags, without, strict=True)]
 
-        Each is given as the marker before it, its start and its end.
-        """
-        before, start, has_tagged = "", 0, False
-        for found in self._starts.finditer(text):
-            at, marker = found.start(), self._marker_at(found)
-            if not marker or at < start:
-                continue
-            if tags.get(at) in (_ANY_MARKER, self._own_tag(marker)):
-                has_tagged = True
-                continue
-            if has_tagged:
-                yield before, start, at
-            before, start, has_tagged = marker, at + len(marker), False
-        if has_tagged:
-            yield before, start, len(text)
+    def _find(self, text: str, tags: dict[int, str]) -> list[_Found]:
+        return [
+            _Found(start.start(), marker, tags.get(start.start()) in (_ANY, self._own_tag(marker)))
+            for start in self._starts.finditer(text)
+            if (marker := self._marker_at(start))
+        ]
 
     def _marker_at(self, start: re.Match[str]) -> str:
         """The longest marker that starts there, if any."""
@@ -84,10 +87,29 @@ class Markers:
     def _tag_at(self, start: re.Match[str]) -> str:
         if marker := self._marker_at(start):
             return self._own_tag(marker)
-        return _ANY_MARKER if start[0] in _BRACKETS else ""
+        return _ANY if start[0] in _BRACKETS else ""
 
     def _own_tag(self, marker: str) -> str:
-        return chr(ord(_ANY_MARKER) + 1 + self._tokens[marker] % 1023)
+        return chr(ord(_ANY) + 1 + self._tokens[marker] % 1023)
+
+
+def _plain_stretches(found: list[_Found], length: int) -> Iterator[tuple[str, int, int]]:
+    """The stretches between the template's markers that hold a tagged one.
+
+    Each is given as the marker before it, its start and its end.
+    """
+    before, start, has_tagged = "", 0, False
+    for at, marker, tagged in found:
+        if at < start:
+            continue
+        if tagged:
+            has_tagged = True
+            continue
+        if has_tagged:
+            yield before, start, at
+        before, start, has_tagged = marker, at + len(marker), False
+    if has_tagged:
+        yield before, start, length
 
 
 def _untagged(rendered: str) -> tuple[str, dict[int, str]]:

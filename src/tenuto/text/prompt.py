@@ -99,30 +99,34 @@ class _Writer:
             "add_generation_prompt": not leave_open,
             "tools": None,
             "documents": None,
-            **self._markers.tagged(json_value(kwargs, "chat_template_kwargs")),
         }
+        self._kwargs = json_value(kwargs, "chat_template_kwargs")
 
     def write(self, messages: Conversation) -> Prompt:
         """The prompt of the first arrangement that the template renders in full."""
+        render = self._render_open if self._leave_open else self._render
         for arranged, notices in arrangements(messages):
             try:
-                text = self._render_open(arranged) if self._leave_open else self._render(arranged)
+                text, tagged_text = render(arranged), render(arranged, tagged=True)
                 self._check_nothing_is_lost(arranged)
             except RefusalError as error:
                 refusal = error
             else:
-                return Prompt(self._encode(text), messages, notices=notices)
+                return Prompt(self._encode(text, tagged_text), messages, notices=notices)
         raise refusal
 
-    def _render(self, messages: Sequence[Message]) -> str:
-        tagged = [self._markers.tagged(message.as_dict()) for message in messages]
-        return self._template.render({**self._variables, "messages": tagged})
+    def _render(self, messages: Sequence[Message], *, tagged: bool = False) -> str:
+        given = self._kwargs | {"messages": [message.as_dict() for message in messages]}
+        if tagged:
+            given = self._markers.tagged(given)
+        return self._template.render(self._variables | given)
 
-    def _render_open(self, messages: Conversation) -> str:
+    def _render_open(self, messages: Sequence[Message], *, tagged: bool = False) -> str:
         """The text up to the last message's last character."""
         *earlier, last = messages
         marked = replace(last, content=f"{last.content}{_END_OF_MESSAGE} ")
-        text, found, closing = self._render([*earlier, marked]).rpartition(_END_OF_MESSAGE)
+        closed = self._render([*earlier, marked], tagged=tagged)
+        text, found, closing = closed.rpartition(_END_OF_MESSAGE)
         if not found:
             raise self._template.refusal(f"cannot continue a last message of {last.role!r:.60}")
         return text if closing.startswith(" ") else text.rstrip()  # the template trims messages
@@ -144,10 +148,10 @@ class _Writer:
                     f"leaves out a message with the role {message.role!r:.60}"
                 )
 
-    def _encode(self, text: str) -> tuple[int, ...]:
+    def _encode(self, text: str, tagged_text: str) -> tuple[int, ...]:
         if self._bos and text.lstrip().startswith(self._bos):
-            text = text.lstrip()
-        if tokens := _with_bos(self._markers.encode(text), self._vocabulary):
+            text, tagged_text = text.lstrip(), tagged_text.lstrip()
+        if tokens := _with_bos(self._markers.encode(text, tagged_text), self._vocabulary):
             return tokens
         raise self._template.refusal("wrote nothing")
 

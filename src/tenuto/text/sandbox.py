@@ -22,6 +22,8 @@ SPARE_CHARS = 1 << 20  # what a template may write beyond four times its input
 class Sandbox:
     """Starts its process on demand, and again after a template has brought it down."""
 
+    _process: subprocess.Popen[str] | None
+
     def __init__(self) -> None:
         self._forget()
         os.register_at_fork(after_in_child=self._forget)
@@ -64,7 +66,7 @@ class Sandbox:
 
     def _forget(self) -> None:
         self._lock = threading.Lock()
-        self._process: subprocess.Popen[str] | None = None
+        self._process = None
 
 
 def _start() -> subprocess.Popen[str]:
