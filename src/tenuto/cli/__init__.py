@@ -1,0 +1,71 @@
+"""The `tenuto` command. Its modules defer their heavy imports, so that `--help` is quick."""
+
+import io
+import os
+import sys
+from collections.abc import Sequence
+from typing import Annotated, NoReturn
+
+import typer
+
+from tenuto.cli import run
+from tenuto.errors import TenutoError
+
+app = typer.Typer(
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+app.command("run")(run.run)
+
+
+@app.callback(invoke_without_command=True)
+def overview(
+    context: typer.Context,
+    version: Annotated[bool, typer.Option("--version", help="Show the version and exit.")] = False,
+) -> None:
+    """Run language models on your own machine. To start: tenuto run smollm2:360m"""
+    if version:
+        from importlib import metadata
+
+        print(f"tenuto {metadata.version('tenuto')}")
+        raise typer.Exit
+    if context.invoked_subcommand is None:
+        print(context.get_help())
+
+
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    """Runs a command. A failure that the user can act on is a short message, not a traceback."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a locale that lacks a character of the answer
+    try:
+        status = app(arguments, prog_name="tenuto", standalone_mode=False)
+        print(end="", flush=True)
+    except typer.TyperException as error:
+        status = _fail(f"{error.format_message()}\nAdd --help to see the usage.", error.exit_code)
+    except TenutoError as error:
+        status = _fail(str(error))
+    except MemoryError:
+        status = _fail("Out of memory. Use a smaller model or context, or close other programs.")
+    except (KeyboardInterrupt, typer.Abort):
+        status = 130
+    except OSError as error:
+        _drop_unwritable_output()
+        status = 1 if isinstance(error, BrokenPipeError) else _fail(f"{error}.")
+    sys.exit(status or 0)
+
+
+def _fail(message: str, status: int = 1) -> int:
+    from tenuto.display import printable
+
+    print(f"Error: {printable(message)}", file=sys.stderr)
+    return status
+
+
+def _drop_unwritable_output() -> None:
+    """Python flushes standard output as it exits, and would report the same failure again."""
+    try:
+        print(end="", flush=True)
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,0 +1,71 @@
+"""Shows one answer: its text on standard output, everything about it on standard error."""
+
+import dataclasses
+import json
+import sys
+from typing import TYPE_CHECKING
+
+import typer
+
+from tenuto.display import Display, printable
+from tenuto.events import Failed, Notice, PromptProgress, Result, Text
+
+if TYPE_CHECKING:
+    from tenuto.reply import Reply
+
+
+def stream(reply: "Reply", *, show_text: bool = True, told: set[str] | None = None) -> Result:
+    """Follows `reply` to its end, or cancels it at Ctrl-C. Notices in `told` are not repeated."""
+    told = set() if told is None else told
+    shown = ""
+    with reply, Display(enabled=True) as display:
+        try:
+            for event in reply.events():
+                match event:
+                    case Notice(text) if text not in told:
+                        told.add(text)
+                        display(event)
+                    case PromptProgress():
+                        display(event)
+                    case Text(text) if show_text:
+                        display.clear()
+                        shown += text
+                        _write(text)
+                    case Failed(error):
+                        _write("\n" if shown else "")
+                        raise error
+        except KeyboardInterrupt:
+            reply.cancel()
+        result = reply.result()
+    if show_text:
+        _write(result.text[len(shown) :] + ("" if result.text.endswith("\n") else "\n"))
+    return result
+
+
+def print_json(model_name: str, result: Result) -> None:
+    fields = {field.name: getattr(result, field.name) for field in dataclasses.fields(result)}
+    del fields["logprobs"]  # the command line cannot ask for them
+    fields["timings"] = dataclasses.asdict(result.timings)
+    print(json.dumps({"model": model_name, **fields}))
+
+
+def print_speed(result: Result) -> None:
+    timings = result.timings
+    speed = f"{timings.predicted_n} tokens at {timings.predicted_per_second:.1f} tokens/s"
+    prompt = f"prompt: {timings.prompt_n} at {timings.prompt_per_second:.0f} tokens/s"
+    cached = f", {timings.cache_n} cached" if timings.cache_n else ""
+    ending = {
+        "stop": "",
+        "length": "Cut off by max_tokens or a full context. ",
+        "cancelled": "Stopped. ",
+    }[result.finish_reason]
+    typer.secho(f"{ending}{speed}; {prompt}{cached}", dim=True, err=True)
+
+
+def say(text: str) -> None:
+    """Tells the user something that is not part of an answer."""
+    typer.echo(printable(text), err=True)
+
+
+def _write(text: str) -> None:
+    print(printable(text) if sys.stdout.isatty() else text, end="", flush=True)

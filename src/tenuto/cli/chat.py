@@ -1,0 +1,155 @@
+"""The interactive chat and its commands.
+
+Every turn sends the whole conversation. The engine computes only what is new in it, and leaves
+out the oldest turns once it outgrows the context, so a saved chat is always complete.
+"""
+
+import json
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import fields
+from typing import TYPE_CHECKING
+
+from tenuto.cli.answer import print_speed, say, stream
+from tenuto.cli.editor import unquoted
+from tenuto.cli.transcript import Transcript, saved_names
+from tenuto.errors import SettingsError, TenutoError
+from tenuto.events import Result
+from tenuto.messages import Message
+
+if TYPE_CHECKING:
+    from tenuto.runtime import LoadedModel
+
+HELP = '''\
+/clear              Forget the conversation; keep the system prompt and the settings
+/system [TEXT]      Show or set the system prompt; /system "" removes it
+/set [NAME [VALUE]] Show the settings, or change one; with no value, restore its default
+/save NAME          Save the chat under a name, or to a path
+/load [NAME]        Go on with a saved chat, or list them
+/stats              Show the model, the context in use and the last answer's speed
+/bye                Leave (or Ctrl-D)
+
+Ctrl-C stops an answer. For several lines, press Alt-Enter, or put them between """ and """.'''
+
+_COMMAND = re.compile(r"/([a-z?]+)(?:\s+(.*))?", re.DOTALL)
+
+
+class Chat:
+    def __init__(self, model: "LoadedModel", transcript: Transcript) -> None:
+        self._model = model
+        self._transcript = transcript
+        self._last: Result | None = None
+        self._told: set[str] = set()
+        self._commands: dict[str, Callable[[str], None]] = {
+            "clear": self._clear,
+            "system": self._system,
+            "set": self._set,
+            "save": self._save,
+            "load": self._load,
+            "stats": self._stats,
+            "help": lambda _: say(HELP),
+            "?": lambda _: say(HELP),
+        }
+
+    def run(self, entries: Iterable[str]) -> None:
+        """Handles what the user enters. Neither an error nor Ctrl-C ends the chat."""
+        say(f"Chatting with {self._model.name}. /help lists the commands, /bye leaves.")
+        for entry in map(str.strip, entries):
+            if entry in ("/bye", "/exit", "/quit"):
+                return
+            try:
+                self._handle(entry)
+            except TenutoError as error:
+                say(f"Error: {error}")
+            except KeyboardInterrupt:
+                say("")
+
+    def _handle(self, entry: str) -> None:
+        if command := _COMMAND.fullmatch(entry):
+            name, argument = command.groups("")
+            if name not in self._commands:
+                raise SettingsError(f"There is no command /{name}. /help lists them.")
+            self._commands[name](argument)
+        elif text := unquoted(entry):
+            self._ask(text)
+
+    def _ask(self, text: str) -> None:
+        transcript = self._transcript
+        messages = (*transcript.messages, Message("user", text))
+        reply = self._model.chat(messages, system=transcript.system, **transcript.settings)
+        self._last = result = stream(reply, told=self._told)
+        if result.text or result.finish_reason != "cancelled":
+            transcript.messages = (*messages, Message("assistant", result.text))
+        print_speed(result)
+        say("")
+
+    def _clear(self, _: str) -> None:
+        self._start(Transcript(self._transcript.system, self._transcript.settings))
+        say("Cleared the conversation.")
+
+    def _system(self, text: str) -> None:
+        if text:
+            self._transcript.system = "" if text in ('""', "''") else unquoted(text)
+        system = self._model.system if self._transcript.system is None else self._transcript.system
+        say(f"System prompt: {system}" if system else "No system prompt is set.")
+
+    def _set(self, argument: str) -> None:
+        name, value = _first_word(argument)
+        if name == "parameter":  # Ollama's spelling
+            name, value = _first_word(value)
+        if name == "system":
+            self._system(value)
+            return
+        name = {"num_predict": "max_tokens"}.get(name, name.replace("-", "_"))
+        changes = self._transcript.settings | ({name: _parse(name, value)} if name else {})
+        settings = self._model.defaults.updated(changes)
+        self._transcript.settings = {k: v for k, v in changes.items() if v is not None}
+        for shown in [name] if name else [setting.name for setting in fields(settings)]:
+            say(f"{shown} = {json.dumps(getattr(settings, shown), default=dict)}")
+
+    def _save(self, name: str) -> None:
+        if not name:
+            raise SettingsError("Give the chat a name: /save NAME.")
+        say(f"Saved to {self._transcript.save(name, self._model.name)}.")
+
+    def _load(self, name: str) -> None:
+        if not name:
+            say("\n".join(saved_names()) or "There are no saved chats. /save NAME makes one.")
+            return
+        self._start(Transcript.load(name))
+        say(f"Loaded {len(self._transcript.messages)} messages.")
+        for message in self._transcript.messages[-2:]:
+            say(f"{message.role}: {message.content}")
+
+    def _stats(self, _: str) -> None:
+        model, last = self._model, self._last
+        used = last.timings.cache_n + last.timings.prompt_n + len(last.tokens) if last else 0
+        left_out = (
+            f", {last.truncated_messages} left out" if last and last.truncated_messages else ""
+        )
+        say(f"Model:    {model.name} (threads: {model.threads}, kernels: {model.kernels})")
+        say(f"Messages: {len(self._transcript.messages)}{left_out}")
+        say(f"Context:  {used} of {model.context} tokens")
+        if last:
+            say(f"Seed:     {last.seed}")
+            print_speed(last)
+
+    def _start(self, transcript: Transcript) -> None:
+        self._transcript, self._last, self._told = transcript, None, set()
+
+
+def _first_word(text: str) -> tuple[str, str]:
+    word, rest, *_ = *re.split(r"\s*=\s*|\s+", text, maxsplit=1), ""
+    return word, rest
+
+
+def _parse(name: str, text: str) -> object:
+    """A setting's value: JSON, or else the text itself. None restores the default."""
+    if name == "stop" and not text.startswith(('"', "[")):
+        return text or None
+    for convert in (json.loads, float):
+        try:
+            return convert(text)
+        except (ValueError, RecursionError):
+            continue
+    return text or None

@@ -1,0 +1,78 @@
+"""The chat's input line: editing, history and entries of several lines."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+
+from prompt_toolkit import PromptSession
+from prompt_toolkit.history import FileHistory, History, InMemoryHistory
+from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
+from prompt_toolkit.output import create_output
+
+from tenuto.cli.answer import say
+from tenuto.files import home
+from tenuto.messages import valid_text
+
+_QUOTES = '"""'
+
+
+def typed_entries() -> Iterator[str]:
+    """What the user enters, until Ctrl-D."""
+    session: PromptSession[str] = PromptSession(
+        ">>> ",
+        multiline=True,
+        prompt_continuation="... ",
+        key_bindings=_keys(),
+        history=_history(),
+        output=create_output(always_prefer_tty=True),
+    )
+    while True:
+        try:
+            yield session.prompt()
+        except KeyboardInterrupt:
+            if not session.default_buffer.text:
+                say("To leave, type /bye or press Ctrl-D.")
+        except EOFError:
+            return
+
+
+def unquoted(text: str) -> str:
+    """`text` without the triple quotes around it, if it has them."""
+    if text.startswith(_QUOTES) and text.removeprefix(_QUOTES).endswith(_QUOTES):
+        return text[len(_QUOTES) : -len(_QUOTES)].strip("\n")
+    return text
+
+
+def _keys() -> KeyBindings:
+    keys = KeyBindings()
+
+    @keys.add("enter")
+    def send(event: KeyPressEvent) -> None:
+        text = event.current_buffer.text.lstrip()
+        if text.startswith((_QUOTES, "/")) and text.count(_QUOTES) % 2:
+            new_line(event)
+        else:
+            event.current_buffer.validate_and_handle()
+
+    @keys.add("escape", "enter")
+    def new_line(event: KeyPressEvent) -> None:
+        event.current_buffer.insert_text("\n")
+
+    return keys
+
+
+class _BestEffortHistory(FileHistory):
+    def store_string(self, string: str) -> None:
+        with suppress(OSError):  # a full disk must not end the chat
+            super().store_string(valid_text(string))
+
+
+def _history() -> History:
+    path = home() / "history"
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch(mode=0o600)
+        path.open("rb").close()
+    except OSError as error:
+        say(f"What you type is not kept for next time: cannot use {path} ({error.strerror}).")
+        return InMemoryHistory()
+    return _BestEffortHistory(path)

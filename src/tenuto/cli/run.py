@@ -1,0 +1,149 @@
+"""`tenuto run`: one answer, or a chat."""
+
+import select
+import sys
+from contextlib import suppress
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Exit, Option
+
+from tenuto.cli import options
+from tenuto.errors import SettingsError
+from tenuto.settings import LoadOptions, Settings, SettingsChanges
+
+if TYPE_CHECKING:
+    from tenuto.runtime import LoadedModel
+
+Model = Annotated[
+    str, Argument(metavar="MODEL", help="A name such as smollm2:360m, a repository, file or URL.")
+]
+Prompt = Annotated[
+    list[str] | None, Argument(metavar="[PROMPT]", help="Piped input is put before it.")
+]
+System = Annotated[str | None, Option(metavar="TEXT", help="The system prompt.")]
+Template = Annotated[
+    str | None, Option(metavar="NAME|FILE", help="A chat template to use instead of the model's.")
+]
+Temperature = Annotated[float | None, Option(help="0 always picks the likeliest token.")]
+Seed = Annotated[int | None, Option(help="The same seed gives the same answer.")]
+MaxTokens = Annotated[int | None, Option(help="The longest answer, in tokens.")]
+Stop = Annotated[
+    list[str] | None, Option(metavar="TEXT", help="End the answer before this. May be repeated.")
+]
+TopK = Annotated[int | None, Option(help="Choose among this many tokens. 0: all.")]
+TopP = Annotated[
+    float | None, Option(help="Choose among the tokens that make up this probability.")
+]
+MinP = Annotated[float | None, Option(help="Skip tokens below this share of the likeliest.")]
+RepeatPenalty = Annotated[float | None, Option(help="Above 1, recent tokens become less likely.")]
+RepeatLastN = Annotated[int | None, Option(help="How many tokens count as recent. -1: all.")]
+PresencePenalty = Annotated[
+    float | None, Option(help="Lowers each token that the answer has used.")
+]
+FrequencyPenalty = Annotated[float | None, Option(help="Lowers a token once for each use.")]
+
+
+def run(
+    model: Model,
+    prompt: Prompt = None,
+    system: System = None,
+    template: Template = None,
+    temperature: Temperature = None,
+    seed: Seed = None,
+    max_tokens: MaxTokens = None,
+    stop: Stop = None,
+    top_k: TopK = None,
+    top_p: TopP = None,
+    min_p: MinP = None,
+    repeat_penalty: RepeatPenalty = None,
+    repeat_last_n: RepeatLastN = None,
+    presence_penalty: PresencePenalty = None,
+    frequency_penalty: FrequencyPenalty = None,
+    context: options.Context = None,
+    threads: options.Threads = None,
+    memory_limit: options.MemoryLimit = None,
+    kernels: options.Kernels = "auto",
+    cache_type: options.CacheType = "f16",
+    as_json: options.Json = False,
+) -> None:
+    """Answer a prompt, or chat if there is none."""
+    changes = SettingsChanges(
+        temperature=temperature, seed=seed, max_tokens=max_tokens, stop=stop or None,
+        top_k=top_k, top_p=top_p, min_p=min_p,
+        repeat_penalty=repeat_penalty, repeat_last_n=repeat_last_n,
+        presence_penalty=presence_penalty, frequency_penalty=frequency_penalty,
+    )  # fmt: skip
+    Settings().updated(changes)  # a mistake should not wait for a download
+    load_options = LoadOptions(context, threads, memory_limit, kernels, cache_type)
+    question = _question(prompt, may_chat=not as_json)
+    with _load(model, template, load_options) as loaded:
+        if question is None:
+            _chat(loaded, system, changes)
+        else:
+            _answer(loaded, question, system, changes, as_json=as_json)
+
+
+def _question(words: list[str] | None, *, may_chat: bool) -> str | None:
+    """The piped input and the prompt, or None for a chat."""
+    at_terminal = sys.stdin is not None and sys.stdin.isatty()
+    if at_terminal and may_chat and not words:
+        return None
+    parts = ["" if at_terminal else _piped_input(), " ".join(words or ())]
+    if question := "\n\n".join(part for part in parts if part.strip()):
+        return question
+    raise SettingsError(
+        "There is no prompt. Give one after the model's name, or pipe it in.\n"
+        "A chat needs a terminal, and no --json."
+    )
+
+
+def _piped_input() -> str:
+    if sys.stdin is None:
+        return ""
+    with suppress(OSError, ValueError):  # not everything can be waited for
+        if not select.select([sys.stdin], [], [], 2.0)[0]:
+            print("Waiting for piped input. If there is none, add </dev/null.", file=sys.stderr)
+    data = sys.stdin.buffer.read()
+    utf16 = data.startswith((b"\xff\xfe", b"\xfe\xff"))
+    text = data.decode("utf-16" if utf16 else "utf-8-sig", errors="replace")
+    if "\0" in text:
+        raise SettingsError("The piped input is not text. Convert it to UTF-8 text first.")
+    return text.rstrip("\r\n")
+
+
+def _load(model: str, template: str | None, load_options: LoadOptions) -> "LoadedModel":
+    from tenuto.display import Display
+    from tenuto.runtime import load
+    from tenuto.text.template import read_template
+
+    with Display(enabled=True) as display:
+        source = None if template is None else read_template(template).source
+        return load(model, template=source, progress=display, **vars(load_options))
+
+
+def _answer(
+    model: "LoadedModel",
+    question: str,
+    system: str | None,
+    changes: SettingsChanges,
+    *,
+    as_json: bool,
+) -> None:
+    from tenuto.cli.answer import print_json, print_speed, stream
+
+    result = stream(model.chat(question, system=system, **changes), show_text=not as_json)
+    if as_json:
+        print_json(model.name, result)
+    else:
+        print_speed(result)
+    if result.finish_reason == "cancelled":
+        raise Exit(130)
+
+
+def _chat(model: "LoadedModel", system: str | None, changes: SettingsChanges) -> None:
+    from tenuto.cli.chat import Chat
+    from tenuto.cli.editor import typed_entries
+    from tenuto.cli.transcript import Transcript
+
+    settings = {name: value for name, value in changes.items() if value is not None}
+    Chat(model, Transcript(system, settings)).run(typed_entries())
