@@ -27,6 +27,11 @@ def test_no_command_shows_the_help(capsys):
     assert "Commands:" in capsys.readouterr().out
 
 
+def test_version(capsys):
+    assert exit_status("--version") == 0
+    assert capsys.readouterr().out.startswith("tenuto ")
+
+
 def test_a_usage_error_is_two_lines(capsys):
     assert exit_status("run", "--seeed", "1") == 2
     cause, way_out = capsys.readouterr().err.splitlines()

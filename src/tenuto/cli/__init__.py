@@ -8,7 +8,8 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from tenuto.cli import run
+from tenuto.cli import pull, rm, run, show
+from tenuto.cli.list import list_models
 from tenuto.errors import TenutoError
 
 app = typer.Typer(
@@ -18,6 +19,10 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 app.command("run")(run.run)
+app.command("pull")(pull.pull)
+app.command("list")(list_models)
+app.command("show")(show.show)
+app.command("rm")(rm.rm)
 
 
 @app.callback(invoke_without_command=True)
@@ -27,9 +32,7 @@ def overview(
 ) -> None:
     """Run language models on your own machine. To start: tenuto run smollm2:360m"""
     if version:
-        from importlib import metadata
-
-        print(f"tenuto {metadata.version('tenuto')}")
+        print(f"tenuto {_version()}")
         raise typer.Exit
     if context.invoked_subcommand is None:
         print(context.get_help())
@@ -54,6 +57,15 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         _drop_unwritable_output()
         status = 1 if isinstance(error, BrokenPipeError) else _fail(f"{error}.")
     sys.exit(status or 0)
+
+
+def _version() -> str:
+    from importlib import metadata
+
+    try:
+        return metadata.version("tenuto")
+    except metadata.PackageNotFoundError:
+        return "(run from source, not installed)"
 
 
 def _fail(message: str, status: int = 1) -> int:

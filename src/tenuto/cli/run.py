@@ -18,7 +18,7 @@ Model = Annotated[
     str, Argument(metavar="MODEL", help="A name such as smollm2:360m, a repository, file or URL.")
 ]
 Prompt = Annotated[
-    list[str] | None, Argument(metavar="[PROMPT]", help="Piped input is put before it.")
+    list[str] | None, Argument(metavar="PROMPT", help="Piped input is put before it.")
 ]
 System = Annotated[str | None, Option(metavar="TEXT", help="The system prompt.")]
 Template = Annotated[
