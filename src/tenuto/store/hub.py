@@ -30,7 +30,7 @@ from tenuto.store.builds import builds, choose, labels
 from tenuto.store.download import RemoteFile, download
 from tenuto.store.http import Server
 from tenuto.store.references import HubName, parse_name
-from tenuto.store.weights import Recipe
+from tenuto.store.weights import PLAIN_FILE_NAME, Recipe
 
 DEFAULT_ADDRESS = "https://huggingface.co"
 _INDEX = "model.safetensors.index.json"
@@ -98,8 +98,7 @@ class _Repository:
             download(self._server, files, scratch, report)
             convert.convert(scratch, target, quant, report)
 
-        file_name = f"{self._name.repo.partition('/')[2]}.gguf"
-        return Recipe(f"{self._identity(paths)} {quant}", file_name, make)
+        return Recipe(f"{self._identity(paths)} {quant}", PLAIN_FILE_NAME, make)
 
     def _check_config(self) -> None:
         config = self._server.json(self._files["config.json"].url)

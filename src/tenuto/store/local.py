@@ -9,7 +9,7 @@ from tenuto.header import read_header
 from tenuto.store.builds import choose
 from tenuto.store.entry import ModelEntry
 from tenuto.store.references import name_from_file
-from tenuto.store.weights import Recipe
+from tenuto.store.weights import PLAIN_FILE_NAME, Recipe
 
 
 def file_entry(path: Path, quant: str | None = None) -> ModelEntry | None:
@@ -54,7 +54,7 @@ def folder_recipe(folder: Path, quant: str | None, report: Report) -> Recipe:
     state = fingerprint(folder)
     return Recipe(
         identity=f"{str(folder)!r} {state} {quant}",
-        file_name=f"{name_from_file(folder.name)}.gguf",
+        file_name=PLAIN_FILE_NAME,
         make=lambda target, _: convert.convert(folder, target, quant, report),
         details={"fingerprint": state},
     )

@@ -36,7 +36,7 @@ def best_match(name: Name, own: Iterable[ModelEntry]) -> ModelEntry | None:
 
 def has_quantization(entry: ModelEntry, quant: str) -> bool:
     """By its file's name where its publisher gave it one: a header knows no Q4_K_XL."""
-    named = None if entry.fingerprint else quantization_in(entry.path.name)
+    named = quantization_in(entry.path.name)
     try:
         return names_quantization(named or read_header(entry.path).quantization, quant)
     except TenutoError:

@@ -108,7 +108,7 @@ def _layer(layer: dict[str, Any]) -> Layer:
 
 def _parameters(options: dict[str, Any]) -> dict[str, Any]:
     """Those of Ollama's options that are valid settings here. `num_gpu` and the like are not."""
-    parameters = {}
+    parameters: dict[str, Any] = {}
     for option, value in options.items():
         change = {_SETTING_NAMES.get(option, option): value}
         with suppress(SettingsError):

@@ -14,7 +14,7 @@ from tenuto.store.download import RemoteFile, download
 from tenuto.store.http import Server
 from tenuto.store.ollama import Layer, Manifest
 from tenuto.store.references import OLLAMA_HOST, OllamaName
-from tenuto.store.weights import Recipe
+from tenuto.store.weights import PLAIN_FILE_NAME, Recipe
 
 DEFAULT_ADDRESS = "https://registry.ollama.ai"
 _MANIFEST_TYPE = "application/vnd.docker.distribution.manifest.v2+json"
@@ -38,7 +38,7 @@ def registry_recipe(name: OllamaName, report: Report) -> Iterator[Recipe]:
         for kind, feature in _UNUSED_LAYERS.items():
             if manifest.layer(kind):
                 report(Notice(f"{name} comes with {feature}, which Tenuto does not use."))
-        file = RemoteFile(_blob_url(base, layer), "model.gguf", layer.size_bytes, layer.sha256)
+        file = RemoteFile(_blob_url(base, layer), PLAIN_FILE_NAME, layer.size_bytes, layer.sha256)
         yield Recipe(
             identity=layer.sha256,
             file_name=file.name,

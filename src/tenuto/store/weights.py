@@ -14,15 +14,17 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
-
-from filelock import FileLock, Timeout
+from typing import TYPE_CHECKING, Any
 
 from tenuto.errors import ModelFileError, UnsupportedModelError
 from tenuto.events import Notice, Report
 from tenuto.files import writing
 from tenuto.header import read_header
 
+if TYPE_CHECKING:
+    from filelock import BaseFileLock
+
+PLAIN_FILE_NAME = "model.gguf"  # a name such as Llama-fp16 would be read as its quantization
 KEEP_PARTIAL_SECONDS = 7 * 24 * 3600
 
 
@@ -106,12 +108,11 @@ class Weights:
 
     @contextmanager
     def _locked(self, key: str, report: Report) -> Iterator[None]:
-        lock = FileLock(self._locks / f"{key}.lock")
         with writing(self._locks):
-            self._locks.mkdir(parents=True, exist_ok=True)
+            lock = self._lock(key)
             try:
                 lock.acquire(blocking=False)
-            except Timeout:
+            except TimeoutError:
                 report(Notice("Another process is getting this model. Waiting for it."))
                 lock.acquire()
         try:
@@ -119,13 +120,19 @@ class Weights:
         finally:
             lock.release()
 
+    def _lock(self, key: str) -> "BaseFileLock":
+        from filelock import FileLock  # it brings asyncio, which finding a model can do without
+
+        self._locks.mkdir(parents=True, exist_ok=True)
+        return FileLock(self._locks / f"{key}.lock")
+
     def _idle(self, parent: Path) -> Iterator[Path]:
         """The folders in `parent` that nobody works on, each under its lock.
 
         Only those named like a key: TENUTO_HOME may be a folder that holds other things too.
         """
         for folder in sorted(parent.glob("[0-9a-f]" * 32)):
-            with suppress(OSError), FileLock(self._locks / f"{folder.name}.lock", blocking=False):
+            with suppress(OSError), self._lock(folder.name).acquire(blocking=False):
                 yield folder
 
 

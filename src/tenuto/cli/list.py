@@ -1,0 +1,47 @@
+"""`tenuto list`."""
+
+import json
+from typing import Any
+
+from tenuto.cli.options import Json
+
+
+def list_models(as_json: Json = False) -> None:
+    """List the models on this machine, Ollama's and LM Studio's included."""
+    from tenuto.display import Display
+    from tenuto.errors import ModelFileError
+    from tenuto.events import Notice
+    from tenuto.header import read_header
+    from tenuto.store import Store
+    from tenuto.store.summary import summarize
+
+    models = []
+    with Display() as display:
+        for entry in Store().list(display):
+            try:
+                models.append(summarize(entry, read_header(entry.path)))
+            except ModelFileError as error:
+                display(Notice(f"{entry.name} is left out. {error}"))
+        if not models and not as_json:
+            display(Notice("There are no models yet. Try: tenuto run smollm2:360m"))
+    if as_json:
+        print(json.dumps(models, indent=2))
+    else:
+        _print_table(models)
+
+
+def _print_table(models: list[dict[str, Any]]) -> None:
+    """Never wrapped or cut to the terminal's width, so that a name can always be copied."""
+    from tenuto.display import printable
+    from tenuto.units import format_bytes
+
+    rows = [("NAME", "PARAMETERS", "QUANTIZATION", "SIZE", "MODIFIED", "OWNER")]
+    for model in models:
+        name, size = printable(model["name"]), format_bytes(model["size_bytes"])
+        day = model["modified_at"].partition("T")[0]
+        rows.append(
+            (name, model["parameter_size"], model["quantization"], size, day, model["owner"])
+        )
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("   ".join(map(str.ljust, row, widths)).rstrip())

@@ -1,0 +1,43 @@
+"""`tenuto pull`."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+
+def pull(
+    ref: Annotated[
+        str,
+        Argument(
+            metavar="REF",
+            help="A name such as smollm2:360m, a repository such as org/repo:Q4_K_M, "
+            "a GGUF file or URL, or a folder of safetensors.",
+        ),
+    ],
+    quant: Annotated[
+        str | None,
+        Option("--quant", metavar="NAME", help="The build to choose or convert to, such as Q4_0."),
+    ] = None,
+    name: Annotated[
+        str | None, Option("--as", metavar="NAME", help="Store it under this name.")
+    ] = None,
+    template: Annotated[
+        str | None,
+        Option(
+            "--template", metavar="FILE", help="A Jinja chat template to use in place of its own."
+        ),
+    ] = None,
+) -> None:
+    """Download, convert or register a model."""
+    from tenuto.display import Display, printable
+    from tenuto.header import read_header
+    from tenuto.store import Store
+    from tenuto.text.template import read_template
+    from tenuto.units import format_bytes
+
+    source = None if template is None else read_template(template).source
+    with Display() as display:
+        entry = Store().pull(ref, quant=quant, name=name, template=source, report=display)
+    header = read_header(entry.path)
+    facts = f"{header.quantization}, {format_bytes(header.size_bytes)}"
+    print(printable(f"Ready ({facts}): tenuto run {entry.name}"))

@@ -1,0 +1,18 @@
+"""`tenuto rm`."""
+
+from typing import Annotated
+
+from typer import Argument
+
+
+def rm(
+    models: Annotated[list[str], Argument(metavar="MODEL...", help="Names from `tenuto list`.")],
+) -> None:
+    """Remove models. Your own files, and Ollama's and LM Studio's, are never deleted."""
+    from tenuto.display import printable
+    from tenuto.store import Store
+
+    store = Store()
+    for model in models:
+        store.remove(model)
+        print(printable(f"Removed {model}."))

@@ -1,0 +1,55 @@
+"""A model's facts as plain data, fit for JSON."""
+
+import math
+from datetime import datetime
+from typing import Any
+
+from tenuto.header import Header
+from tenuto.store.entry import ModelEntry
+
+
+def summarize(entry: ModelEntry, header: Header) -> dict[str, Any]:
+    """What a list of models shows."""
+    stats = [path.stat() for path in header.paths]
+    modified = datetime.fromtimestamp(stats[0].st_mtime).astimezone()
+    return {
+        "name": entry.name,
+        "path": str(entry.path),
+        "source": entry.source,
+        "owner": entry.owner,
+        "architecture": header.architecture,
+        "parameter_count": header.parameters,
+        "parameter_size": _format_count(header.parameters),
+        "quantization": header.quantization,
+        "size_bytes": sum(stat.st_size for stat in stats),
+        "modified_at": modified.isoformat(timespec="seconds"),
+    }
+
+
+def describe(entry: ModelEntry, header: Header) -> dict[str, Any]:
+    """All that is known about one model."""
+    own_template = header.metadata.get("tokenizer.chat_template")
+    return summarize(entry, header) | {
+        "paths": [str(path) for path in header.paths],
+        "context_length": _finite(header.get("context_length")),
+        "context": entry.context,
+        "system": entry.system,
+        "parameters": dict(entry.parameters),
+        "template": entry.template or own_template,
+        "template_source": "pull" if entry.template else "model" if own_template else None,
+        "metadata": {key: _finite(value) for key, value in header.metadata.items()},
+    }
+
+
+def _format_count(count: int) -> str:
+    """`135M` or `1.7B`, as models are named."""
+    if count >= 999_500_000:
+        return f"{count / 1e9:.1f}B"
+    return f"{count / 1e6:.0f}M" if count >= 999_500 else f"{count / 1e3:.0f}K"
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no infinity or NaN."""
+    if isinstance(value, tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
