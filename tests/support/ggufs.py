@@ -1,0 +1,36 @@
+"""GGUF files that are valid as files, and far too small to be models."""
+
+import tempfile
+from pathlib import Path
+
+import gguf
+import numpy as np
+
+
+def write_gguf(path, quant="Q8_0", *, shards=1, rows=2, seed=0, metadata=None):
+    """Two tensors in each shard. Returns the paths of the shards."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    writer = gguf.GGUFWriter(path, "llama", split_max_tensors=2 if shards > 1 else 0)
+    writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{quant}"])
+    writer.add_context_length(2048)
+    for key, value in (metadata or {}).items():
+        writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    random = np.random.default_rng(seed)
+    for index in range(2 * shards):
+        writer.add_tensor(f"blk.{index}.weight", random.random((rows, 32), np.float32))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return writer.format_shard_names(path)
+
+
+def gguf_files(name, quant="Q8_0", **options):
+    """The content of each shard, by its file name."""
+    with tempfile.TemporaryDirectory() as folder:
+        paths = write_gguf(Path(folder, name), quant, **options)
+        return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+
+
+def gguf_bytes(quant="Q8_0", **options):
+    return gguf_files("model.gguf", quant, **options)["model.gguf"]
