@@ -32,12 +32,13 @@ def pull(
     from tenuto.display import Display, printable
     from tenuto.header import read_header
     from tenuto.store import Store
+    from tenuto.store.summary import summarize
     from tenuto.text.template import read_template
     from tenuto.units import format_bytes
 
     source = None if template is None else read_template(template).source
     with Display() as display:
         entry = Store().pull(ref, quant=quant, name=name, template=source, report=display)
-    header = read_header(entry.path)
-    facts = f"{header.quantization}, {format_bytes(header.size_bytes)}"
-    print(printable(f"Ready ({facts}): tenuto run {entry.name}"))
+    facts = summarize(entry, read_header(entry.path))
+    size = format_bytes(facts["size_bytes"])
+    print(printable(f"Ready ({facts['quantization']}, {size}): tenuto run {entry.name}"))
