@@ -1,0 +1,54 @@
+#include "bridge/accelerator.h"
+
+#include "bridge/buffers.h"
+#include "bridge/nodes.h"
+
+namespace tenuto {
+namespace {
+
+constexpr size_t kAlignment = 64;
+
+thread_local Accelerator* entered = nullptr;
+
+class Hook final : public ggml::Extension, ggml::NodeHandler {
+  bool supports_op(void*, const ggml::Tensor*) override { return true; }  // or `misread` tells
+  NodeHandler* get_tensor_traits(const ggml::Tensor*) override { return this; }
+
+  // Worker threads cannot see `entered`, so a node that we take carries its accelerator in `extra`,
+  // which the CPU back end uses on weights only.
+  bool work_size(int threads, const ggml::Tensor* node, size_t& bytes) override {
+    if (!entered) return false;
+    const std::optional<size_t> scratch = plan_node(*entered, *node, threads);
+    if (!scratch) return false;
+    const_cast<ggml::Tensor*>(node)->extra = entered;
+    bytes = *scratch + kAlignment;
+    return true;
+  }
+
+  bool compute_forward(ggml::ComputeParams* params, ggml::Tensor* node) override {
+    if (!node->extra) return false;
+    auto& accelerator = *static_cast<Accelerator*>(node->extra);
+    const Team team{params->ith, params->nth, ggml::api.barrier, params->threadpool,
+                    &accelerator.tickets};
+    std::byte* scratch = params->wdata + -uintptr_t(params->wdata) % kAlignment;
+    compute_node(accelerator.kernels, *node, team, scratch);
+    return true;
+  }
+};
+
+}  // namespace
+
+void Accelerator::enter() { entered = this; }
+void Accelerator::leave() { entered = nullptr; }
+Accelerator* Accelerator::current() { return entered; }
+
+void attach(const ggml::FindSymbol& find) {
+  ggml::connect(find);
+  install_buffers();
+  ggml::BufferType* type = packed_buffer_type();
+  type->context = static_cast<ggml::Extension*>(new Hook);  // for as long as ggml lives
+  auto& extensions = ggml::api.extensions();
+  extensions.insert(extensions.begin(), type);
+}
+
+}  // namespace tenuto

@@ -1,0 +1,114 @@
+#include "bridge/buffers.h"
+
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+
+#ifdef __linux__
+#include <sys/mman.h>
+#include <unistd.h>
+#endif
+
+#include "bridge/accelerator.h"
+
+namespace tenuto {
+namespace {
+
+using ggml::Buffer;
+using ggml::BufferType;
+using ggml::Tensor;
+
+Buffer* (*stock_alloc)(BufferType*, size_t);
+
+#ifdef __linux__
+// The whole pages inside a buffer.
+struct Pages {
+  std::byte *buffer, *begin, *end;
+
+  explicit Pages(Buffer* of) : buffer(static_cast<std::byte*>(of->get_base(of))) {
+    const size_t page = sysconf(_SC_PAGESIZE);
+    const size_t before = std::min(-uintptr_t(buffer) % page, of->size);
+    begin = buffer + before;
+    end = begin + (of->size - before) / page * page;
+  }
+
+  bool advise(int advice) const { return madvise(begin, end - begin, advice) == 0; }
+};
+
+// Discarded pages read as zeros, and take no memory until they are written.
+void clear_lazily(Buffer* buffer, uint8_t value) {
+  const Pages pages(buffer);
+  if (value || !pages.advise(MADV_DONTNEED)) {
+    std::memset(pages.buffer, value, buffer->size);
+    return;
+  }
+  std::fill(pages.buffer, pages.begin, std::byte{});
+  std::fill(pages.end, pages.buffer + buffer->size, std::byte{});
+}
+
+void tune(Buffer* buffer) {
+  Pages(buffer).advise(MADV_HUGEPAGE);
+  buffer->clear = clear_lazily;
+}
+#else
+void tune(Buffer*) {}
+#endif
+
+Buffer* alloc_host(BufferType* type, size_t size) {
+  Buffer* buffer = stock_alloc(type, size);
+  if (buffer && Accelerator::current()) tune(buffer);
+  return buffer;
+}
+
+[[noreturn]] void refuse(const Tensor& tensor, const char* reason) {
+  std::fprintf(stderr, "tenuto: cannot pack %s: %s\n", tensor.name, reason);
+  std::abort();  // ggml's callbacks have no way to fail
+}
+
+Packing checked_packing(const Tensor& tensor) {
+  const Accelerator* accelerator = Accelerator::current();
+  if (!accelerator || !accelerator->kernels.format(tensor.type)) refuse(tensor, "no kernel for it");
+  return packing_of(accelerator->kernels, tensor);
+}
+
+size_t packed_bytes(BufferType*, const Tensor* tensor) {
+  return checked_packing(*tensor).bytes() * tensor->ne[2] * tensor->ne[3];
+}
+
+void pack(Buffer*, Tensor* tensor, const void* data, size_t offset, size_t size) {
+  const Packing packing = checked_packing(*tensor);
+  const size_t matrices = tensor->ne[2] * tensor->ne[3], plain_bytes = tensor->nb[2];
+  if (offset || size != matrices * plain_bytes) refuse(*tensor, "it was not written whole");
+  for (size_t i = 0; i < matrices; i++)
+    packing.pack(static_cast<const std::byte*>(data) + i * plain_bytes,
+                 tensor->data + i * packing.bytes());
+}
+
+Buffer* alloc_packed(BufferType* type, size_t size) {
+  Buffer* buffer = alloc_host(ggml::api.cpu_buffer_type(), size);
+  if (!buffer) return nullptr;
+  buffer->type = type;
+  buffer->set_tensor = pack;
+  buffer->get_tensor = buffer->cpy_tensor = buffer->memset_tensor = nullptr;
+  return buffer;
+}
+
+BufferType packed_type{};
+
+}  // namespace
+
+BufferType* packed_buffer_type() { return &packed_type; }
+
+void install_buffers() {
+  BufferType* host = ggml::api.cpu_buffer_type();
+  stock_alloc = host->alloc_buffer;
+  host->alloc_buffer = alloc_host;
+
+  packed_type.get_name = [](BufferType*) { return "Tenuto"; };
+  packed_type.alloc_buffer = alloc_packed;
+  packed_type.get_alignment = host->get_alignment;
+  packed_type.get_alloc_size = packed_bytes;
+  packed_type.device = ggml::api.cpu_device;
+}
+
+}  // namespace tenuto

@@ -1,0 +1,23 @@
+// The memory of an accelerated model: weights are packed as they are loaded, so that they exist
+// once, and the KV cache becomes resident only as it is used. Both lie in huge pages.
+#pragma once
+
+#include "bridge/ggml.h"
+
+namespace tenuto {
+
+void install_buffers();
+
+// For weights whose type has a tuned kernel, loaded inside an Accelerator.
+ggml::BufferType* packed_buffer_type();
+
+inline bool is_packed(const ggml::Tensor& tensor) {
+  return tensor.buffer && tensor.buffer->type == packed_buffer_type();
+}
+
+// Of one matrix. A tensor's matrices (its experts) follow each other.
+inline Packing packing_of(const KernelSet& kernels, const ggml::Tensor& tensor) {
+  return {kernels.format(tensor.type)->layout, kernels.lanes, tensor.ne[1], tensor.ne[0]};
+}
+
+}  // namespace tenuto

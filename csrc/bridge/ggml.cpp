@@ -1,0 +1,77 @@
+#include "bridge/ggml.h"
+
+#include <stdexcept>
+
+namespace tenuto::ggml {
+
+Functions api;
+
+namespace {
+
+const std::map<std::string, Op> kOps{{"MUL_MAT", Op::MulMat},
+                                     {"MUL_MAT_ID", Op::MulMatId},
+                                     {"GET_ROWS", Op::GetRows},
+                                     {"SOFT_MAX", Op::SoftMax},
+                                     {"FLASH_ATTN_EXT", Op::FlashAttention}};
+
+template <class Function>
+Function* symbol(const FindSymbol& find, const std::string& name) {
+  const uintptr_t address = find(name);
+  if (!address) throw std::runtime_error("ggml does not export " + name);
+  return reinterpret_cast<Function*>(address);
+}
+
+template <class Function>
+void resolve(const FindSymbol& find, const std::string& name, Function*& function) {
+  function = symbol<Function>(find, name);
+}
+
+}  // namespace
+
+void connect(const FindSymbol& find) {
+  const auto op_name = symbol<const char*(Op)>(find, "ggml_op_name");
+  for (const auto& [name, op] : kOps)
+    if (name != op_name(op)) throw std::runtime_error("ggml has another number for " + name);
+
+  resolve(find, "ggml_barrier", api.barrier);
+  resolve(find, "ggml_get_type_traits", api.type_traits);
+  resolve(find, "ggml_get_type_traits_cpu", api.cpu_type_traits);
+  resolve(find, "ggml_backend_cpu_buffer_type", api.cpu_buffer_type);
+  resolve(find, "_Z39ggml_backend_cpu_get_extra_buffer_typesv", api.extensions);
+
+  void* registry = symbol<void*()>(find, "ggml_backend_cpu_reg")();
+  api.cpu_device = symbol<void*(void*, size_t)>(find, "ggml_backend_reg_dev_get")(registry, 0);
+
+  // The device copies the list of extensions when first asked for it, and llama.cpp offers weights
+  // to those in the copy. Asking now keeps ours out of it, and so away from stock models.
+  using Listing = BufferType**(void* device);
+  const auto lookup =
+      symbol<Listing*(void*, const char*)>(find, "ggml_backend_reg_get_proc_address");
+  lookup(registry, "ggml_backend_dev_get_extra_bufts")(api.cpu_device);
+}
+
+std::map<std::string, size_t> abi_facts() {
+#define FIELD(theirs, their_field, Ours, our_field) \
+  {"offsetof(" #theirs ", " #their_field ")", offsetof(Ours, our_field)}
+#define TENSOR(field) FIELD(ggml_tensor, field, Tensor, field)
+#define TYPE(name) {"GGML_TYPE_" #name, size_t(Type::name)}
+  // clang-format off
+  std::map<std::string, size_t> facts{
+      {"sizeof(ggml_tensor)", sizeof(Tensor)},
+      TENSOR(type), TENSOR(buffer), TENSOR(ne), TENSOR(nb), TENSOR(op), TENSOR(op_params),
+      TENSOR(src), TENSOR(view_src), TENSOR(data), TENSOR(name), TENSOR(extra),
+      FIELD(ggml_type_traits, type_name, TypeTraits, name),
+      FIELD(ggml_type_traits, blck_size, TypeTraits, block_values),
+      FIELD(ggml_type_traits, type_size, TypeTraits, block_bytes),
+      FIELD(ggml_type_traits, to_float, TypeTraits, to_float),
+      FIELD(ggml_type_traits_cpu, from_float, CpuTypeTraits, from_float),
+      FIELD(ggml_type_traits_cpu, vec_dot, CpuTypeTraits, vec_dot),
+      FIELD(ggml_type_traits_cpu, vec_dot_type, CpuTypeTraits, vec_dot_type),
+      TYPE(F32), TYPE(F16), TYPE(Q4_0), TYPE(Q4_1), TYPE(Q5_0), TYPE(Q5_1), TYPE(Q8_0),
+      TYPE(Q4_K), TYPE(Q5_K), TYPE(Q6_K)};
+  // clang-format on
+  for (const auto& [name, op] : kOps) facts["GGML_OP_" + name] = size_t(op);
+  return facts;
+}
+
+}  // namespace tenuto::ggml

@@ -1,0 +1,142 @@
+// All that we know of ggml's internals, as of the llama.cpp in llama-cpp-python 0.3.38.
+//
+// We neither include its headers nor link against it, so that Tenuto builds without it, and talks to
+// the very copy that Python loaded. `abi_facts` lets a test compare us with the installed headers.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "kernels/kernels.h"
+
+namespace tenuto::ggml {
+
+enum class Op : int32_t {
+  MulMat = 28,
+  MulMatId = 29,
+  GetRows = 39,
+  SoftMax = 43,
+  FlashAttention = 71,
+};
+
+struct Buffer;
+
+struct Tensor {
+  Type type;
+  Buffer* buffer;
+  int64_t ne[4];  // sizes, innermost first
+  size_t nb[4];   // strides in bytes
+  Op op;
+  int32_t op_params[16];
+  int32_t flags;
+  Tensor* src[10];
+  Tensor* view_src;
+  size_t view_offs;
+  std::byte* data;
+  char name[64];
+  void* extra;
+  char padding[8];
+};
+
+struct BufferType {
+  const char* (*get_name)(BufferType*);
+  Buffer* (*alloc_buffer)(BufferType*, size_t);
+  void* alloc_buffer_n;
+  size_t (*get_alignment)(BufferType*);
+  void* get_max_size;
+  size_t (*get_alloc_size)(BufferType*, const Tensor*);
+  void* get_alloc_size_n;
+  void* is_host;
+  void* device;
+  void* context;
+};
+
+struct Buffer {
+  void* free_buffer;
+  void* (*get_base)(Buffer*);
+  void* init_tensor;
+  void* memset_tensor;
+  void (*set_tensor)(Buffer*, Tensor*, const void* data, size_t offset, size_t size);
+  void* get_tensor;
+  void* set_tensor_2d;
+  void* get_tensor_2d;
+  void* cpy_tensor;
+  void (*clear)(Buffer*, uint8_t value);
+  void* reset;
+  void* set_tensor_n;
+  void* get_tensor_n;
+  void* cpy_tensor_n;
+  BufferType* type;
+  void* context;
+  size_t size;
+  int32_t usage;
+};
+
+struct ComputeParams {
+  int ith, nth;
+  size_t wsize;
+  std::byte* wdata;
+  void* threadpool;
+  bool use_ref;
+};
+
+struct TypeTraits {
+  const char* name;
+  int64_t block_values;
+  int64_t block_interleave;
+  size_t block_bytes;
+  bool is_quantized;
+  void (*to_float)(const void*, float*, int64_t);
+  void* from_float_ref;
+};
+
+struct CpuTypeTraits {
+  void (*from_float)(const float*, void*, int64_t);
+  void (*vec_dot)(int, float*, size_t, const void*, size_t, const void*, size_t, int);
+  Type vec_dot_type;
+  int64_t nrows;
+};
+
+// ggml::cpu::tensor_traits. Either method returns false to leave the node to ggml.
+struct NodeHandler {
+  virtual ~NodeHandler() = default;
+  virtual bool work_size(int threads, const Tensor* node, size_t& bytes) = 0;
+  virtual bool compute_forward(ComputeParams*, Tensor* node) = 0;
+};
+
+// ggml::cpu::extra_buffer_type: the `context` of a BufferType in the CPU back end's list.
+struct Extension {
+  virtual ~Extension() = default;
+  virtual bool supports_op(void* device, const Tensor* node) = 0;
+  virtual NodeHandler* get_tensor_traits(const Tensor* node) = 0;
+};
+
+struct Functions {
+  void (*barrier)(void* threadpool);
+  const TypeTraits* (*type_traits)(Type);
+  const CpuTypeTraits* (*cpu_type_traits)(Type);
+  BufferType* (*cpu_buffer_type)();
+  std::vector<BufferType*>& (*extensions)();
+  void* cpu_device;
+};
+extern Functions api;
+
+// The address of a symbol in the loaded libraries, or 0.
+using FindSymbol = std::function<uintptr_t(const std::string&)>;
+
+// Fills `api`. Throws if the libraries are not the ones described above.
+void connect(const FindSymbol& find);
+
+inline size_t row_bytes(Type type, int64_t values) {
+  const TypeTraits* traits = api.type_traits(type);
+  return values / traits->block_values * traits->block_bytes;
+}
+
+// C expressions over ggml's public headers, and the values that we take them to have.
+std::map<std::string, size_t> abi_facts();
+
+}  // namespace tenuto::ggml

@@ -1,0 +1,380 @@
+// Attention. A row is one query head of one token. The rows of a KV head, over its query heads and
+// a few neighbouring tokens, share each block of cells that is read from the cache:
+//
+//              cells, in any order                       values
+//   row 0   [ scores, then weights ]      cell 0  [ . . . . . . ]       row 0 [ integer sums ]
+//   row 1   [                      ]  x   cell 1  [ . . . . . . ]   =   row 1 [              ]
+//
+// Cells are out of position order once the cache has been reused, and float sums would follow that
+// order. So every sum over cells is of integers: the weights in 64 bits, and each weight * value,
+// scaled so that the total cannot overflow, in 32. Threads can then split the cells freely, too.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+
+#include "kernels/visibility.h"
+
+namespace tenuto::TENUTO_ISA {
+
+constexpr int kRowsAtOnce = 64;       // unless one KV head alone has more
+constexpr float kFullScale = 0x1p30f;  // the integer for a weight of 1, and for a value at its bound
+constexpr float kUsualBound = 256;     // rows that see a larger |value| are summed again
+constexpr int64_t kColumnsToSplit = 512;
+
+struct Row {
+  float largest_score;
+  int64_t total_weight;
+  float bound;  // on |value|
+};
+
+// One thread's memory. Teammates read `rows`, `sums` and `exceeded`.
+struct Workspace {
+  int max_rows;
+  int64_t key_width, value_width;  // in whole vectors
+  Visibility visible;
+  float *queries, *scores, *block, *factors;
+  int32_t* sums;
+  Row *rows, *team_rows;
+  bool* exceeded;
+  size_t bytes = 0;
+
+  Workspace(const Attention& op, std::byte* memory) {
+    const auto carve = [&](auto*& pointer, int64_t count) {
+      pointer = reinterpret_cast<decltype(+pointer)>(uintptr_t(memory) + bytes);
+      bytes += (count * sizeof(*pointer) / kCacheLine + 1) * kCacheLine;
+    };
+    const int64_t tokens = std::min<int64_t>(op.tokens, Visibility::kMaxTokens);
+    const int64_t rows_of_head = tokens * (op.heads / op.kv_heads);
+    max_rows = int(std::clamp<int64_t>(kRowsAtOnce, rows_of_head, tokens * op.heads));
+    key_width = whole_vectors(op.keys.width), value_width = whole_vectors(op.values.width);
+    visible.stride = whole_vectors(op.columns) + kLanes;  // not a power of two, for the cache's sake
+
+    carve(visible.seen, visible.stride);
+    carve(visible.columns, visible.stride);
+    carve(visible.cells, visible.stride + Visibility::kCellsAhead);
+    carve(visible.biases, tokens * visible.stride);
+    carve(queries, max_rows * key_width);
+    carve(scores, max_rows * visible.stride);
+    carve(block, kLanes * std::max(key_width, value_width));
+    carve(factors, max_rows);
+    carve(sums, max_rows * value_width);
+    carve(rows, max_rows);
+    carve(team_rows, max_rows);
+    carve(exceeded, 1);
+  }
+};
+
+// Computes the rows of some KV heads for the visible tokens, with a team that has split the cells.
+class Pass {
+ public:
+  Pass(const Attention& op, const Workspace& space, const Team& team, Range kv_heads)
+      : op_(op),
+        space_(space),
+        visible_(space.visible),
+        team_(team),
+        kv_heads_(kv_heads),
+        group_(op.heads / op.kv_heads),
+        rows_of_head_(group_ * visible_.tokens),
+        rows_(int(kv_heads.end - kv_heads.begin) * rows_of_head_) {}
+
+  void run() {
+    load_queries();
+    for_each_block(op_.keys, [&](int row, int64_t cell) { score(row, cell); });
+    for (int row = 0; row < rows_; row++) finish_scores(row);
+    team_.wait();
+    for (int row = 0; row < rows_; row++) weigh(row);
+    team_.wait();
+    for (int row = 0; row < rows_; row++) total_weights(row);
+
+    *space_.exceeded = !(sum_values() <= kUsualBound);
+    team_.wait();
+    bool exceeded = false;
+    for (int mate = 0; mate < team_.size; mate++) exceeded |= *of(mate, space_.exceeded);
+    if (exceeded) sum_large_values();
+
+    const Range mine = team_.part(rows_);
+    for (int64_t row = mine.begin; row < mine.end; row++) write_output(int(row));
+  }
+
+ private:
+  // Rows are ordered by head, then by token.
+  int head_of(int row) const { return int(kv_heads_.begin) * group_ + row / visible_.tokens; }
+  int token_of(int row) const { return row % visible_.tokens; }
+  float* scores_of(int row) const { return space_.scores + row * visible_.stride; }
+  const float* biases_of(int row) const { return visible_.biases + token_of(row) * visible_.stride; }
+
+  std::byte* locate(const Rows& array, int row) const {
+    return array.at(visible_.first_token + token_of(row), head_of(row), visible_.slice);
+  }
+
+  // A teammate's copy of something in our workspace.
+  template <class T>
+  const T* of(int mate, const T* ours) const {
+    const ptrdiff_t distance = (mate - team_.index) * ptrdiff_t(space_.bytes);
+    return reinterpret_cast<const T*>(reinterpret_cast<const std::byte*>(ours) + distance);
+  }
+
+  void load_queries() const {
+    for (int row = 0; row < rows_; row++) {
+      float* query = space_.queries + row * space_.key_width;
+      std::memcpy(query, locate(op_.queries, row), op_.keys.width * sizeof(float));
+      std::fill(query + op_.keys.width, query + space_.key_width, 0.0f);
+    }
+  }
+
+  // Converts kLanes cells of one head into space_.block: [vector of a row][cell].
+  // Returns the magnitudes' maximum, if Measure.
+  template <bool Measure>
+  Ints read_block(const Attention::Cache& cache, int64_t head, int64_t first) const {
+    const std::byte* base = cache.rows.at(0, head, visible_.slice);
+    const size_t stride = cache.rows.stride[0], row_bytes = cache.row_bytes;
+    const int32_t* cells = visible_.cells + first;
+    const int width = cache.width;
+    const bool direct = !cache.to_floats && width % kLanes == 0;
+    Ints largest{};
+    for (int lane = 0; lane < kLanes; lane++) {
+      const std::byte* ahead = base + cells[lane + kLanes] * stride;
+      for (size_t byte = 0; byte < row_bytes; byte += kCacheLine)
+        __builtin_prefetch(ahead + byte, 0, 2);
+      const std::byte* row = base + cells[lane] * stride;
+      float* to = space_.block + lane * kLanes;
+      const auto put = [&](int i, Floats values) {
+        store(to + i * kLanes, values);
+        if (Measure) largest = max(largest, magnitude(values));
+      };
+      if (direct)
+        for (int i = 0; i < width; i += kLanes) put(i, load_halves(row + 2 * i));
+      else
+        read_row(cache, row, put);
+    }
+    return largest;
+  }
+
+  // Any cache type and width, in stretches that are whole blocks of every quantized type.
+  template <class Put>
+  static void read_row(const Attention::Cache& cache, const std::byte* row, Put put) {
+    constexpr int kStretch = 256;
+    for (int done = 0; done < cache.width; done += kStretch) {
+      const int count = std::min(kStretch, cache.width - done);
+      const std::byte* from = row + done * cache.row_bytes / cache.width;
+      float floats[kStretch + kLanes];
+      uint16_t halves[kStretch + kLanes];
+      if (cache.to_floats) {
+        cache.to_floats(from, floats, count);
+        store(floats + count, Floats{});
+      } else {
+        std::memcpy(halves, from, 2 * count);
+        std::fill_n(halves + count, kLanes, 0);
+      }
+      for (int i = 0; i < count; i += kLanes)
+        put(done + i, cache.to_floats ? load<Floats>(floats + i) : load_halves(halves + i));
+    }
+  }
+
+  // Calls use(row, first cell) with each block in place. All heads of a cell are neighbours in
+  // memory, so they are the inner loop. Returns the largest magnitude, if Measure.
+  template <bool Measure = false, class Use>
+  float for_each_block(const Attention::Cache& cache, Use use) const {
+    Ints largest{};
+    for (int64_t cell = 0; cell < visible_.count; cell += kLanes) {
+      int row = 0;
+      for (int64_t head = kv_heads_.begin; head < kv_heads_.end; head++) {
+        largest = max(largest, read_block<Measure>(cache, head, cell));
+        for (const int end = row + rows_of_head_; row < end; row++) use(row, cell);
+      }
+    }
+    return largest_magnitude(largest);
+  }
+
+  void score(int row, int64_t cell) const {
+    const float* query = space_.queries + row * space_.key_width;
+    const float* keys = space_.block;
+    Floats products[kLanes];
+    TENUTO_UNROLL
+    for (int lane = 0; lane < kLanes; lane++)
+      products[lane] = load<Floats>(query) * load<Floats>(keys + lane * kLanes);
+    for (int64_t i = kLanes; i < space_.key_width; i += kLanes) {
+      TENUTO_UNROLL
+      for (int lane = 0; lane < kLanes; lane++)
+        products[lane] =
+            fma(load<Floats>(query + i), load<Floats>(keys + (i + lane) * kLanes), products[lane]);
+    }
+    store(scores_of(row) + cell, sum_each(products));
+  }
+
+  float alibi_slope(int head) const {
+    if (op_.max_bias <= 0) return 1;
+    const int power_of_two = 1 << std::ilogb(float(op_.heads));
+    const float rank = head < power_of_two ? head + 1.0f : head - power_of_two + 0.5f;
+    return std::exp2(-op_.max_bias * rank / float(power_of_two));
+  }
+
+  // Applies the scale, the cap and the mask, and finds the largest score.
+  void finish_scores(int row) const {
+    const float cap = op_.soft_cap, scale = cap ? op_.scale / cap : op_.scale;
+    const Floats slope = splat(alibi_slope(head_of(row)));
+    const float* biases = biases_of(row);
+    float* scores = scores_of(row);
+    Floats largest = splat(op_.sinks ? op_.sinks[head_of(row)] : -__FLT_MAX__);
+    for (int64_t i = 0, end = visible_.count; i < end; i += kLanes) {
+      const Floats bias = load<Floats>(biases + i);
+      Floats score = load<Floats>(scores + i) * scale;
+      if (cap) score = tanh(score) * cap;
+      score = bias == kHidden ? bias : fma(bias, slope, score);
+      store(scores + i, score);
+      largest = max(score, largest);
+    }
+    float result = largest[0];
+    for (int lane = 1; lane < kLanes; lane++) result = std::max(result, largest[lane]);
+    space_.rows[row].largest_score = result;
+  }
+
+  void weigh(int row) const {
+    using Longs = int64_t __attribute__((vector_size(sizeof(Ints))));
+    float largest = -__FLT_MAX__;
+    for (int mate = 0; mate < team_.size; mate++)
+      largest = std::max(largest, of(mate, space_.rows)[row].largest_score);
+    space_.team_rows[row].largest_score = largest;
+
+    float* scores = scores_of(row);
+    Longs totals{};
+    Ints worst{};
+    for (int64_t i = 0, end = visible_.count; i < end; i += kLanes) {
+      const Floats weights = exp_negative(load<Floats>(scores + i) - largest);
+      store(scores + i, weights);
+      const Longs pairs = Longs(nearest(weights * kFullScale));
+      totals += (pairs & UINT32_MAX) + (pairs >> 32);
+      worst = max(worst, magnitude(weights));
+    }
+    int64_t total = 0;
+    for (int lane = 0; lane < kLanes / 2; lane++) total += totals[lane];
+    space_.rows[row].total_weight = total;
+    space_.rows[row].bound = std::isnan(largest_magnitude(worst)) ? NAN : kUsualBound;
+  }
+
+  void total_weights(int row) const {
+    Row& all = space_.team_rows[row];
+    const float sink = op_.sinks ? std::exp(op_.sinks[head_of(row)] - all.largest_score) : 0;
+    all.total_weight = std::llrint(sink * kFullScale);
+    for (int mate = 0; mate < team_.size; mate++)
+      all.total_weight += of(mate, space_.rows)[row].total_weight;
+    agree_on_bound(row);
+  }
+
+  // A bound of NaN stays NaN, and so makes the output NaN: integers could not carry that.
+  static float wider(float a, float b) { return a < b || std::isnan(b) ? b : a; }
+
+  void agree_on_bound(int row) const {
+    Row& all = space_.team_rows[row];
+    all.bound = 0;
+    for (int mate = 0; mate < team_.size; mate++)
+      all.bound = wider(all.bound, of(mate, space_.rows)[row].bound);
+    const float total = float(all.total_weight) / kFullScale;
+    space_.factors[row] = total > 0 ? kFullScale / (all.bound * total) : 0;
+  }
+
+  // Returns the largest |value| met.
+  float sum_values() const {
+    std::fill_n(space_.sums, rows_ * space_.value_width, 0);
+    return for_each_block<true>(op_.values, [&](int row, int64_t cell) { add_values(row, cell); });
+  }
+
+  void add_values(int row, int64_t cell) const {
+    float scaled[kLanes];
+    store(scaled, load<Floats>(scores_of(row) + cell) * space_.factors[row]);
+    asm("" : "+m"(scaled));  // broadcasts from memory are free; between lanes they are not
+    Floats weights[kLanes];
+    TENUTO_UNROLL
+    for (int lane = 0; lane < kLanes; lane++) weights[lane] = splat(scaled[lane]);
+
+    int32_t* sums = space_.sums + row * space_.value_width;
+    const float* values = space_.block;
+    for (int64_t i = 0, end = space_.value_width; i < end; i += kLanes) {
+      Words sum = load<Words>(sums + i);
+      TENUTO_UNROLL
+      for (int lane = 0; lane < kLanes; lane++)
+        sum += Words(nearest(weights[lane] * load<Floats>(values + (i + lane) * kLanes)));
+      store(sums + i, sum);
+    }
+  }
+
+  // Each row's bound comes from the cells that it sees itself, whatever its neighbours see.
+  void sum_large_values() const {
+    float peaks[kLanes];
+    for_each_block(op_.values, [&](int row, int64_t cell) {
+      for (int lane = 0; lane < kLanes && row % rows_of_head_ == 0; lane++) {
+        Ints largest{};
+        for (int64_t i = 0; i < space_.value_width; i += kLanes)
+          largest = max(largest, magnitude(load<Floats>(space_.block + (i + lane) * kLanes)));
+        peaks[lane] = largest_magnitude(largest);
+      }
+      float& bound = space_.rows[row].bound;
+      for (int lane = 0; lane < kLanes; lane++)
+        if (biases_of(row)[cell + lane] != kHidden) bound = wider(bound, peaks[lane]);
+    });
+    team_.wait();
+    for (int row = 0; row < rows_; row++) agree_on_bound(row);
+    sum_values();
+    team_.wait();
+  }
+
+  void write_output(int row) const {
+    const float unit = space_.team_rows[row].bound / kFullScale;
+    float* out = reinterpret_cast<float*>(locate(op_.out, row));
+    for (int i = 0; i < op_.values.width; i += kLanes) {
+      Words sum{};
+      for (int mate = 0; mate < team_.size; mate++)
+        sum += load<Words>(of(mate, space_.sums) + row * space_.value_width + i);
+      const Floats result = to_floats(Ints(sum)) * unit;
+      if (op_.values.width - i >= kLanes)
+        store(out + i, result);
+      else
+        std::memcpy(out + i, &result, (op_.values.width - i) * sizeof(float));
+    }
+  }
+
+  const Attention& op_;
+  const Workspace& space_;
+  const Visibility& visible_;
+  const Team& team_;
+  const Range kv_heads_;
+  const int group_, rows_of_head_, rows_;
+};
+
+inline void attend_tokens(const Attention& op, Workspace& space, const Team& team, int64_t slice,
+                          Range tokens, Range kv_heads) {
+  for (; tokens.begin < tokens.end; tokens.begin += space.visible.tokens) {
+    space.visible.find(op, slice, tokens, team);
+    const int64_t at_once = space.max_rows / (space.visible.tokens * (op.heads / op.kv_heads));
+    for (int64_t head = kv_heads.begin; head < kv_heads.end; head += at_once)
+      Pass(op, space, team, {head, std::min(kv_heads.end, head + at_once)}).run();
+  }
+}
+
+inline size_t attention_scratch_bytes(const Attention& op, int threads) {
+  return Workspace(op, nullptr).bytes * threads;
+}
+
+inline void attend(const Attention& op, const Team& team, std::byte* scratch) {
+  Workspace space(op, scratch + attention_scratch_bytes(op, team.index));
+  constexpr int64_t kTile = Visibility::kMaxTokens;
+  const int64_t tiles = (op.tokens + kTile - 1) / kTile;
+
+  // Few tokens and a long context: the threads split the cells. Otherwise they split the rows.
+  if (op.slices * tiles == 1 && op.columns >= kColumnsToSplit)
+    return attend_tokens(op, space, team, 0, {0, op.tokens}, {0, op.kv_heads});
+
+  const int64_t grain = op.tokens == 1 ? op.kv_heads : 1;
+  team.share(op.slices * tiles * op.kv_heads, grain, [&](Range range) {
+    for (int64_t next = range.begin, heads; next < range.end; next += heads) {
+      const int64_t tile = next / op.kv_heads, head = next % op.kv_heads;
+      const int64_t token = tile % tiles * kTile;
+      heads = std::min(range.end - next, op.kv_heads - head);
+      attend_tokens(op, space, team.alone(), tile / tiles,
+                    {token, std::min(op.tokens, token + kTile)}, {head, head + heads});
+    }
+  });
+}
+
+}  // namespace tenuto::TENUTO_ISA

@@ -1,0 +1,26 @@
+// Compiled once for each instruction set, with TENUTO_ISA as its name.
+#include "kernels/attention.h"
+#include "kernels/kernels.h"
+
+#ifdef TENUTO_BYTE_PRODUCTS
+#include "kernels/matmul.h"
+#endif
+
+#define TENUTO_QUOTE(name) #name
+#define TENUTO_NAME(macro) TENUTO_QUOTE(macro)
+
+namespace tenuto::TENUTO_ISA {
+
+#ifdef TENUTO_BYTE_PRODUCTS
+constexpr Format kFormats[] = {tuned<Q4_0>, tuned<Q4_1>, tuned<Q5_0>, tuned<Q5_1>,
+                               tuned<Q8_0>, tuned<Q4_K>, tuned<Q5_K>, tuned<Q6_K>};
+constexpr int kFormatCount = sizeof kFormats / sizeof(Format);
+#else
+constexpr const Format* kFormats = nullptr;
+constexpr int kFormatCount = 0;
+#endif
+
+extern const KernelSet kKernels{TENUTO_NAME(TENUTO_ISA), kLanes, kFormats, kFormatCount,
+                                attention_scratch_bytes, attend};
+
+}  // namespace tenuto::TENUTO_ISA

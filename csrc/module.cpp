@@ -1,0 +1,70 @@
+// tenuto._native. Its documentation is in _native.pyi.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/function.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "bridge/accelerator.h"
+#include "bridge/buffers.h"
+#include "sampling.h"
+
+namespace nb = nanobind;
+using namespace tenuto;
+
+namespace {
+
+using LogitsArray = nb::ndarray<const float, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+
+Logits logits_of(const LogitsArray& array) { return {array.data(), int32_t(array.size())}; }
+
+std::vector<std::string> instruction_sets() {
+  std::vector<std::string> names;
+  for (const KernelSet* kernels : usable_kernel_sets()) names.emplace_back(kernels->name);
+  return names;
+}
+
+const KernelSet& kernel_set_named(const std::string& name) {
+  for (const KernelSet* kernels : usable_kernel_sets())
+    if (kernels->name == name) return *kernels;
+  throw nb::value_error(("this processor cannot run the kernels " + name).c_str());
+}
+
+std::vector<int32_t> tuned_types(const Accelerator& self) {
+  std::vector<int32_t> types;
+  for (int i = 0; i < self.kernels.format_count; i++)
+    types.push_back(int32_t(self.kernels.formats[i].type));
+  return types;
+}
+
+}  // namespace
+
+NB_MODULE(_native, module) {
+  nb::set_leak_warnings(false);  // a model may well live until the process ends
+
+  module.def("instruction_sets", instruction_sets);
+  module.def("attach", attach);
+  module.def("packed_buffer_type", [] { return uintptr_t(packed_buffer_type()); });
+  module.def("abi_facts", ggml::abi_facts);
+
+  nb::class_<Accelerator>(module, "Accelerator")
+      .def("__init__",
+           [](Accelerator* self, const std::string& name) {
+             new (self) Accelerator(kernel_set_named(name));
+           })
+      .def("__enter__", &Accelerator::enter)
+      .def("__exit__", [](Accelerator& self, nb::args) { self.leave(); })
+      .def_prop_ro("instruction_set", [](const Accelerator& self) { return self.kernels.name; })
+      .def_prop_ro("tuned_types", tuned_types)
+      .def_ro("declined", &Accelerator::declined)
+      .def_ro("misread", &Accelerator::misread);
+
+  module.def("likeliest", [](const LogitsArray& logits, int32_t count) {
+    return likeliest(logits_of(logits), count);
+  });
+  module.def("sample", [](const LogitsArray& logits, float temperature, int32_t top_k, float top_p,
+                          float min_p, uint64_t seed, uint64_t position) {
+    return sample(logits_of(logits), {temperature, top_k, top_p, min_p}, seed, position);
+  });
+}

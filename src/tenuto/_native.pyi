@@ -1,0 +1,51 @@
+"""Our C++: kernels that attach to ggml, and sampling."""
+
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import NDArray
+
+def instruction_sets() -> list[str]:
+    """Those that we have kernels for and this processor can run, fastest first."""
+
+def attach(find_symbol: Callable[[str], int], /) -> None:
+    """Registers with ggml, once. `find_symbol` gives an address, or 0. Raises RuntimeError."""
+
+def packed_buffer_type() -> int:
+    """The address of the ggml buffer type that packs weights for the entered accelerator."""
+
+def abi_facts() -> dict[str, int]:
+    """C expressions over ggml's headers, and the values that the bridge takes them to have."""
+
+class Accelerator:
+    """Inside its `with` block, what this thread has ggml load and compute is ours."""
+
+    def __init__(self, instruction_set: str, /) -> None: ...
+    def __enter__(self) -> None: ...
+    def __exit__(self, *exception: object) -> None: ...
+    @property
+    def instruction_set(self) -> str: ...
+    @property
+    def tuned_types(self) -> list[int]:
+        """The weight types that can be packed."""
+    @property
+    def declined(self) -> str:
+        """A node that ran on stock code whose result depends on the batch, or ""."""
+    @property
+    def misread(self) -> str:
+        """Packed weights that a node read as if they were plain, or ""."""
+
+def likeliest(logits: NDArray[np.float32], count: int, /) -> list[int]:
+    """Token ids, best first."""
+
+def sample(
+    logits: NDArray[np.float32],
+    temperature: float,
+    top_k: int,
+    top_p: float,
+    min_p: float,
+    seed: int,
+    position: int,
+    /,
+) -> int:
+    """A token id, or -1 if the logits are no distribution."""
