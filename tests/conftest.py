@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from support.servers import closed_address
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -19,6 +21,7 @@ def home(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("HOME", str(user))
     monkeypatch.setenv("TENUTO_HOME", str(user / "tenuto"))
     monkeypatch.setenv("OLLAMA_MODELS", str(user / ".ollama/models"))
+    monkeypatch.setenv("TENUTO_REGISTRY", closed_address())
     return user / "tenuto"
 
 

@@ -1,0 +1,81 @@
+"""A fast local LLM engine for people without a big GPU.
+
+with tenuto.load("smollm2:360m") as model:
+    for text in model.chat("Why is the sky blue?"):
+        print(text, end="")
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from tenuto.errors import (
+        ContextOverflowError,
+        DownloadError,
+        EngineError,
+        MemoryLimitError,
+        ModelFileError,
+        ModelNotFoundError,
+        SettingsError,
+        StorageError,
+        TemplateError,
+        TenutoError,
+        UnsupportedModelError,
+    )
+    from tenuto.events import (
+        Done,
+        Event,
+        Failed,
+        Logprob,
+        Notice,
+        Progress,
+        PromptProgress,
+        Result,
+        Text,
+        Timings,
+    )
+    from tenuto.messages import Message
+    from tenuto.reply import Reply
+    from tenuto.runtime import LoadedModel, load
+    from tenuto.settings import Settings
+
+__version__ = "0.1.0"
+__all__ = [
+    "ContextOverflowError",
+    "Done",
+    "DownloadError",
+    "EngineError",
+    "Event",
+    "Failed",
+    "LoadedModel",
+    "Logprob",
+    "MemoryLimitError",
+    "Message",
+    "ModelFileError",
+    "ModelNotFoundError",
+    "Notice",
+    "Progress",
+    "PromptProgress",
+    "Reply",
+    "Result",
+    "Settings",
+    "SettingsError",
+    "StorageError",
+    "TemplateError",
+    "TenutoError",
+    "Text",
+    "Timings",
+    "UnsupportedModelError",
+    "load",
+]
+
+# Lightest first. They are imported on demand, so that `tenuto --help` need not wait for NumPy.
+_MODULES = ("errors", "events", "messages", "settings", "runtime")
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        for module in _MODULES if name in __all__ else ():
+            if hasattr(imported := import_module(f"tenuto.{module}"), name):
+                return getattr(imported, name)
+        raise AttributeError(f"module 'tenuto' has no attribute {name!r}")

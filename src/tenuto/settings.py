@@ -149,7 +149,9 @@ def _choice(name: str, value: object, choices: tuple[str, ...]) -> None:
 
 
 def _stop_strings(value: object) -> tuple[str, ...]:
-    strings = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+    strings = (
+        tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+    )
     if not all(isinstance(string, str) and string for string in strings):
         raise _invalid("stop", value, "a string or a list of strings, none of them empty")
     return strings
@@ -160,7 +162,9 @@ def _logit_bias(value: object) -> Mapping[int, float]:
         raise _invalid("logit_bias", value, "a mapping from token ids to numbers")
     biases = {}
     for key, bias in value.items():
-        token = int(key) if isinstance(key, str) and key.isdecimal() else key  # JSON's keys are text
+        token = (
+            int(key) if isinstance(key, str) and key.isdecimal() else key
+        )  # JSON's keys are text
         biases[_integer("A token id in logit_bias", token, 0)] = (
             bias if bias == -math.inf else _number("A bias in logit_bias", bias, -1e9, 1e9)
         )

@@ -21,13 +21,13 @@ from pathlib import Path
 from typing import BinaryIO, TypeAlias
 
 import numpy as np
-import psutil
 from gguf import GGUF_DEFAULT_ALIGNMENT, GGUFValueType, GGUFWriter
 
 from tenuto.backend.quantize import quantize
 from tenuto.errors import ModelFileError, StorageError
 from tenuto.events import Notice, Progress, Report
 from tenuto.files import writing
+from tenuto.hardware.cpu import default_threads
 from tenuto.store.convert.architectures import Rows
 from tenuto.store.convert.plan import Plan, Selection, Tensor
 from tenuto.units import format_bytes
@@ -116,7 +116,7 @@ def _append_tensors(
     _check_space(journal.parent, total_bytes - position.data_bytes)
     chunks = (chunk for tensor in plan.tensors for chunk in _chunks(tensor))
     synced_bytes = position.data_bytes
-    threads = psutil.cpu_count(logical=False) or 1
+    threads = default_threads()
     with ThreadPoolExecutor(threads, "tenuto-convert") as pool:
         for data in _in_order(pool, islice(chunks, position.chunks, None), ahead=2 * threads):
             report(Progress(task, position.data_bytes, total_bytes))

@@ -1,0 +1,66 @@
+"""A small ggml graph, built and run by hand: how the kernels are checked without a model."""
+
+import ctypes
+from contextlib import ExitStack
+from ctypes import c_bool, c_float, c_int, c_int64, c_size_t, c_void_p
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tenuto.backend.library import function
+
+
+class _InitParams(ctypes.Structure):
+    _fields_ = (("size_bytes", c_size_t), ("memory", c_void_p), ("no_alloc", c_bool))
+
+
+class Graph:
+    """Tensors are addresses, valid inside the `with` block. Shapes are NumPy's: rows come last."""
+
+    def __init__(self, size_bytes: int) -> None:
+        self._size_bytes = size_bytes
+        self._owned = ExitStack()
+
+    def __enter__(self) -> Self:
+        self._context = self._new_context(self._size_bytes, no_alloc=False)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._owned.close()
+
+    def tensor(self, kind: int, shape: tuple[int, ...], data: bytes, buffer_type: int = 0) -> int:
+        """A tensor of the ggml type `kind`, in host memory unless a buffer type is given."""
+        context = self._new_context(2**12, no_alloc=True)
+        sizes = (c_int64 * len(shape))(*reversed(shape))
+        new = function("ggml_new_tensor", c_void_p, c_void_p, c_int, c_int, c_void_p)
+        tensor: int = new(context, kind, len(shape), sizes)
+        buffer_type = buffer_type or _call("ggml_backend_cpu_buffer_type")
+        buffer = _call("ggml_backend_alloc_ctx_tensors_from_buft", context, buffer_type)
+        self._owned.callback(_call, "ggml_backend_buffer_free", buffer)
+        _call("ggml_backend_tensor_set", tensor, data, 0, len(data))
+        return tensor
+
+    def op(self, name: str, *arguments: float) -> int:
+        """`ggml_<name>(context, *arguments)`."""
+        return _call(f"ggml_{name}", self._context, *arguments)
+
+    def compute(self, result: int, threads: int) -> NDArray[np.float32]:
+        """The values of `result`, flat."""
+        graph = self.op("new_graph")
+        _call("ggml_build_forward_expand", graph, result)
+        self.op("graph_compute_with_ctx", graph, threads)
+        data = ctypes.string_at(_call("ggml_get_data", result), _call("ggml_nbytes", result))
+        return np.frombuffer(data, np.float32)
+
+    def _new_context(self, size_bytes: int, *, no_alloc: bool) -> int:
+        init = function("ggml_init", c_void_p, _InitParams)
+        context: int = init(_InitParams(size_bytes, None, no_alloc))
+        self._owned.callback(_call, "ggml_free", context)
+        return context
+
+
+def _call(name: str, *arguments: Any) -> int:
+    """For functions of floats, and of pointers and integers, which travel in the same registers."""
+    types = (c_float if isinstance(argument, float) else c_void_p for argument in arguments)
+    return function(name, c_void_p, *types)(*arguments) or 0

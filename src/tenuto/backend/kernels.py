@@ -1,0 +1,74 @@
+"""Attaches our kernels to ggml, and says which weights they should get."""
+
+import os
+import re
+import threading
+from functools import cache
+
+import llama_cpp
+import numpy as np
+
+from tenuto import _native
+from tenuto.backend import library
+from tenuto.backend.graph import Graph
+from tenuto.errors import SettingsError
+from tenuto.header import Header, TensorInfo
+
+PINNED_VERSION = "0.3.38"
+
+# Weights that model graphs only multiply by, or look rows up in.
+_PACKABLE = re.compile(
+    r"(token_embd|output|blk\.\d+\.("
+    r"attn_(q|k|v|qkv|output|gate|q_a|q_b|kv_a_mqa)"
+    r"|ffn_(gate|up|down|gate_up)(_exps|_shexp)?"
+    r"|ssm_(in|out)|shortconv\.(in|out)_proj"
+    r"))\.weight"
+)
+_F32, _Q8_0 = 0, 8
+_attaching = threading.Lock()
+
+
+def instruction_set() -> str:
+    """The fastest that this processor runs, unless TENUTO_ISA names another."""
+    usable = _native.instruction_sets()
+    name = os.environ.get("TENUTO_ISA") or usable[0]
+    if name not in usable:
+        raise SettingsError(
+            f"TENUTO_ISA is {name!r}, and this processor runs: {', '.join(usable)}."
+        )
+    return name
+
+
+def attach() -> str | None:
+    """Why our kernels cannot be used, if so. They rely on internals of one version of ggml."""
+    with _attaching:
+        return _attach_once()
+
+
+def packable(header: Header, instruction_set: str) -> list[TensorInfo]:
+    types = _native.Accelerator(instruction_set).tuned_types
+    return [t for t in header.tensors if t.type in types and _PACKABLE.fullmatch(t.name)]
+
+
+@cache
+def _attach_once() -> str | None:
+    if llama_cpp.__version__ != PINNED_VERSION:
+        return f"llama-cpp-python is {llama_cpp.__version__}, not {PINNED_VERSION}"
+    try:
+        _native.attach(library.address)
+    except RuntimeError as error:
+        return str(error)
+    return None if _self_test_passes() else "their self-test failed"
+
+
+def _self_test_passes() -> bool:
+    """ggml's own code would misread packed weights, so a right product shows that ours ran."""
+    accelerator = _native.Accelerator(_native.instruction_sets()[0])
+    codes = (np.arange(19 * 32).reshape(19, 32) % 251 - 125).astype(np.int8)
+    blocks = b"".join(np.float16(0.5).tobytes() + row.tobytes() for row in codes)
+    column = np.where(np.arange(32) % 3, 1, -1).astype(np.float32)
+    buffer_type = _native.packed_buffer_type() if accelerator.tuned_types else 0
+    with accelerator, Graph(2**20) as graph:
+        weights = graph.tensor(_Q8_0, codes.shape, blocks, buffer_type)
+        product = graph.op("mul_mat", weights, graph.tensor(_F32, (32,), column.tobytes()))
+        return np.allclose(graph.compute(product, threads=1), 0.5 * codes @ column, 1e-3, 0.1)

@@ -1,0 +1,60 @@
+"""libllama as a process-wide thing: its symbols and its log."""
+
+import ctypes
+import logging
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import llama_cpp
+
+# The wheel holds several copies of each library. Only through this handle are symbols sure to come
+# from the copy that is in use.
+from llama_cpp.llama_cpp import _lib
+
+_ERROR = 4  # GGML_LOG_LEVEL_ERROR
+_log = logging.getLogger("tenuto.llama")
+_thread = threading.local()
+
+
+def function(name: str, result: Any, *arguments: Any) -> Any:
+    """A function of libllama or of a library under it. Calls release the GIL."""
+    return ctypes.CFUNCTYPE(result, *arguments)((name, _lib))
+
+
+def address(name: str) -> int:
+    """0, if there is no such symbol."""
+    return ctypes.cast(getattr(_lib, name, None), ctypes.c_void_p).value or 0
+
+
+@contextmanager
+def logged_errors() -> Iterator[list[str]]:
+    """Collects the errors that libllama logs on this thread: its only way to say what failed."""
+    _thread.errors = errors = list[str]()
+    try:
+        yield errors
+    finally:
+        del _thread.errors
+
+
+def release_threads() -> None:
+    """Ends the OpenMP workers of the calling thread; they return with its next step.
+
+    Left alone they spin for a while. Worse, GNU OpenMP counts them against the cores, and makes
+    every barrier of any other thread's steps sleep, at half the speed.
+    """
+    if address("omp_pause_resource_all"):
+        function("omp_pause_resource_all", ctypes.c_int, ctypes.c_int)(1)  # omp_pause_soft
+
+
+def _receive(level: int, data: bytes, _: object) -> None:
+    text = data.decode(errors="replace").strip()
+    if level == _ERROR and hasattr(_thread, "errors"):
+        _thread.errors.append(text)
+    _log.debug("%r", text)
+
+
+_receiver = llama_cpp.llama_log_callback(_receive)
+llama_cpp.llama_log_set(_receiver, ctypes.c_void_p())
+llama_cpp.llama_backend_init()

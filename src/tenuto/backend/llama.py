@@ -1,0 +1,115 @@
+"""The real `Model`: a libllama context over loaded weights."""
+
+import ctypes
+from collections.abc import Sequence
+from time import perf_counter
+
+import llama_cpp
+import numpy as np
+
+from tenuto.backend import library
+from tenuto.backend.weights import Weights
+from tenuto.errors import EngineError, UnsupportedModelError
+from tenuto.model import Capacity, Logits, Span
+from tenuto.settings import CacheType
+
+_CACHE_TYPES = {
+    "f16": llama_cpp.GGML_TYPE_F16,
+    "q8_0": llama_cpp.GGML_TYPE_Q8_0,
+    "q4_0": llama_cpp.GGML_TYPE_Q4_0,
+}
+
+
+class LlamaModel:
+    """Owns a `llama_context`, and borrows the weights. A slot is a libllama sequence id."""
+
+    def __init__(
+        self,
+        weights: Weights,
+        capacity: Capacity,
+        threads: int,
+        cache_type: CacheType = "f16",
+        *,
+        flash_attention: bool = True,
+    ) -> None:
+        self.capacity = capacity
+        self.decode_seconds = 0.0  # spent in llama_decode itself
+        self._weights = weights
+        params = llama_cpp.llama_context_default_params()
+        params.n_ctx, params.n_seq_max, params.kv_unified = capacity.cells, capacity.slots, True
+        params.n_batch = params.n_ubatch = capacity.step_tokens
+        params.n_outputs_max = max(capacity.step_rows, capacity.slots)
+        params.n_threads = params.n_threads_batch = threads
+        params.flash_attn_type = int(flash_attention)
+        params.type_k = params.type_v = _CACHE_TYPES[cache_type]
+        params.op_offload = False
+        with weights.scope, library.logged_errors() as errors:
+            context = llama_cpp.llama_init_from_model(weights.pointer, params)
+        if not context:
+            raise UnsupportedModelError(
+                f"Cannot set up {weights.header.paths[0]}: {' '.join(errors[:1])}. "
+                "Try the default --cache-type, or a smaller --context."
+            )
+        self._context = context
+        self._memory = llama_cpp.llama_get_memory(context)
+        self._batch = llama_cpp.llama_batch_init(capacity.step_tokens, 0, 1)
+        self._window: int = llama_cpp.llama_model_n_swa(weights.pointer)
+
+    def close(self) -> None:
+        llama_cpp.llama_batch_free(self._batch)
+        llama_cpp.llama_free(self._context)
+
+    def forward(self, spans: Sequence[Span]) -> list[Logits]:
+        self._fill_batch(spans)
+        with self._weights.scope, library.logged_errors() as errors:
+            started = perf_counter()
+            status = llama_cpp.llama_decode(self._context, self._batch)
+            self.decode_seconds += perf_counter() - started
+        if status:
+            raise EngineError(f"llama.cpp could not compute a step: {' '.join(errors) or status}.")
+
+        logits, results = self._logits(sum(span.rows for span in spans)), []
+        for span in spans:
+            results.append(logits[: span.rows])
+            logits = logits[span.rows :]
+        return results
+
+    def rewind(self, slot: int, length: int) -> int:
+        """A recurrent state cannot be rewound, and a sliding window may have lost the cells that
+        the shorter sequence would see. Then nothing is kept."""
+        if length and llama_cpp.llama_memory_seq_rm(self._memory, slot, length, -1):
+            oldest = llama_cpp.llama_memory_seq_pos_min(self._memory, slot)
+            if 0 <= oldest <= (max(0, length - self._window) if self._window else 0):
+                return length
+        llama_cpp.llama_memory_seq_rm(self._memory, slot, -1, -1)
+        return 0
+
+    def rest(self) -> None:
+        library.release_threads()
+
+    def state_bytes(self, slot: int) -> int:
+        return int(llama_cpp.llama_state_seq_get_size(self._context, llama_cpp.llama_seq_id(slot)))
+
+    def _logits(self, rows: int) -> Logits:
+        """A view of libllama's own buffer."""
+        size = self._weights.vocabulary.size
+        if not rows:
+            return np.empty((0, size), np.float32)
+        pointer = llama_cpp.llama_get_logits(self._context)
+        values = ctypes.cast(pointer, ctypes.POINTER(ctypes.c_float * (rows * size))).contents
+        return np.frombuffer(values, np.float32).reshape(rows, size)
+
+    def _fill_batch(self, spans: Sequence[Span]) -> None:
+        batch, count = self._batch, 0
+        if sum(len(span.tokens) for span in spans) > self.capacity.step_tokens:
+            raise ValueError(f"A step holds at most {self.capacity.step_tokens} tokens.")
+        tokens, positions, wanted = batch.token, batch.pos, batch.logits
+        slot_counts, slots = batch.n_seq_id, batch.seq_id
+        for span in spans:
+            first_wanted = span.start + len(span.tokens) - span.rows
+            for position, token in enumerate(span.tokens, span.start):
+                tokens[count], positions[count] = token, position
+                slot_counts[count], slots[count][0] = 1, span.slot
+                wanted[count] = position >= first_wanted
+                count += 1
+        batch.n_tokens = count

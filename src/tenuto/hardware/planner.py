@@ -1,0 +1,75 @@
+"""Divides a memory budget between the weights and the KV pool."""
+
+from dataclasses import dataclass
+
+from tenuto.errors import MemoryLimitError
+from tenuto.header import Header
+from tenuto.model import Capacity
+from tenuto.units import format_bytes
+
+DEFAULT_CONTEXT = 8192
+MAX_SLOTS = 64
+MEMORY_SHARE = 0.8  # of what is available
+
+_LEAST_CONTEXT = 512  # below this, a default is no use to anybody
+_MAX_POOL_CELLS = 2**17  # libllama's own records of the cells are resident from the start
+_CELL_PADDING = 256  # libllama rounds the pool up to this
+_STEP_TOKENS = Capacity(0, 0).step_tokens
+
+
+@dataclass(frozen=True, slots=True)
+class Footprint:
+    """What a model's state costs."""
+
+    cell_bytes: int  # for each token
+    slot_bytes: int  # for each conversation, however short: a recurrent model's state
+    lazy: bool  # the pool takes memory only as it is used
+
+
+def weights_fit(header: Header, budget_bytes: int) -> bool:
+    """If not, they stay in a mapping of the file, from which the system pages them in and out."""
+    return header.size_bytes + 2 * _scratch_bytes(header) <= budget_bytes
+
+
+def plan_capacity(
+    header: Header, footprint: Footprint, context: int | None, budget_bytes: int
+) -> Capacity:
+    """`context` is the user's wish. Without one: the least of the model's, 8,192 and what fits."""
+    weights_bytes = header.size_bytes if weights_fit(header, budget_bytes) else budget_bytes // 2
+    fixed_bytes = weights_bytes + _scratch_bytes(header)
+    spare_bytes = budget_bytes - fixed_bytes
+
+    slots = MAX_SLOTS if footprint.lazy or not footprint.slot_bytes else 1
+    slots = max(1, min(slots, spare_bytes // 4 // max(footprint.slot_bytes, 1)))
+    room = (spare_bytes - slots * footprint.slot_bytes) // max(footprint.cell_bytes, 1)
+    room -= room % _CELL_PADDING
+
+    if context is None:
+        own = header.get("context_length") or DEFAULT_CONTEXT
+        context = min(own, DEFAULT_CONTEXT, max(room, _LEAST_CONTEXT))
+    if context > room:
+        needed_bytes = fixed_bytes + footprint.slot_bytes + context * footprint.cell_bytes
+        smaller = f"a context of {room} or less" if room > 0 else "a smaller model"
+        raise MemoryLimitError(
+            f"A context of {context} tokens needs {format_bytes(needed_bytes)} with this model, and "
+            f"{format_bytes(budget_bytes)} may be used. Choose {smaller}, or raise --memory-limit."
+        )
+
+    cells = min(room, slots * context, _MAX_POOL_CELLS) if footprint.lazy else context
+    return Capacity(context, max(context, min(cells, _short_rope_limit(header, context))), slots)
+
+
+def _scratch_bytes(header: Header) -> int:
+    """An estimate of one step's activations and logits."""
+    width = header.get("embedding_length", 0)
+    hidden = header.get("feed_forward_length", 0)
+    hidden = max(hidden) if isinstance(hidden, tuple) else hidden
+    vocabulary = header.metadata.get("tokenizer.ggml.tokens", 0)
+    return int(4 * (_STEP_TOKENS * (4 * width + 3 * hidden) + 2 * MAX_SLOTS * vocabulary))
+
+
+def _short_rope_limit(header: Header, context: int) -> int:
+    """libllama picks Phi-3's long-context RoPE by the pool's size. The context alone must decide."""
+    original: int = header.get("rope.scaling.original_context_length", 0)
+    has_regimes = any(tensor.name.startswith("rope_factors_long") for tensor in header.tensors)
+    return original if has_regimes and context <= original else _MAX_POOL_CELLS

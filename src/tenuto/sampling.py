@@ -1,0 +1,72 @@
+"""From logits to a token, as a pure function of the logits and the Sequence.
+
+There is no generator state: the randomness is a function of (seed, position, token id).
+"""
+
+from collections.abc import Callable, Collection
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tenuto import _native
+from tenuto.errors import EngineError
+from tenuto.events import Logprob
+from tenuto.sequence import Sequence
+
+Row = NDArray[np.float32]
+
+
+def choose(logits: Row, sequence: Sequence, end_tokens: Collection[int]) -> int:
+    """The token that follows `sequence`."""
+    settings = sequence.settings
+    token = _native.sample(
+        adjusted(logits, sequence, end_tokens),
+        settings.temperature,
+        settings.top_k,
+        settings.top_p,
+        settings.min_p,
+        sequence.seed,
+        len(sequence.tokens),
+    )
+    if token >= 0:
+        return token
+    if np.isfinite(logits).all():
+        raise EngineError("logit_bias rules out every token. Leave at least one.")
+    raise EngineError(
+        "The model computed NaN or infinity. Its file may be damaged: get it again, "
+        "or try another quantization."
+    )
+
+
+def adjusted(logits: Row, sequence: Sequence, end_tokens: Collection[int]) -> Row:
+    """The logits with penalties and biases. `logits` itself is not changed."""
+    settings = sequence.settings
+    repeats = settings.repeat_penalty != 1 and settings.repeat_last_n != 0
+    counts = settings.presence_penalty or settings.frequency_penalty
+    if not (repeats or counts or settings.logit_bias or settings.ignore_eos):
+        return logits
+
+    logits = logits.copy()
+    if repeats:  # as in llama.cpp: over the latest tokens, the prompt's included
+        recent = np.array(sequence.tokens[-max(settings.repeat_last_n, 0) :])
+        seen, penalty = logits[recent], settings.repeat_penalty
+        logits[recent] = np.where(seen > 0, seen / penalty, seen * penalty)
+    if counts:  # as in OpenAI's API: over the whole answer
+        tokens, times = np.unique(np.array(sequence.answer, np.int64), return_counts=True)
+        logits[tokens] -= settings.presence_penalty + settings.frequency_penalty * times
+    if settings.logit_bias:
+        logits[list(settings.logit_bias)] += list(settings.logit_bias.values())
+    if settings.ignore_eos:
+        logits[list(end_tokens)] = -np.inf
+    return logits
+
+
+def logprob(logits: Row, token: int, alternatives: int, piece: Callable[[int], bytes]) -> Logprob:
+    """Under the model's own distribution, whatever the settings."""
+    largest = logits.max()
+    log_total = float(largest) + float(np.log(np.exp(logits - largest).sum(dtype=np.float64)))
+
+    def entry(token: int, top: tuple[Logprob, ...] = ()) -> Logprob:
+        return Logprob(token, piece(token), float(logits[token]) - log_total, top)
+
+    return entry(token, tuple(map(entry, _native.likeliest(logits, alternatives))))
