@@ -5,6 +5,9 @@ import os
 import re
 import sys
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from time import monotonic
 from typing import TYPE_CHECKING, Self
@@ -19,6 +22,7 @@ BAR_DELAY_SECONDS = 0.2  # a quicker task's bar would only flicker, and importin
 LINE_INTERVAL_SECONDS = 5.0
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_NEVER_SILENT = ContextVar("never_silent", default=False)
 
 
 def printable(text: str) -> str:
@@ -26,7 +30,17 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text.replace("\r", ""))
 
 
-def stderr_is_terminal() -> bool:
+@contextmanager
+def never_silent() -> Iterator[None]:
+    """Within it, a `Display()` is on even without a terminal. Commands run in it."""
+    token = _NEVER_SILENT.set(True)
+    try:
+        yield
+    finally:
+        _NEVER_SILENT.reset(token)
+
+
+def _stderr_is_terminal() -> bool:
     return sys.stderr is not None and sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
 
 
@@ -37,8 +51,9 @@ class Display:
     """
 
     def __init__(self, enabled: bool | None = None) -> None:
-        self._enabled = enabled
-        self._terminal = stderr_is_terminal()
+        self._terminal = _stderr_is_terminal()
+        self._shows = (self._terminal or _NEVER_SILENT.get()) if enabled is None else enabled
+        self._logs = enabled is None
         self._tasks: dict[str, _Task] = {}
         self._lock = threading.Lock()
 
@@ -49,8 +64,8 @@ class Display:
         self.clear()
 
     def __call__(self, event: Progress | Notice | PromptProgress) -> None:
-        if not (self._enabled or (self._enabled is None and self._terminal)):
-            if self._enabled is None and isinstance(event, Notice):
+        if not self._shows:
+            if self._logs and isinstance(event, Notice):
                 logging.getLogger("tenuto").warning(printable(event.text))
             return
         match event:

@@ -5,7 +5,7 @@ import threading
 import pytest
 
 from tenuto import display
-from tenuto.display import Display, printable
+from tenuto.display import Display, never_silent, printable
 from tenuto.events import Notice, Progress, PromptProgress
 
 SHOW_CURSOR, HIDE_CURSOR = "\x1b[?25h", "\x1b[?25l"
@@ -48,7 +48,7 @@ def test_without_a_terminal_lines_are_sparse_and_estimate_the_time_left(clock, c
 
 
 def test_a_task_of_unknown_size_shows_what_is_done(clock, capsys):
-    with Display(enabled=True) as show:
+    with never_silent(), Display() as show:
         show(Progress("Fetching", 0, None))
         clock[0] = 60
         show(Progress("Fetching", 2_000_000, None))

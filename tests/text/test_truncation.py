@@ -52,10 +52,10 @@ def test_one_huge_old_turn_takes_no_others_with_it():
     assert recent_turns(messages, 1000, size) == (SYSTEM, *messages[3:])
 
 
-def test_the_work_does_not_grow_with_the_square_of_the_length():
-    messages, counted = chat([10] * 5000), []
+def test_the_work_is_bounded_by_the_context_and_not_by_the_conversation():
+    messages, counted = chat([10] * 20_000), []
     recent_turns(messages, 4000, lambda kept: counted.append(len(kept)) or size(kept))
-    assert sum(counted) < 3 * len(messages)
+    assert sum(counted) < len(messages) / 3
 
 
 def test_a_late_system_message_outlives_its_turn():

@@ -8,7 +8,8 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from tenuto.cli import pull, rm, run, show
+from tenuto import __version__
+from tenuto.cli import bench, pull, rm, run, show
 from tenuto.cli.list import list_models
 from tenuto.errors import TenutoError
 
@@ -23,6 +24,7 @@ app.command("pull")(pull.pull)
 app.command("list")(list_models)
 app.command("show")(show.show)
 app.command("rm")(rm.rm)
+app.command("bench")(bench.bench)
 
 
 @app.callback(invoke_without_command=True)
@@ -32,10 +34,14 @@ def overview(
 ) -> None:
     """Run language models on your own machine. To start: tenuto run smollm2:360m"""
     if version:
-        print(f"tenuto {_version()}")
+        print(f"tenuto {__version__}")
         raise typer.Exit
     if context.invoked_subcommand is None:
         print(context.get_help())
+    else:
+        from tenuto.display import never_silent
+
+        context.with_resource(never_silent())
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
@@ -57,15 +63,6 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         _drop_unwritable_output()
         status = 1 if isinstance(error, BrokenPipeError) else _fail(f"{error}.")
     sys.exit(status or 0)
-
-
-def _version() -> str:
-    from importlib import metadata
-
-    try:
-        return metadata.version("tenuto")
-    except metadata.PackageNotFoundError:
-        return "(run from source, not installed)"
 
 
 def _fail(message: str, status: int = 1) -> int:

@@ -56,7 +56,7 @@ def print_speed(result: Result) -> None:
     cached = f", {timings.cache_n} cached" if timings.cache_n else ""
     ending = {
         "stop": "",
-        "length": "Cut off by max_tokens or a full context. ",
+        "length": "Hit max_tokens or the context. ",
         "cancelled": "Stopped. ",
     }[result.finish_reason]
     typer.secho(f"{ending}{speed}; {prompt}{cached}", dim=True, err=True)
@@ -68,4 +68,5 @@ def say(text: str) -> None:
 
 
 def _write(text: str) -> None:
-    print(printable(text) if sys.stdout.isatty() else text, end="", flush=True)
+    at_terminal = sys.stdout is not None and sys.stdout.isatty()
+    print(printable(text) if at_terminal else text, end="", flush=True)

@@ -20,7 +20,7 @@ def typed_entries() -> Iterator[str]:
     session: PromptSession[str] = PromptSession(
         ">>> ",
         multiline=True,
-        prompt_continuation="... ",
+        prompt_continuation=lambda _width, _line, wrapped: "" if wrapped else "... ",
         key_bindings=_keys(),
         history=_history(),
         output=create_output(always_prefer_tty=True),

@@ -28,14 +28,19 @@ def recent_turns(
     def without(turns: int) -> Conversation:
         return (*filter(is_system, messages[: starts[turns]]), *messages[starts[turns] :])
 
-    def fewest_to_drop(limit: int, low: int, high: int) -> int:
-        return bisect_left(
-            range(last), True, low, high, key=lambda n: count_tokens(without(n)) <= limit
-        )
+    def fits(turns: int, limit: int = budget) -> bool:
+        return count_tokens(without(turns)) <= limit
 
-    if last < budget and count_tokens(messages) <= budget:
+    def fewest_to_drop(limit: int, low: int, high: int) -> int:
+        return bisect_left(range(last), True, low, high, key=lambda turns: fits(turns, limit))
+
+    # In a long conversation, search from the end, so that most of it is never tokenized.
+    span = 1 if sum(len(message.content) + 16 for message in messages) > 8 * budget else last
+    while span < last and fits(last - span):
+        span *= 2
+    if span >= last and fits(0):
         return messages
-    fewest = fewest_to_drop(budget, max(0, last - budget), last)  # a turn is at least one token
+    fewest = fewest_to_drop(budget, max(0, last - span), last)
     # At least half of the turns that fit stay, and they fill at least half of the budget.
     most = fewest_to_drop(budget // 2, fewest, min(last, (fewest + last) // 2 + 1)) - 1
     return without(_roundest(fewest, max(fewest, most)))
