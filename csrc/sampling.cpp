@@ -63,13 +63,15 @@ bool cut_at_mass(const Tempered& tempered, std::vector<int32_t>& tokens, double 
   return false;
 }
 
-// The nucleus of the whole vocabulary is nearly always small, so no more of it is sorted than needed.
+// The nucleus of the whole vocabulary is nearly always small, so no more of it is sorted than
+// needed.
 std::vector<int32_t> nucleus(const Tempered& tempered, float top_p) {
   double total = 0;
   for (int32_t token = 0; token < tempered.logits.size; token++) total += tempered.weight(token);
   for (int64_t count = 64;; count *= 16) {
     auto tokens = likeliest(tempered.logits, int32_t(std::min<int64_t>(count, INT32_MAX)));
-    if (cut_at_mass(tempered, tokens, top_p * total) || count >= tempered.logits.size) return tokens;
+    if (cut_at_mass(tempered, tokens, top_p * total) || count >= tempered.logits.size)
+      return tokens;
   }
 }
 

@@ -1,6 +1,7 @@
 """Every test gets a private home, so that none can see or damage a real model store."""
 
 import os
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -31,3 +32,17 @@ def smollm2():
     from tenuto.store import Store
 
     return Store(KEPT_HOME).resolve("smollm2:135m").path
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """`tiny(architecture, kind)` is the path of a small random-weight model."""
+    from support.tiny import write_tiny
+
+    folder = tmp_path_factory.mktemp("tiny")
+
+    @cache
+    def path(architecture="llama", kind="Q4_0"):
+        return write_tiny(folder / f"{architecture}-{kind}.gguf", architecture, kind=kind)
+
+    return path

@@ -1,5 +1,6 @@
 // Where our kernels attach to ggml's CPU back end, which offers every node of a graph to a list of
-// extensions: first on the calling thread, to plan its scratch memory, then on all threads, to run it.
+// extensions: first on the calling thread, to plan its scratch memory, then on all threads, to run
+// it.
 //
 // Opting in is by thread. What a thread has ggml load, allocate or plan while it is inside an
 // Accelerator is ours; everything else is stock, so both kinds of model can share a process.

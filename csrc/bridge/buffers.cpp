@@ -35,9 +35,11 @@ struct Pages {
   bool advise(int advice) const { return madvise(begin, end - begin, advice) == 0; }
 };
 
-// Discarded pages read as zeros, and take no memory until they are written.
+// Discarded pages read as zeros, and take no memory until they are written. It is caches that are
+// cleared, and they fill from the start of every layer: huge pages would waste 2 MB on each.
 void clear_lazily(Buffer* buffer, uint8_t value) {
   const Pages pages(buffer);
+  pages.advise(MADV_NOHUGEPAGE);
   if (value || !pages.advise(MADV_DONTNEED)) {
     std::memset(pages.buffer, value, buffer->size);
     return;

@@ -1,5 +1,5 @@
 // The memory of an accelerated model: weights are packed as they are loaded, so that they exist
-// once, and the KV cache becomes resident only as it is used. Both lie in huge pages.
+// once, in huge pages, and the KV cache becomes resident only as it is used.
 #pragma once
 
 #include "bridge/ggml.h"

@@ -1,7 +1,8 @@
 // All that we know of ggml's internals, as of the llama.cpp in llama-cpp-python 0.3.38.
 //
-// We neither include its headers nor link against it, so that Tenuto builds without it, and talks to
-// the very copy that Python loaded. `abi_facts` lets a test compare us with the installed headers.
+// We neither include its headers nor link against it, so that Tenuto builds without it, and talks
+// to the very copy that Python loaded. `abi_facts` lets a test compare us with the installed
+// headers.
 #pragma once
 
 #include <cstddef>

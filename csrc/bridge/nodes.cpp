@@ -144,7 +144,8 @@ void compute_lookup(const KernelSet& kernels, const Tensor& node, const Team& te
   std::byte* row = scratch + team.index * table.nb[1];
   const Range mine = team.part(row_count(node));
   for (int64_t n = mine.begin; n < mine.end; n++) {
-    const int64_t i = n % node.ne[1], j = n / node.ne[1] % node.ne[2], k = n / node.ne[1] / node.ne[2];
+    const int64_t i = n % node.ne[1], j = n / node.ne[1] % node.ne[2],
+                  k = n / node.ne[1] / node.ne[2];
     packing.unpack_row(matrices_of(kernels, table).at(0, j, k), int_at(indices, i, j, k), row);
     api.type_traits(table.type)->to_float(row, floats_at(node, i, j, k), table.ne[0]);
   }
@@ -186,7 +187,9 @@ Attention attention_of(const Tensor& node) {
 Scratch plan_attention(const KernelSet& kernels, const Tensor& node, int threads) {
   const Tensor &queries = *node.src[0], &keys = *node.src[1], &values = *node.src[2];
   const Tensor* mask = node.src[3];
-  const auto fits_slices = [&](const Tensor& t) { return t.ne[3] == 1 || t.ne[3] == queries.ne[3]; };
+  const auto fits_slices = [&](const Tensor& t) {
+    return t.ne[3] == 1 || t.ne[3] == queries.ne[3];
+  };
   const auto is_cache = [&](const Tensor& t) {
     return fits_slices(t) && api.type_traits(t.type)->to_float;
   };

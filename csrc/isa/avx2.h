@@ -5,10 +5,11 @@
 
 #include <cstdint>
 
-#define TENUTO_LANES 8
 #define TENUTO_BYTE_PRODUCTS
 
 namespace tenuto::avx2 {
+
+constexpr int kRegisters = 16;
 
 using Floats = float __attribute__((vector_size(32)));
 using Ints = int32_t __attribute__((vector_size(32)));

@@ -12,10 +12,11 @@
 
 #include <cstdint>
 
-#define TENUTO_LANES 16
 #define TENUTO_BYTE_PRODUCTS
 
 namespace tenuto::avx512 {
+
+constexpr int kRegisters = 32;
 
 using Floats = float __attribute__((vector_size(64)));
 using Ints = int32_t __attribute__((vector_size(64)));
@@ -37,7 +38,8 @@ inline int32_t sum_of_lanes(Ints x) { return _mm512_reduce_add_epi32(__m512i(x))
 inline Floats sum_each(const Floats (&x)[16]) {
   Floats twos[8], fours[4], eights[2];
   for (int i = 0; i < 8; i++)
-    twos[i] = _mm512_unpacklo_ps(x[2 * i], x[2 * i + 1]) + _mm512_unpackhi_ps(x[2 * i], x[2 * i + 1]);
+    twos[i] =
+        _mm512_unpacklo_ps(x[2 * i], x[2 * i + 1]) + _mm512_unpackhi_ps(x[2 * i], x[2 * i + 1]);
   for (int i = 0; i < 4; i++)
     fours[i] = _mm512_shuffle_ps(twos[2 * i], twos[2 * i + 1], 0x44) +
                _mm512_shuffle_ps(twos[2 * i], twos[2 * i + 1], 0xEE);

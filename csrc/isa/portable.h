@@ -7,8 +7,6 @@
 #include <cstdint>
 #include <cstring>
 
-#define TENUTO_LANES 4
-
 namespace tenuto::portable {
 
 using Floats = float __attribute__((vector_size(16)));
@@ -27,7 +25,8 @@ inline Floats load_halves(const void* from) {
   std::memcpy(halves, from, sizeof halves);
   const Ints bits{halves[0], halves[1], halves[2], halves[3]};
   const Ints magnitude = (bits & 0x7FFF) << 13;
-  const Ints finite = Ints(Floats(magnitude) * 0x1p112f);  // moves the exponent's bias from 15 to 127
+  const Ints finite =
+      Ints(Floats(magnitude) * 0x1p112f);  // moves the exponent's bias from 15 to 127
   const Ints infinite_or_nan = (magnitude >= (0x7C00 << 13)) & 0x7F800000;
   return Floats(finite | infinite_or_nan | ((bits > 0x7FFF) & INT32_MIN));
 }

@@ -31,8 +31,8 @@ inline float largest_magnitude(const float* values, int64_t count) {
   return largest_magnitude(largest);
 }
 
-// Fills a block for the steps of type Run. `values * per_unit` must be within 127 * INT16_MAX.
-template <class Run>
+// Fills a block for weights of one format. `values * per_unit` must be within 127 * INT16_MAX.
+template <class Rule>
 TENUTO_INLINE inline void quantize_block(const float* values, float per_unit, Activations& block) {
   const float needed = largest_magnitude(values, kBlockValues) * per_unit * (1.0f / 127);
   const int multiplier = std::min(int(needed) + 1, INT16_MAX);
@@ -42,16 +42,16 @@ TENUTO_INLINE inline void quantize_block(const float* values, float per_unit, Ac
   for (int lane = 0; lane < kLanes; lane++) side[lane] = lane % 4 / 2 * 16;
 
   int total = 0;
-  for (int run = 0; run < kBlockValues / Run::kValues; run++) {
+  for (int run = 0; run < kBlockValues / Rule::kRunValues; run++) {
     Ints sums{};
-    for (int i = run * Run::kValues; i < (run + 1) * Run::kValues; i += kLanes) {
+    for (int i = run * Rule::kRunValues; i < (run + 1) * Rule::kRunValues; i += kLanes) {
       const Ints codes = nearest(load<Floats>(values + i) * factor);
       store_bytes(block.codes + i, codes);
       sums += codes;
     }
     const int both = sum_of_lanes(Ints(Words(sums) << Words(side)));
     const int low = int16_t(both), high = (both - low) >> 16;
-    block.start[run] = pair(-Run::kOffset * low, -Run::kOffset * high);
+    block.start[run] = pair(-Rule::kOffset * low, -Rule::kOffset * high);
     total += low + high;
   }
   block.multiplier = pair(multiplier, multiplier);
@@ -59,13 +59,13 @@ TENUTO_INLINE inline void quantize_block(const float* values, float per_unit, Ac
 }
 
 // Writes a column's blocks `stride` apart, and returns its unit: NaN if a value is not finite.
-template <class Run>
+template <class Rule>
 float quantize(const float* column, int64_t depth, Activations* blocks, int64_t stride) {
   const float unit = largest_magnitude(column, depth) / (127.0f * INT16_MAX);
   const bool usable = unit > 1e-36f && unit < __builtin_inff();
   for (int64_t i = 0; i < depth; i += kBlockValues, blocks += stride) {
     if (usable)
-      quantize_block<Run>(column + i, 1 / unit, *blocks);
+      quantize_block<Rule>(column + i, 1 / unit, *blocks);
     else
       *blocks = {};
   }

@@ -13,13 +13,15 @@
 #include <algorithm>
 #include <cmath>
 
+#include "kernels/cache_blocks.h"
 #include "kernels/visibility.h"
 
 namespace tenuto::TENUTO_ISA {
 
-constexpr int kRowsAtOnce = 64;       // unless one KV head alone has more
-constexpr float kFullScale = 0x1p30f;  // the integer for a weight of 1, and for a value at its bound
-constexpr float kUsualBound = 256;     // rows that see a larger |value| are summed again
+constexpr int kRowsAtOnce = 64;  // unless one KV head alone has more
+constexpr float kFullScale =
+    0x1p30f;                        // the integer for a weight of 1, and for a value at its bound
+constexpr float kUsualBound = 256;  // rows that see a larger |value| are summed again
 constexpr int64_t kColumnsToSplit = 512;
 
 struct Row {
@@ -48,7 +50,8 @@ struct Workspace {
     const int64_t rows_of_head = tokens * (op.heads / op.kv_heads);
     max_rows = int(std::clamp<int64_t>(kRowsAtOnce, rows_of_head, tokens * op.heads));
     key_width = whole_vectors(op.keys.width), value_width = whole_vectors(op.values.width);
-    visible.stride = whole_vectors(op.columns) + kLanes;  // not a power of two, for the cache's sake
+    visible.stride =
+        whole_vectors(op.columns) + kLanes;  // not a power of two, for the cache's sake
 
     carve(visible.seen, visible.stride);
     carve(visible.columns, visible.stride);
@@ -80,7 +83,7 @@ class Pass {
 
   void run() {
     load_queries();
-    for_each_block(op_.keys, [&](int row, int64_t cell) { score(row, cell); });
+    for_each_block(op_.keys, [&](auto&&... block) TENUTO_INLINE { score(block...); });
     for (int row = 0; row < rows_; row++) finish_scores(row);
     team_.wait();
     for (int row = 0; row < rows_; row++) weigh(row);
@@ -102,7 +105,9 @@ class Pass {
   int head_of(int row) const { return int(kv_heads_.begin) * group_ + row / visible_.tokens; }
   int token_of(int row) const { return row % visible_.tokens; }
   float* scores_of(int row) const { return space_.scores + row * visible_.stride; }
-  const float* biases_of(int row) const { return visible_.biases + token_of(row) * visible_.stride; }
+  const float* biases_of(int row) const {
+    return visible_.biases + token_of(row) * visible_.stride;
+  }
 
   std::byte* locate(const Rows& array, int row) const {
     return array.at(visible_.first_token + token_of(row), head_of(row), visible_.slice);
@@ -123,71 +128,26 @@ class Pass {
     }
   }
 
-  // Converts kLanes cells of one head into space_.block: [vector of a row][cell].
-  // Returns the magnitudes' maximum, if Measure.
-  template <bool Measure>
-  Ints read_block(const Attention::Cache& cache, int64_t head, int64_t first) const {
-    const std::byte* base = cache.rows.at(0, head, visible_.slice);
-    const size_t stride = cache.rows.stride[0], row_bytes = cache.row_bytes;
-    const int32_t* cells = visible_.cells + first;
-    const int width = cache.width;
-    const bool direct = !cache.to_floats && width % kLanes == 0;
-    Ints largest{};
-    for (int lane = 0; lane < kLanes; lane++) {
-      const std::byte* ahead = base + cells[lane + kLanes] * stride;
-      for (size_t byte = 0; byte < row_bytes; byte += kCacheLine)
-        __builtin_prefetch(ahead + byte, 0, 2);
-      const std::byte* row = base + cells[lane] * stride;
-      float* to = space_.block + lane * kLanes;
-      const auto put = [&](int i, Floats values) {
-        store(to + i * kLanes, values);
-        if (Measure) largest = max(largest, magnitude(values));
-      };
-      if (direct)
-        for (int i = 0; i < width; i += kLanes) put(i, load_halves(row + 2 * i));
-      else
-        read_row(cache, row, put);
-    }
-    return largest;
-  }
-
-  // Any cache type and width, in stretches that are whole blocks of every quantized type.
-  template <class Put>
-  static void read_row(const Attention::Cache& cache, const std::byte* row, Put put) {
-    constexpr int kStretch = 256;
-    for (int done = 0; done < cache.width; done += kStretch) {
-      const int count = std::min(kStretch, cache.width - done);
-      const std::byte* from = row + done * cache.row_bytes / cache.width;
-      float floats[kStretch + kLanes];
-      uint16_t halves[kStretch + kLanes];
-      if (cache.to_floats) {
-        cache.to_floats(from, floats, count);
-        store(floats + count, Floats{});
-      } else {
-        std::memcpy(halves, from, 2 * count);
-        std::fill_n(halves + count, kLanes, 0);
-      }
-      for (int i = 0; i < count; i += kLanes)
-        put(done + i, cache.to_floats ? load<Floats>(floats + i) : load_halves(halves + i));
-    }
-  }
-
-  // Calls use(row, first cell) with each block in place. All heads of a cell are neighbours in
-  // memory, so they are the inner loop. Returns the largest magnitude, if Measure.
+  // Calls use(row, first cell, lookahead) with each block in space_.block. All heads of a cell are
+  // neighbours in memory, so they are the inner loop. Returns the largest magnitude, if Measure.
   template <bool Measure = false, class Use>
   float for_each_block(const Attention::Cache& cache, Use use) const {
     Ints largest{};
+    Lookahead lookahead(cache, rows_of_head_);
     for (int64_t cell = 0; cell < visible_.count; cell += kLanes) {
       int row = 0;
       for (int64_t head = kv_heads_.begin; head < kv_heads_.end; head++) {
-        largest = max(largest, read_block<Measure>(cache, head, cell));
-        for (const int end = row + rows_of_head_; row < end; row++) use(row, cell);
+        const std::byte* base = cache.rows.at(0, head, visible_.slice);
+        const int32_t* cells = visible_.cells + cell;
+        lookahead.aim(base, cells + kLanes);
+        largest = max(largest, read_block<Measure>(cache, base, cells, space_.block, lookahead));
+        for (const int end = row + rows_of_head_; row < end; row++) use(row, cell, lookahead);
       }
     }
     return largest_magnitude(largest);
   }
 
-  void score(int row, int64_t cell) const {
+  TENUTO_INLINE void score(int row, int64_t cell, Lookahead& lookahead) const {
     const float* query = space_.queries + row * space_.key_width;
     const float* keys = space_.block;
     Floats products[kLanes];
@@ -195,11 +155,13 @@ class Pass {
     for (int lane = 0; lane < kLanes; lane++)
       products[lane] = load<Floats>(query) * load<Floats>(keys + lane * kLanes);
     for (int64_t i = kLanes; i < space_.key_width; i += kLanes) {
+      lookahead.fetch_some();
       TENUTO_UNROLL
       for (int lane = 0; lane < kLanes; lane++)
         products[lane] =
             fma(load<Floats>(query + i), load<Floats>(keys + (i + lane) * kLanes), products[lane]);
     }
+    lookahead.fetch_some();
     store(scores_of(row) + cell, sum_each(products));
   }
 
@@ -277,10 +239,11 @@ class Pass {
   // Returns the largest |value| met.
   float sum_values() const {
     std::fill_n(space_.sums, rows_ * space_.value_width, 0);
-    return for_each_block<true>(op_.values, [&](int row, int64_t cell) { add_values(row, cell); });
+    return for_each_block<true>(op_.values,
+                                [&](auto&&... block) TENUTO_INLINE { add_values(block...); });
   }
 
-  void add_values(int row, int64_t cell) const {
+  TENUTO_INLINE void add_values(int row, int64_t cell, Lookahead& lookahead) const {
     float scaled[kLanes];
     store(scaled, load<Floats>(scores_of(row) + cell) * space_.factors[row]);
     asm("" : "+m"(scaled));  // broadcasts from memory are free; between lanes they are not
@@ -291,6 +254,7 @@ class Pass {
     int32_t* sums = space_.sums + row * space_.value_width;
     const float* values = space_.block;
     for (int64_t i = 0, end = space_.value_width; i < end; i += kLanes) {
+      lookahead.fetch_some();
       Words sum = load<Words>(sums + i);
       TENUTO_UNROLL
       for (int lane = 0; lane < kLanes; lane++)
@@ -302,7 +266,7 @@ class Pass {
   // Each row's bound comes from the cells that it sees itself, whatever its neighbours see.
   void sum_large_values() const {
     float peaks[kLanes];
-    for_each_block(op_.values, [&](int row, int64_t cell) {
+    for_each_block(op_.values, [&](int row, int64_t cell, Lookahead&) {
       for (int lane = 0; lane < kLanes && row % rows_of_head_ == 0; lane++) {
         Ints largest{};
         for (int64_t i = 0; i < space_.value_width; i += kLanes)
@@ -326,11 +290,7 @@ class Pass {
       Words sum{};
       for (int mate = 0; mate < team_.size; mate++)
         sum += load<Words>(of(mate, space_.sums) + row * space_.value_width + i);
-      const Floats result = to_floats(Ints(sum)) * unit;
-      if (op_.values.width - i >= kLanes)
-        store(out + i, result);
-      else
-        std::memcpy(out + i, &result, (op_.values.width - i) * sizeof(float));
+      store_first(out + i, to_floats(Ints(sum)) * unit, op_.values.width - i);
     }
   }
 

@@ -14,7 +14,8 @@ void multiply_plain(const Product& product, const PlainFormat& format, const Tea
   team.share(product.group_count * bands, 2, [&](Range range) {
     for (int64_t band = range.begin; band < range.end; band++) {
       const Product::Group& group = product.groups[band / bands];
-      const int64_t first = band % bands * kBandRows, end = std::min(product.rows, first + kBandRows);
+      const int64_t first = band % bands * kBandRows,
+                    end = std::min(product.rows, first + kBandRows);
       for (int64_t c = group.first_column; c < group.first_column + group.columns; c++)
         for (int64_t row = first; row < end; row++)
           format.dot(int(product.depth), product.columns[c].out + row, 0,

@@ -1,6 +1,6 @@
 // The vector type that the kernels are written over.
 //
-// An instruction set's header gives `Floats` and `Ints` of TENUTO_LANES 32-bit lanes, with C's
+// An instruction set's header gives `Floats` and `Ints` of 32-bit lanes, with C's
 // operators, and:
 //
 //   fma(a, b, c)      a * b + c
@@ -11,6 +11,7 @@
 //
 // With TENUTO_BYTE_PRODUCTS, it also gives what quantized matrix products need:
 //
+//   kRegisters                       how many vectors the processor holds
 //   add_byte_products(pairs, u, s)   in each lane, adds u0 s0 + u1 s1 to the low 16 bits of `pairs`
 //                                    and u2 s2 + u3 s3 to the high 16, wrapping around
 //   dot_pairs(a, b)                  in each lane, a.low * b.low + a.high * b.high
@@ -29,7 +30,7 @@
 
 namespace tenuto::TENUTO_ISA {
 
-constexpr int kLanes = TENUTO_LANES;
+constexpr int kLanes = sizeof(Floats) / sizeof(float);
 constexpr int kCacheLine = 64;
 
 using Words = uint32_t __attribute__((vector_size(sizeof(Ints))));
@@ -44,6 +45,12 @@ inline T load(const void* from) {
 template <class T>
 inline void store(void* to, T value) {
   std::memcpy(to, &value, sizeof value);
+}
+
+// The first `count` lanes, or all.
+inline void store_first(float* to, Floats x, int64_t count) {
+  if (count >= kLanes) return store(to, x);
+  for (int lane = 0; lane < count; lane++) to[lane] = x[lane];
 }
 
 inline Floats splat(float x) { return x - Floats{}; }  // unlike x + 0, x - 0 costs nothing

@@ -44,7 +44,8 @@ struct Visibility {
     const int32_t* my_columns = columns + mine.begin;
     count = whole_vectors(listed);
     if (!listed) return;
-    for (int64_t i = 0; i < listed; i++) cells[i] = cell_of ? cell_of[my_columns[i]] : my_columns[i];
+    for (int64_t i = 0; i < listed; i++)
+      cells[i] = cell_of ? cell_of[my_columns[i]] : my_columns[i];
     std::fill(cells + listed, cells + count + kCellsAhead, cells[listed - 1]);
     for (int token = 0; token < tokens; token++) list_biases(op, token, my_columns, listed);
   }

@@ -36,8 +36,8 @@ def plan_load(header: Header, options: LoadOptions, report: Report) -> LoadPlan:
         report(
             Notice(
                 f"The weights take {format_bytes(header.size_bytes)}, too much for the "
-                f"{format_bytes(budget_bytes)} that may be used. They will be read from the file as "
-                "needed, which is slow. A smaller quantization would be faster."
+                f"{format_bytes(budget_bytes)} that may be used. They will be read from the file "
+                "as needed, which is slow. A smaller quantization would be faster."
             )
         )
     placement, verdict = _try_out(header, placement, threads, options, report)

@@ -26,6 +26,7 @@ from tenuto.sequence import Sequence
 from tenuto.settings import CacheType, Kernels, LoadOptions, Settings, SettingsChanges
 from tenuto.store import ModelEntry, Store
 from tenuto.text.prompt import Prompt, chat_prompt, completion_prompt
+from tenuto.text.sandbox import SANDBOX
 from tenuto.text.template import choose_template
 
 _RECOMMENDED = {  # general.sampling.*
@@ -55,6 +56,7 @@ def load(
     that is a terminal; False is silent, and a function is given the `Progress` and `Notice` events.
     """
     options = LoadOptions(context, threads, memory_limit, kernels, cache_type)
+    SANDBOX.warm_up()
     with _display(progress) as report:
         entry = Store().resolve(model, report)
         return LoadedModel(entry, options, template or entry.template, progress, report)

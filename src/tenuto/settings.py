@@ -122,7 +122,8 @@ def _invalid(name: str, value: object, wanted: str) -> SettingsError:
 
 
 def _number(name: str, value: Any, low: float, high: float) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real) or not low <= float(value) <= high:
+    is_number = isinstance(value, Real) and not isinstance(value, bool)
+    if not (is_number and low <= value <= high):
         raise _invalid(name, value, f"a number from {low:g} to {high:g}")
     return float(value)
 

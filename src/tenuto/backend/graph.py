@@ -3,7 +3,7 @@
 import ctypes
 from contextlib import ExitStack
 from ctypes import c_bool, c_float, c_int, c_int64, c_size_t, c_void_p
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -35,32 +35,32 @@ class Graph:
         sizes = (c_int64 * len(shape))(*reversed(shape))
         new = function("ggml_new_tensor", c_void_p, c_void_p, c_int, c_int, c_void_p)
         tensor: int = new(context, kind, len(shape), sizes)
-        buffer_type = buffer_type or _call("ggml_backend_cpu_buffer_type")
-        buffer = _call("ggml_backend_alloc_ctx_tensors_from_buft", context, buffer_type)
-        self._owned.callback(_call, "ggml_backend_buffer_free", buffer)
-        _call("ggml_backend_tensor_set", tensor, data, 0, len(data))
+        buffer_type = buffer_type or self.call("backend_cpu_buffer_type")
+        buffer = self.call("backend_alloc_ctx_tensors_from_buft", context, buffer_type)
+        self._owned.callback(self.call, "backend_buffer_free", buffer)
+        self.call("backend_tensor_set", tensor, data, 0, len(data))
         return tensor
 
     def op(self, name: str, *arguments: float) -> int:
         """`ggml_<name>(context, *arguments)`."""
-        return _call(f"ggml_{name}", self._context, *arguments)
+        return self.call(name, self._context, *arguments)
+
+    @staticmethod
+    def call(name: str, *arguments: float | bytes) -> int:
+        """`ggml_<name>(*arguments)`. Integers go as pointers, which take the same registers."""
+        types = (c_float if isinstance(argument, float) else c_void_p for argument in arguments)
+        return function(f"ggml_{name}", c_void_p, *types)(*arguments) or 0
 
     def compute(self, result: int, threads: int) -> NDArray[np.float32]:
         """The values of `result`, flat."""
         graph = self.op("new_graph")
-        _call("ggml_build_forward_expand", graph, result)
+        self.call("build_forward_expand", graph, result)
         self.op("graph_compute_with_ctx", graph, threads)
-        data = ctypes.string_at(_call("ggml_get_data", result), _call("ggml_nbytes", result))
+        data = ctypes.string_at(self.call("get_data", result), self.call("nbytes", result))
         return np.frombuffer(data, np.float32)
 
     def _new_context(self, size_bytes: int, *, no_alloc: bool) -> int:
         init = function("ggml_init", c_void_p, _InitParams)
         context: int = init(_InitParams(size_bytes, None, no_alloc))
-        self._owned.callback(_call, "ggml_free", context)
+        self._owned.callback(self.call, "free", context)
         return context
-
-
-def _call(name: str, *arguments: Any) -> int:
-    """For functions of floats, and of pointers and integers, which travel in the same registers."""
-    types = (c_float if isinstance(argument, float) else c_void_p for argument in arguments)
-    return function(name, c_void_p, *types)(*arguments) or 0

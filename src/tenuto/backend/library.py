@@ -25,7 +25,7 @@ def function(name: str, result: Any, *arguments: Any) -> Any:
 
 def address(name: str) -> int:
     """0, if there is no such symbol."""
-    return ctypes.cast(getattr(_lib, name, None), ctypes.c_void_p).value or 0
+    return ctypes.cast(getattr(_lib, name, 0), ctypes.c_void_p).value or 0
 
 
 @contextmanager

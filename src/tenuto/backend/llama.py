@@ -97,7 +97,7 @@ class LlamaModel:
             return np.empty((0, size), np.float32)
         pointer = llama_cpp.llama_get_logits(self._context)
         values = ctypes.cast(pointer, ctypes.POINTER(ctypes.c_float * (rows * size))).contents
-        return np.frombuffer(values, np.float32).reshape(rows, size)
+        return np.frombuffer(memoryview(values), np.float32).reshape(rows, size)
 
     def _fill_batch(self, spans: Sequence[Span]) -> None:
         batch, count = self._batch, 0

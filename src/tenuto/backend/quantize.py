@@ -4,10 +4,12 @@ import ctypes
 
 import numpy as np
 from gguf import GGMLQuantizationType, quant_shape_to_byte_shape
-from llama_cpp.llama_cpp import _lib
 from numpy.typing import NDArray
 
-_quantize_chunk = ctypes.CFUNCTYPE(
+from tenuto.backend.library import function
+
+_quantize_chunk = function(
+    "ggml_quantize_chunk",
     ctypes.c_size_t,
     ctypes.c_int,  # type
     ctypes.c_void_p,  # source
@@ -16,7 +18,7 @@ _quantize_chunk = ctypes.CFUNCTYPE(
     ctypes.c_int64,  # rows
     ctypes.c_int64,  # values per row
     ctypes.c_void_p,  # importance matrix
-)(("ggml_quantize_chunk", _lib))
+)
 
 
 def quantize(rows: NDArray[np.float32], kind: GGMLQuantizationType) -> bytes:

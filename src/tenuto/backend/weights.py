@@ -63,7 +63,7 @@ class Weights:
                 pointer = llama_cpp.llama_model_load_from_file(path, params)
         if not pointer:
             raise self._load_error(errors[0] if errors else "no reason given")
-        return pointer
+        return llama_cpp.llama_model_p(pointer)
 
     def _overrides(self, instruction_set: str) -> "ctypes.Array[_Override]":
         """libllama compiles each pattern anew for each tensor, so there is one, and it is short."""
@@ -75,7 +75,7 @@ class Weights:
         others = [t.name for t in self.header.tensors if t.name not in packed]
         exceptions = "".join(f"(?!{name}$)" for name in others if general.fullmatch(name))
         pattern = f"^{exceptions}({general.pattern})$"
-        return (_Override * 2)((pattern.encode(), _native.packed_buffer_type()))
+        return (_Override * 2)(_Override(pattern.encode(), _native.packed_buffer_type()))
 
     def _load_error(self, logged: str) -> TenutoError:
         path, reason = self.header.paths[0], logged.rpartition("error loading model: ")[2]

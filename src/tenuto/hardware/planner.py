@@ -35,7 +35,9 @@ def plan_capacity(
     header: Header, footprint: Footprint, context: int | None, budget_bytes: int
 ) -> Capacity:
     """`context` is the user's wish. Without one: the least of the model's, 8,192 and what fits."""
-    weights_bytes = header.size_bytes if weights_fit(header, budget_bytes) else budget_bytes // 2
+    weights_bytes = header.size_bytes
+    if not weights_fit(header, budget_bytes):  # the file's cached pages get half
+        weights_bytes = min(weights_bytes, budget_bytes // 2)
     fixed_bytes = weights_bytes + _scratch_bytes(header)
     spare_bytes = budget_bytes - fixed_bytes
 
@@ -51,8 +53,9 @@ def plan_capacity(
         needed_bytes = fixed_bytes + footprint.slot_bytes + context * footprint.cell_bytes
         smaller = f"a context of {room} or less" if room > 0 else "a smaller model"
         raise MemoryLimitError(
-            f"A context of {context} tokens needs {format_bytes(needed_bytes)} with this model, and "
-            f"{format_bytes(budget_bytes)} may be used. Choose {smaller}, or raise --memory-limit."
+            f"A context of {context} tokens needs {format_bytes(needed_bytes)} with this model, "
+            f"and {format_bytes(budget_bytes)} may be used. "
+            f"Choose {smaller}, or raise --memory-limit."
         )
 
     cells = min(room, slots * context, _MAX_POOL_CELLS) if footprint.lazy else context
@@ -69,7 +72,7 @@ def _scratch_bytes(header: Header) -> int:
 
 
 def _short_rope_limit(header: Header, context: int) -> int:
-    """libllama picks Phi-3's long-context RoPE by the pool's size. The context alone must decide."""
+    """libllama picks Phi-3's long-context RoPE by the pool's size, but the context must decide."""
     original: int = header.get("rope.scaling.original_context_length", 0)
     has_regimes = any(tensor.name.startswith("rope_factors_long") for tensor in header.tensors)
     return original if has_regimes and context <= original else _MAX_POOL_CELLS

@@ -75,7 +75,6 @@ def choose_template(
     """The template that the user asked for, else the model's own, else the likeliest built-in."""
     if requested is not None:
         return read_template(requested)
-    SANDBOX.warm_up()
     own = metadata.get("tokenizer.chat_template")
     if isinstance(own, str) and own.strip():
         # Not checked yet: a model with a broken template can still complete text.

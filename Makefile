@@ -1,0 +1,50 @@
+# Everything is installed into .venv. The first target that needs it builds it.
+
+PYTHON ?= python3
+MODEL ?= smollm2:360m
+PROMPT ?= Why is the sky blue?
+
+BIN := .venv/bin
+NATIVE := $(shell find csrc -name '*.cpp' -o -name '*.h')
+
+# Builds only the parts of llama.cpp that Tenuto calls. Add your own flags through CMAKE_ARGS.
+LEAN := -DLLAVA_BUILD=OFF -DGGML_RPC=ON -DCMAKE_PROJECT_llama.cpp_INCLUDE='$(CURDIR)/cmake/llama-lean.cmake'
+LLAMA := $(shell grep -o 'llama-cpp-python==[0-9.]*' pyproject.toml)
+
+.PHONY: run install test lint format
+
+run: install
+	$(BIN)/tenuto run "$(MODEL)" "$(PROMPT)"
+
+install: .venv/has-tenuto
+
+test: .venv/has-tenuto .venv/has-test
+	$(BIN)/pytest
+
+lint: .venv/has-tenuto .venv/has-lint
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+
+format: .venv/has-lint
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+	$(BIN)/clang-format -i $(NATIVE)
+
+.venv/has-pip:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Tenuto needs Python 3.11 or newer: make PYTHON=python3.12")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet 'pip>=25.1'
+	@touch $@
+
+.venv/has-tenuto: .venv/has-pip pyproject.toml CMakeLists.txt $(NATIVE)
+	@echo "Compiling llama.cpp for this processor takes about 6 minutes on 2 cores, once."
+	CMAKE_ARGS="$(LEAN) $(CMAKE_ARGS)" $(BIN)/pip install $(LLAMA)
+	$(BIN)/pip install --quiet --editable .
+	@touch $@
+
+.venv/has-test .venv/has-lint: .venv/has-%: .venv/has-pip pyproject.toml
+	$(BIN)/pip install --quiet --group $*
+	@touch $@

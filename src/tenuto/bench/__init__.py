@@ -1,0 +1,1 @@
+"""`tenuto bench`: Tenuto beside llama.cpp's own kernels, in alternating runs."""

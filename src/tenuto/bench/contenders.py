@@ -1,0 +1,142 @@
+"""Two ways to do the same work: through the public API, and as bare calls of llama_decode."""
+
+import itertools
+import math
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from time import perf_counter, process_time
+from typing import NamedTuple
+
+import psutil
+
+from tenuto import runtime, sampling
+from tenuto.backend.llama import LlamaModel
+from tenuto.backend.weights import Placement, Weights
+from tenuto.events import Text
+from tenuto.header import read_header
+from tenuto.model import Capacity, Span
+from tenuto.settings import LoadOptions
+
+SHORT_PROMPT = 32
+PERPLEXITY_WINDOW = 512
+
+
+class Sample(NamedTuple):
+    tokens: int
+    seconds: float
+    cpu_seconds: float
+
+
+class Contender:
+    def __init__(self, path: Path) -> None:
+        self._header = read_header(path)
+        self._prompts = itertools.count(1)
+
+    def peak_bytes(self) -> int:
+        """The most resident memory that this process has had."""
+        if sys.platform == "win32":
+            return int(psutil.Process().memory_info().peak_wset)
+        if sys.platform == "linux":  # getrusage would count the parent's peak, too
+            status = Path("/proc/self/status").read_text()
+            return int(status.partition("VmHWM:")[2].split()[0]) * 1024
+        import resource
+
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+    def _tokens(self, count: int, variant: int = 0) -> list[int]:
+        """Speed hardly depends on which they are. Variants differ from the first token on."""
+        size = self._header.metadata["tokenizer.ggml.tokens"]
+        return [(variant * 101 + i * 7919 + 300) % size for i in range(count)]
+
+
+class Api(Contender):
+    """Wall time as a program sees it, with default sampling, text and a thread that reads it."""
+
+    def __init__(self, path: Path, options: LoadOptions) -> None:
+        super().__init__(path)
+        self._model = runtime.load(path, progress=False, **asdict(options))
+
+    def prompt(self, count: int) -> Sample:
+        tokens = self._tokens(count, next(self._prompts))
+        started, cpu_started = perf_counter(), process_time()
+        timings = self._model.complete(tokens, max_tokens=1).result().timings
+        return Sample(timings.prompt_n, perf_counter() - started, process_time() - cpu_started)
+
+    def generate(self, depth: int, count: int) -> Sample:
+        reply = self._model.complete(self._tokens(depth), max_tokens=count + 1, ignore_eos=True)
+        events = (event for event in reply.events() if isinstance(event, Text) and event.tokens)
+        next(events)  # comes with the prompt
+        started, cpu_started = perf_counter(), process_time()
+        written = sum(len(event.tokens) for event in events)
+        reply.result()  # raises if it failed
+        return Sample(written, perf_counter() - started, process_time() - cpu_started)
+
+
+class Bare(Contender):
+    """Only the time inside llama_decode: no sampling, no text, and none of our Python."""
+
+    def __init__(
+        self, path: Path, options: LoadOptions, placement: Placement, flash_attention: bool
+    ) -> None:
+        super().__init__(path)
+        assert options.context and options.threads
+        self._weights = Weights(self._header, placement)
+        capacity = Capacity(options.context, options.context, step_rows=PERPLEXITY_WINDOW // 2)
+        self._model = LlamaModel(
+            self._weights,
+            capacity,
+            options.threads,
+            options.cache_type,
+            flash_attention=flash_attention,
+        )
+        self._depth = 0  # of the prompt that `steps` left in the cache
+
+    def prompt(self, count: int) -> Sample:
+        self._depth = self._model.rewind(0, 0)
+        return self._time(self._chunks(self._tokens(count, next(self._prompts)), rows=1))
+
+    def generate(self, depth: int, count: int) -> Sample:
+        return self.steps(depth, 1, count)
+
+    def steps(self, depth: int, size: int, count: int) -> Sample:
+        """`count` steps of `size` tokens, each token with its logits."""
+        tokens = self._tokens(depth + size * count)
+        if self._depth != depth or self._model.rewind(0, depth) != depth:
+            self._model.rewind(0, 0)
+            self._time(self._chunks(tokens[:depth], rows=1))
+            self._depth = depth
+        starts = range(depth, len(tokens), size)
+        return self._time([Span(0, start, tokens[start : start + size], size) for start in starts])
+
+    def tokenize(self, text: str) -> list[int]:
+        return self._weights.vocabulary.encode(text, markers=False)
+
+    def loss(self, window: list[int]) -> float:
+        """The mean negative log-probability of the window's second half, as llama.cpp takes it."""
+        vocabulary, scored = self._weights.vocabulary, len(window) // 2
+        if vocabulary.wants_bos and vocabulary.bos is not None:
+            window = [vocabulary.bos, *window[1:]]
+        self._depth = self._model.rewind(0, 0)
+        rows = self._model.forward([Span(0, 0, window[:-1], scored - 1)])[0]
+        entries = (
+            sampling.logprob(row, token, 0, vocabulary.piece)
+            for row, token in zip(rows, window[-len(rows) :], strict=True)
+        )
+        return -math.fsum(entry.logprob for entry in entries) / len(rows)
+
+    def _chunks(self, tokens: list[int], rows: int) -> list[Span]:
+        size = self._model.capacity.step_tokens
+        return [
+            Span(0, start, tokens[start : start + size], rows * (start + size >= len(tokens)))
+            for start in range(0, len(tokens), size)
+        ]
+
+    def _time(self, spans: list[Span]) -> Sample:
+        before, cpu_started = self._model.decode_seconds, process_time()
+        for span in spans:
+            self._model.forward([span])
+        cpu_seconds = process_time() - cpu_started
+        self._model.rest()
+        tokens = sum(len(span.tokens) for span in spans)
+        return Sample(tokens, self._model.decode_seconds - before, cpu_seconds)

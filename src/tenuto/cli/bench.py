@@ -1,0 +1,72 @@
+"""`tenuto bench`."""
+
+import json
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from tenuto.cli.options import CacheType, Context, Json, Kernels, MemoryLimit, Threads
+
+if TYPE_CHECKING:
+    from tenuto.bench.suite import Row
+
+
+def _count(help_text: str, least: int = 0) -> Any:
+    return Option(min=least, metavar="N", help=help_text)
+
+
+def bench(
+    model: Annotated[str, Argument(help="A model's name, path or URL.")],
+    rounds: Annotated[int, _count("Alternating runs of each row.", least=1)] = 3,
+    prompt: Annotated[int, _count("Tokens of the long prompt. 0 leaves it out.")] = 512,
+    generate: Annotated[int, _count("Tokens to generate in each run. 0 leaves it out.")] = 64,
+    depth: Annotated[int, _count("Also generate after this many tokens.")] = 0,
+    perplexity: Annotated[
+        str | None, Option(metavar="FILE", help="Also measure perplexity on this text.")
+    ] = None,
+    windows: Annotated[int | None, _count("Use only this many windows of the text.", 1)] = None,
+    stock: Annotated[bool, Option(help="Compare with llama.cpp's own kernels.")] = True,
+    context: Context = None,
+    threads: Threads = None,
+    memory_limit: MemoryLimit = None,
+    kernels: Kernels = "auto",
+    cache_type: CacheType = "f16",
+    as_json: Json = False,
+) -> None:
+    """Measure a model's speed and memory, beside llama.cpp's own kernels."""
+    from tenuto.bench.suite import Suite, Workload
+    from tenuto.display import Display, printable
+    from tenuto.files import read_text
+    from tenuto.settings import LoadOptions
+    from tenuto.store import Store
+
+    text = None if perplexity is None else read_text(perplexity)
+    work = Workload(rounds, prompt, generate, depth, stock, text, windows)
+    options = LoadOptions(context, threads, memory_limit, kernels, cache_type)
+    with Display() as display:
+        suite = Suite(Store().resolve(model, display), options, work, display)
+        rows = list(suite.rows())
+    if as_json:
+        print(json.dumps({**suite.setup, "rows": [asdict(row) for row in rows]}, indent=2))
+        return
+    print(
+        printable(", ".join(f"{name} {value}" for name, value in suite.setup.items())), end="\n\n"
+    )
+    print(f"{'':40}{'Tenuto':>9}" + (f"{'stock':>9}   ratio (range)" if stock else ""))
+    for row in rows:
+        print(_line(row))
+
+
+def _figure(value: float) -> str:
+    return f"{value:9.4g}" if value < 1000 else f"{value:9.0f}"
+
+
+def _line(row: "Row") -> str:
+    name = f"{row.name} ({row.unit})" if row.unit else row.name
+    line = f"{name:40}{_figure(row.tenuto)}"
+    if row.stock is not None:
+        line += f"{_figure(row.stock)}   {row.ratio:.{2 if row.unit else 4}f}"
+    if row.spread:
+        line += f"  ({row.spread[0]:.2f} to {row.spread[1]:.2f})"
+    return line

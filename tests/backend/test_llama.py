@@ -1,0 +1,119 @@
+"""Whole models inside libllama: the same logits however they are batched, and close to stock's."""
+
+from contextlib import closing, contextmanager
+
+import numpy as np
+import psutil
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from support.tiny import ARCHITECTURES, WINDOW
+from tenuto import _native
+from tenuto.backend.llama import LlamaModel
+from tenuto.backend.weights import Placement, Weights
+from tenuto.header import read_header
+from tenuto.model import Capacity, Span
+
+SETS = _native.instruction_sets()
+OURS = Placement(SETS[0])
+TOKENS = [5 + i * 37 % 250 for i in range(48)]
+
+
+@contextmanager
+def loaded(path, placement=OURS, threads=2, cache_type="f16", cells=256):
+    with (
+        closing(Weights(read_header(path), placement)) as weights,
+        closing(LlamaModel(weights, Capacity(cells, cells, 3), threads, cache_type)) as model,
+    ):
+        yield model
+        assert not (weights.accelerator and weights.accelerator.declined)
+
+
+def at_once(model, slot=0):
+    return model.forward([Span(slot, 0, TOKENS, len(TOKENS))])[0].copy()
+
+
+def scattered(model):
+    """In pieces, beside a neighbour, with later positions in earlier cells."""
+    model.forward([Span(1, 0, TOKENS[::-1])])
+    rows, start = [], 0
+    for step, size in enumerate([1, 17, 4, 1, 1, 8, 16]):
+        if step == 3:
+            model.rewind(1, 0)
+        spans = [Span(0, start, TOKENS[start : start + size], size), Span(2, step, [7], 1)]
+        rows += list(model.forward(spans)[0].copy())
+        start += size
+    return np.array(rows)
+
+
+@pytest.mark.parametrize("instruction_set", SETS)
+@pytest.mark.parametrize(
+    ("architecture", "kind"),
+    [
+        *((name, "Q4_0") for name in ARCHITECTURES),
+        *(("llama", k) for k in ("Q6_K", "Q3_K", "BF16")),
+    ],
+)
+def test_logits_are_bit_identical_and_near_stocks(tiny, instruction_set, architecture, kind):
+    path, placement = tiny(architecture, kind), Placement(instruction_set)
+    with loaded(path, placement, threads=1) as model:
+        whole = at_once(model)
+    with loaded(path, placement, threads=3) as model:
+        assert_array_equal(scattered(model), whole)
+    with loaded(path, Placement()) as model:
+        # The median, since a near tie may send a token to another expert.
+        assert np.median(abs(at_once(model) - whole)) < 0.03 * whole.std()
+
+
+@pytest.mark.parametrize(
+    "options", [{"cache_type": "q8_0"}, {"placement": Placement(SETS[0], mapped=True)}]
+)
+def test_quantized_caches_and_mapped_weights_are_exact_too(tiny, options):
+    with loaded(tiny(), **options) as one, loaded(tiny(), **options) as other:
+        whole = at_once(one)
+        assert_array_equal(scattered(other), whole)
+    with loaded(tiny()) as model:
+        assert_allclose(at_once(model), whole, atol=0.2 * whole.std())
+
+
+@pytest.mark.real
+def test_a_real_model_is_bit_identical(smollm2):
+    with loaded(smollm2, threads=1) as one, loaded(smollm2, threads=2) as other:
+        assert_array_equal(scattered(other), at_once(one))
+
+
+def test_stock_models_are_left_alone(tiny):
+    with loaded(tiny()) as ours, loaded(tiny(), Placement()) as stock:
+        before = at_once(stock)
+        assert not np.array_equal(at_once(ours), before)
+        stock.rewind(0, 0)
+        assert_array_equal(at_once(stock), before)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "kept"), [("llama", 30), ("gemma2", 30), ("qwen3next", 0)]
+)
+def test_rewind_says_how_much_it_kept(tiny, architecture, kept):
+    with loaded(tiny(architecture)) as model:
+        whole = at_once(model)
+        assert model.rewind(0, 30) == kept
+        assert_array_equal(model.forward([Span(0, kept, TOKENS[kept:], 1)])[0], whole[-1:])
+
+
+def test_rewind_notices_that_a_window_has_lost_its_cells(tiny):
+    with loaded(tiny("gemma2")) as model:
+        model.forward([Span(0, 0, TOKENS * 5)])
+        model.rewind(0, 200)
+        for position in range(56):  # fills the pool, and wraps round into the first slot's cells
+            model.forward([Span(1, position, [9])])
+        model.rewind(1, 0)
+        whole = at_once(model, slot=2)
+        kept = model.rewind(0, 2 * WINDOW)
+        assert_array_equal(model.forward([Span(0, kept, TOKENS[kept:], 1)])[0], whole[-1:])
+
+
+@pytest.mark.skipif(not psutil.LINUX, reason="pages are discarded with madvise")
+def test_an_unused_pool_is_not_resident(tiny):
+    before = psutil.Process().memory_info().rss
+    with loaded(tiny(), cells=2**19):  # 512 MiB
+        assert psutil.Process().memory_info().rss - before < 2**28

@@ -1,0 +1,149 @@
+"""Matrix products against NumPy, through real ggml graphs."""
+
+import numpy as np
+import pytest
+from gguf import GGML_QUANT_SIZES
+from gguf import GGMLQuantizationType as Kind
+from numpy.testing import assert_allclose, assert_array_equal
+
+from support.graphs import array, encoded, guarded
+from tenuto import _native
+from tenuto.backend.graph import Graph
+
+TUNED = ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K"]
+PLAIN = ["F32", "F16", "BF16", "Q3_K", "IQ4_XS"]
+
+
+class Matrix:
+    def __init__(self, accelerator, name, values, packed=True):
+        self.kind = Kind[name]
+        self.data, self.values = encoded(values, self.kind)
+        self.packed = packed and self.kind in accelerator.tuned_types
+
+    def tensor(self, graph):
+        buffer_type = _native.packed_buffer_type() if self.packed else 0
+        return graph.tensor(self.kind, self.values.shape, self.data, buffer_type)
+
+    def times(self, columns, threads=2, experts=None):
+        with Graph(2**24) as graph:
+            operands = [self.tensor(graph), array(graph, columns.astype(np.float32))]
+            if experts is None:
+                product, shape = graph.op("mul_mat", *operands), columns.shape[:-1]
+            else:
+                product = graph.op("mul_mat_id", *operands, array(graph, experts.astype(np.int32)))
+                shape = experts.shape
+            return guarded(graph, product, threads).reshape(*shape, -1)
+
+
+def normal(*shape):
+    return np.random.default_rng(shape).standard_normal(shape)
+
+
+def depth_of(name, blocks=3):
+    return max(GGML_QUANT_SIZES[Kind[name]][0], 32) * blocks
+
+
+def assert_close(actual, expected):
+    """Activations are rounded to 8 bits, which moves a sum by about 0.6% of a typical one."""
+    assert_allclose(actual, expected, atol=0.04 * np.sqrt(np.mean(expected**2)))
+
+
+def test_the_formats_that_are_tuned(accelerator):
+    expected = [] if accelerator.instruction_set == "portable" else TUNED
+    assert sorted(Kind(number).name for number in accelerator.tuned_types) == sorted(expected)
+
+
+@pytest.mark.parametrize("name", TUNED + PLAIN)
+@pytest.mark.parametrize(("rows", "columns"), [(1, 9), (17, 1), (49, 2), (64, 33), (203, 70)])
+def test_awkward_sizes(accelerator, name, rows, columns):
+    matrix = Matrix(accelerator, name, normal(rows, depth_of(name)))
+    inputs = normal(columns, depth_of(name))
+    assert_close(matrix.times(inputs), inputs @ matrix.values.T)
+
+
+@pytest.mark.parametrize("name", TUNED)
+def test_every_weight_is_unpacked_exactly(accelerator, name):
+    matrix = Matrix(accelerator, name, normal(35, depth_of(name, 2)))
+    identity = np.eye(depth_of(name, 2))
+    assert_allclose(matrix.times(identity), matrix.values.T, atol=2e-6 if matrix.packed else 1e-2)
+
+
+@pytest.mark.parametrize("name", TUNED)
+def test_the_largest_codes_do_not_overflow(accelerator, name):
+    depth = depth_of(name, 1)
+    rows = np.array([[1.0], [-1.0]]) * np.ones(depth)
+    nearly_constant = rows * np.where(np.arange(depth) % 16, 1, -1)
+    matrix = Matrix(accelerator, name, np.vstack([rows, nearly_constant]))
+    assert_allclose(matrix.times(rows), rows @ matrix.values.T, rtol=2e-3)
+
+
+@pytest.mark.parametrize("name", ["Q4_0", "Q8_0"])
+def test_one_huge_activation_does_not_blur_other_blocks(accelerator, name):
+    weights, inputs = normal(32, 256), normal(1, 256)
+    weights[:, :32], inputs[0, 3] = 0, 5000
+    matrix = Matrix(accelerator, name, weights)
+    assert_close(matrix.times(inputs), inputs @ matrix.values.T)
+
+
+def test_extreme_columns_affect_only_themselves(accelerator):
+    if not accelerator.tuned_types:
+        pytest.skip("ggml's own quantizer decides what becomes of these")
+    matrix, inputs = Matrix(accelerator, "Q4_0", normal(20, 64)), normal(6, 64)
+    inputs[0, 5], inputs[1, 40] = np.nan, np.inf
+    inputs[2:5] *= [[0], [1e-40], [1e30]]
+    outputs = matrix.times(inputs)
+    assert np.isnan(outputs[:2]).all() and not outputs[2:4].any()
+    for column in (4, 5):
+        assert_close(outputs[column], matrix.values @ inputs[column])
+
+
+@pytest.mark.parametrize(("name", "packed"), [*((n, True) for n in TUNED + PLAIN), ("Q4_0", False)])
+def test_bits_depend_on_neither_batch_nor_threads(accelerator, name, packed):
+    matrix = Matrix(accelerator, name, normal(1100, 256), packed)
+    inputs = normal(75, 256)
+    whole = matrix.times(inputs, threads=1)
+    for start, size, threads in [
+        (0, 75, 3),
+        (7, 1, 2),
+        (8, 1, 7),
+        (3, 2, 1),
+        (9, 33, 2),
+        (1, 8, 64),
+    ]:
+        part = slice(start, start + size)
+        assert_array_equal(matrix.times(inputs[part], threads), whole[part])
+
+
+@pytest.mark.parametrize("name", ["Q4_0", "Q6_K", "F32"])
+@pytest.mark.parametrize("inputs_per_token", [1, 3])
+def test_experts(accelerator, name, inputs_per_token):
+    matrices = Matrix(accelerator, name, normal(6, 37, 256))
+    inputs = normal(90, inputs_per_token, 256)
+    chosen = np.argsort(normal(90, 5))[:, :3]  # the last expert is never chosen
+    outputs = matrices.times(inputs, experts=chosen)
+    assert_close(outputs, (matrices.values[chosen] @ inputs[..., None])[..., 0])
+    assert_array_equal(matrices.times(inputs[4:5], 3, chosen[4:5]), outputs[4:5])
+
+
+@pytest.mark.parametrize("name", ["Q4_0", "F16"])
+def test_matrices_are_broadcast_over_planes(accelerator, name):
+    matrices, inputs = Matrix(accelerator, name, normal(2, 19, 64)), normal(3, 4, 5, 64)
+    expected = inputs @ matrices.values.repeat(2, axis=0).transpose(0, 2, 1)
+    assert_close(matrices.times(inputs), expected)
+
+
+@pytest.mark.parametrize("name", TUNED)
+def test_rows_are_looked_up_in_packed_tables(accelerator, name):
+    table, rows = Matrix(accelerator, name, normal(37, 512)), np.array([36, 0, 17, 36], np.int32)
+    with Graph(2**20) as graph:
+        found = guarded(graph, graph.op("get_rows", table.tensor(graph), array(graph, rows)), 3)
+    assert_allclose(found.reshape(4, -1), table.values[rows], atol=1e-6)
+    assert not accelerator.misread
+
+
+def test_a_view_of_packed_weights_is_reported(accelerator):
+    matrix = Matrix(accelerator, "Q4_0", normal(32, 64))
+    with Graph(2**20) as graph:
+        reshaped = graph.op("reshape_2d", matrix.tensor(graph), 32, 64)
+        graph.compute(graph.op("mul_mat", reshaped, array(graph, np.ones(32, np.float32))), 1)
+    assert bool(accelerator.misread) == matrix.packed
