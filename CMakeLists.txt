@@ -11,6 +11,7 @@ if(NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang")
 endif()
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Threads REQUIRED)
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_native NOMINSIZE
@@ -29,7 +30,7 @@ nanobind_add_module(_native NOMINSIZE
 add_library(conventions INTERFACE)
 target_include_directories(conventions INTERFACE csrc)
 target_compile_options(conventions INTERFACE -Wall -Wextra -ffp-contract=off -fno-math-errno)
-target_link_libraries(_native PRIVATE conventions)
+target_link_libraries(_native PRIVATE conventions Threads::Threads)
 
 # One source file, compiled once for each instruction set. Oldest first: of an inline function that
 # several objects share, the linker keeps the first copy.

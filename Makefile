@@ -43,6 +43,7 @@ format: .venv/has-lint
 	@echo "Compiling llama.cpp for this processor takes about 6 minutes on 2 cores, once."
 	CMAKE_ARGS="$(LEAN) $(CMAKE_ARGS)" $(BIN)/pip install $(LLAMA)
 	$(BIN)/pip install --quiet --editable .
+	$(BIN)/python -m compileall -q src
 	@touch $@
 
 .venv/has-test .venv/has-lint: .venv/has-%: .venv/has-pip pyproject.toml

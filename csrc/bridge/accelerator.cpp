@@ -39,7 +39,10 @@ class Hook final : public ggml::Extension, ggml::NodeHandler {
 }  // namespace
 
 void Accelerator::enter() { entered = this; }
-void Accelerator::leave() { entered = nullptr; }
+void Accelerator::leave() {
+  entered = nullptr;
+  populating = {};
+}
 Accelerator* Accelerator::current() { return entered; }
 
 void attach(const ggml::FindSymbol& find) {

@@ -7,6 +7,7 @@
 #pragma once
 
 #include <atomic>
+#include <future>
 #include <string>
 
 #include "bridge/ggml.h"
@@ -22,6 +23,7 @@ struct Accelerator {
   static Accelerator* current();  // of this thread, or null
 
   const KernelSet& kernels;
+  std::future<void> populating;  // new memory for weights; over when the accelerator is left
   alignas(64) std::atomic<int64_t> tickets{0};
 
   // Found while planning; each is a node's name, or empty.

@@ -52,8 +52,20 @@ void tune(Buffer* buffer) {
   Pages(buffer).advise(MADV_HUGEPAGE);
   buffer->clear = clear_lazily;
 }
+
+// Clearing new pages takes the system as long as packing takes us, so another core does it ahead.
+// This changes no byte, which makes it harmless even if the buffer is freed meanwhile.
+std::future<void> populate(Buffer* buffer) {
+  return std::async(std::launch::async | std::launch::deferred, [pages = Pages(buffer)] {
+    constexpr int kPopulateWrite = 23;       // since Linux 5.14
+    constexpr ptrdiff_t kStretch = 4 << 20;  // the address space is locked during each
+    for (ptrdiff_t at = 0, size = pages.end - pages.begin; at < size; at += kStretch)
+      if (madvise(pages.begin + at, std::min(kStretch, size - at), kPopulateWrite)) return;
+  });
+}
 #else
 void tune(Buffer*) {}
+std::future<void> populate(Buffer*) { return {}; }
 #endif
 
 Buffer* alloc_host(BufferType* type, size_t size) {
@@ -89,6 +101,7 @@ void pack(Buffer*, Tensor* tensor, const void* data, size_t offset, size_t size)
 Buffer* alloc_packed(BufferType* type, size_t size) {
   Buffer* buffer = alloc_host(ggml::api.cpu_buffer_type(), size);
   if (!buffer) return nullptr;
+  if (Accelerator* loader = Accelerator::current()) loader->populating = populate(buffer);
   buffer->type = type;
   buffer->set_tensor = pack;
   buffer->get_tensor = buffer->cpy_tensor = buffer->memset_tensor = nullptr;

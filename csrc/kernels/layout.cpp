@@ -1,23 +1,24 @@
 #include "kernels/layout.h"
 
+#include <algorithm>
 #include <cstring>
 
 namespace tenuto {
 namespace {
 
-// Calls move(offset in the row, offset in the packed matrix, size) for each field of one row.
+// Calls move(offset in a row, offset of lane 0 in a panel, a value of the field's size) for each
+// field.
 template <class Move>
-void for_each_field(const Packing packing, int64_t row, Move move) {
+void for_each_field(const Packing packing, Move move) {
   const Layout block = packing.block;
-  const size_t lanes = packing.lanes, lane = row % lanes;
   const size_t first_word = block.halves_first ? 2 * block.halves : 0;
   const size_t first_half = block.halves_first ? 0 : 4 * block.words;
-  size_t packed = row / lanes * packing.panel_bytes();
+  size_t packed = 0;
   for (size_t plain = 0, end = packing.row_bytes(); plain < end; plain += block.bytes()) {
-    for (int i = 0; i < block.words; i++, packed += 4 * lanes)
-      move(plain + first_word + 4 * i, packed + 4 * lane, 4);
-    for (int i = 0; i < block.halves; i++, packed += 2 * lanes)
-      move(plain + first_half + 2 * i, packed + 2 * lane, 2);
+    for (int i = 0; i < block.words; i++, packed += 4 * packing.lanes)
+      move(plain + first_word + 4 * i, packed, uint32_t{});
+    for (int i = 0; i < block.halves; i++, packed += 2 * packing.lanes)
+      move(plain + first_half + 2 * i, packed, uint16_t{});
   }
 }
 
@@ -25,15 +26,22 @@ void for_each_field(const Packing packing, int64_t row, Move move) {
 
 void Packing::pack(const std::byte* matrix, std::byte* packed) const {
   if (rows % lanes) std::memset(packed + bytes() - panel_bytes(), 0, panel_bytes());
-  for (int64_t row = 0; row < rows; row++, matrix += row_bytes())
-    for_each_field(*this, row, [=](size_t from, size_t to, size_t size) {
-      std::memcpy(packed + to, matrix + from, size);
+  for (int64_t row = 0; row < rows;
+       row += lanes, matrix += panel_bytes(), packed += panel_bytes()) {
+    const size_t count = std::min<int64_t>(lanes, rows - row), stride = row_bytes();
+    for_each_field(*this, [=](size_t from, size_t to, auto field) {
+#pragma GCC unroll 8
+      for (size_t lane = 0; lane < count; lane++)
+        std::memcpy(packed + to + lane * sizeof field, matrix + from + lane * stride, sizeof field);
     });
+  }
 }
 
 void Packing::unpack_row(const std::byte* packed, int64_t row, std::byte* plain) const {
-  for_each_field(*this, row, [=](size_t to, size_t from, size_t size) {
-    std::memcpy(plain + to, packed + from, size);
+  const std::byte* panel = packed + row / lanes * panel_bytes();
+  const size_t lane = row % lanes;
+  for_each_field(*this, [=](size_t to, size_t from, auto field) {
+    std::memcpy(plain + to, panel + from + lane * sizeof field, sizeof field);
   });
 }
 

@@ -6,13 +6,13 @@ flash attention on and off, and each row takes the better.
 """
 
 import math
-import subprocess
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from statistics import fmean, median
+from subprocess import DEVNULL, PIPE, Popen
 from time import perf_counter
 from typing import Any
 
@@ -146,16 +146,16 @@ class Suite:
         return summarize(f"Perplexity, {len(windows)} windows", "", means, math.exp, min)
 
     def _starts(self) -> Iterator[Row]:
-        """Whole commands, with the user's own options and the model's file already cached."""
+        """New processes, with the user's own options and the model's file already cached."""
         flags = [
             f"--{name.replace('_', '-')}={value}"
             for name, value in vars(self._user_options).items()
             if value is not None
         ]
         run = ["run", str(self._path), "Hello", "--max-tokens=1", *flags]
-        for name, arguments in (("tenuto --help", ["--help"]), ("tenuto run, one token", run)):
+        for name, arguments in (("tenuto --help", ["--help"]), ("Start to first token", run)):
             self._report(Notice(f"Measuring: {name}"))
-            times = [_time_command(arguments) for _ in range(self._work.rounds + 1)]
+            times = [_time_to_output(arguments) for _ in range(self._work.rounds + 1)]
             yield Row(name, "s", median(times[1:]))
 
     def _speed(self, name: str, all_: list[Process], *call: Any) -> Row:
@@ -195,14 +195,14 @@ def _cpu_ms_per_token(sample: Sample) -> float:
     return sample.cpu_seconds * 1000 / sample.tokens
 
 
-def _time_command(arguments: list[str]) -> float:
+def _time_to_output(arguments: list[str]) -> float:
+    command = [sys.executable, "-P", "-m", "tenuto", *arguments]
     started = perf_counter()
-    done = subprocess.run(
-        [sys.executable, "-P", "-m", "tenuto", *arguments],
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        text=True,
-    )
-    if done.returncode:
-        raise EngineError(f"`tenuto {arguments[0]}` failed: {done.stderr.strip()}")
-    return perf_counter() - started
+    with Popen(command, stdin=DEVNULL, stdout=PIPE, stderr=PIPE) as child:
+        assert child.stdout
+        child.stdout.read(1)
+        seconds = perf_counter() - started
+        _, complaint = child.communicate()
+    if child.returncode:
+        raise EngineError(f"`tenuto {arguments[0]}` failed: {complaint.decode(errors='replace')}")
+    return seconds

@@ -1,5 +1,6 @@
 """The `tenuto` command. Its modules defer their heavy imports, so that `--help` is quick."""
 
+import gc
 import io
 import os
 import sys
@@ -48,6 +49,11 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     """Runs a command. A failure that the user can act on is a short message, not a traceback."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a locale that lacks a character of the answer
+    # NumPy would start a spinning thread on each core, for products that we never ask of it.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    gc.set_threshold(
+        100_000
+    )  # imports make no garbage, and looking for it takes a tenth of a start
     try:
         status = app(arguments, prog_name="tenuto", standalone_mode=False)
         print(end="", flush=True)

@@ -51,7 +51,9 @@ def print_json(model_name: str, result: Result) -> None:
 
 def print_speed(result: Result) -> None:
     timings = result.timings
-    speed = f"{timings.predicted_n} tokens at {timings.predicted_per_second:.1f} tokens/s"
+    speed = f"{timings.predicted_n} token{'' if timings.predicted_n == 1 else 's'}"
+    if timings.predicted_per_second:  # one token alone has no speed
+        speed += f" at {timings.predicted_per_second:.1f} tokens/s"
     prompt = f"prompt: {timings.prompt_n} at {timings.prompt_per_second:.0f} tokens/s"
     cached = f", {timings.cache_n} cached" if timings.cache_n else ""
     ending = {
