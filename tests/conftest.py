@@ -12,8 +12,6 @@ from support.servers import closed_address
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
-KEPT_HOME = Path(os.environ.get("TENUTO_TEST_HOME", Path(__file__).parents[1] / ".cache/models"))
-
 
 @pytest.fixture(autouse=True)
 def home(tmp_path_factory, monkeypatch):
@@ -27,11 +25,17 @@ def home(tmp_path_factory, monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def smollm2():
+def kept_home():
+    """Where downloads stay between runs."""
+    return Path(os.environ.get("TENUTO_TEST_HOME", Path(__file__).parents[1] / ".cache/models"))
+
+
+@pytest.fixture(scope="session")
+def smollm2(kept_home):
     """The GGUF of SmolLM2-135M-Instruct, pulled once and kept between runs."""
     from tenuto.store import Store
 
-    return Store(KEPT_HOME).resolve("smollm2:135m").path
+    return Store(kept_home).resolve("smollm2:135m").path
 
 
 @pytest.fixture(scope="session")

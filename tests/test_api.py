@@ -33,10 +33,6 @@ def notices(path, **options):
     return " ".join(event.text for event in seen if isinstance(event, tenuto.Notice))
 
 
-def engine_threads():
-    return sum(thread.name == "tenuto-engine" for thread in threading.enumerate())
-
-
 def test_every_public_name_exists():
     assert all(getattr(tenuto, name) for name in tenuto.__all__)
     assert not hasattr(tenuto, "Sequence")
@@ -113,12 +109,14 @@ def test_a_forgotten_reply_is_cancelled(model):
 
 
 def test_a_reply_keeps_its_model_loaded_and_no_longer(tiny):
-    before = engine_threads()
+    before = set(threading.enumerate())
     reply = tenuto.load(tiny()).complete("a", **LONG)
     gc.collect()
     assert reply.result().finish_reason == "length"
+    [engine] = [t for t in set(threading.enumerate()) - before if t.name == "tenuto-engine"]
     del reply
-    assert engine_threads() == before
+    engine.join(timeout=60)
+    assert not engine.is_alive()
 
 
 def test_a_closed_model_says_so(tiny):
@@ -230,3 +228,14 @@ def test_a_real_chat(smollm2):
 
         messages.append({"role": "assistant", "content": "The capital of Italy is"})
         assert model.chat(messages, temperature=0, stop=".").result().text == " Rome"
+
+
+def test_copied_windows_do_not_overfill_the_pool(tmp_path):
+    path = write_tiny(tmp_path / "m.gguf", "gemma2", keys={"gemma2.attention.sliding_window": 128})
+    with tenuto.load(path, kernels="stock") as model:  # whose pool is one context
+        start = [5 + i % 200 for i in range(150)]
+        model.complete(start, max_tokens=300, **ENDLESS).result()
+        for number in range(48):
+            result = model.complete([*start, 210 + number], max_tokens=2, **ENDLESS).result()
+            assert len(result.tokens) == 2
+        assert result.timings.cache_n > 100

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
         ContextOverflowError,
         DownloadError,
         EngineError,
+        LimitError,
         MemoryLimitError,
         ModelFileError,
         ModelNotFoundError,
@@ -31,12 +32,13 @@ if TYPE_CHECKING:
         Progress,
         PromptProgress,
         Result,
+        Stats,
         Text,
         Timings,
     )
     from tenuto.messages import Message
     from tenuto.reply import Reply
-    from tenuto.runtime import LoadedModel, load
+    from tenuto.runtime import LoadedModel, load, paused, restore
     from tenuto.settings import Settings
 
 __version__ = "0.1.0"
@@ -47,6 +49,7 @@ __all__ = [
     "EngineError",
     "Event",
     "Failed",
+    "LimitError",
     "LoadedModel",
     "Logprob",
     "MemoryLimitError",
@@ -60,6 +63,7 @@ __all__ = [
     "Result",
     "Settings",
     "SettingsError",
+    "Stats",
     "StorageError",
     "TemplateError",
     "TenutoError",
@@ -67,6 +71,8 @@ __all__ = [
     "Timings",
     "UnsupportedModelError",
     "load",
+    "paused",
+    "restore",
 ]
 
 # Lightest first. They are imported on demand, so that `tenuto --help` need not wait for NumPy.

@@ -37,6 +37,10 @@ class MemoryLimitError(TenutoError):
     """A model and its context do not fit in the memory allowed."""
 
 
+class LimitError(TenutoError):
+    """Too many generations are waiting, or paused."""
+
+
 class ContextOverflowError(TenutoError):
     """A prompt leaves no room for an answer."""
 

@@ -11,6 +11,7 @@ from typing import Literal, TypeAlias
 from tenuto.errors import TenutoError
 
 FinishReason: TypeAlias = Literal["stop", "length", "cancelled"]
+GenerationState: TypeAlias = Literal["queued", "running", "paused", "done", "cancelled", "failed"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,6 +98,18 @@ class Done:
 @dataclass(frozen=True, slots=True)
 class Failed:
     error: TenutoError
+
+
+@dataclass(frozen=True, slots=True)
+class Stats:
+    """What a model is doing. A KV cell holds one token, for all the conversations that share it."""
+
+    running: int
+    queued: int
+    paused: int
+    cells_used: int
+    cells: int
+    tokens_computed: int  # since it was loaded
 
 
 Event: TypeAlias = Notice | PromptProgress | Text | Done | Failed

@@ -5,6 +5,7 @@ import errno
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO, TypeAlias
 
@@ -47,17 +48,21 @@ def read_text(path: StrPath) -> str:
 
 
 @contextmanager
-def atomic_write(path: StrPath) -> Iterator[BinaryIO]:
-    """A file that replaces `path` when the block ends. After an error, `path` is as it was."""
+def atomic_write(path: StrPath, *, private: bool = False) -> Iterator[BinaryIO]:
+    """A file that replaces `path` when the block ends. After an error, `path` is as it was.
+
+    It has the permissions of the file that it replaces, or if `private`, the user's alone.
+    """
     target = Path(os.path.realpath(expand(path)))  # write through a link, not over it
     with writing(path):
         if target.exists() and not target.is_file():
             raise StorageError(f"Cannot write {path}: it is not a file. Choose another name.")
         draft = target.with_name(f"{target.name[:48]}.{os.urandom(4).hex()}.tmp")
         try:
-            with draft.open("xb") as file:
+            opener = partial(os.open, mode=0o600 if private else 0o666)
+            with open(draft, "xb", opener=opener) as file:
                 with suppress(OSError):
-                    draft.chmod(target.stat().st_mode)  # a private file stays private
+                    draft.chmod(0o600 if private else target.stat().st_mode)
                 yield file
                 file.flush()
                 os.fsync(file.fileno())

@@ -25,7 +25,7 @@ class LoadPlan:
     exact: bool
 
 
-def plan_load(header: Header, options: LoadOptions, report: Report) -> LoadPlan:
+def plan_load(header: Header, options: LoadOptions, report: Report, parallel: int = 1) -> LoadPlan:
     """Reports each choice that will make the model slower or worse than the user may expect."""
     budget_bytes = options.memory_limit_bytes or int(planner.MEMORY_SHARE * available_bytes())
     threads = _threads(options, report)
@@ -45,8 +45,10 @@ def plan_load(header: Header, options: LoadOptions, report: Report) -> LoadPlan:
         _warn_if_untuned(header, placement.instruction_set, report)
 
     lazy = placement.instruction_set is not None and sys.platform == "linux"
-    footprint = planner.Footprint(verdict.cell_bytes, verdict.slot_bytes, lazy)
-    capacity = planner.plan_capacity(header, footprint, options.context, budget_bytes)
+    footprint = planner.Footprint(
+        verdict.cell_bytes, verdict.slot_bytes, lazy, verdict.rewinds, verdict.window
+    )
+    capacity = planner.plan_capacity(header, footprint, options.context, budget_bytes, parallel)
     _warn_of_context(header, options, capacity.context, report)
     return LoadPlan(placement, capacity, threads, verdict.exact)
 

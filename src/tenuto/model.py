@@ -1,13 +1,14 @@
 """What the engine asks of a model. The real one wraps libllama; tests script their own."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 Logits: TypeAlias = NDArray[np.float32]  # [row, token]
+Data: TypeAlias = bytes | bytearray
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,12 +22,30 @@ class Span:
 
 
 @dataclass(frozen=True, slots=True)
+class State:
+    """A copy of a slot that held `tokens`."""
+
+    tokens: tuple[int, ...]
+    data: Data = field(repr=False)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Checkpoint:
+    """The part of a slot that later tokens overwrite, as it was after `length` tokens."""
+
+    length: int
+    data: Data = field(repr=False)
+
+
+@dataclass(frozen=True, slots=True)
 class Capacity:
     context: int  # tokens in one slot
     cells: int  # tokens in all slots together
     slots: int = 1
     step_tokens: int = 512  # in one call of `forward`
     step_rows: int = 64
+    checkpoint_bytes: int = 0  # for all checkpoints; none for a model that can always rewind
+    window: int = 0  # cells that going back to a checkpoint copies, and so no longer shares
 
 
 class Model(Protocol):
@@ -38,8 +57,24 @@ class Model(Protocol):
     def forward(self, spans: Sequence[Span]) -> list[Logits]:
         """Computes all spans in one step. The logits are valid until the next call."""
 
-    def rewind(self, slot: int, length: int) -> int:
-        """Forgets all of a slot but its first `length` tokens, or fewer. Returns how many."""
+    def can_rewind(self, slot: int, length: int) -> bool:
+        """Whether the slot could go on from its first `length` tokens without a checkpoint."""
+
+    def rewind(self, slot: int, length: int, checkpoint: Checkpoint | None = None) -> int:
+        """Keeps a slot's first `length` tokens, else the checkpoint's, else none. Says how many."""
+
+    def checkpoint(self, slot: int) -> Data: ...
+
+    def fork(self, source: int, target: int) -> None:
+        """Makes the empty slot `target` a copy of `source`. They share their cells."""
+
+    def export(self, slot: int) -> Data: ...
+
+    def adopt(self, slot: int, data: Data) -> bool:
+        """Fills an empty slot with what `export` gave. If that fails, it stays empty."""
 
     def rest(self) -> None:
         """Lets go of the processor: no step is about to follow."""
+
+    def shrink(self) -> None:
+        """Gives the pool's memory back to the system. All slots are empty."""

@@ -1,35 +1,56 @@
 """An answer that is being written."""
 
+import logging
 import weakref
+from collections import deque
 from collections.abc import AsyncIterator, Callable, Generator, Iterator
 from contextlib import AbstractContextManager
+from pathlib import Path
 from time import monotonic
-from typing import Any, Self, TypeAlias
+from typing import Any, Literal, Self, TypeAlias
 
-from tenuto.engine.generation import END, Generation
-from tenuto.events import Done, Event, Failed, Notice, Progress, PromptProgress, Result, Text
+from tenuto.control import Control
+from tenuto.engine.generation import END
+from tenuto.engine.job import Pause
+from tenuto.errors import SettingsError
+from tenuto.events import (
+    Done,
+    Event,
+    Failed,
+    GenerationState,
+    Notice,
+    Progress,
+    PromptProgress,
+    Result,
+    Text,
+)
+from tenuto.files import StrPath
+from tenuto.text.phrases import Splitter, Unit
 
 Show: TypeAlias = Callable[[Progress | Notice | PromptProgress], None]
+
+WARN_AFTER_SECONDS = 10.0
+_STILL_PAUSED = "This reply is paused, and reading it waits until resume() is called."
 
 
 class Reply:
     """Iterate over it, with `for` or `async for`, to get the text as it comes. A second loop goes
-    on where the first one stopped.
+    on where the first one stopped. One thread at a time may read; any may pause, resume or cancel.
 
     It is cancelled by `cancel()`, at the end of its `with` block, or when nothing refers to it.
     """
 
-    def __init__(
-        self,
-        generation: Generation,
-        cancel: Callable[[], None],
-        display: Callable[[], AbstractContextManager[Show]],
-    ) -> None:
-        self._generation = generation
-        self._cancel = weakref.finalize(self, cancel)
+    def __init__(self, control: Control, display: Callable[[], AbstractContextManager[Show]]):
+        self._control = control
+        self._generation = control.generation
         self._display = display
         self._read = 0  # events handed to the caller
         self._shown = 0  # events handed to the display
+        self._splitter = Splitter()
+        self._pieces: deque[str] = deque()  # cut from events that were read, and not yet handed on
+        self._told: set[Notice] = set()
+        self._warned = False
+        weakref.finalize(self, control.abandon)
 
     def __enter__(self) -> Self:
         return self
@@ -44,74 +65,186 @@ class Reply:
         self.cancel()
 
     def __iter__(self) -> Iterator[str]:
+        yield from self._leftovers()
         self._show_prompt(None)
-        yield from filter(None, map(_text_of, self.events()))
+        yield from filter(None, map(self._text_of, self.events()))
 
     async def __aiter__(self) -> AsyncIterator[str]:
+        for text in self._leftovers():
+            yield text
         async for event in self.events_async():
-            if isinstance(event, Notice):
-                with self._display() as show:
-                    show(event)
-            elif text := _text_of(event):
+            if text := self._text_of(event):
                 yield text
 
     def __await__(self) -> Generator[Any, None, Result]:
         """`await reply` is `result()` for asyncio."""
-        final = yield from self._generation.wait_async(END).__await__()
-        return _result_of(final)
+        self._reached(END)
+        return self._result_of((yield from self._wait_async(END).__await__()))
 
-    def cancel(self) -> None:
-        """Stops within a step. The result has the text so far, and `finish_reason` "cancelled"."""
-        self._cancel()
-
-    def events(self, timeout: float | None = None) -> Iterator[Event]:
-        """Everything that happens, up to `Done` or `Failed`. `timeout`: seconds for each event."""
-        while True:
-            event = self._generation.wait(self._read, timeout)
-            self._read += 1
-            yield event
-            if isinstance(event, Done | Failed):
-                return
-
-    async def events_async(self) -> AsyncIterator[Event]:
-        """`events()` for asyncio."""
-        while True:
-            event = await self._generation.wait_async(self._read)
-            self._read += 1
-            yield event
-            if isinstance(event, Done | Failed):
-                return
+    @property
+    def state(self) -> GenerationState:
+        return self._control.state
 
     def result(self, timeout: float | None = None) -> Result:
         """Waits for the whole answer. After a TimeoutError, the answer goes on."""
-        deadline = None if timeout is None else monotonic() + timeout
+        deadline = _deadline(timeout)
+        self._reached(END)
         self._show_prompt(deadline)
-        return _result_of(self._generation.wait(END, _until(deadline)))
+        return self._result_of(self._wait(END, deadline))
+
+    def events(self, timeout: float | None = None) -> Iterator[Event]:
+        """Everything that happens, up to `Done` or `Failed`. `timeout`: seconds for each event."""
+        event = None
+        while not isinstance(event, Done | Failed):
+            yield (event := self._taken(self._wait(self._read, _deadline(timeout))))
+
+    async def events_async(self) -> AsyncIterator[Event]:
+        """`events()` for asyncio."""
+        event = None
+        while not isinstance(event, Done | Failed):
+            yield (event := self._taken(await self._wait_async(self._read)))
+
+    def phrases(
+        self, *, pause: bool = False, unit: Unit = "phrase", timeout: float | None = None
+    ) -> Iterator[str]:
+        """The text in pieces for speech. With `pause`, the model rests while the loop's body runs,
+        and leaving the loop early leaves it paused."""
+        self._begin_phrases(unit)
+        if not self._read:
+            self._show_prompt(_deadline(timeout))
+        events, ended = self.events(timeout), False
+        while self._pieces or not ended:
+            if self._pieces:
+                if pause:
+                    self._control.pause(Pause.PHRASE).result()
+                yield self._pieces.popleft()
+            else:
+                self._want_more()
+                ended = self._cut(next(events))
+
+    async def phrases_async(
+        self, *, pause: bool = False, unit: Unit = "phrase"
+    ) -> AsyncIterator[str]:
+        """`phrases()` for asyncio."""
+        import asyncio
+
+        self._begin_phrases(unit)
+        events, ended = self.events_async(), False
+        while self._pieces or not ended:
+            if self._pieces:
+                if pause:
+                    await asyncio.wrap_future(self._control.pause(Pause.PHRASE))
+                yield self._pieces.popleft()
+            else:
+                self._want_more()
+                ended = self._cut(await anext(events))
+
+    def pause(self, release: Literal["compute", "memory"] = "compute") -> Path | None:
+        """Returns once nothing is being computed for this reply, which is within one step.
+
+        With `release="memory"` it also moves to disk, where it outlives the model and the process.
+        That file is returned.
+        """
+        if release not in ("compute", "memory"):
+            raise SettingsError(f'release must be "compute" or "memory", not {release!r:.80}.')
+        self._control.pause(Pause.USER).result()
+        path = self._control.release() if release == "memory" else None
+        self._tell(self._generation.since(self._read))
+        return path
+
+    def resume(self) -> None:
+        """Goes on. A reply that was paused to disk loads its model again, if that was closed."""
+        self._control.resume()
+
+    def save(self, path: StrPath) -> None:
+        """Writes the generation as it is now, for `tenuto.restore`. The reply is not affected."""
+        self._control.save(path)
+
+    def cancel(self) -> None:
+        """Stops within a step. The result has the text so far, and `finish_reason` "cancelled"."""
+        self._control.cancel()
+
+    def _wait(self, index: int, deadline: float | None) -> Event:
+        while True:
+            left = WARN_AFTER_SECONDS if deadline is None else deadline - monotonic()
+            if event := self._generation.wait(index, min(left, WARN_AFTER_SECONDS)):
+                return event
+            if deadline is not None and monotonic() >= deadline:
+                raise TimeoutError(f"The reply is still {self.state}. Wait again, or cancel it.")
+            self._warn_if_paused()
+
+    async def _wait_async(self, index: int) -> Event:
+        while not (event := await self._generation.wait_async(index, WARN_AFTER_SECONDS)):
+            self._warn_if_paused()
+        return event
+
+    def _warn_if_paused(self) -> None:
+        if self.state == "paused" and not self._warned:
+            self._warned = True
+            logging.getLogger("tenuto").warning(_STILL_PAUSED)
+
+    def _taken(self, event: Event) -> Event:
+        self._read += 1
+        self._reached(self._read)
+        return event
+
+    def _reached(self, index: int) -> None:
+        if self._generation.reader_reached(index):
+            self._control.lift(Pause.READER)
 
     def _show_prompt(self, deadline: float | None) -> None:
         """Shows notices and progress until the answer starts."""
         self._shown = max(self._shown, self._read)
         with self._display() as show:
-            while isinstance(
-                event := self._generation.wait(self._shown, _until(deadline)),
-                Notice | PromptProgress,
-            ):
+            while isinstance(event := self._wait(self._shown, deadline), Notice | PromptProgress):
                 self._shown += 1
-                show(event)
+                self._reached(self._shown)
+                if isinstance(event, Notice):
+                    self._tell([event])
+                else:
+                    show(event)
+
+    def _tell(self, events: list[Event]) -> None:
+        """Shows each notice once, to a caller who is not reading the events."""
+        for event in events:
+            if isinstance(event, Notice) and event not in self._told:
+                self._told.add(event)
+                with self._display() as show:
+                    show(event)
+
+    def _text_of(self, event: Event) -> str:
+        if isinstance(event, Failed):
+            raise event.error
+        self._tell([event])
+        return event.text if isinstance(event, Text) else ""
+
+    def _result_of(self, final: Event) -> Result:
+        self._tell(self._generation.since(self._read))
+        self._text_of(final)  # raises if it failed
+        assert isinstance(final, Done)
+        return final.result
+
+    def _begin_phrases(self, unit: Unit) -> None:
+        if unit not in ("phrase", "sentence"):
+            raise SettingsError(f'unit must be "phrase" or "sentence", not {unit!r:.80}.')
+        self._splitter.unit = unit
+
+    def _want_more(self) -> None:
+        if not self._generation.has(self._read):
+            self._control.lift(Pause.PHRASE)
+
+    def _cut(self, event: Event) -> bool:
+        """Whether the event was the last."""
+        self._pieces += self._splitter.feed(self._text_of(event))
+        if isinstance(event, Done) and (rest := self._splitter.flush()):
+            self._pieces.append(rest)
+        return isinstance(event, Done)
+
+    def _leftovers(self) -> Iterator[str]:
+        """What a loop over phrases had read and not handed on."""
+        while text := self._pieces.popleft() if self._pieces else self._splitter.flush():
+            yield text
 
 
-def _until(deadline: float | None) -> float | None:
-    return None if deadline is None else deadline - monotonic()
-
-
-def _text_of(event: Event) -> str:
-    if isinstance(event, Failed):
-        raise event.error
-    return event.text if isinstance(event, Text) else ""
-
-
-def _result_of(final: Event) -> Result:
-    if isinstance(final, Failed):
-        raise final.error
-    assert isinstance(final, Done)
-    return final.result
+def _deadline(timeout: float | None) -> float | None:
+    return None if timeout is None else monotonic() + timeout

@@ -1,33 +1,40 @@
-"""The public API: loads a model, wires it to an engine, and unloads it."""
+"""The public API: loading a model, and starting generations on it."""
 
 import secrets
-import weakref
 from collections.abc import Iterable, Mapping
-from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import replace
+from functools import partial
 from numbers import Integral
+from pathlib import Path
 from typing import Any, Self, Unpack
 
-from tenuto.backend.llama import LlamaModel
-from tenuto.backend.weights import Weights
-from tenuto.decoding.plain import PlainDecoder
+from tenuto.control import Control
 from tenuto.display import Display
-from tenuto.engine.engine import Engine
 from tenuto.engine.generation import Generation
-from tenuto.engine.thread import EngineThread
-from tenuto.errors import ContextOverflowError, SettingsError
-from tenuto.events import Notice, PromptProgress, Report, ignore
+from tenuto.errors import ContextOverflowError, ModelNotFoundError, SettingsError
+from tenuto.events import Notice, PromptProgress, Report, Stats, ignore
 from tenuto.files import StrPath
-from tenuto.header import Header, read_header
-from tenuto.loading import plan_load
-from tenuto.messages import Message, parse_messages, valid_text
+from tenuto.header import Header
+from tenuto.host import Host
+from tenuto.messages import Messages, parse_messages, valid_text
 from tenuto.reply import Reply, Show
+from tenuto.saving import shelf
+from tenuto.saving.file import Saved, read_saved
 from tenuto.sequence import Sequence
-from tenuto.settings import CacheType, Kernels, LoadOptions, Settings, SettingsChanges
+from tenuto.settings import (
+    CacheType,
+    Kernels,
+    Limits,
+    LimitsChanges,
+    LoadOptions,
+    Settings,
+    SettingsChanges,
+)
 from tenuto.store import ModelEntry, Store
 from tenuto.text.prompt import Prompt, chat_prompt, completion_prompt
 from tenuto.text.sandbox import SANDBOX
-from tenuto.text.template import choose_template
+from tenuto.text.template import Template, choose_template
 
 _RECOMMENDED = {  # general.sampling.*
     "temp": "temperature",
@@ -49,6 +56,7 @@ def load(
     kernels: Kernels = "auto",
     cache_type: CacheType = "f16",
     progress: bool | Report = True,
+    **limits: Unpack[LimitsChanges],
 ) -> "LoadedModel":
     """Loads a model by name, path or URL, and pulls it first if need be.
 
@@ -56,49 +64,68 @@ def load(
     that is a terminal; False is silent, and a function is given the `Progress` and `Notice` events.
     """
     options = LoadOptions(context, threads, memory_limit, kernels, cache_type)
+    checked_limits = Limits(**limits)
     SANDBOX.warm_up()
-    with _display(progress) as report:
+    with _display(progress) as report, ExitStack() as on_failure:
         entry = Store().resolve(model, report)
-        return LoadedModel(entry, options, template or entry.template, progress, report)
+        options = replace(options, context=context or entry.context)
+        host = Host(entry, options, checked_limits, report)
+        on_failure.callback(host.close)
+        metadata, requested = host.header.metadata, template or entry.template
+        chosen = choose_template(requested, metadata, host.vocabulary, report)
+        on_failure.pop_all()
+    return LoadedModel(host, chosen, progress)
+
+
+def restore(
+    path: StrPath,
+    model: "StrPath | LoadedModel | None" = None,
+    *,
+    threads: int | None = None,
+    memory_limit: int | str | None = None,
+    progress: bool | Report = True,
+) -> Reply:
+    """Goes on with a generation that was saved or paused to disk, in this process or another.
+
+    Its model is loaded as it was then, from `model` if it has moved. The reply has the whole text.
+    """
+    if isinstance(model, LoadedModel):
+        return model.restore(path)
+    saved = read_saved(path)
+    loaded = load(
+        model or _weights_of(saved),
+        context=saved.origin.context,
+        threads=threads,
+        memory_limit=memory_limit,
+        kernels=saved.origin.kernels,
+        cache_type=saved.origin.cache_type,
+        progress=progress,
+    )
+    return loaded.restore(path)
+
+
+def paused() -> list[Saved]:
+    """The generations that were paused to disk and have not ended, oldest first."""
+    with Display() as report:
+        return shelf.paused(report)
 
 
 class LoadedModel:
     """One copy of a model's weights. Any number of threads and tasks may share it."""
 
-    def __init__(
-        self,
-        entry: ModelEntry,
-        options: LoadOptions,
-        template: StrPath | None,
-        progress: bool | Report,
-        report: Report,
-    ) -> None:
-        header = read_header(entry.path)
-        if options.context is None:
-            options = replace(options, context=entry.context)
-        plan = plan_load(header, options, report)
-        self.name = entry.name
-        self.path = entry.path
-        self.system = entry.system
-        self.defaults = _default_settings(header, entry)
-        self.context = plan.capacity.context
-        self.threads = plan.threads
-        self.kernels = plan.placement.instruction_set or "stock"
-        self.exact = plan.exact
+    def __init__(self, host: Host, template: Template, progress: bool | Report) -> None:
+        self.name = host.entry.name
+        self.path = host.entry.path
+        self.system = host.entry.system
+        self.defaults = _default_settings(host.header, host.entry)
+        self.context = host.plan.capacity.context
+        self.threads = host.plan.threads
+        self.kernels = host.plan.placement.instruction_set or "stock"
+        self.exact = host.plan.exact
+        self._host = host
+        self._vocabulary = host.vocabulary
+        self._template = template
         self._progress = progress
-
-        with ExitStack() as owned:
-            weights = owned.enter_context(closing(Weights(header, plan.placement, report)))
-            self._vocabulary = vocabulary = weights.vocabulary
-            self._template = choose_template(template, header.metadata, vocabulary, report)
-            model = LlamaModel(weights, plan.capacity, plan.threads, options.cache_type)
-            owned.callback(model.close)
-            self._decoder = PlainDecoder(
-                self.name, model, vocabulary.piece, vocabulary.end_tokens, self.exact
-            )
-            self._engine = Engine([model])
-            self._thread = EngineThread(self._engine, owned.pop_all())
-        self._close = weakref.finalize(self, self._thread.end)
 
     def __enter__(self) -> Self:
         return self
@@ -107,12 +134,12 @@ class LoadedModel:
         self.close()
 
     def close(self) -> None:
-        """Cancels the answers under way, and frees the memory. Finished replies stay readable."""
-        self._close()
+        """Cancels the answers under way, but for those paused to disk, and frees the memory."""
+        self._host.close()
 
     def chat(
         self,
-        messages: str | Iterable[Message | Mapping[str, Any]],
+        messages: Messages,
         *,
         system: str | None = None,
         truncate: bool = True,
@@ -129,7 +156,7 @@ class LoadedModel:
             system = self.system
         if system:
             conversation = (*parse_messages([{"role": "system", "content": system}]), *conversation)
-        with self._thread.borrow():
+        with self._host.borrow():
             prompt = chat_prompt(
                 conversation,
                 self._template,
@@ -146,7 +173,7 @@ class LoadedModel:
         """Starts to continue raw text or token ids, with no template, and returns at once."""
         settings = self._settings(changes)
         if isinstance(prompt, str):
-            with self._thread.borrow():
+            with self._host.borrow():
                 tokens = completion_prompt(prompt, self._vocabulary)
         elif not (tokens := self._token_ids(prompt, "The prompt")):
             raise SettingsError("The prompt is empty. Give some text or token ids.")
@@ -154,14 +181,31 @@ class LoadedModel:
             raise ContextOverflowError(len(tokens), self.context)
         return self._start(Prompt(tokens, ()), settings)
 
+    def restore(self, path: StrPath) -> Reply:
+        """Goes on with a saved generation, which must have been made with these weights."""
+        saved, generation = read_saved(path), Generation()
+        self._host.check_made(saved.origin)
+        sequence = saved.sequence
+        self._token_ids([*sequence.tokens, *sequence.settings.logit_bias], str(path))
+        if not 0 < len(sequence.tokens) <= self.context:
+            raise ContextOverflowError(len(sequence.tokens), self.context)
+        sequence.max_tokens = min(sequence.max_tokens, self.context - len(sequence.prompt))
+        state = shelf.usable_state(saved, self._host.origin(), generation.emit)
+        shelved_at = saved.path if saved.path.parent == shelf.folder() else None
+        return self._reply(Control(self._host, sequence, generation, state, shelved_at))
+
+    def stats(self) -> Stats:
+        """Waits for the end of the current step."""
+        return self._host.engine.call(self._host.engine.stats).result()
+
     def tokenize(self, text: str, *, markers: bool = False) -> list[int]:
         """Without a BOS. With `markers`, the spelling of a control token becomes that token."""
-        with self._thread.borrow():
+        with self._host.borrow():
             return self._vocabulary.encode(valid_text(text), markers=markers)
 
     def detokenize(self, tokens: Iterable[int]) -> str:
         """The text of `tokens`. Control tokens have none."""
-        with self._thread.borrow():
+        with self._host.borrow():
             pieces = map(self._vocabulary.piece, self._token_ids(tokens, "tokens"))
             return b"".join(pieces).decode(errors="replace")
 
@@ -191,11 +235,22 @@ class LoadedModel:
         generation = Generation()
         for text in prompt.notices:
             generation.emit(Notice(text))
-        self._engine.submit(sequence, self._decoder, generation)
-        # Through `self` in these functions, a reply keeps its model loaded.
-        return Reply(
-            generation, lambda: self._engine.cancel(generation), lambda: _display(self._progress)
-        )
+        return self._reply(Control(self._host, sequence, generation))
+
+    def _reply(self, control: Control) -> Reply:
+        return Reply(control, partial(_display, self._progress))
+
+
+def _weights_of(saved: Saved) -> Path:
+    origin = saved.origin
+    if Path(origin.path).is_file():
+        return Path(origin.path)
+    if entry := Store().find(origin.name):
+        return entry.path
+    raise ModelNotFoundError(
+        f"{saved.path} needs {origin.name}, which is no longer at {origin.path}. "
+        "Pull it, or say where it is: tenuto.restore(path, model)."
+    )
 
 
 def _default_settings(header: Header, entry: ModelEntry) -> Settings:

@@ -1,6 +1,6 @@
 """The truth about one generation. Everything else (KV cells, held-back text) derives from it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from tenuto.events import Logprob
 from tenuto.messages import Message
@@ -41,6 +41,11 @@ class Sequence:
     @property
     def tokens_left(self) -> int:
         return self.max_tokens - (len(self.tokens) - len(self.prompt))
+
+    def copy(self) -> "Sequence":
+        copy = replace(self)
+        copy.segments, copy.tokens = self.segments.copy(), self.tokens.copy()
+        return copy
 
     def append(self, segment: Segment) -> None:
         self.segments.append(segment)

@@ -14,6 +14,7 @@ Kernels = Literal["auto", "stock"]
 CacheType = Literal["f16", "q8_0", "q4_0"]
 
 MAX_TOP_LOGPROBS = 20
+MAX_PARALLEL = 256  # libllama's limit
 MAX_THREADS = 512  # ggml's limit
 _INT32_MAX = 2**31 - 1
 
@@ -36,6 +37,8 @@ class SettingsChanges(TypedDict, total=False):
     ignore_eos: bool | None
     logprobs: bool | None
     top_logprobs: int | None
+    priority: int | None
+    cache_salt: str | None
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,8 @@ class Settings:
     ignore_eos: bool = False
     logprobs: bool = False
     top_logprobs: int = 0
+    priority: int = 0  # lower goes first, as in vLLM
+    cache_salt: str | None = None  # only generations with the same salt share cached tokens
 
     def __post_init__(self) -> None:
         _store(
@@ -76,7 +81,10 @@ class Settings:
             ignore_eos=_flag("ignore_eos", self.ignore_eos),
             top_logprobs=_integer("top_logprobs", self.top_logprobs, 0, MAX_TOP_LOGPROBS),
             logprobs=_flag("logprobs", self.logprobs) or self.top_logprobs > 0,
+            priority=_integer("priority", self.priority, -_INT32_MAX),
         )
+        if not isinstance(self.cache_salt, str | None):
+            raise _invalid("cache_salt", self.cache_salt, "a string")
 
     def updated(self, changes: Mapping[str, Any]) -> Self:
         """A copy with `changes`, of which those that are None change nothing."""
@@ -110,6 +118,39 @@ class LoadOptions:
     @property
     def memory_limit_bytes(self) -> int | None:
         return parse_bytes(str(self.memory_limit))
+
+
+class LimitsChanges(TypedDict, total=False):
+    """The fields of `Limits` as keyword arguments."""
+
+    parallel: int
+    max_queue: int
+    max_paused: int
+    pause_memory_seconds: float
+    pause_disk_limit: int | str
+
+
+@dataclass(frozen=True)
+class Limits:
+    """How much a loaded model takes on."""
+
+    parallel: int = 64  # conversations with KV cells, if memory allows
+    max_queue: int = 512  # generations that wait beyond those
+    max_paused: int = 256
+    pause_memory_seconds: float = 300  # after which a paused generation moves to disk
+    pause_disk_limit: int | str = "10GB"  # for the caches of all paused generations
+
+    def __post_init__(self) -> None:
+        _integer("parallel", self.parallel, 1, MAX_PARALLEL)
+        _integer("max_queue", self.max_queue, 0)
+        _integer("max_paused", self.max_paused, 1)
+        _number("pause_memory_seconds", self.pause_memory_seconds, 0, 1e9)
+        if parse_bytes(str(self.pause_disk_limit)) is None:
+            raise _invalid("pause_disk_limit", self.pause_disk_limit, "a size such as 10GB")
+
+    @property
+    def pause_disk_bytes(self) -> int:
+        return parse_bytes(str(self.pause_disk_limit)) or 0
 
 
 def _store(frozen: object, **values: object) -> None:

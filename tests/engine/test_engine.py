@@ -4,21 +4,22 @@ import pytest
 
 from support.scripted import SIZE, Rig, ScriptedModel, events, piece, reciting, result, solo
 from tenuto.decoding.decoder import Need
-from tenuto.errors import EngineError
+from tenuto.engine.scheduler import PATIENCE_STEPS
+from tenuto.errors import EngineError, LimitError
 from tenuto.events import Failed, PromptProgress, Text
 from tenuto.model import Capacity
 from tenuto.sequence import Segment
 
 
-def texts(generation):
-    return [event.text for event in events(generation) if isinstance(event, Text)]
+def texts(job):
+    return [event.text for event in events(job) if isinstance(event, Text)]
 
 
 def recital(text, **settings):
     rig = Rig(ScriptedModel(script=reciting(text.encode())))
-    generation = rig.submit([0], **{"max_tokens": 99} | settings)
+    job = rig.submit([0], **{"max_tokens": 99} | settings)
     rig.finish()
-    return generation
+    return job
 
 
 def test_an_answer_ends_with_the_models_end_or_at_its_length():
@@ -42,9 +43,9 @@ def test_a_seed_decides_the_answer():
 
 def test_concurrent_answers_share_steps_and_equal_their_solo_runs():
     rig, prompts = Rig(), [b"canary %d" % number for number in range(8)]
-    generations = [rig.submit(prompt, 30) for prompt in prompts]
+    jobs = [rig.submit(prompt, 30) for prompt in prompts]
     rig.finish()
-    assert [result(g).tokens for g in generations] == [solo(prompt, 30) for prompt in prompts]
+    assert [result(g).tokens for g in jobs] == [solo(prompt, 30) for prompt in prompts]
     assert len(rig.model.steps) < 40
 
 
@@ -52,33 +53,9 @@ def test_concurrent_answers_share_steps_and_equal_their_solo_runs():
 def test_a_full_pool_makes_work_wait_and_fails_nobody(rewinds):
     rig = Rig(ScriptedModel(Capacity(400, 400, slots=4), rewinds=rewinds))
     prompts = [[number] * 40 for number in range(4)]
-    generations = [rig.submit(prompt, 200) for prompt in prompts]
+    jobs = [rig.submit(prompt, 200) for prompt in prompts]
     rig.finish()
-    assert [result(g).tokens for g in generations] == [solo(prompt, 200) for prompt in prompts]
-
-
-@pytest.mark.parametrize("rewinds", [True, False])
-def test_a_later_turn_computes_only_its_new_tokens(rewinds):
-    rig = Rig(ScriptedModel(rewinds=rewinds))
-    first = rig.run(b"one conversation")
-    rig.run(b"only another")
-    turn = [*b"one conversation", *first.tokens, *b"more"]
-    second = rig.run(turn)
-    assert second.tokens == solo(turn)
-    assert (second.timings.cache_n, second.timings.prompt_n) == (len(turn) - 5, 5)
-
-
-def test_a_repeated_prompt_computes_its_last_token_again():
-    rig = Rig()
-    first, again = rig.run(b"the same"), rig.run(b"the same")
-    assert (again.tokens, again.timings.prompt_n) == (first.tokens, 1)
-
-
-def test_finished_conversations_keep_one_context_of_cells():
-    rig = Rig()
-    for number in range(8):
-        rig.run([number] * 200)
-    assert 0 < rig.cache.cells_used <= rig.model.capacity.context
+    assert [result(g).tokens for g in jobs] == [solo(prompt, 200) for prompt in prompts]
 
 
 def test_a_long_prompt_shows_progress_and_stalls_no_stream():
@@ -96,13 +73,12 @@ def test_a_long_prompt_shows_progress_and_stalls_no_stream():
 @pytest.mark.parametrize("steps", [0, 1, 12])
 def test_cancel_takes_effect_before_the_next_step(steps):
     rig = Rig(ScriptedModel(Capacity(512, 512, step_tokens=16)))
-    generation = rig.submit([1] * 100, 50)
-    for _ in range(steps):
-        rig.engine.step()
-    rig.engine.cancel(generation)
-    rig.engine.cancel(generation)
+    job = rig.submit([1] * 100, 50)
+    rig.steps(steps)
+    rig.engine.cancel(job)
+    rig.engine.cancel(job)
     rig.finish()
-    cancelled = result(generation)
+    cancelled = result(job)
     assert (cancelled.finish_reason, len(rig.model.steps)) == ("cancelled", steps)
     assert cancelled.tokens == solo([1] * 100, 50)[: max(0, steps - 6)]
 
@@ -117,12 +93,12 @@ def test_nan_fails_its_own_generation_only():
 
 def test_the_engine_outlives_a_failed_step_and_distrusts_its_cells(monkeypatch):
     rig = Rig()
-    generation = rig.submit(b"abc")
+    job = rig.submit(b"abc")
     rig.engine.step()
     with monkeypatch.context() as patch:
         patch.setattr(rig.model, "forward", lambda spans: 1 / 0)
         rig.finish()
-    final = events(generation)[-1]
+    final = events(job)[-1]
     assert isinstance(final, Failed) and isinstance(final.error.__cause__, ZeroDivisionError)
     again = rig.run(b"abc")
     assert (again.tokens, again.timings.cache_n) == (solo(b"abc"), 0)
@@ -130,10 +106,10 @@ def test_the_engine_outlives_a_failed_step_and_distrusts_its_cells(monkeypatch):
 
 def test_closing_cancels_everything_and_refuses_more():
     rig = Rig()
-    generation = rig.submit(b"abc")
+    job = rig.submit(b"abc")
     rig.engine.close()
     rig.engine.run()
-    assert result(generation).finish_reason == "cancelled"
+    assert result(job).finish_reason == "cancelled"
     with pytest.raises(EngineError, match="closed"):
         rig.submit(b"abc")
 
@@ -149,3 +125,52 @@ def test_a_decoder_may_look_ahead_and_be_rolled_back():
 
     rig = Rig()
     assert rig.run(b"abc", decoder=Guessing()).tokens == solo(b"abc", temperature=0)
+
+
+def test_a_short_prompt_need_not_wait_for_a_long_one():
+    rig = Rig(ScriptedModel(Capacity(512, 2048, slots=2, step_tokens=32)))
+    long, short = rig.submit([1] * 500), rig.submit([2] * 20, 1)
+    rig.steps(3)
+    assert short.finished and not long.sequence.answer
+
+
+def test_a_better_priority_takes_the_cells_and_the_other_loses_nothing():
+    rig = Rig(ScriptedModel(Capacity(512, 512, slots=1)))
+    background = rig.submit(b"slow", 30)
+    rig.steps(5)
+    urgent = rig.submit(b"fast", 10, priority=-1)
+    rig.steps(10)
+    assert urgent.finished and len(background.sequence.answer) == 5
+    rig.finish()
+    assert result(background).tokens == solo(b"slow", 30)
+
+
+def test_nobody_is_starved_by_an_endless_supply_of_better_priorities():
+    rig = Rig(ScriptedModel(Capacity(512, 512, slots=1)))
+    meek = rig.submit(b"meek", 5, priority=1000)
+    for _ in range(PATIENCE_STEPS + 5):
+        rig.submit(b"bold", 1)
+        rig.steps(1)
+    assert result(meek).tokens == solo(b"meek", 5)
+
+
+def test_the_queue_is_bounded():
+    rig = Rig(ScriptedModel(Capacity(512, 512, slots=2)), max_queue=3)
+    for _ in range(5):
+        rig.submit(b"a")
+    with pytest.raises(LimitError, match="5 generations"):
+        rig.submit(b"a")
+    rig.steps(1)
+    assert (rig.engine.stats().running, rig.engine.stats().queued) == (2, 3)
+    rig.finish()
+    assert rig.run(b"a").finish_reason == "length"
+
+
+def test_a_bug_in_the_engines_thread_leaves_nobody_waiting():
+    rig = Rig()
+    job = rig.submit(b"a")
+    rig.engine.post(lambda: 1 / 0)
+    stats = rig.engine.call(rig.engine.stats)
+    rig.engine.run()
+    assert "ZeroDivisionError" in str(events(job)[-1].error)
+    assert stats.result(timeout=0).running == 0 and rig.engine.closed

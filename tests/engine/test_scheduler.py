@@ -16,7 +16,7 @@ def test_admission_is_in_order_and_leaves_room_to_grow():
 
 
 def test_streams_go_before_prompts():
-    assert allot([Work(900, 1), Work(1, 1), Work(50, 1), Work(1, 1)], 32, 8) == [30, 1, 0, 1]
+    assert allot([Work(900, 1), Work(1, 1), Work(50, 1), Work(1, 1)], 32, 8) == [15, 1, 15, 1]
 
 
 @given(WORK, st.integers(4, 200), st.integers(4, 16))

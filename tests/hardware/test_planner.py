@@ -1,10 +1,14 @@
+from functools import partial
+
 import pytest
 
 from tenuto.errors import MemoryLimitError
-from tenuto.hardware.planner import Footprint, plan_capacity, weights_fit
+from tenuto.hardware import planner
+from tenuto.hardware.planner import Footprint, weights_fit
 from tenuto.header import Header, TensorInfo
 
 GB = 10**9
+plan_capacity = partial(planner.plan_capacity, parallel=64)
 DENSE = Footprint(cell_bytes=200_000, slot_bytes=0, lazy=True)
 
 

@@ -1,25 +1,33 @@
 """A model whose logits hash the tokens in its cells: one wrong cell changes what it writes."""
 
+import json
 import zlib
+from dataclasses import dataclass
 
 import numpy as np
 
 from tenuto.decoding.plain import PlainDecoder
 from tenuto.engine.engine import Engine
 from tenuto.engine.generation import END, Generation
+from tenuto.engine.job import Job, Pause
 from tenuto.model import Capacity
 from tenuto.sequence import Sequence
-from tenuto.settings import Settings
+from tenuto.settings import Limits, Settings
 
 SIZE = 257
 END_TOKEN = 256  # the others are bytes
+
+
+@dataclass(eq=False)
+class Cell:
+    token: int
 
 
 class ScriptedModel:
     """Checks every promise that the engine makes to a model."""
 
     def __init__(self, capacity=None, *, rewinds=True, script=None):
-        self.capacity = capacity or Capacity(512, 2048, slots=8)
+        self.capacity = capacity or Capacity(512, 2048, 8, checkpoint_bytes=0 if rewinds else 99)
         self.cells = {slot: [] for slot in range(self.capacity.slots)}
         self.steps = []
         self._rewinds = rewinds
@@ -28,6 +36,10 @@ class ScriptedModel:
     @property
     def computed(self):
         return sum(len(span.tokens) for step in self.steps for span in step)
+
+    @property
+    def cells_used(self):
+        return len(set().union(*self.cells.values()))
 
     def forward(self, spans):
         assert spans and len({span.slot for span in spans}) == len(spans)
@@ -38,25 +50,52 @@ class ScriptedModel:
         for span in spans:
             cells = self.cells[span.slot]
             assert span.start == len(cells) and span.rows <= len(span.tokens) > 0
-            cells += span.tokens
+            cells += map(Cell, span.tokens)
             assert len(cells) <= self.capacity.context
             ends = range(len(cells) - span.rows + 1, len(cells) + 1)
             results.append(np.array([self._logits(cells[:end]) for end in ends], np.float32))
-        assert sum(map(len, self.cells.values())) <= self.capacity.cells
+        assert self.cells_used <= self.capacity.cells
         return results
 
-    def rewind(self, slot, length):
-        length = length if self._rewinds else 0
+    def can_rewind(self, slot, length):
+        return self._rewinds or length == len(self.cells[slot])
+
+    def rewind(self, slot, length, checkpoint=None):
+        if not self.can_rewind(slot, length):
+            length = checkpoint.length if checkpoint else 0
+            assert not checkpoint or checkpoint.data == self._digest(self.cells[slot][:length])
         del self.cells[slot][length:]
         return length
+
+    def checkpoint(self, slot):
+        return self._digest(self.cells[slot])
+
+    def fork(self, source, target):
+        assert not self.cells[target]
+        self.cells[target] = self.cells[source].copy()
+
+    def export(self, slot):
+        return json.dumps([cell.token for cell in self.cells[slot]]).encode()
+
+    def adopt(self, slot, data):
+        assert not self.cells[slot]
+        self.cells[slot] = list(map(Cell, json.loads(data)))
+        assert self.cells_used <= self.capacity.cells
+        return True
 
     def rest(self):
         pass
 
-    def _logits(self, tokens):
+    def shrink(self):
+        assert not self.cells_used
+
+    def _digest(self, cells):
+        return zlib.crc32(repr([cell.token for cell in cells]).encode()).to_bytes(4)
+
+    def _logits(self, cells):
         if self._script:
-            return self._script(tokens)
-        logits = np.random.default_rng(zlib.crc32(repr(tokens).encode())).normal(0, 2, SIZE)
+            return self._script([cell.token for cell in cells])
+        logits = np.random.default_rng(list(self._digest(cells))).normal(0, 2, SIZE)
         logits[END_TOKEN] = -100
         return logits
 
@@ -67,43 +106,78 @@ def reciting(data, after=1):
     return lambda seen: 100.0 * (np.arange(SIZE) == tokens[len(seen) - after])
 
 
-class Rig:
-    """An engine that the test steps itself."""
+class MemoryShelf:
+    """Delivers at once, unless `slow`: then the test calls `deliver`."""
 
-    def __init__(self, model=None):
+    def __init__(self, slow=False):
+        self.state, self.deliver, self._slow = None, None, slow
+
+    def put(self, sequence, state):
+        self.state = state or self.state
+
+    def fetch(self, deliver):
+        self.deliver = lambda: deliver(self.state)
+        if not self._slow:
+            self.deliver()
+
+    def discard(self, *, unfinished):
+        self.state = None
+
+
+class Rig:
+    """An engine that the test steps itself, so it may also run the engine's commands itself."""
+
+    def __init__(self, model=None, **limits):
         self.model = model or ScriptedModel()
-        self.engine = Engine([self.model])
+        self.engine = Engine([self.model], Limits(**limits))
         self.cache = self.engine.runners[self.model].cache
         self.decoder = PlainDecoder("scripted", self.model, piece, {END_TOKEN}, exact=True)
 
     def submit(self, prompt, max_tokens=8, seed=0, decoder=None, **settings):
-        generation = Generation()
-        sequence = Sequence(tuple(prompt), Settings(**settings), seed, max_tokens)
-        self.engine.submit(sequence, decoder or self.decoder, generation)
-        return generation
+        return self.restore(
+            Sequence(tuple(prompt), Settings(**settings), seed, max_tokens), decoder=decoder
+        )
+
+    def restore(self, sequence, state=None, decoder=None, slow=False):
+        job = Job(sequence, decoder or self.decoder, Generation(), MemoryShelf(slow), state)
+        self.engine.submit(job)
+        self.engine.obey()
+        return job
+
+    def pause(self, job):
+        self.engine.pause(job, Pause.USER)
+
+    def resume(self, job):
+        self.engine.resume(job, frozenset({Pause.USER}))
+
+    def steps(self, count):
+        for _ in range(count):
+            self.engine.step()
 
     def finish(self):
         assert any(not self.engine.step() for _ in range(10_000)), "the engine never came to rest"
-        assert self.cache.leases == 0
+        assert self.cache.leases <= self.engine.stats().paused
+        assert self.cache.cells_used == self.model.cells_used
 
     def run(self, *arguments, **settings):
-        generation = self.submit(*arguments, **settings)
+        job = self.submit(*arguments, **settings)
         self.finish()
-        return result(generation)
+        return result(job)
 
 
 def piece(token):
     return bytes([token]) if token < 256 else b""
 
 
-def result(generation):
-    return generation.wait(END, timeout=0).result
+def result(job):
+    return job.generation.wait(END, timeout=0).result
 
 
-def events(generation):
-    final, seen = generation.wait(END, timeout=0), []
+def events(job):
+    final, seen = job.generation.wait(END, timeout=0), []
+    assert final
     while not seen or seen[-1] is not final:
-        seen.append(generation.wait(len(seen)))
+        seen.append(job.generation.wait(len(seen)))
     return seen
 
 

@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Sequence
+from ctypes import c_int, c_size_t, c_void_p
 from time import perf_counter
 
 import llama_cpp
@@ -10,7 +11,7 @@ import numpy as np
 from tenuto.backend import library
 from tenuto.backend.weights import Weights
 from tenuto.errors import EngineError, UnsupportedModelError
-from tenuto.model import Capacity, Logits, Span
+from tenuto.model import Capacity, Checkpoint, Data, Logits, Span
 from tenuto.settings import CacheType
 
 _CACHE_TYPES = {
@@ -18,6 +19,12 @@ _CACHE_TYPES = {
     "q8_0": llama_cpp.GGML_TYPE_Q8_0,
     "q4_0": llama_cpp.GGML_TYPE_Q4_0,
 }
+_WHOLE, _PARTIAL = 0, 1  # llama_state_seq_flags
+
+_state_size = library.function("llama_state_seq_get_size_ext", c_size_t, c_void_p, c_int, c_int)
+_COPY_STATE = (c_size_t, c_void_p, c_void_p, c_size_t, c_int, c_int)
+_get_state = library.function("llama_state_seq_get_data_ext", *_COPY_STATE)
+_set_state = library.function("llama_state_seq_set_data_ext", *_COPY_STATE)
 
 
 class LlamaModel:
@@ -53,7 +60,6 @@ class LlamaModel:
         self._context = context
         self._memory = llama_cpp.llama_get_memory(context)
         self._batch = llama_cpp.llama_batch_init(capacity.step_tokens, 0, 1)
-        self._window: int = llama_cpp.llama_model_n_swa(weights.pointer)
 
     def close(self) -> None:
         llama_cpp.llama_batch_free(self._batch)
@@ -74,21 +80,56 @@ class LlamaModel:
             logits = logits[span.rows :]
         return results
 
-    def rewind(self, slot: int, length: int) -> int:
-        """A recurrent state cannot be rewound, and a sliding window may have lost the cells that
-        the shorter sequence would see. Then nothing is kept."""
-        if length and llama_cpp.llama_memory_seq_rm(self._memory, slot, length, -1):
-            oldest = llama_cpp.llama_memory_seq_pos_min(self._memory, slot)
-            if 0 <= oldest <= (max(0, length - self._window) if self._window else 0):
-                return length
-        llama_cpp.llama_memory_seq_rm(self._memory, slot, -1, -1)
+    def can_rewind(self, slot: int, length: int) -> bool:
+        """A sliding window may have lost the cells that the shorter sequence would see. A recurrent
+        state is like a window of one: its "oldest" position is that of its latest token."""
+        oldest: int = llama_cpp.llama_memory_seq_pos_min(self._memory, slot)
+        remembered = self._weights.remembered_tokens
+        return 0 <= oldest <= (0 if remembered is None else max(0, length - remembered))
+
+    def rewind(self, slot: int, length: int, checkpoint: Checkpoint | None = None) -> int:
+        if length and self.can_rewind(slot, length) and self._remove(slot, length):
+            return length
+        if (
+            checkpoint
+            and self._set_state(slot, checkpoint.data, _PARTIAL)
+            and self._remove(slot, checkpoint.length)
+        ):
+            return checkpoint.length
+        self._remove(slot, -1)
         return 0
+
+    def checkpoint(self, slot: int) -> Data:
+        return self._get_state(slot, _PARTIAL)
+
+    def fork(self, source: int, target: int) -> None:
+        llama_cpp.llama_memory_seq_cp(self._memory, source, target, -1, -1)
+
+    def export(self, slot: int) -> Data:
+        return self._get_state(slot, _WHOLE)
+
+    def adopt(self, slot: int, data: Data) -> bool:
+        if not (adopted := self._set_state(slot, data, _WHOLE)):
+            self._remove(slot, -1)
+        return adopted
+
+    def shrink(self) -> None:
+        llama_cpp.llama_memory_clear(self._memory, True)
 
     def rest(self) -> None:
         library.release_threads()
 
-    def state_bytes(self, slot: int) -> int:
-        return int(llama_cpp.llama_state_seq_get_size(self._context, llama_cpp.llama_seq_id(slot)))
+    def _remove(self, slot: int, start: int) -> bool:
+        return bool(llama_cpp.llama_memory_seq_rm(self._memory, slot, start, -1))
+
+    def _get_state(self, slot: int, flags: int) -> Data:
+        data = bytearray(_state_size(self._context, slot, flags))
+        _get_state(self._context, np.frombuffer(data, np.uint8).ctypes.data, len(data), slot, flags)
+        return data
+
+    def _set_state(self, slot: int, data: Data, flags: int) -> bool:
+        address = np.frombuffer(data, np.uint8).ctypes.data
+        return bool(_set_state(self._context, address, len(data), slot, flags))
 
     def _logits(self, rows: int) -> Logits:
         """A view of libllama's own buffer."""

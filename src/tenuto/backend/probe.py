@@ -1,28 +1,20 @@
-"""libllama ends the process on some bad files, so a new file first runs in a child process.
+"""libllama ends the process on some bad files, so a new file first runs in a child process."""
 
-A good verdict is remembered. Losing one costs only another trial, so no stored one needs migrating:
-its name depends on the version of the code that made it.
-"""
-
-import hashlib
 import json
 import os
 import re
 import subprocess
 import sys
-from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 
-from tenuto import _native
+from tenuto import __version__, _native
 from tenuto.backend.weights import Placement
-from tenuto.errors import ModelFileError, StorageError, UnsupportedModelError
+from tenuto.errors import ModelFileError, UnsupportedModelError
 from tenuto.events import Progress, Report
-from tenuto.files import atomic_write, home
 from tenuto.header import Header
+from tenuto.memo import remembered
 from tenuto.settings import CacheType
-
-_VERSION = 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,38 +22,22 @@ class Verdict:
     exact: bool  # its logits are bit-identical however they are batched
     cell_bytes: int  # of state, for each token
     slot_bytes: int  # of state, for each conversation
+    window: int  # of its sliding-window layers; 0 if there are none
+    rewinds: bool  # its state can always be cut back to fewer tokens
 
 
 def probe(
     header: Header, placement: Placement, threads: int, cache_type: CacheType, report: Report
 ) -> Verdict:
-    """Raises if the model cannot be run this way."""
-    record = _record_path(header, placement, cache_type)
-    with suppress(OSError, ValueError, TypeError):
-        return Verdict(**json.loads(record.read_bytes()))
-
-    request = {
-        "path": str(header.paths[0]),
-        "placement": asdict(placement),
-        "threads": threads,
-        "cache_type": cache_type,
-    }
-    verdict = _run_trial(header, json.dumps(request), report)
-    with suppress(OSError, StorageError):  # a read-only home is no reason not to run
-        record.parent.mkdir(parents=True, exist_ok=True)
-        with atomic_write(record) as file:
-            file.write(json.dumps(asdict(verdict)).encode())
-    return verdict
+    """Raises if the model cannot be run this way. A good verdict is remembered."""
+    how = {"placement": asdict(placement), "cache_type": cache_type}
+    request = json.dumps({"path": str(header.paths[0]), "threads": threads, **how})
+    files = [path.stat() for path in (*header.paths, Path(_native.__file__))]
+    question = [[field.name for field in fields(Verdict)], __version__, how]
+    return Verdict(**remembered(question, files, lambda: _run_trial(header, request, report)))
 
 
-def _record_path(header: Header, placement: Placement, cache_type: CacheType) -> Path:
-    files = [(str(path), path.stat()) for path in (*header.paths, Path(_native.__file__))]
-    identity = [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in files]
-    key = json.dumps([_VERSION, identity, asdict(placement), cache_type])
-    return home() / "verdicts" / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.json"
-
-
-def _run_trial(header: Header, request: str, report: Report) -> Verdict:
+def _run_trial(header: Header, request: str, report: Report) -> object:
     task, total_bytes = "Checking the model, this once", header.size_bytes
     report(Progress(task, 0, total_bytes))
     outcome, complaints = {}, []
@@ -87,7 +63,7 @@ def _run_trial(header: Header, request: str, report: Report) -> Verdict:
     report(Progress(task, total_bytes, total_bytes))
 
     if "verdict" in outcome:
-        return Verdict(**outcome["verdict"])
+        return outcome["verdict"]
     if "error" in outcome:
         raise (UnsupportedModelError if outcome["unsupported"] else ModelFileError)(
             outcome["error"]

@@ -32,10 +32,10 @@ def try_model(weights: Weights, threads: int, cache_type: CacheType) -> Verdict:
         tokens = [(i * 7919 + 300) % weights.vocabulary.size for i in range(_TOKENS)]
         whole = model.forward([Span(0, 0, tokens, 1)])[0].copy()
         model.forward([Span(1, 0, tokens[:1], 1)])
-        one_token_bytes = model.state_bytes(1)
+        one_token_bytes = len(model.export(1))
         model.forward([Span(1, 1, tokens[1:-1])])
         pieces = model.forward([Span(1, _TOKENS - 1, tokens[-1:], 1)])[0].copy()
-        cell_bytes = (model.state_bytes(1) - one_token_bytes) // (_TOKENS - 1)
+        cell_bytes = (len(model.export(1)) - one_token_bytes) // (_TOKENS - 1)
 
     ours = weights.accelerator
     if ours and ours.misread:
@@ -44,12 +44,12 @@ def try_model(weights: Weights, threads: int, cache_type: CacheType) -> Verdict:
         raise ModelFileError(
             f"{weights.header.paths[0]} is damaged: it computes NaN. Get the file again."
         )
-    recurrent = llama_cpp.llama_model_is_recurrent(weights.pointer)
-    stateful = recurrent or llama_cpp.llama_model_is_hybrid(weights.pointer)
     return Verdict(
         exact=ours is not None and not ours.declined and np.array_equal(whole, pieces),
         cell_bytes=cell_bytes,
-        slot_bytes=one_token_bytes - cell_bytes if stateful else 0,
+        slot_bytes=one_token_bytes - cell_bytes if weights.is_recurrent else 0,
+        window=weights.window,
+        rewinds=weights.remembered_tokens is None,
     )
 
 

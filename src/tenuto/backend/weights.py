@@ -41,6 +41,13 @@ class Weights:
         vocabulary = llama_cpp.llama_model_get_vocab(self.pointer)
         assert vocabulary
         self.vocabulary = Vocabulary(vocabulary)
+        hybrid = llama_cpp.llama_model_is_hybrid(self.pointer)
+        self.is_recurrent: bool = hybrid or llama_cpp.llama_model_is_recurrent(self.pointer)
+        self.window: int = llama_cpp.llama_model_n_swa(self.pointer)
+        # How far back a slot is sure to have cells, if not all the way.
+        self.remembered_tokens = (
+            1 if self.is_recurrent else (self.window - 1 if self.window else None)
+        )
 
     def close(self) -> None:
         llama_cpp.llama_model_free(self.pointer)

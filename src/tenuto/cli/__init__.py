@@ -10,7 +10,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from tenuto import __version__
-from tenuto.cli import bench, pull, rm, run, show
+from tenuto.cli import bench, pull, rm, run, show, speak
 from tenuto.cli.list import list_models
 from tenuto.errors import TenutoError
 
@@ -26,6 +26,7 @@ app.command("list")(list_models)
 app.command("show")(show.show)
 app.command("rm")(rm.rm)
 app.command("bench")(bench.bench)
+app.command("speak")(speak.speak)
 
 
 @app.callback(invoke_without_command=True)

@@ -30,15 +30,15 @@ def stream(reply: "Reply", *, show_text: bool = True, told: set[str] | None = No
                     case Text(text) if show_text:
                         display.clear()
                         shown += text
-                        _write(text)
+                        write(text)
                     case Failed(error):
-                        _write("\n" if shown else "")
+                        write("\n" if shown else "")
                         raise error
         except KeyboardInterrupt:
             reply.cancel()
         result = reply.result()
     if show_text:
-        _write(result.text[len(shown) :] + ("" if result.text.endswith("\n") else "\n"))
+        write(result.text[len(shown) :] + ("" if result.text.endswith("\n") else "\n"))
     return result
 
 
@@ -69,6 +69,6 @@ def say(text: str) -> None:
     typer.echo(printable(text), err=True)
 
 
-def _write(text: str) -> None:
+def write(text: str) -> None:
     at_terminal = sys.stdout is not None and sys.stdout.isatty()
     print(printable(text) if at_terminal else text, end="", flush=True)

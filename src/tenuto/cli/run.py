@@ -75,26 +75,27 @@ def run(
     )  # fmt: skip
     Settings().updated(changes)  # a mistake should not wait for a download
     load_options = LoadOptions(context, threads, memory_limit, kernels, cache_type)
-    question = _question(prompt, may_chat=not as_json)
-    with _load(model, template, load_options) as loaded:
+    question = None if _at_terminal() and not (prompt or as_json) else read_question(prompt)
+    with load_showing_progress(model, template, load_options) as loaded:
         if question is None:
             _chat(loaded, system, changes)
         else:
             _answer(loaded, question, system, changes, as_json=as_json)
 
 
-def _question(words: list[str] | None, *, may_chat: bool) -> str | None:
-    """The piped input and the prompt, or None for a chat."""
-    at_terminal = sys.stdin is not None and sys.stdin.isatty()
-    if at_terminal and may_chat and not words:
-        return None
-    parts = ["" if at_terminal else _piped_input(), " ".join(words or ())]
+def read_question(words: list[str] | None) -> str:
+    """The piped input and the prompt."""
+    parts = ["" if _at_terminal() else _piped_input(), " ".join(words or ())]
     if question := "\n\n".join(part for part in parts if part.strip()):
         return question
     raise SettingsError(
         "There is no prompt. Give one after the model's name, or pipe it in.\n"
-        "A chat needs a terminal, and no --json."
+        "A chat needs `tenuto run` on a terminal, and no --json."
     )
+
+
+def _at_terminal() -> bool:
+    return sys.stdin is not None and sys.stdin.isatty()
 
 
 def _piped_input() -> str:
@@ -111,7 +112,9 @@ def _piped_input() -> str:
     return text.rstrip("\r\n")
 
 
-def _load(model: str, template: str | None, load_options: LoadOptions) -> "LoadedModel":
+def load_showing_progress(
+    model: str, template: str | None, load_options: LoadOptions
+) -> "LoadedModel":
     from tenuto.display import Display
     from tenuto.runtime import load
     from tenuto.text.template import read_template

@@ -39,8 +39,7 @@ class Transcript:
             "settings": self.settings,
             "messages": [message.as_dict() for message in self.messages],
         }
-        with atomic_write(path) as file:
-            os.fchmod(file.fileno(), 0o600)
+        with atomic_write(path, private=True) as file:
             file.write(json.dumps(saved, indent=2, ensure_ascii=False).encode(errors="replace"))
         return path
 

@@ -3,71 +3,118 @@
 import logging
 import threading
 from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from contextlib import suppress
 from functools import partial
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
+from time import monotonic
+from typing import TypeVar
 
-from tenuto.decoding.decoder import Decoder
-from tenuto.engine.generation import Generation
-from tenuto.engine.job import Job
+from tenuto.engine import scheduler
+from tenuto.engine.job import Job, Pause
 from tenuto.engine.runner import Runner
-from tenuto.errors import EngineError, TenutoError
-from tenuto.model import Model
+from tenuto.errors import EngineError, LimitError, TenutoError
+from tenuto.events import Stats
+from tenuto.model import Model, State
 from tenuto.sequence import Sequence
+from tenuto.settings import Limits
 
 CLOSED = "This model has been closed. Load it again."
 
 _log = logging.getLogger("tenuto")
+_T = TypeVar("_T")
 
 
 class Engine:
-    """Every generation that is submitted ends with exactly one final event."""
+    """Every job ends with exactly one final event, unless it was shelved to outlive the engine.
 
-    def __init__(self, models: Iterable[Model]) -> None:
+    `submit`, `post`, `call` and `close` are for any thread. The other methods are commands: they
+    run between steps, through `post` or `call`, and are harmless for a job that has ended.
+    """
+
+    def __init__(self, models: Iterable[Model], limits: Limits) -> None:
         self.runners = {model: Runner(model) for model in models}
-        self._jobs: dict[Generation, Job] = {}  # oldest first
-        # A SimpleQueue may be written from a finalizer, even one that interrupts another write.
-        self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
-        self._accepting = threading.RLock()
-        self._closed = False
+        self.closed = False
+        self.limits = limits
+        self._ready: dict[Job, int] = {}  # with their places in the order of arrival
+        self._paused: dict[Job, int] = {}
+        self._submitted = self._started = 0
+        # A finalizer may post in the middle of anything: both of these allow that.
+        self._commands: SimpleQueue[Callable[[], object]] = SimpleQueue()
+        self._posting = threading.RLock()
+        self._stopped = False
 
-    def submit(self, sequence: Sequence, decoder: Decoder, generation: Generation) -> None:
-        with self._accepting:
-            if self._closed:
+    def submit(self, job: Job) -> None:
+        with self._posting:
+            if self.closed:
                 raise EngineError(CLOSED)
-            self._commands.put(lambda: self._start(Job(sequence, decoder, generation)))
+            most = self.limits.max_queue + max(model.capacity.slots for model in self.runners)
+            if self._submitted - self._started + len(self._ready) >= most:
+                raise LimitError(
+                    f"The queue is full: {most} generations are running or waiting. "
+                    "Try again later, or raise max_queue."
+                )
+            self._submitted += 1
+            self._commands.put(partial(self._start, job))
 
-    def cancel(self, generation: Generation) -> None:
-        """Takes effect after the current step. Harmless once the generation has ended."""
-        self._commands.put(lambda: self._cancel([generation]))
+    def post(self, command: Callable[[], object]) -> None:
+        with self._posting:
+            if self._stopped:
+                command()
+            else:
+                self._commands.put(command)
+
+    def call(self, command: Callable[[], _T]) -> "Future[_T]":
+        future: Future[_T] = Future()
+        future.set_running_or_notify_cancel()
+
+        def answer() -> None:
+            try:
+                future.set_result(command())
+            except Exception as error:
+                future.set_exception(error)
+
+        self.post(answer)
+        return future
 
     def close(self) -> None:
-        """Cancels all generations, and makes `run` return."""
-        with self._accepting:
-            self._closed = True
-            self._commands.put(lambda: self._cancel(list(self._jobs)))
+        """Ends all jobs, and makes `run` return."""
+        with self._posting:
+            self.closed = True
+            self.post(self._abandon_all)
 
     def run(self) -> None:
-        """The engine's thread. With nothing to compute, it sleeps."""
-        while True:
-            while self.step():
+        """The engine's thread. Even if a bug ends it, nobody is left waiting."""
+        try:
+            while self._work_then_sleep():
                 pass
-            for model in self.runners:
-                model.rest()
-            if self._closed and self._commands.empty():
-                return
+        except Exception as error:
+            _log.exception("The engine failed")
+            for job in self._jobs:
+                job.fail(_as_tenuto_error(error))
+        finally:
+            with self._posting:
+                self.closed = self._stopped = True
+                self.runners, self._ready, self._paused = {}, {}, {}  # the models are about to go
+                self.obey()
+                self._abandon_all()
+
+    def obey(self) -> None:
+        while not self._commands.empty():
             self._commands.get()()
 
     def step(self) -> bool:
-        """Obeys the commands, then computes one step of the model that the oldest job needs."""
-        while not self._commands.empty():
-            self._commands.get()()
-        if not self._jobs:
+        """Obeys the commands, then computes one step of the model that the first job needs."""
+        self.obey()
+        self._shelve_overdue()
+        if not self._ready:
             return False
 
-        runner = self.runners[next(iter(self._jobs.values())).need.model]
-        involved = [job for job in self._jobs.values() if job.need.model is runner.model]
+        jobs = self._by_precedence()
+        runner = self.runners[jobs[0].need.model]
+        involved = [job for job in jobs if job.need.model is runner.model]
         try:
-            plan = runner.plan(involved)
+            plan = runner.plan(self._admit(runner, involved))
             involved = list(plan)
             results = runner.forward(plan)
         except Exception as error:
@@ -75,20 +122,145 @@ class Engine:
                 self._fail(job, error)
             return True
 
+        for job in jobs:
+            job.waited_steps += job not in plan
         for (job, span), logits in zip(plan.items(), results, strict=True):
-            job.computed(span.start + len(span.tokens))
-            if span.rows:
-                self._advance(job, partial(job.receive, logits))
+            self._advance(job, partial(job.advance, span, logits))
+            if job.generation.reader_fell_behind():
+                self._hold(job, Pause.READER)
+        return True
+
+    def pause(self, job: Job, reason: Pause) -> None:
+        if job in self._ready and len(self._paused) >= self.limits.max_paused:
+            raise LimitError(
+                f"{len(self._paused)} generations are paused already, so this one goes on. "
+                "Resume or cancel some, or raise max_paused."
+            )
+        self._hold(job, reason)
+
+    def resume(self, job: Job, reasons: frozenset[Pause]) -> bool:
+        """False, and nothing changes, if the job has outlived this engine."""
+        if job not in self._paused:
+            return job.finished or job in self._ready
+        job.resume(reasons)
+        if not job.pauses:
+            job.lasting = False
+            if job.shelved:
+                job.pause(Pause.LOADING)
+                job.shelf.fetch(lambda state: self.post(partial(self._restock, job, state)))
+            else:
+                self._ready[job] = self._paused.pop(job)
+        return True
+
+    def shelve(self, job: Job, *, lasting: bool = False) -> None:
+        """Moves a paused job's state out of memory."""
+        if job.pauses and not job.finished:
+            try:
+                job.shelf.put(*self.snapshot(job))
+            except MemoryError:  # for the copy of its state, which is only a cache
+                job.shelf.put(job.sequence.copy(), None)
+            job.state, job.shelved = None, True
+            job.lasting |= lasting
+            self._release(job, keep=False)
+
+    def snapshot(self, job: Job) -> tuple[Sequence, State | None]:
+        """With the state, if that is in memory."""
+        state = next(filter(None, (runner.export(job) for runner in self.runners.values())), None)
+        return job.sequence.copy(), state or job.state
+
+    def cancel(self, job: Job) -> None:
+        if not job.finished:
+            self._advance(job, partial(job.finish, "cancelled"))
+
+    def abandon(self, job: Job) -> None:
+        """Cancels a job, unless it is to last: that stays on its shelf, for another engine."""
+        if job.lasting:
+            self._paused.pop(job, None)
+        elif not job.finished:
+            job.finish("cancelled")
+            self._retire(job, unfinished=True)
+
+    def stats(self) -> Stats:
+        runners, running = self.runners.values(), sum(job.running for job in self._ready)
+        return Stats(
+            running=running,
+            queued=len(self._ready) - running,
+            paused=len(self._paused),
+            cells_used=sum(runner.cache.cells_used for runner in runners),
+            cells=sum(model.capacity.cells for model in self.runners),
+            tokens_computed=sum(runner.tokens_computed for runner in runners),
+        )
+
+    @property
+    def _jobs(self) -> dict[Job, int]:
+        return self._ready | self._paused
+
+    def _work_then_sleep(self) -> bool:
+        """Until the next command. Returns False if there will be none."""
+        while self.step():
+            pass
+        for model in self.runners:
+            model.rest()
+        with self._posting:
+            if self.closed and self._commands.empty():
+                return False
+        with suppress(Empty):
+            self._commands.get(timeout=self._shelve_overdue())()
         return True
 
     def _start(self, job: Job) -> None:
-        self._jobs[job.generation] = job
+        job.resume(frozenset({Pause.LOADING}))  # an earlier engine's
+        (self._paused if job.pauses else self._ready)[job] = self._started
+        self._started += 1
         self._advance(job, job.start_round)
 
-    def _cancel(self, generations: list[Generation]) -> None:
-        for generation in generations:
-            if job := self._jobs.get(generation):
-                self._advance(job, partial(job.finish, "cancelled"))
+    def _abandon_all(self) -> None:
+        for job in self._jobs:
+            self.abandon(job)
+
+    def _hold(self, job: Job, reason: Pause) -> None:
+        if not job.finished:
+            job.pause(reason)
+        if job in self._ready:
+            self._paused[job] = self._ready.pop(job)
+
+    def _restock(self, job: Job, state: State | None) -> None:
+        """If the job was paused again meanwhile, its state stays where it is."""
+        if job.pauses == {Pause.LOADING}:
+            job.state, job.shelved = state, False
+        self.resume(job, frozenset({Pause.LOADING}))
+
+    def _by_precedence(self) -> list[Job]:
+        jobs = sorted(self._ready, key=self._ready.__getitem__)
+        claims = [scheduler.Claim(job.sequence.settings.priority, job.waited_steps) for job in jobs]
+        return [jobs[index] for index in scheduler.precedence(claims)]
+
+    def _admit(self, runner: Runner, jobs: list[Job]) -> list[Job]:
+        """Who must give up cells catches up later: from the shelf if paused, else by computing."""
+        wanting = set(jobs)
+        others = [job for job in runner.leases if job not in wanting]
+        others.sort(key=lambda job: -job.paused_at)
+        admitted = set(runner.admit(jobs))
+        served = [job for job in jobs if job in admitted]
+        admitted.update(runner.admit(served + others))
+        for job in [job for job in runner.leases if job not in admitted]:
+            self.shelve(job)
+            runner.release(job)
+        for job in (*jobs, *others):
+            job.running = job in admitted
+        return served
+
+    def _shelve_overdue(self) -> float | None:
+        """Returns the seconds until the next one is."""
+        now, waits = monotonic(), []
+        for job in self._paused:
+            if not job.shelved:
+                if (wait := job.paused_at + self.limits.pause_memory_seconds - now) > 0:
+                    waits.append(wait)
+                else:
+                    self._advance(job, partial(self.shelve, job))
+                    return 0
+        return min(waits, default=None)
 
     def _advance(self, job: Job, action: Callable[[], None]) -> None:
         """Whatever goes wrong in one job ends that job alone."""
@@ -101,14 +273,25 @@ class Engine:
                 self._retire(job)
 
     def _fail(self, job: Job, error: Exception) -> None:
-        if not isinstance(error, TenutoError):
-            _log.debug("A generation failed", exc_info=error)
-            cause, error = error, EngineError(f"Tenuto failed: {error!r}. Please report this bug.")
-            error.__cause__ = cause
-        job.fail(error)
-        self._retire(job)
+        job.fail(_as_tenuto_error(error))
+        self._retire(job, unfinished=True)
 
-    def _retire(self, job: Job) -> None:
-        del self._jobs[job.generation]
+    def _retire(self, job: Job, *, unfinished: bool = False) -> None:
+        self._ready.pop(job, None)
+        self._paused.pop(job, None)
+        self._release(job, keep=True)
+        job.state = None
+        job.shelf.discard(unfinished=unfinished)
+
+    def _release(self, job: Job, *, keep: bool) -> None:
+        job.running = False
         for runner in self.runners.values():
-            runner.release(job)
+            runner.release(job, keep=keep)
+
+
+def _as_tenuto_error(error: Exception) -> TenutoError:
+    if isinstance(error, TenutoError):
+        return error
+    wrapped = EngineError(f"Tenuto failed: {error!r}. Please report this bug.")
+    wrapped.__cause__ = error
+    return wrapped

@@ -1,55 +1,112 @@
 """The engine's end of a generation: runs its decoder's rounds, and turns commits into events."""
 
-from time import perf_counter
+from collections.abc import Callable
+from enum import Enum, auto
+from time import monotonic
+from typing import Protocol
 
 from tenuto.decoding.decoder import Decoder, Need
 from tenuto.engine.generation import Generation
+from tenuto.engine.meter import Meter
 from tenuto.errors import TenutoError
-from tenuto.events import Done, Failed, FinishReason, PromptProgress, Result, Text, Timings
-from tenuto.model import Logits
+from tenuto.events import Done, Failed, FinishReason, Result, Text
+from tenuto.model import Logits, Span, State
 from tenuto.sequence import Segment, Sequence
 from tenuto.text.stream import TextStream
 
 
+class Pause(Enum):
+    """Why a job is left out of planning. It goes on when no reason is left."""
+
+    USER = auto()
+    PHRASE = auto()  # its reader is busy with a phrase
+    READER = auto()  # its reader is far behind
+    LOADING = auto()  # its state is on the way back from the shelf
+
+
+class Shelf(Protocol):
+    """Where one job's state goes when it leaves memory. No method blocks or raises."""
+
+    def put(self, sequence: Sequence, state: State | None) -> None: ...
+
+    def fetch(self, deliver: Callable[[State | None], None]) -> None:
+        """Calls `deliver` later, from any thread."""
+
+    def discard(self, *, unfinished: bool) -> None:
+        """`unfinished`: the job failed or was abandoned; it neither ended nor was cancelled."""
+
+
 class Job:
-    """While it is not finished, `need` is what its round is waiting for."""
+    """Once it is submitted, only the engine's thread changes it."""
 
-    need: Need
+    need: Need  # what its round is waiting for
 
-    def __init__(self, sequence: Sequence, decoder: Decoder, generation: Generation) -> None:
+    def __init__(
+        self,
+        sequence: Sequence,
+        decoder: Decoder,
+        generation: Generation,
+        shelf: Shelf,
+        state: State | None = None,
+    ) -> None:
         self.sequence = sequence
+        self.decoder = decoder
         self.generation = generation
-        self._decoder = decoder
+        self.shelf = shelf
+        self.state = state  # to be put into its next lease
+        self.pauses: frozenset[Pause] = frozenset()
+        self.paused_at = 0.0
+        self.shelved = False  # its state is on the shelf
+        self.lasting = False  # the user put it there, to outlive the engine
+        self.running = False  # it holds cells, and is not merely waiting for some
+        self.waited_steps = 0
         self._stream = TextStream(sequence.settings.stop)
         self._text: list[str] = []
-        self._cached = self._processed = 0
-        self._started_at: float | None = None
-        self._first_commit_at = self._last_step_at = 0.0
+        self._meter = Meter()
+        self._reading = False
+        for segment in sequence.segments:
+            self._publish(segment)
 
     @property
     def finished(self) -> bool:
         return self.generation.finished
 
+    def pause(self, reason: Pause) -> None:
+        if not self.pauses:
+            self.paused_at = monotonic()
+        self.pauses |= {reason}
+
+    def resume(self, reasons: frozenset[Pause]) -> None:
+        if self.pauses and self.pauses <= reasons:
+            self._meter.start()
+        self.pauses -= reasons
+
     def start_round(self) -> None:
-        if self.sequence.tokens_left <= 0:
+        sequence = self.sequence
+        if self._stream.stopped or (sequence.segments and sequence.segments[-1].ends):
+            self.finish("stop")
+        elif sequence.tokens_left <= 0:
             self.finish("length")
         else:
-            self._round = self._decoder.round(self.sequence)
+            self._round = self.decoder.round(sequence)
             self.need = next(self._round)
 
-    def computed(self, count: int) -> None:
-        """Tells the job how many of its need's tokens are in the cache."""
-        self._last_step_at = perf_counter()
-        if self.sequence.segments:
-            return
-        if self._started_at is None:
-            self._started_at, self._cached = self._last_step_at, count
-        total = len(self.sequence.prompt)
-        self._cached, self._processed = min(self._cached, count), min(count, total)
-        elapsed_ms = (self._last_step_at - self._started_at) * 1000
-        self.generation.emit(PromptProgress(total, self._cached, self._processed, elapsed_ms))
+    def found_cached(self, count: int) -> None:
+        """The job has new cells, in which `count` of its need's tokens are computed already."""
+        total = len(self.need.tokens)
+        self._reading = not self.sequence.segments or total - count > self.need.rows
+        self._meter.start()
+        self._meter.found_cached(count)
+        if self._reading:
+            self.generation.emit(self._meter.progress(total, count))
 
-    def receive(self, logits: Logits) -> None:
+    def advance(self, span: Span, logits: Logits) -> None:
+        self._meter.step(len(span.tokens), reading=self._reading)
+        if self._reading:
+            processed = span.start + len(span.tokens)
+            self.generation.emit(self._meter.progress(len(self.need.tokens), processed))
+        if not span.rows:
+            return
         try:
             self.need = self._round.send(logits)
         except StopIteration as end:
@@ -63,47 +120,29 @@ class Job:
             text="".join(self._text),
             tokens=tuple(sequence.answer),
             finish_reason=reason,
-            exact=self._decoder.exact,
+            exact=self.decoder.exact,
             seed=sequence.seed,
-            timings=self._timings(),
+            timings=self._meter.timings(len(sequence.answer)),
             logprobs=tuple(entry for segment in sequence.segments for entry in segment.logprobs),
             truncated_messages=sequence.truncated_messages,
         )
         self.generation.emit(Done(result))
 
     def fail(self, error: TenutoError) -> None:
-        if not self.finished:
-            self.generation.emit(Failed(error))
+        self.generation.emit(Failed(error))
 
     def _commit(self, segment: Segment) -> None:
-        if not self.sequence.segments:
-            self._first_commit_at = self._last_step_at
+        # Choosing to end takes a step too.
+        self._meter.committed(len(segment.tokens) + segment.ends, reading=self._reading)
+        self._reading = False
         self.sequence.append(segment)
+        self._publish(segment)
+        self.start_round()
+
+    def _publish(self, segment: Segment) -> None:
         if segment.tokens:
             self._emit_text(Text(self._stream.feed(segment.data), segment.tokens, segment.logprobs))
-        if segment.ends or self._stream.stopped:
-            self.finish("stop")
-        else:
-            self.start_round()
 
     def _emit_text(self, event: Text) -> None:
         self._text.append(event.text)
         self.generation.emit(event)
-
-    def _timings(self) -> Timings:
-        segments = self.sequence.segments
-        read_at = self._first_commit_at if segments else self._last_step_at
-        prompt_s = read_at - (self._started_at or read_at)
-        predicted_s = self._last_step_at - read_at
-        prompt_n = self._processed - self._cached
-        # The first token comes with the prompt's last step, and choosing to end takes a step too.
-        timed = sum(len(segment.tokens) + segment.ends for segment in segments[1:])
-        return Timings(
-            cache_n=self._cached,
-            prompt_n=prompt_n,
-            prompt_ms=prompt_s * 1000,
-            prompt_per_second=prompt_n / prompt_s if prompt_s else 0.0,
-            predicted_n=len(self.sequence.answer),
-            predicted_ms=predicted_s * 1000,
-            predicted_per_second=timed / predicted_s if predicted_s else 0.0,
-        )

@@ -1,82 +1,132 @@
-"""One model's step: plan, forward, hand out the logits."""
+"""One model's step: who holds cells, what is computed, and the call that computes it."""
 
 from time import perf_counter_ns
 
 from tenuto.engine import scheduler
 from tenuto.engine.cache import Cache, Lease
 from tenuto.engine.job import Job
-from tenuto.model import Logits, Model, Span
+from tenuto.model import Logits, Model, Span, State
 
-STEP_MS = 500  # how long a cancel or a progress bar may have to wait
+STEP_MS = 500  # how long a pause, a cancel or a progress bar may have to wait
 SHARED_STEP_MS = 150  # how long a stream may have to wait for somebody else's prompt
-_PACE_TOKENS = 16  # smaller steps are bound by memory, and say little about larger ones
+_TWIN_TOKENS = 16  # fewer are not worth waiting a step for
+_PACE_TOKENS = 8  # smaller steps are bound by memory, and say little about larger ones
 
 
 class Runner:
     def __init__(self, model: Model) -> None:
         self.model = model
         self.cache = Cache(model)
-        self._leases: dict[Job, Lease] = {}
+        self.leases: dict[Job, Lease] = {}
+        self.tokens_computed = 0
         self._ns_per_token = 0
 
-    def release(self, job: Job) -> None:
-        if lease := self._leases.pop(job, None):
-            self.cache.release(lease)
+    def release(self, job: Job, *, keep: bool = True) -> None:
+        if lease := self.leases.pop(job, None):
+            self.cache.release(lease, keep=keep)
+
+    def export(self, job: Job) -> State | None:
+        lease = self.leases.get(job)
+        return self.cache.export(lease) if lease and job.need.model is self.model else None
+
+    def admit(self, jobs: list[Job]) -> list[Job]:
+        """Those of `jobs`, which are in order of precedence, that may hold cells."""
+        count = self._count_admitted(jobs, {})
+        capacity = self.model.capacity
+        if count < min(len(jobs), capacity.slots) and not capacity.window:  # worth a closer look
+            settled = [job for job in jobs if self._keeps_its_cells(job)]
+            shared = self.cache.shared_cells(self.leases[job] for job in settled)
+            count = self._count_admitted(jobs, dict(zip(settled, shared, strict=True)))
+        return jobs[:count]
 
     def plan(self, jobs: list[Job]) -> dict[Job, Span]:
-        """The next step for `jobs`, which all need this model and are in order of precedence.
-
-        One who does not fit any more loses its cells, and catches up when there is room again.
-        """
-        capacity = self.model.capacity
-        demands = [scheduler.Demand(len(job.need.tokens), job in self._leases) for job in jobs]
-        admitted = jobs[: scheduler.admit(demands, capacity.cells, capacity.slots)]
-        for job in self._leases.keys() - admitted:
-            self.release(job)
-
-        starts = [self._align(job) for job in admitted]
-        work = [
-            scheduler.Work(len(job.need.tokens) - start, job.need.rows)
-            for job, start in zip(admitted, starts, strict=True)
-        ]
-        streaming = sum(rows for missing, rows in work if missing == rows)
-        budget_ms = SHARED_STEP_MS if streaming else STEP_MS
-        tokens = scheduler.step_tokens(
-            self._ns_per_token, budget_ms, streaming, capacity.step_tokens
-        )
-        grants = scheduler.allot(work, tokens, capacity.step_rows)
-        return {
-            job: Span(
-                self._leases[job].slot,
-                start,
-                job.need.tokens[start : start + count],
-                rows if count == missing else 0,
-            )
-            for job, start, (missing, rows), count in zip(
-                admitted, starts, work, grants, strict=True
-            )
-            if count
-        }
+        """The next step for admitted jobs. No other job may hold cells that they need."""
+        for job in jobs:
+            self._align(job)
+        while True:
+            grants = self._allot(self._without_twins(jobs))
+            if not any(self._borrow(job) for job, count in grants.items() if count):
+                return {job: self._span(job, count) for job, count in grants.items() if count}
 
     def forward(self, plan: dict[Job, Span]) -> list[Logits]:
-        self.cache.extend([(self._leases[job], span) for job, span in plan.items()])
-        started_ns = perf_counter_ns()
         try:
+            self.cache.extend([(self.leases[job], span) for job, span in plan.items()])
+            started_ns = perf_counter_ns()
             logits = self.model.forward(list(plan.values()))
         except BaseException:
             for job in plan:
-                self.cache.forget(self._leases[job])
+                self.cache.forget(self.leases[job])
             raise
         tokens = sum(len(span.tokens) for span in plan.values())
+        self.tokens_computed += tokens
         if tokens >= _PACE_TOKENS:
             self._ns_per_token = (perf_counter_ns() - started_ns) // tokens
         return logits
 
-    def _align(self, job: Job) -> int:
+    def _count_admitted(self, jobs: list[Job], shared: dict[Job, int]) -> int:
+        capacity = self.model.capacity
+        demands = [
+            scheduler.Demand(self._length(job) - shared.get(job, 0), job in self.leases)
+            for job in jobs
+        ]
+        return scheduler.admit(demands, capacity.cells, capacity.slots)
+
+    def _keeps_its_cells(self, job: Job) -> bool:
+        """One who may yet be cut, or borrow a neighbour's, may not go on sharing them."""
         need = job.need
-        if job in self._leases:
-            return self.cache.align(self._leases[job], need.tokens, need.rows)
-        self._leases[job] = self.cache.lease(need.tokens)
-        cached = self._align(job)
-        job.computed(cached)
-        return cached
+        return job in self.leases and self.leases[job].tokens == need.tokens[: -need.rows]
+
+    def _length(self, job: Job) -> int:
+        held = len(self.leases[job].tokens) if job in self.leases else 0
+        return max(held, len(job.need.tokens) if job.need.model is self.model else 0)
+
+    def _missing(self, job: Job) -> int:
+        return len(job.need.tokens) - len(self.leases[job].tokens)
+
+    def _align(self, job: Job) -> None:
+        need, is_new = job.need, job not in self.leases
+        if is_new:
+            salt = job.sequence.settings.cache_salt
+            self.leases[job] = self.cache.lease(need.tokens, salt, job.state)
+            job.state = None
+        cached = self.cache.align(self.leases[job], need.tokens, need.rows)
+        if is_new and not self._borrow(job):
+            job.found_cached(cached)
+
+    def _borrow(self, job: Job) -> bool:
+        """Tried before each part of a prompt, since a neighbour may have computed it meanwhile."""
+        need, lease = job.need, self.leases[job]
+        if self._missing(job) > need.rows and self.cache.borrow(lease, need.tokens, need.rows):
+            job.found_cached(len(lease.tokens))
+            return True
+        return False
+
+    def _without_twins(self, jobs: list[Job]) -> list[Job]:
+        """Of those who are about to compute the same tokens, one does, and the others borrow."""
+        firsts: dict[object, Job] = {}
+        for job in jobs:
+            lease = self.leases[job]
+            start = len(lease.tokens)
+            upcoming = job.need.tokens[start : start + _TWIN_TOKENS]
+            can_borrow = self._missing(job) >= _TWIN_TOKENS + job.need.rows
+            firsts.setdefault((lease.salt, start, *upcoming) if can_borrow else job, job)
+        return list(firsts.values())
+
+    def _allot(self, jobs: list[Job]) -> dict[Job, int]:
+        capacity = self.model.capacity
+        work = [scheduler.Work(self._missing(job), job.need.rows) for job in jobs]
+        streaming = sum(rows for missing, rows in work if missing == rows)
+        budget_ms = SHARED_STEP_MS if streaming else STEP_MS
+        limit = scheduler.step_tokens(
+            self._ns_per_token, budget_ms, streaming, capacity.step_tokens
+        )
+        return dict(zip(jobs, scheduler.allot(work, limit, capacity.step_rows), strict=True))
+
+    def _span(self, job: Job, count: int) -> Span:
+        need, lease = job.need, self.leases[job]
+        start = len(lease.tokens)
+        end, stop = start + count, self.cache.next_stop(lease)
+        if stop and stop <= len(need.tokens) - need.rows:
+            end = min(end, stop)
+        rows = need.rows if end == len(need.tokens) else 0
+        return Span(lease.slot, start, need.tokens[start:end], rows)

@@ -1,16 +1,22 @@
-"""Decides who holds KV cells, and how many tokens each gets in the next step. Integers only.
+"""Decides who goes first, who holds KV cells, and who gets the next step's tokens. Integers only.
 
-There are no phases: a prompt is merely a demand that misses many tokens.
+There are no phases: a prompt is merely work that misses many tokens.
 """
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 HEADROOM_CELLS = 64  # free for each holder when one more is let in, or it would be out again soon
+PATIENCE_STEPS = 512  # of waiting, after which nobody who came later has a better priority
+
+
+class Claim(NamedTuple):
+    priority: int  # lower goes first
+    waited_steps: int
 
 
 class Demand(NamedTuple):
-    length: int  # of its whole context
+    cells: int  # for its whole context, less those that it shares with earlier demands
     holding: bool  # has cells already
 
 
@@ -19,13 +25,20 @@ class Work(NamedTuple):
     rows: int  # the last of those, which yield logits and so must share a step
 
 
+def precedence(claims: Sequence[Claim]) -> list[int]:
+    """The indices of `claims`, which are oldest first, by priority and then by age."""
+    best = min((claim.priority for claim in claims), default=0)
+    levels = [best if waited >= PATIENCE_STEPS else priority for priority, waited in claims]
+    return sorted(range(len(claims)), key=levels.__getitem__)
+
+
 def admit(demands: Sequence[Demand], cells: int, slots: int) -> int:
     """How many of `demands`, from the first, may hold cells. The first always may.
 
     Nobody overtakes, so a long prompt cannot be starved by short ones.
     """
     for index, demand in enumerate(demands):
-        cells -= demand.length
+        cells -= demand.cells
         needed = 0 if demand.holding else HEADROOM_CELLS * (index + 1)
         if index and (index >= slots or cells < needed):
             return index
@@ -33,15 +46,29 @@ def admit(demands: Sequence[Demand], cells: int, slots: int) -> int:
 
 
 def allot(work: Sequence[Work], tokens: int, rows: int) -> list[int]:
-    """The tokens for each in one step. Those who are streaming go first, then the rest in order."""
+    """The tokens for each in one step. Those who are streaming go first, then the prompts in
+    order, except that one much shorter than the first may have half of what is left."""
     grants = [0] * len(work)
-    for index in sorted(range(len(work)), key=lambda i: work[i].missing > work[i].rows):
+
+    def grant(index: int, most: int) -> None:
+        nonlocal tokens, rows
         missing, wanted_rows = work[index]
-        if missing <= tokens and wanted_rows <= rows:
+        if missing <= most and wanted_rows <= rows:
             grants[index], rows = missing, rows - wanted_rows
         else:
-            grants[index] = min(tokens, missing - wanted_rows)
+            grants[index] = min(most, missing - wanted_rows)
         tokens -= grants[index]
+
+    prompts = [index for index, item in enumerate(work) if item.missing > item.rows]
+    for index, item in enumerate(work):
+        if item.missing == item.rows:
+            grant(index, tokens)
+    shortest = min(prompts, key=lambda index: work[index].missing, default=None)
+    if shortest is not None and 2 * work[shortest].missing <= work[prompts[0]].missing > tokens:
+        prompts.remove(shortest)
+        grant(shortest, tokens // 2)
+    for index in prompts:
+        grant(index, tokens)
     return grants
 
 

@@ -8,13 +8,12 @@ from tenuto.model import Capacity
 from tenuto.units import format_bytes
 
 DEFAULT_CONTEXT = 8192
-MAX_SLOTS = 64
 MEMORY_SHARE = 0.8  # of what is available
 
 _LEAST_CONTEXT = 512  # below this, a default is no use to anybody
 _MAX_POOL_CELLS = 2**17  # libllama's own records of the cells are resident from the start
 _CELL_PADDING = 256  # libllama rounds the pool up to this
-_STEP_TOKENS = Capacity(0, 0).step_tokens
+_STEP = Capacity(0, 0)
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +23,8 @@ class Footprint:
     cell_bytes: int  # for each token
     slot_bytes: int  # for each conversation, however short: a recurrent model's state
     lazy: bool  # the pool takes memory only as it is used
+    rewinds: bool = True  # if not, it needs checkpoints
+    window: int = 0
 
 
 def weights_fit(header: Header, budget_bytes: int) -> bool:
@@ -32,16 +33,18 @@ def weights_fit(header: Header, budget_bytes: int) -> bool:
 
 
 def plan_capacity(
-    header: Header, footprint: Footprint, context: int | None, budget_bytes: int
+    header: Header, footprint: Footprint, context: int | None, budget_bytes: int, parallel: int
 ) -> Capacity:
     """`context` is the user's wish. Without one: the least of the model's, 8,192 and what fits."""
     weights_bytes = header.size_bytes
     if not weights_fit(header, budget_bytes):  # the file's cached pages get half
         weights_bytes = min(weights_bytes, budget_bytes // 2)
     fixed_bytes = weights_bytes + _scratch_bytes(header)
+    checkpoint_bytes = 0 if footprint.rewinds else max(1, (budget_bytes - fixed_bytes) // 8)
+    fixed_bytes += checkpoint_bytes
     spare_bytes = budget_bytes - fixed_bytes
 
-    slots = MAX_SLOTS if footprint.lazy or not footprint.slot_bytes else 1
+    slots = parallel if footprint.lazy or not footprint.slot_bytes else 1
     slots = max(1, min(slots, spare_bytes // 4 // max(footprint.slot_bytes, 1)))
     room = (spare_bytes - slots * footprint.slot_bytes) // max(footprint.cell_bytes, 1)
     room -= room % _CELL_PADDING
@@ -59,7 +62,21 @@ def plan_capacity(
         )
 
     cells = min(room, slots * context, _MAX_POOL_CELLS) if footprint.lazy else context
-    return Capacity(context, max(context, min(cells, _short_rope_limit(header, context))), slots)
+    if not has_long_rope(header, context):
+        cells = min(cells, _short_rope_tokens(header) or cells)
+    return Capacity(
+        context,
+        max(context, cells),
+        slots,
+        step_rows=max(slots, _STEP.step_rows),
+        checkpoint_bytes=checkpoint_bytes,
+        window=footprint.window,
+    )
+
+
+def has_long_rope(header: Header, context: int) -> bool:
+    """libllama picks Phi-3's long-context RoPE by the pool's size, but the context must decide."""
+    return context > (_short_rope_tokens(header) or context)
 
 
 def _scratch_bytes(header: Header) -> int:
@@ -68,11 +85,11 @@ def _scratch_bytes(header: Header) -> int:
     hidden = header.get("feed_forward_length", 0)
     hidden = max(hidden) if isinstance(hidden, tuple) else hidden
     vocabulary = header.metadata.get("tokenizer.ggml.tokens", 0)
-    return int(4 * (_STEP_TOKENS * (4 * width + 3 * hidden) + 2 * MAX_SLOTS * vocabulary))
+    return int(
+        4 * (_STEP.step_tokens * (4 * width + 3 * hidden) + 2 * _STEP.step_rows * vocabulary)
+    )
 
 
-def _short_rope_limit(header: Header, context: int) -> int:
-    """libllama picks Phi-3's long-context RoPE by the pool's size, but the context must decide."""
-    original: int = header.get("rope.scaling.original_context_length", 0)
-    has_regimes = any(tensor.name.startswith("rope_factors_long") for tensor in header.tensors)
-    return original if has_regimes and context <= original else _MAX_POOL_CELLS
+def _short_rope_tokens(header: Header) -> int | None:
+    has_two = any(tensor.name.startswith("rope_factors_long") for tensor in header.tensors)
+    return int(header.get("rope.scaling.original_context_length", 0)) if has_two else None

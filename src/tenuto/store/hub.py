@@ -8,6 +8,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote, urlencode
@@ -42,12 +43,32 @@ _METHOD_SUFFIX = re.compile(
 
 @contextmanager
 def hub_recipe(name: HubName, quant: str | None, report: Report) -> Iterator[Recipe]:
+    with _connect(name, str(name)) as (server, address):
+        yield _Repository(server, address, name).recipe(quant or name.tag, report)
+
+
+def download_files(
+    subject: str, repo: str, remote: str, names: list[str], folder: Path, report: Report
+) -> None:
+    """Some files of the folder `remote`, in a repository that may be too large to list."""
+    with _connect(HubName(repo), subject) as (server, address):
+        with server.parsing():
+            tree = server.json_pages(f"{address}/api/models/{repo}/tree/main/{quote(remote)}")
+            files = [_remote_file(f"{address}/{repo}/resolve/main", item) for item in tree]
+        wanted = [file for file in files if file.name in names]
+        if len(wanted) != len(names):
+            raise ModelNotFoundError(f"{repo} has no {subject}. Check its name.")
+        download(server, wanted, folder, report)
+
+
+@contextmanager
+def _connect(name: HubName, subject: str) -> Iterator[tuple[Server, str]]:
     if os.environ.get("HF_HUB_OFFLINE", "").lower() in ("1", "true", "yes", "on"):
-        raise DownloadError(f"{name} has to be downloaded, and HF_HUB_OFFLINE is set. Unset it.")
+        raise DownloadError(f"{subject} has to be downloaded, and HF_HUB_OFFLINE is set. Unset it.")
     address = (os.environ.get("HF_ENDPOINT") or DEFAULT_ADDRESS).rstrip("/")
     headers = {"Authorization": f"Bearer {token}"} if (token := get_token()) else {}
-    with closing(Server(str(name), lambda r: _explain(name, address, r), headers)) as server:
-        yield _Repository(server, address, name).recipe(quant or name.tag, report)
+    with closing(Server(subject, partial(_explain, name, subject, address), headers)) as server:
+        yield server, address
 
 
 class _Repository:
@@ -62,7 +83,8 @@ class _Repository:
             self._tags = [str(tag) for tag in info.get("tags") or ()]
             tree = server.json_pages(f"{api}/tree/{self._commit}?recursive=true")
             items = [item for item in tree if item["type"] == "file" and _is_plain(item["path"])]
-            self._files = {item["path"]: self._remote_file(item) for item in items}
+            base = f"{address}/{name.repo}/resolve/{self._commit}"
+            self._files = {item["path"]: _remote_file(base, item) for item in items}
             self._versions = {item["path"]: item.get("oid") or self._commit for item in items}
 
     def recipe(self, wanted: str | None, report: Report) -> Recipe:
@@ -137,14 +159,6 @@ class _Repository:
             f"{path} {self._files[path].sha256 or self._versions[path]}" for path in paths
         )
 
-    def _remote_file(self, item: dict[str, Any]) -> RemoteFile:
-        path, size = item["path"], item.get("size")
-        url = f"{self._address}/{self._name.repo}/resolve/{self._commit}/{quote(path)}"
-        size_bytes = None if size is None else int(size)
-        digest = (item.get("lfs") or {}).get("oid", "")
-        sha256 = digest if re.fullmatch(r"[0-9a-f]{64}", digest) else None  # masked when gated
-        return RemoteFile(url, path.rpartition("/")[2], size_bytes, sha256)
-
     def _no_weights(self) -> UnsupportedModelError:
         return self._unsupported(f"{self._name.repo} has no GGUF file or safetensors checkpoint.")
 
@@ -177,12 +191,22 @@ class _Repository:
         return [model["id"] for model in found]
 
 
+def _remote_file(base: str, item: dict[str, Any]) -> RemoteFile:
+    path, size = item["path"], item.get("size")
+    size_bytes = None if size is None else int(size)
+    digest = (item.get("lfs") or {}).get("oid", "")
+    sha256 = digest if re.fullmatch(r"[0-9a-f]{64}", digest) else None  # masked when gated
+    return RemoteFile(f"{base}/{quote(path)}", path.rpartition("/")[2], size_bytes, sha256)
+
+
 def _is_plain(path: str) -> bool:
     """Whether a path from the server is fit to be printed, and its last part to name a file."""
     return path.isprintable() and "\\" not in path
 
 
-def _explain(name: HubName, address: str, reply: httpx.Response) -> TenutoError | None:
+def _explain(
+    name: HubName, subject: str, address: str, reply: httpx.Response
+) -> TenutoError | None:
     code, status = reply.headers.get("X-Error-Code"), reply.status_code
     if code == "GatedRepo":
         return DownloadError(
@@ -197,7 +221,7 @@ def _explain(name: HubName, address: str, reply: httpx.Response) -> TenutoError 
         )
     if code == "RepoNotFound" or (status in (401, 404) and "/api/models/" in reply.url.path):
         return ModelNotFoundError(
-            f"There is no model {name}, here or on the hub. "
+            f"There is no model {subject}, here or on the hub. "
             "Check the name; for a private repository, set HF_TOKEN."
         )
     return None

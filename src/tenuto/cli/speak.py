@@ -1,0 +1,67 @@
+"""`tenuto speak`."""
+
+from typing import Annotated
+
+from typer import Option
+
+from tenuto.cli import options
+from tenuto.cli.run import (
+    MaxTokens,
+    Model,
+    Prompt,
+    Seed,
+    System,
+    Temperature,
+    Template,
+    load_showing_progress,
+    read_question,
+)
+from tenuto.settings import LoadOptions, Settings, SettingsChanges
+
+Voice = Annotated[str, Option(metavar="NAME|FILE", help="A Piper voice, or its .onnx file.")]
+Output = Annotated[str | None, Option(metavar="FILE.wav", help="Write the sound; do not play it.")]
+
+
+def speak(
+    model: Model,
+    prompt: Prompt = None,
+    output: Output = None,
+    voice: Voice = "en_US-ljspeech-medium",
+    system: System = None,
+    template: Template = None,
+    temperature: Temperature = None,
+    seed: Seed = None,
+    max_tokens: MaxTokens = None,
+    context: options.Context = None,
+    threads: options.Threads = None,
+    memory_limit: options.MemoryLimit = None,
+    kernels: options.Kernels = "auto",
+    cache_type: options.CacheType = "f16",
+) -> None:
+    """Speak the answer to a prompt, phrase by phrase."""
+    from tenuto.cli.answer import print_speed, write
+    from tenuto.display import Display
+    from tenuto.hardware.cpu import default_threads
+    from tenuto.store.voices import resolve_voice
+    from tenuto.voice.output import loudspeaker, wav_file
+    from tenuto.voice.synthesizer import Synthesizer, require_piper
+
+    changes = SettingsChanges(temperature=temperature, seed=seed, max_tokens=max_tokens)
+    Settings().updated(changes)  # a mistake should not wait for a download
+    load_options = LoadOptions(context, threads, memory_limit, kernels, cache_type)
+    question = read_question(prompt)
+    require_piper()
+    with Display() as display:
+        synthesize = Synthesizer(resolve_voice(voice, display), threads or default_threads())
+
+    rate = synthesize.sample_rate
+    with (
+        loudspeaker(rate) if output is None else wav_file(output, rate) as play,
+        load_showing_progress(model, template, load_options) as loaded,
+        loaded.chat(question, system=system, **changes) as reply,
+    ):
+        for phrase in reply.phrases(pause=True):
+            write(phrase)
+            play(synthesize(phrase))
+        write("\n")
+        print_speed(reply.result())

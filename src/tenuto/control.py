@@ -1,0 +1,101 @@
+"""What a caller can do to one generation, from any thread."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
+from pathlib import Path
+from typing import Protocol, Self
+
+from tenuto.decoding.decoder import Decoder
+from tenuto.engine.engine import Engine
+from tenuto.engine.generation import Generation
+from tenuto.engine.job import Job, Pause
+from tenuto.events import GenerationState
+from tenuto.files import StrPath
+from tenuto.model import State
+from tenuto.saving.file import write_saved
+from tenuto.saving.origin import Origin
+from tenuto.saving.shelf import DiskShelf
+from tenuto.sequence import Sequence
+
+
+class Host(Protocol):
+    """A loaded model. It stays loaded for as long as a `Control` refers to it, or until closed."""
+
+    engine: Engine
+    decoder: Decoder
+
+    def origin(self) -> Origin: ...
+
+    def reopened(self) -> Self:
+        """The same weights with the same options, after this copy has been closed."""
+
+
+class Control:
+    def __init__(
+        self,
+        host: Host,
+        sequence: Sequence,
+        generation: Generation,
+        state: State | None = None,
+        shelf_path: Path | None = None,
+    ) -> None:
+        self.generation = generation
+        self._host = host
+        self._shelf = DiskShelf(host.origin, host.engine.limits, generation.emit, shelf_path)
+        self._job = Job(sequence, host.decoder, generation, self._shelf, state)
+        self._moving = threading.Lock()
+        host.engine.submit(self._job)
+
+    @property
+    def state(self) -> GenerationState:
+        if final := self.generation.final_state:
+            return final
+        if self._job.pauses - {Pause.LOADING}:
+            return "paused"
+        return "running" if self._job.running else "queued"
+
+    def pause(self, reason: Pause) -> "Future[None]":
+        """Done when nothing is being computed for this generation any more."""
+        engine = self._host.engine
+        return engine.call(partial(engine.pause, self._job, reason))
+
+    def release(self) -> Path | None:
+        """Moves a paused generation to disk, and returns its file. None if it has ended."""
+        engine, self._shelf.wanted = self._host.engine, True
+        engine.call(partial(engine.shelve, self._job, lasting=True)).result()
+        if self.generation.finished:
+            return None
+        self._shelf.wait()
+        return self._shelf.path
+
+    def lift(self, *reasons: Pause) -> "Future[bool]":
+        engine = self._host.engine
+        return engine.call(partial(engine.resume, self._job, frozenset(reasons)))
+
+    def resume(self) -> None:
+        """If the generation has outlived its model, it moves to a new copy of that."""
+        with self._moving:
+            while not self.lift(Pause.USER, Pause.PHRASE, Pause.READER).result():
+                host = self._host.reopened()
+                self._job.decoder, self._shelf.origin = host.decoder, host.origin
+                host.engine.submit(self._job)
+                self._host = host
+
+    def save(self, path: StrPath) -> None:
+        engine, job = self._host.engine, self._job
+        sequence, state = engine.call(partial(engine.snapshot, job)).result()
+        if job.shelved and not job.finished:
+            state = state or self._shelf.read_state()
+        write_saved(path, self._host.origin(), sequence, state)
+
+    def cancel(self) -> None:
+        self._post(Engine.cancel)
+
+    def abandon(self) -> None:
+        self._post(Engine.abandon)
+
+    def _post(self, command: Callable[[Engine, Job], None]) -> None:
+        engine = self._host.engine
+        engine.post(partial(command, engine, self._job))

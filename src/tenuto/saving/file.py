@@ -1,0 +1,161 @@
+"""The file of a saved generation.
+
+    "TENUTOGN" | version: u32 | bytes of the record: u64 | its CRC-32: u32 | record | KV state
+
+The record is JSON, and is all that a generation needs. The state only saves time, so it has a
+checksum of its own, and losing it loses nothing else.
+"""
+
+import json
+import operator
+import os
+import struct
+import zlib
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from tenuto.errors import StorageError
+from tenuto.events import Logprob
+from tenuto.files import StrPath, atomic_write, expand
+from tenuto.messages import parse_messages
+from tenuto.model import State
+from tenuto.saving.origin import Origin
+from tenuto.sequence import Segment, Sequence
+from tenuto.settings import LoadOptions, Settings
+
+VERSION = 1
+
+_MAGIC = b"TENUTOGN"
+_HEAD = struct.Struct("<8sIQI")
+
+
+@dataclass(frozen=True, slots=True)
+class _StateRecord:
+    offset: int
+    tokens: tuple[int, ...]
+    size_bytes: int
+    crc32: int
+
+
+@dataclass(frozen=True, slots=True)
+class Saved:
+    """A saved generation, without its KV state."""
+
+    path: Path
+    origin: Origin
+    sequence: Sequence
+    _state: _StateRecord | None
+
+    @property
+    def text(self) -> str:
+        """The answer so far."""
+        return b"".join(segment.data for segment in self.sequence.segments).decode(errors="ignore")
+
+    @property
+    def has_state(self) -> bool:
+        return self._state is not None
+
+    def read_state(self) -> State | None:
+        """None if there is none, or it is damaged."""
+        if not (record := self._state):
+            return None
+        try:
+            with self.path.open("rb") as file:
+                if os.fstat(file.fileno()).st_size != record.offset + record.size_bytes:
+                    return None
+                file.seek(record.offset)
+                data = file.read()
+        except OSError:
+            return None
+        return State(record.tokens, data) if zlib.crc32(data) == record.crc32 else None
+
+
+def write_saved(path: StrPath, origin: Origin, sequence: Sequence, state: State | None) -> None:
+    """Atomically, and readable by this user alone."""
+    record = {"origin": asdict(origin), "sequence": _sequence_record(sequence), "state": None}
+    if state:
+        checks = {"size_bytes": len(state.data), "crc32": zlib.crc32(state.data)}
+        record["state"] = {"tokens": state.tokens, **checks}
+    encoded = json.dumps(record, separators=(",", ":")).encode()
+    with atomic_write(path, private=True) as file:
+        file.write(_HEAD.pack(_MAGIC, VERSION, len(encoded), zlib.crc32(encoded)) + encoded)
+        file.write(state.data if state else b"")
+
+
+def read_saved(path: StrPath) -> Saved:
+    try:
+        encoded = _read_record(path)
+        record = json.loads(encoded)
+        origin = Origin(**record["origin"])
+        LoadOptions(origin.context, kernels=origin.kernels, cache_type=origin.cache_type)
+        if state := record["state"]:
+            offset, tokens = _HEAD.size + len(encoded), _tokens(state["tokens"])
+            state = _StateRecord(offset, tokens, int(state["size_bytes"]), int(state["crc32"]))
+        return Saved(expand(path), origin, _sequence(record["sequence"]), state or None)
+    except OSError as error:
+        raise StorageError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    except (ValueError, LookupError, TypeError, AttributeError, struct.error) as error:
+        raise StorageError(f"{path} is damaged. Restore it from a backup, if any.") from error
+
+
+def _read_record(path: StrPath) -> bytes:
+    with expand(path).open("rb") as file:
+        head = file.read(_HEAD.size)
+        if not head.startswith(_MAGIC):
+            raise StorageError(f"{path} is not a saved generation. Those come from `reply.save`.")
+        _, version, size_bytes, crc32 = _HEAD.unpack(head)
+        if version > VERSION:
+            raise StorageError(
+                f"{path} is in format {version}, and this Tenuto reads up to {VERSION}. Upgrade it."
+            )
+        encoded = file.read(min(size_bytes, os.fstat(file.fileno()).st_size))
+    if zlib.crc32(encoded) != crc32:
+        raise ValueError("the checksum is wrong")
+    return encoded
+
+
+def _sequence_record(sequence: Sequence) -> dict[str, Any]:
+    settings = sequence.settings
+    return {
+        "prompt": sequence.prompt,
+        "settings": vars(settings) | {"logit_bias": dict(settings.logit_bias)},
+        "seed": sequence.seed,
+        "max_tokens": sequence.max_tokens,
+        "messages": [message.as_dict() for message in sequence.messages],
+        "truncated_messages": sequence.truncated_messages,
+        "segments": [
+            [s.model, s.tokens, s.data.hex(), list(map(_logprob_record, s.logprobs)), s.ends]
+            for s in sequence.segments
+        ],
+    }
+
+
+def _sequence(record: dict[str, Any]) -> Sequence:
+    settings = Settings(**record["settings"])
+    settings.updated({"seed": int(record["seed"])})  # checks its range
+    sequence = Sequence(
+        _tokens(record["prompt"]),
+        settings,
+        int(record["seed"]),
+        int(record["max_tokens"]),
+        parse_messages(record["messages"]) if record["messages"] else (),
+        int(record["truncated_messages"]),
+    )
+    for model, tokens, data, logprobs, ends in record["segments"]:
+        entries = tuple(map(_logprob, logprobs))
+        sequence.append(Segment(model, _tokens(tokens), bytes.fromhex(data), entries, bool(ends)))
+    return sequence
+
+
+def _logprob_record(entry: Logprob) -> list[Any]:
+    return [entry.token, entry.piece.hex(), entry.logprob, list(map(_logprob_record, entry.top))]
+
+
+def _logprob(record: list[Any]) -> Logprob:
+    token, piece, logprob, top = record
+    return Logprob(int(token), bytes.fromhex(piece), float(logprob), tuple(map(_logprob, top)))
+
+
+def _tokens(values: list[Any]) -> tuple[int, ...]:
+    return tuple(map(operator.index, values))

@@ -1,0 +1,73 @@
+"""Where sound goes. Each is a context manager that gives a function to call with 16-bit samples."""
+
+import threading
+import wave
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeAlias
+
+from tenuto.errors import SettingsError
+from tenuto.files import StrPath, atomic_write
+
+Output: TypeAlias = Callable[[bytes], None]
+
+AHEAD_SECONDS = 20  # of sound in the buffer, beyond which nothing more is prepared
+
+
+@contextmanager
+def wav_file(path: StrPath, sample_rate: int) -> Iterator[Output]:
+    with atomic_write(path) as file, wave.open(file, "wb") as wav:
+        wav.setnchannels(1)
+        wav.setsampwidth(2)
+        wav.setframerate(sample_rate)
+        yield wav.writeframes
+
+
+@contextmanager
+def loudspeaker(sample_rate: int) -> Iterator[Output]:
+    """The block ends when all has been played. An exception stops the sound at once."""
+    buffer = Buffer(2 * sample_rate * AHEAD_SECONDS)
+    try:
+        import sounddevice
+
+        stream = sounddevice.RawOutputStream(
+            sample_rate, channels=1, dtype="int16", latency="high", callback=buffer.fill
+        )
+    except Exception as error:  # without PortAudio there is no module to name its errors
+        raise SettingsError(
+            f"Cannot play sound: {error}. Check that PortAudio (libportaudio2) is installed and "
+            "there is an output device, or write a file with --output FILE.wav."
+        ) from error
+    try:
+        stream.start()
+        yield lambda samples: buffer.add(samples, lambda: stream.active)
+        buffer.wait_until(0, lambda: stream.active)
+        stream.stop()
+    finally:
+        stream.close()
+
+
+class Buffer:
+    """Samples on their way to the sound card's thread, which gets silence when there are none."""
+
+    def __init__(self, ahead_bytes: int) -> None:
+        self._ahead_bytes = ahead_bytes
+        self._samples = bytearray()
+        self._changed = threading.Condition()
+
+    def add(self, samples: bytes, is_playing: Callable[[], bool]) -> None:
+        with self._changed:
+            self._samples += samples
+        self.wait_until(self._ahead_bytes, is_playing)
+
+    def wait_until(self, size_bytes: int, is_playing: Callable[[], bool]) -> None:
+        with self._changed:
+            while len(self._samples) > size_bytes:
+                if not self._changed.wait(1) and not is_playing():
+                    raise SettingsError("The sound device stopped. Check it, or use --output.")
+
+    def fill(self, block: Any, *_: object) -> None:
+        with self._changed:
+            block[:] = bytes(self._samples[: len(block)]).ljust(len(block), b"\0")
+            del self._samples[: len(block)]
+            self._changed.notify()
