@@ -51,6 +51,6 @@ def test_a_failure_has_no_traceback(error, status, message, monkeypatch, capsys)
     def fail(*_, **__):
         raise error
 
-    monkeypatch.setattr(run, "_question", fail)
+    monkeypatch.setattr(run, "read_question", fail)
     assert exit_status("run", "./model.gguf") == status
     assert capsys.readouterr().err == message
