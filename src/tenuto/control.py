@@ -74,6 +74,10 @@ class Control:
         engine = self._host.engine
         return engine.call(partial(engine.resume, self._job, frozenset(reasons)))
 
+    def write_phrase(self, read: int, ends: Callable[[str], object]) -> None:
+        engine = self._host.engine
+        engine.post(partial(engine.write_phrase, self._job, read, ends))
+
     def resume(self) -> None:
         """If the generation has outlived its model, it moves to a new copy of that."""
         with self._moving:

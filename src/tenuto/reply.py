@@ -5,6 +5,7 @@ import weakref
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Generator, Iterator
 from contextlib import AbstractContextManager
+from copy import copy
 from pathlib import Path
 from time import monotonic
 from typing import Any, Literal, Self, TypeAlias
@@ -111,6 +112,7 @@ class Reply:
         and leaving the loop early leaves it paused."""
         self._begin_phrases(unit)
         if not self._read:
+            self._want_more(pause)
             self._show_prompt(_deadline(timeout))
         events, ended = self.events(timeout), False
         while self._pieces or not ended:
@@ -119,7 +121,7 @@ class Reply:
                     self._control.pause(Pause.PHRASE).result()
                 yield self._pieces.popleft()
             else:
-                self._want_more()
+                self._want_more(pause)
                 ended = self._cut(next(events))
 
     async def phrases_async(
@@ -136,7 +138,7 @@ class Reply:
                     await asyncio.wrap_future(self._control.pause(Pause.PHRASE))
                 yield self._pieces.popleft()
             else:
-                self._want_more()
+                self._want_more(pause)
                 ended = self._cut(await anext(events))
 
     def pause(self, release: Literal["compute", "memory"] = "compute") -> Path | None:
@@ -229,8 +231,12 @@ class Reply:
             raise SettingsError(f'unit must be "phrase" or "sentence", not {unit!r:.80}.')
         self._splitter.unit = unit
 
-    def _want_more(self) -> None:
-        if not self._generation.has(self._read):
+    def _want_more(self, pause: bool) -> None:
+        if self._read and self._generation.has(self._read):
+            return
+        if pause:
+            self._control.write_phrase(self._read, copy(self._splitter).feed)
+        else:
             self._control.lift(Pause.PHRASE)
 
     def _cut(self, event: Event) -> bool:

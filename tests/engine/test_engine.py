@@ -130,7 +130,7 @@ def test_a_decoder_may_look_ahead_and_be_rolled_back():
 def test_a_short_prompt_need_not_wait_for_a_long_one():
     rig = Rig(ScriptedModel(Capacity(512, 2048, slots=2, step_tokens=32)))
     long, short = rig.submit([1] * 500), rig.submit([2] * 20, 1)
-    rig.steps(3)
+    rig.steps(4)
     assert short.finished and not long.sequence.answer
 
 

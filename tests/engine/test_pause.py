@@ -7,6 +7,7 @@ from tenuto.engine.generation import MAX_UNREAD
 from tenuto.engine.job import Pause
 from tenuto.errors import LimitError
 from tenuto.model import Capacity
+from tenuto.text.phrases import Splitter
 
 PROMPT = list(range(50))
 SETTINGS = {"seed": 3, "repeat_penalty": 1.3, "frequency_penalty": 0.5}
@@ -132,3 +133,15 @@ def test_a_job_that_outlived_its_engine_stays_paused():
     rig.engine.run()
     assert not rig.engine.resume(job, frozenset({Pause.USER}))
     assert job.pauses == {Pause.USER} and not job.finished
+
+
+def test_it_stops_itself_at_the_token_that_ends_a_phrase():
+    rig = Rig(ScriptedModel(script=reciting(b"One. Two. Three.")))
+    job = rig.submit([0], 99)
+    rig.steps(2)
+    rig.engine.write_phrase(job, 0, Splitter().feed)
+    rig.finish()
+    assert (bytes(job.sequence.answer), job.pauses) == (b"One. T", {Pause.PHRASE})
+    rig.engine.resume(job, frozenset({Pause.PHRASE}))
+    rig.finish()
+    assert result(job).text == "One. Two. Three."

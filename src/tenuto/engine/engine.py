@@ -14,7 +14,7 @@ from tenuto.engine import scheduler
 from tenuto.engine.job import Job, Pause
 from tenuto.engine.runner import Runner
 from tenuto.errors import EngineError, LimitError, TenutoError
-from tenuto.events import Stats
+from tenuto.events import Stats, Text
 from tenuto.model import Model, State
 from tenuto.sequence import Sequence
 from tenuto.settings import Limits
@@ -128,6 +128,8 @@ class Engine:
             self._advance(job, partial(job.advance, span, logits))
             if job.generation.reader_fell_behind():
                 self._hold(job, Pause.READER)
+            if job.at_phrase_end and len(self._paused) < self.limits.max_paused:
+                self._hold(job, Pause.PHRASE)
         return True
 
     def pause(self, job: Job, reason: Pause) -> None:
@@ -140,6 +142,8 @@ class Engine:
 
     def resume(self, job: Job, reasons: frozenset[Pause]) -> bool:
         """False, and nothing changes, if the job has outlived this engine."""
+        if Pause.PHRASE in reasons:
+            job.phrase_ends, job.at_phrase_end = None, False
         if job not in self._paused:
             return job.finished or job in self._ready
         job.resume(reasons)
@@ -151,6 +155,15 @@ class Engine:
             else:
                 self._ready[job] = self._paused.pop(job)
         return True
+
+    def write_phrase(self, job: Job, read: int, ends: Callable[[str], object]) -> None:
+        """Runs until `ends` says so of the text from event `read` on. A reader who paused the job
+        only on seeing that text would have to wait for the step that had begun meanwhile."""
+        unread = [event.text for event in job.generation.since(read) if isinstance(event, Text)]
+        if ends("".join(unread)):
+            return
+        self.resume(job, frozenset({Pause.PHRASE}))
+        job.phrase_ends = ends
 
     def shelve(self, job: Job, *, lasting: bool = False) -> None:
         """Moves a paused job's state out of memory."""

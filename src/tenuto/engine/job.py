@@ -60,6 +60,8 @@ class Job:
         self.lasting = False  # the user put it there, to outlive the engine
         self.running = False  # it holds cells, and is not merely waiting for some
         self.waited_steps = 0
+        self.phrase_ends: Callable[[str], object] | None = None  # is fed the text as it comes
+        self.at_phrase_end = False
         self._stream = TextStream(sequence.settings.stop)
         self._text: list[str] = []
         self._meter = Meter()
@@ -145,4 +147,6 @@ class Job:
 
     def _emit_text(self, event: Text) -> None:
         self._text.append(event.text)
+        if self.phrase_ends and self.phrase_ends(event.text):
+            self.phrase_ends, self.at_phrase_end = None, True
         self.generation.emit(event)

@@ -8,7 +8,7 @@ from tenuto.engine.job import Job
 from tenuto.model import Logits, Model, Span, State
 
 STEP_MS = 500  # how long a pause, a cancel or a progress bar may have to wait
-SHARED_STEP_MS = 150  # how long a stream may have to wait for somebody else's prompt
+SHARED_STEP_MS = 120  # how long a stream may have to wait for somebody else's prompt
 _TWIN_TOKENS = 16  # fewer are not worth waiting a step for
 _PACE_TOKENS = 8  # smaller steps are bound by memory, and say little about larger ones
 

@@ -78,4 +78,4 @@ def step_tokens(ns_per_token: int, budget_ms: int, streams: int, limit: int) -> 
     Never so few that reading the weights dominates, and a first step is short to learn the speed.
     """
     affordable = budget_ms * 1_000_000 // ns_per_token if ns_per_token else 0
-    return min(limit, max(affordable, streams + 16))
+    return min(limit, max(affordable, streams + 8))
