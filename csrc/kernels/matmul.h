@@ -70,7 +70,8 @@ void multiply_strip(const Strip strip, const Activations* tile, int64_t columns,
   for (int64_t at = 0; at < strip.panel_bytes; at += kBytes) {
     TENUTO_UNROLL
     for (int index = 0; index < Rule::kSteps; index++) {
-      int64_t ahead = at + index * kStepBytes + kPrefetchBytes;
+      // From the block's end, since its first step already needs the scales that lie there.
+      int64_t ahead = at + kBytes + index * kStepBytes + kPrefetchBytes;
       if (ahead >= strip.panel_bytes) ahead += (kStripPanels - 1) * strip.panel_bytes;
 
       Step steps[kStripPanels];
