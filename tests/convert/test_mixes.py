@@ -6,7 +6,7 @@ from gguf import GGUFReader, LlamaFileType
 from support.checkpoints import write_checkpoint
 from tenuto.errors import SettingsError
 from tenuto.store.convert import parse_quantization
-from tenuto.store.convert.mixes import QUANTIZATIONS, default_quantization
+from tenuto.store.convert.mixes import QUANTIZATIONS
 
 # Rows of 256 take K-quants. Those of 32 fall back to small blocks, and those of 40 to F16.
 NARROW = {"hidden_size": 256, "head_dim": 8, "intermediate_size": 32}
@@ -37,10 +37,9 @@ def test_tensors_equal_llama_cpps(tmp_path, converted, family, changes, quant):
     assert tensors(ours.path) == tensors(converted(checkpoint).quantized_by_llama_cpp(file_type))
 
 
-def test_the_default_depends_on_size(tmp_path, converted):
+def test_the_default_is_q4_k_m(tmp_path, converted):
     model = converted(write_checkpoint(tmp_path), None)
-    assert model["general.file_type"] == LlamaFileType.MOSTLY_Q8_0
-    assert [default_quantization(n) for n in (10**9 - 1, 10**9)] == ["Q8_0", "Q4_0"]
+    assert model["general.file_type"] == LlamaFileType.MOSTLY_Q4_K_M
 
 
 def test_names_take_any_case():

@@ -7,8 +7,8 @@ from tenuto.header import shard_names
 
 # What is chosen when no quantization is named, best first.
 PREFERENCE = (
-    "Q4_0", "Q4_K_M", "Q8_0", "Q4_K_S", "Q4_K", "IQ4_NL", "IQ4_XS", "MXFP4", "Q5_K_M", "Q5_K_S",
-    "Q5_0", "Q6_K", "Q4_1", "Q5_1", "Q3_K_L", "Q3_K_M", "Q3_K_S", "F16", "BF16", "Q2_K", "F32",
+    "Q4_K_M", "Q4_K_S", "Q4_K", "Q4_0", "Q5_K_M", "Q5_K_S", "Q5_0", "Q6_K", "Q8_0", "Q4_1", "Q5_1",
+    "IQ4_NL", "IQ4_XS", "MXFP4", "Q3_K_L", "Q3_K_M", "Q3_K_S", "F16", "BF16", "Q2_K", "F32",
 )  # fmt: skip
 
 _QUANTIZATION = re.compile(

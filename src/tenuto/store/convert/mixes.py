@@ -12,6 +12,8 @@ from gguf import GGMLQuantizationType as Type
 from tenuto.errors import SettingsError
 from tenuto.store.convert.config import Sizes
 
+DEFAULT_QUANTIZATION = "Q4_K_M"  # docs/performance.md has the trade
+
 QUANTIZATIONS = {
     "Q4_0": Type.Q4_0,
     "Q4_1": Type.Q4_1,
@@ -37,11 +39,6 @@ def parse_quantization(name: str) -> str:
     if canonical not in QUANTIZATIONS:
         raise SettingsError(f"Cannot convert to {name!r:.40}. Use: {', '.join(QUANTIZATIONS)}.")
     return canonical
-
-
-def default_quantization(parameters: int) -> str:
-    """Small models lose the most at 4 bits, and are fast at 8."""
-    return "Q8_0" if parameters < 1_000_000_000 else "Q4_0"
 
 
 @dataclass(frozen=True)

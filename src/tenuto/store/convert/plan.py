@@ -23,7 +23,7 @@ from tenuto.store.convert.architectures import (
 )
 from tenuto.store.convert.checkpoint import FETCH_AGAIN, Checkpoint, StoredTensor
 from tenuto.store.convert.config import Config, Metadata, Sizes
-from tenuto.store.convert.mixes import Mix, default_quantization
+from tenuto.store.convert.mixes import DEFAULT_QUANTIZATION, Mix
 from tenuto.store.convert.rope import read_rope
 from tenuto.store.convert.vocabulary import read_vocabulary
 
@@ -87,7 +87,7 @@ def make_plan(checkpoint: Checkpoint, quantization: str | None) -> Plan:
     stored = checkpoint.tensors()
     parameters = sum(tensor.size for tensor in stored.values())
     tied = config.values.get("tie_word_embeddings") and f"{OUTPUT.source}.weight" not in stored
-    name = quantization or default_quantization(parameters)
+    name = quantization or DEFAULT_QUANTIZATION
     mix = Mix(name, architecture.name, sizes, (EMBEDDING if tied else OUTPUT).name)
 
     weights = list(_weights(architecture, mix, stored))
