@@ -6,12 +6,14 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import tenuto
 from support.tiny import ARCHITECTURES, VOCABULARY, write_tiny
+from tenuto import loading
 
 LONG = {"max_tokens": 40, "ignore_eos": True, "seed": 7}
 ENDLESS = {"ignore_eos": True}
@@ -174,6 +176,22 @@ def test_slow_or_risky_choices_are_announced(tiny, tmp_path):
     assert "read from the file" in notices(tiny(), memory_limit="7.9MB", context=256)
 
 
+def test_an_unspecified_pooling_is_no_sign_of_an_embedding_model(tmp_path):
+    with tenuto.load(
+        write_tiny(tmp_path / "m.gguf", keys={"llama.pooling_type": 2**32 - 1})
+    ) as model:
+        assert model.exact
+
+
+def test_a_graph_that_aborts_on_a_batch_gets_one_slot(tiny, monkeypatch):
+    probe = loading.probe
+    monkeypatch.setattr(loading, "probe", lambda *how: replace(probe(*how), batches=False))
+    with tenuto.load(tiny(), context=20_000) as model:
+        replies = [model.complete(text, **ENDLESS) for text in "ab"]
+        next(iter(replies[0]))
+        assert model.stats().cells < 2 * 20_000 and model.stats().running <= 1
+
+
 def test_stock_kernels_do_not_claim_to_be_exact(tiny):
     with tenuto.load(tiny(), kernels="stock") as model:
         assert not model.complete("a", max_tokens=1).result().exact
@@ -239,3 +257,12 @@ def test_copied_windows_do_not_overfill_the_pool(tmp_path):
             result = model.complete([*start, 210 + number], max_tokens=2, **ENDLESS).result()
             assert len(result.tokens) == 2
         assert result.timings.cache_n > 100
+
+
+def test_a_gguf_v2_file_without_a_template_can_chat(tmp_path):
+    path = write_tiny(tmp_path / "m.gguf", template=None, keys={"general.name": "LLaMA v2"})
+    path.write_bytes(b"GGUF\x02" + path.read_bytes()[5:])
+    assert "built-in" in notices(path)
+    with tenuto.load(path, template="llama2") as model:
+        chat, raw = model.chat("Hi", **LONG), model.complete("[INST] Hi [/INST]", **LONG)
+        assert chat.result().tokens == raw.result().tokens

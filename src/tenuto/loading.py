@@ -44,6 +44,10 @@ def plan_load(header: Header, options: LoadOptions, report: Report, parallel: in
     if placement.instruction_set and not placement.mapped:
         _warn_if_untuned(header, placement.instruction_set, report)
 
+    if parallel > 1 and not verdict.batches:
+        report(Notice("llama.cpp cannot batch this model, so its conversations will take turns."))
+        parallel = 1
+
     lazy = placement.instruction_set is not None and sys.platform == "linux"
     footprint = planner.Footprint(
         verdict.cell_bytes, verdict.slot_bytes, lazy, verdict.rewinds, verdict.window

@@ -20,6 +20,7 @@ from tenuto.settings import CacheType
 @dataclass(frozen=True, slots=True)
 class Verdict:
     exact: bool  # its logits are bit-identical however they are batched
+    batches: bool  # several conversations can share a step
     cell_bytes: int  # of state, for each token
     slot_bytes: int  # of state, for each conversation
     window: int  # of its sliding-window layers; 0 if there are none

@@ -1,12 +1,13 @@
 """A model's first run, in a process of its own: `python -m tenuto.backend.trial REQUEST`.
 
-It writes lines of JSON: progress, and then a verdict or an error. See probe.py.
+It writes lines of JSON: progress, and then verdicts or an error. The last counts. See probe.py.
 """
 
 import json
 import sys
+from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,47 +20,62 @@ from tenuto.backend.weights import Placement, Weights
 from tenuto.errors import ModelFileError, TenutoError, UnsupportedModelError
 from tenuto.events import Notice, Progress
 from tenuto.header import read_header
-from tenuto.model import Capacity, Span
+from tenuto.model import Capacity, Logits, Span
 from tenuto.settings import CacheType
 
 _TOKENS = 10
+_POOLINGS = range(1, 5)  # 0 is none, and some files write "unspecified" as 2**32 - 1
 
 
-def try_model(weights: Weights, threads: int, cache_type: CacheType) -> Verdict:
-    """Computes a few tokens at once, and again in pieces."""
+def try_model(weights: Weights, threads: int, cache_type: CacheType) -> Iterator[Verdict]:
+    """Computes a few tokens at once, again in pieces, and again beside a neighbour. Some graphs
+    end the process at that last step, and so there is a verdict before it, too."""
     _check_writes_text(weights)
-    with closing(LlamaModel(weights, Capacity(256, 256, 2), threads, cache_type)) as model:
-        tokens = [(i * 7919 + 300) % weights.vocabulary.size for i in range(_TOKENS)]
+    tokens = [(i * 7919 + 300) % weights.vocabulary.size for i in range(_TOKENS)]
+    with closing(LlamaModel(weights, Capacity(256, 256, 4), threads, cache_type)) as model:
         whole = model.forward([Span(0, 0, tokens, 1)])[0].copy()
+        _check_sound(weights, whole)
+
+        def is_exact(logits: Logits) -> bool:
+            ours = weights.accelerator
+            return ours is not None and not ours.declined and np.array_equal(logits, whole)
+
         model.forward([Span(1, 0, tokens[:1], 1)])
         one_token_bytes = len(model.export(1))
         model.forward([Span(1, 1, tokens[1:-1])])
-        pieces = model.forward([Span(1, _TOKENS - 1, tokens[-1:], 1)])[0].copy()
+        exact = is_exact(model.forward([Span(1, _TOKENS - 1, tokens[-1:], 1)])[0])
         cell_bytes = (len(model.export(1)) - one_token_bytes) // (_TOKENS - 1)
+        alone = Verdict(
+            exact=exact,
+            batches=False,
+            cell_bytes=cell_bytes,
+            slot_bytes=one_token_bytes - cell_bytes if weights.is_recurrent else 0,
+            window=weights.window,
+            rewinds=weights.remembered_tokens is None,
+        )
+        yield alone
 
-    ours = weights.accelerator
-    if ours and ours.misread:
-        raise UnsupportedModelError(f"This architecture cannot use a packed {ours.misread}.")
-    if np.isnan(whole).any():
+        together = model.forward([Span(2, 0, tokens, 1), Span(3, 0, tokens[-3:], 1)])[0]
+        yield replace(alone, exact=exact and is_exact(together), batches=True)
+
+
+def _check_sound(weights: Weights, logits: Logits) -> None:
+    if weights.accelerator and (tensor := weights.accelerator.misread):
+        raise UnsupportedModelError(f"This architecture cannot use a packed {tensor}.")
+    if np.isnan(logits).any():
         raise ModelFileError(
             f"{weights.header.paths[0]} is damaged: it computes NaN. Get the file again."
         )
-    return Verdict(
-        exact=ours is not None and not ours.declined and np.array_equal(whole, pieces),
-        cell_bytes=cell_bytes,
-        slot_bytes=one_token_bytes - cell_bytes if weights.is_recurrent else 0,
-        window=weights.window,
-        rewinds=weights.remembered_tokens is None,
-    )
 
 
 def _check_writes_text(weights: Weights) -> None:
     header = weights.header
-    embeds = header.get("pooling_type", 0) > 0 or not header.get("attention.causal", True)
+    embeds = header.get("pooling_type") in _POOLINGS or not header.get("attention.causal", True)
     if embeds or llama_cpp.llama_model_has_encoder(weights.pointer):
         raise UnsupportedModelError(
-            f"{header.paths[0]} is an embedding or encoder model ({header.architecture}), "
-            "which Tenuto cannot generate text with. Choose a chat or completion model."
+            f"{header.paths[0]} is an embedding, encoder or diffusion model "
+            f"({header.architecture}), which Tenuto cannot generate text with. "
+            "Choose a chat or completion model."
         )
 
 
@@ -75,7 +91,8 @@ def _report(event: Progress | Notice) -> None:
 def main(path: str, placement: dict[str, Any], threads: int, cache_type: CacheType) -> None:
     try:
         weights = Weights(read_header(Path(path)), Placement(**placement), _report)
-        _say(verdict=asdict(try_model(weights, threads, cache_type)))
+        for verdict in try_model(weights, threads, cache_type):
+            _say(verdict=asdict(verdict))
     except TenutoError as error:
         _say(error=str(error), unsupported=isinstance(error, UnsupportedModelError))
 
