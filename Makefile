@@ -40,7 +40,7 @@ format: .venv/has-lint
 	@touch $@
 
 .venv/has-tenuto: .venv/has-pip pyproject.toml CMakeLists.txt $(NATIVE)
-	@echo "Compiling llama.cpp for this processor takes about 6 minutes on 2 cores, once."
+	@echo "Compiling llama.cpp for this processor takes about 7 minutes on 2 cores, once."
 	CMAKE_ARGS="$(LEAN) $(CMAKE_ARGS)" $(BIN)/pip install $(LLAMA)
 	$(BIN)/pip install --quiet --editable .
 	$(BIN)/python -m compileall -q src
