@@ -113,6 +113,7 @@ def machine(model, referee):
 
         @invariant()
         def cells_are_accounted_for(self):
+            assert self.rig.cache.cells_used <= CAPACITY.cells
             if isinstance(model, ScriptedModel):
                 assert self.rig.cache.cells_used == model.cells_used
 
