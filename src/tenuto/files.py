@@ -30,6 +30,11 @@ def expand(path: StrPath) -> Path:
     return Path(os.path.expanduser(path)).absolute()  # noqa: PTH111 - Path's raises on `~nobody`
 
 
+def encoding_of(data: bytes) -> str:
+    """UTF-16 if a byte order mark says so, else UTF-8. Either codec drops the mark."""
+    return "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+
+
 def read_text(path: StrPath) -> str:
     """The text of a UTF-8 or UTF-16 file, without a byte order mark, and with `\\n` line ends."""
     try:
@@ -39,9 +44,8 @@ def read_text(path: StrPath) -> str:
         raise StorageError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
     if len(data) > _MAX_TEXT_BYTES:
         raise StorageError(f"{path} is too large to be a text file. Check the path.")
-    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     with suppress(UnicodeDecodeError):
-        text = data.decode("utf-16" if utf16 else "utf-8-sig")
+        text = data.decode(encoding_of(data))
         if "\0" not in text:
             return text.replace("\r\n", "\n")
     raise StorageError(f"{path} is not UTF-8 or UTF-16 text. Save it as UTF-8.")

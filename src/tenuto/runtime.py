@@ -101,7 +101,7 @@ def restore(
         cache_type=saved.origin.cache_type,
         progress=progress,
     )
-    return loaded.restore(path)
+    return loaded._restore(saved)
 
 
 def paused() -> list[Saved]:
@@ -183,16 +183,7 @@ class LoadedModel:
 
     def restore(self, path: StrPath) -> Reply:
         """Goes on with a saved generation, which must have been made with these weights."""
-        saved, generation = read_saved(path), Generation()
-        self._host.check_made(saved.origin)
-        sequence = saved.sequence
-        self._token_ids([*sequence.tokens, *sequence.settings.logit_bias], str(path))
-        if not 0 < len(sequence.tokens) <= self.context:
-            raise ContextOverflowError(len(sequence.tokens), self.context)
-        sequence.max_tokens = min(sequence.max_tokens, self.context - len(sequence.prompt))
-        state = shelf.usable_state(saved, self._host.origin(), generation.emit)
-        shelved_at = saved.path if saved.path.parent == shelf.folder() else None
-        return self._reply(Control(self._host, sequence, generation, state, shelved_at))
+        return self._restore(read_saved(path))
 
     def stats(self) -> Stats:
         """Waits for the end of the current step."""
@@ -236,6 +227,18 @@ class LoadedModel:
         for text in prompt.notices:
             generation.emit(Notice(text))
         return self._reply(Control(self._host, sequence, generation))
+
+    def _restore(self, saved: Saved) -> Reply:
+        generation = Generation()
+        self._host.check_made(saved.origin)
+        sequence = saved.sequence
+        self._token_ids([*sequence.tokens, *sequence.settings.logit_bias], str(saved.path))
+        if not 0 < len(sequence.tokens) <= self.context:
+            raise ContextOverflowError(len(sequence.tokens), self.context)
+        sequence.max_tokens = min(sequence.max_tokens, self.context - len(sequence.prompt))
+        state = shelf.usable_state(saved, self._host.origin(), generation.emit)
+        shelved_at = saved.path if saved.path.parent == shelf.folder() else None
+        return self._reply(Control(self._host, sequence, generation, state, shelved_at))
 
     def _reply(self, control: Control) -> Reply:
         return Reply(control, partial(_display, self._progress))

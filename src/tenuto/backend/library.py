@@ -42,7 +42,7 @@ def release_threads() -> None:
     """Ends the OpenMP workers of the calling thread; they return with its next step.
 
     Left alone they spin for a while. Worse, GNU OpenMP counts them against the cores, and makes
-    every barrier of any other thread's steps sleep, at half the speed.
+    every barrier of any other thread's steps sleep instead of spinning.
     """
     if address("omp_pause_resource_all"):
         function("omp_pause_resource_all", ctypes.c_int, ctypes.c_int)(1)  # omp_pause_soft

@@ -9,6 +9,7 @@ from typer import Argument, Exit, Option
 
 from tenuto.cli import options
 from tenuto.errors import SettingsError
+from tenuto.files import encoding_of
 from tenuto.settings import LoadOptions, Settings, SettingsChanges
 
 if TYPE_CHECKING:
@@ -105,8 +106,7 @@ def _piped_input() -> str:
         if not select.select([sys.stdin], [], [], 2.0)[0]:
             print("Waiting for piped input. If there is none, add </dev/null.", file=sys.stderr)
     data = sys.stdin.buffer.read()
-    utf16 = data.startswith((b"\xff\xfe", b"\xfe\xff"))
-    text = data.decode("utf-16" if utf16 else "utf-8-sig", errors="replace")
+    text = data.decode(encoding_of(data), errors="replace")
     if "\0" in text:
         raise SettingsError("The piped input is not text. Convert it to UTF-8 text first.")
     return text.rstrip("\r\n")

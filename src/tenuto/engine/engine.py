@@ -253,9 +253,10 @@ class Engine:
         wanting = set(jobs)
         others = [job for job in runner.leases if job not in wanting]
         others.sort(key=lambda job: -job.paused_at)
-        admitted = set(runner.admit(jobs))
-        served = [job for job in jobs if job in admitted]
-        admitted.update(runner.admit(served + others))
+        served = runner.admit(jobs)
+        admitted = set(served)
+        if others:
+            admitted.update(runner.admit(served + others))
         for job in [job for job in runner.leases if job not in admitted]:
             self.shelve(job)
             runner.release(job)
