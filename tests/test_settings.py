@@ -3,7 +3,8 @@ import math
 import pytest
 
 from tenuto.errors import SettingsError
-from tenuto.settings import LoadOptions, Settings
+from tenuto.options import LoadOptions
+from tenuto.settings import Settings
 from tenuto.units import format_bytes, parse_bytes
 
 

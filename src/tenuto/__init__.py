@@ -35,10 +35,12 @@ if TYPE_CHECKING:
         Stats,
         Text,
         Timings,
+        ToolCall,
     )
+    from tenuto.loaded import LoadedModel
     from tenuto.messages import Message
     from tenuto.reply import Reply
-    from tenuto.runtime import LoadedModel, load, paused, restore
+    from tenuto.runtime import load, paused, restore
     from tenuto.settings import Settings
 
 __version__ = "0.1.0"
@@ -69,6 +71,7 @@ __all__ = [
     "TenutoError",
     "Text",
     "Timings",
+    "ToolCall",
     "UnsupportedModelError",
     "load",
     "paused",

@@ -4,9 +4,9 @@ A generation emits any number of `Notice`, `PromptProgress` and `Text` events, a
 `Done` or `Failed`. Getting and loading a model report `Progress` and `Notice`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from tenuto.errors import TenutoError
 
@@ -55,12 +55,26 @@ class Logprob:
 
 
 @dataclass(frozen=True, slots=True)
+class ToolCall:
+    """A whole call of one of the tools that the model was offered."""
+
+    id: str
+    name: str
+    arguments: Mapping[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
 class Text:
-    """Newly committed tokens. `text` lags while it may be half a character or a stop string."""
+    """Newly committed tokens, and what they add to the answer, the thinking and the calls.
+
+    That lags while it may be half a character, a stop string or the start of a call.
+    """
 
     text: str
     tokens: tuple[int, ...]
     logprobs: tuple[Logprob, ...] = ()
+    thinking: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,6 +102,8 @@ class Result:
     timings: Timings
     logprobs: tuple[Logprob, ...] = ()
     truncated_messages: int = 0
+    thinking: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

@@ -20,8 +20,8 @@ from tenuto.events import Report, ignore
 from tenuto.hardware.planner import has_long_rope
 from tenuto.header import read_header
 from tenuto.loading import plan_load
+from tenuto.options import Limits, LoadOptions
 from tenuto.saving.origin import Origin, WeightsDigest
-from tenuto.settings import Limits, LoadOptions
 from tenuto.store import ModelEntry
 
 ARITHMETIC = 1  # raise it with any change to the kernels that changes a result

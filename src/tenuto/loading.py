@@ -13,7 +13,7 @@ from tenuto.hardware.cpu import default_threads
 from tenuto.hardware.memory import available_bytes
 from tenuto.header import Header
 from tenuto.model import Capacity
-from tenuto.settings import LoadOptions
+from tenuto.options import LoadOptions
 from tenuto.units import format_bytes
 
 
@@ -23,6 +23,7 @@ class LoadPlan:
     capacity: Capacity
     threads: int
     exact: bool
+    memory_bytes: int  # of RAM, once its pool is full
 
 
 def plan_load(header: Header, options: LoadOptions, report: Report, parallel: int = 1) -> LoadPlan:
@@ -54,7 +55,8 @@ def plan_load(header: Header, options: LoadOptions, report: Report, parallel: in
     )
     capacity = planner.plan_capacity(header, footprint, options.context, budget_bytes, parallel)
     _warn_of_context(header, options, capacity.context, report)
-    return LoadPlan(placement, capacity, threads, verdict.exact)
+    memory_bytes = planner.most_bytes(header, footprint, capacity, budget_bytes)
+    return LoadPlan(placement, capacity, threads, verdict.exact, memory_bytes)
 
 
 def _threads(options: LoadOptions, report: Report) -> int:

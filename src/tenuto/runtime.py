@@ -1,49 +1,23 @@
-"""The public API: loading a model, and starting generations on it."""
+"""The public API: loading a model, and restoring a saved generation."""
 
-import secrets
-from collections.abc import Iterable, Mapping
-from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
-from numbers import Integral
 from pathlib import Path
-from typing import Any, Self, Unpack
+from typing import Unpack
 
-from tenuto.control import Control
 from tenuto.display import Display
-from tenuto.engine.generation import Generation
-from tenuto.errors import ContextOverflowError, ModelNotFoundError, SettingsError
-from tenuto.events import Notice, PromptProgress, Report, Stats, ignore
+from tenuto.errors import ModelNotFoundError
+from tenuto.events import Report
 from tenuto.files import StrPath
-from tenuto.header import Header
 from tenuto.host import Host
-from tenuto.messages import Messages, parse_messages, valid_text
-from tenuto.reply import Reply, Show
+from tenuto.loaded import LoadedModel, showing
+from tenuto.options import CacheType, Kernels, Limits, LimitsChanges, LoadOptions
+from tenuto.reply import Reply
 from tenuto.saving import shelf
 from tenuto.saving.file import Saved, read_saved
-from tenuto.sequence import Sequence
-from tenuto.settings import (
-    CacheType,
-    Kernels,
-    Limits,
-    LimitsChanges,
-    LoadOptions,
-    Settings,
-    SettingsChanges,
-)
-from tenuto.store import ModelEntry, Store
-from tenuto.text.prompt import Prompt, chat_prompt, completion_prompt
+from tenuto.store import Store
 from tenuto.text.sandbox import SANDBOX
-from tenuto.text.template import Template, choose_template
-
-_RECOMMENDED = {  # general.sampling.*
-    "temp": "temperature",
-    "top_k": "top_k",
-    "top_p": "top_p",
-    "min_p": "min_p",
-    "penalty_repeat": "repeat_penalty",
-    "penalty_last_n": "repeat_last_n",
-}
+from tenuto.text.template import choose_template
 
 
 def load(
@@ -57,7 +31,7 @@ def load(
     cache_type: CacheType = "f16",
     progress: bool | Report = True,
     **limits: Unpack[LimitsChanges],
-) -> "LoadedModel":
+) -> LoadedModel:
     """Loads a model by name, path or URL, and pulls it first if need be.
 
     `template` is a built-in's name, a file, or Jinja source. `progress` shows on standard error if
@@ -66,7 +40,7 @@ def load(
     options = LoadOptions(context, threads, memory_limit, kernels, cache_type)
     checked_limits = Limits(**limits)
     SANDBOX.warm_up()
-    with _display(progress) as report, ExitStack() as on_failure:
+    with showing(progress) as report, ExitStack() as on_failure:
         entry = Store().resolve(model, report)
         options = replace(options, context=context or entry.context)
         host = Host(entry, options, checked_limits, report)
@@ -79,7 +53,7 @@ def load(
 
 def restore(
     path: StrPath,
-    model: "StrPath | LoadedModel | None" = None,
+    model: StrPath | LoadedModel | None = None,
     *,
     threads: int | None = None,
     memory_limit: int | str | None = None,
@@ -110,140 +84,6 @@ def paused() -> list[Saved]:
         return shelf.paused(report)
 
 
-class LoadedModel:
-    """One copy of a model's weights. Any number of threads and tasks may share it."""
-
-    def __init__(self, host: Host, template: Template, progress: bool | Report) -> None:
-        self.name = host.entry.name
-        self.path = host.entry.path
-        self.system = host.entry.system
-        self.defaults = _default_settings(host.header, host.entry)
-        self.context = host.plan.capacity.context
-        self.threads = host.plan.threads
-        self.kernels = host.plan.placement.instruction_set or "stock"
-        self.exact = host.plan.exact
-        self._host = host
-        self._vocabulary = host.vocabulary
-        self._template = template
-        self._progress = progress
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def close(self) -> None:
-        """Cancels the answers under way, but for those paused to disk, and frees the memory."""
-        self._host.close()
-
-    def chat(
-        self,
-        messages: Messages,
-        *,
-        system: str | None = None,
-        truncate: bool = True,
-        continue_final_message: bool | None = None,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-        **changes: Unpack[SettingsChanges],
-    ) -> Reply:
-        """Starts the next answer of a conversation, and returns at once.
-
-        If the conversation is too long, `truncate` leaves out its oldest turns, with a notice.
-        """
-        settings, conversation = self._settings(changes), parse_messages(messages)
-        if system is None and all(message.role != "system" for message in conversation):
-            system = self.system
-        if system:
-            conversation = (*parse_messages([{"role": "system", "content": system}]), *conversation)
-        with self._host.borrow():
-            prompt = chat_prompt(
-                conversation,
-                self._template,
-                self._vocabulary,
-                context=self.context,
-                max_tokens=settings.max_tokens,
-                truncate=truncate,
-                continue_final_message=continue_final_message,
-                template_kwargs=chat_template_kwargs,
-            )
-        return self._start(prompt, settings)
-
-    def complete(self, prompt: str | Iterable[int], **changes: Unpack[SettingsChanges]) -> Reply:
-        """Starts to continue raw text or token ids, with no template, and returns at once."""
-        settings = self._settings(changes)
-        if isinstance(prompt, str):
-            with self._host.borrow():
-                tokens = completion_prompt(prompt, self._vocabulary)
-        elif not (tokens := self._token_ids(prompt, "The prompt")):
-            raise SettingsError("The prompt is empty. Give some text or token ids.")
-        if len(tokens) >= self.context:
-            raise ContextOverflowError(len(tokens), self.context)
-        return self._start(Prompt(tokens, ()), settings)
-
-    def restore(self, path: StrPath) -> Reply:
-        """Goes on with a saved generation, which must have been made with these weights."""
-        return self._restore(read_saved(path))
-
-    def stats(self) -> Stats:
-        """Waits for the end of the current step."""
-        return self._host.engine.call(self._host.engine.stats).result()
-
-    def tokenize(self, text: str, *, markers: bool = False) -> list[int]:
-        """Without a BOS. With `markers`, the spelling of a control token becomes that token."""
-        with self._host.borrow():
-            return self._vocabulary.encode(valid_text(text), markers=markers)
-
-    def detokenize(self, tokens: Iterable[int]) -> str:
-        """The text of `tokens`. Control tokens have none."""
-        with self._host.borrow():
-            pieces = map(self._vocabulary.piece, self._token_ids(tokens, "tokens"))
-            return b"".join(pieces).decode(errors="replace")
-
-    def _settings(self, changes: Mapping[str, Any]) -> Settings:
-        settings = self.defaults.updated(changes)
-        self._token_ids(settings.logit_bias, "logit_bias")
-        return settings
-
-    def _token_ids(self, values: object, name: str) -> tuple[int, ...]:
-        size = self._vocabulary.size
-        is_list = isinstance(values, Iterable) and not isinstance(values, bytes)
-        tokens: list[Any] = list(values) if is_list else [None]  # type: ignore[call-overload]
-        if not all(isinstance(token, Integral) and 0 <= int(token) < size for token in tokens):
-            raise SettingsError(f"{name} must hold token ids from 0 to {size - 1}: {values!r:.80}.")
-        return tuple(map(int, tokens))
-
-    def _start(self, prompt: Prompt, settings: Settings) -> Reply:
-        room = self.context - len(prompt.tokens)
-        sequence = Sequence(
-            prompt.tokens,
-            settings,
-            seed=secrets.randbits(32) if settings.seed is None else settings.seed,
-            max_tokens=room if settings.max_tokens is None else min(settings.max_tokens, room),
-            messages=prompt.messages,
-            truncated_messages=prompt.truncated_messages,
-        )
-        generation = Generation()
-        for text in prompt.notices:
-            generation.emit(Notice(text))
-        return self._reply(Control(self._host, sequence, generation))
-
-    def _restore(self, saved: Saved) -> Reply:
-        generation = Generation()
-        self._host.check_made(saved.origin)
-        sequence = saved.sequence
-        self._token_ids([*sequence.tokens, *sequence.settings.logit_bias], str(saved.path))
-        if not 0 < len(sequence.tokens) <= self.context:
-            raise ContextOverflowError(len(sequence.tokens), self.context)
-        sequence.max_tokens = min(sequence.max_tokens, self.context - len(sequence.prompt))
-        state = shelf.usable_state(saved, self._host.origin(), generation.emit)
-        shelved_at = saved.path if saved.path.parent == shelf.folder() else None
-        return self._reply(Control(self._host, sequence, generation, state, shelved_at))
-
-    def _reply(self, control: Control) -> Reply:
-        return Reply(control, partial(_display, self._progress))
-
-
 def _weights_of(saved: Saved) -> Path:
     origin = saved.origin
     if Path(origin.path).is_file():
@@ -254,19 +94,3 @@ def _weights_of(saved: Saved) -> Path:
         f"{saved.path} needs {origin.name}, which is no longer at {origin.path}. "
         "Pull it, or say where it is: tenuto.restore(path, model)."
     )
-
-
-def _default_settings(header: Header, entry: ModelEntry) -> Settings:
-    """Ollama's defaults, under the model's own recommendation, under its entry's parameters."""
-    settings = Settings()
-    for key, name in _RECOMMENDED.items():
-        value = header.metadata.get(f"general.sampling.{key}")
-        with suppress(SettingsError):  # a file's odd advice is no reason not to run it
-            settings = settings.updated({name: round(value, 6) if type(value) is float else value})
-    return settings.updated(entry.parameters)
-
-
-def _display(progress: bool | Report) -> AbstractContextManager[Show]:
-    if not callable(progress):
-        return Display() if progress else nullcontext(ignore)
-    return nullcontext(lambda event: None if isinstance(event, PromptProgress) else progress(event))

@@ -1,22 +1,15 @@
-"""How to load a model and how to generate with it. Values are checked once, when these are made."""
+"""How to generate with a model. Values are checked once, when they are set."""
 
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
-from numbers import Integral, Real
 from types import MappingProxyType
-from typing import Any, Literal, Self, TypedDict, get_args
+from typing import Any, Self, TypedDict
 
+from tenuto import checks
 from tenuto.errors import SettingsError
-from tenuto.units import parse_bytes
-
-Kernels = Literal["auto", "stock"]
-CacheType = Literal["f16", "q8_0", "q4_0"]
 
 MAX_TOP_LOGPROBS = 20
-MAX_PARALLEL = 256  # libllama's limit
-MAX_THREADS = 512  # ggml's limit
-_INT32_MAX = 2**31 - 1
 
 
 class SettingsChanges(TypedDict, total=False):
@@ -64,27 +57,27 @@ class Settings:
     cache_salt: str | None = None  # only generations with the same salt share cached tokens
 
     def __post_init__(self) -> None:
-        _store(
+        checks.store(
             self,
-            temperature=_number("temperature", self.temperature, 0, 100),
-            top_k=max(0, _integer("top_k", self.top_k, -1)),
-            top_p=_number("top_p", self.top_p, 0, 1),
-            min_p=_number("min_p", self.min_p, 0, 1),
-            repeat_penalty=_number("repeat_penalty", self.repeat_penalty, 0.01, 100),
-            repeat_last_n=_integer("repeat_last_n", self.repeat_last_n, -1),
-            presence_penalty=_number("presence_penalty", self.presence_penalty, -100, 100),
-            frequency_penalty=_number("frequency_penalty", self.frequency_penalty, -100, 100),
+            temperature=checks.number("temperature", self.temperature, 0, 100),
+            top_k=max(0, checks.integer("top_k", self.top_k, -1)),
+            top_p=checks.number("top_p", self.top_p, 0, 1),
+            min_p=checks.number("min_p", self.min_p, 0, 1),
+            repeat_penalty=checks.number("repeat_penalty", self.repeat_penalty, 0.01, 100),
+            repeat_last_n=checks.integer("repeat_last_n", self.repeat_last_n, -1),
+            presence_penalty=checks.number("presence_penalty", self.presence_penalty, -100, 100),
+            frequency_penalty=checks.number("frequency_penalty", self.frequency_penalty, -100, 100),
             logit_bias=_logit_bias(self.logit_bias),
-            seed=_unless_unset("seed", self.seed, 2**64 - 1),
+            seed=checks.unless_unset("seed", self.seed, 2**64 - 1),
             stop=_stop_strings(self.stop),
-            max_tokens=_unless_unset("max_tokens", self.max_tokens, _INT32_MAX),
-            ignore_eos=_flag("ignore_eos", self.ignore_eos),
-            top_logprobs=_integer("top_logprobs", self.top_logprobs, 0, MAX_TOP_LOGPROBS),
-            logprobs=_flag("logprobs", self.logprobs) or self.top_logprobs > 0,
-            priority=_integer("priority", self.priority, -_INT32_MAX),
+            max_tokens=checks.unless_unset("max_tokens", self.max_tokens, checks.INT32_MAX),
+            ignore_eos=checks.flag("ignore_eos", self.ignore_eos),
+            top_logprobs=checks.integer("top_logprobs", self.top_logprobs, 0, MAX_TOP_LOGPROBS),
+            logprobs=checks.flag("logprobs", self.logprobs) or self.top_logprobs > 0,
+            priority=checks.integer("priority", self.priority, -checks.INT32_MAX),
         )
         if not isinstance(self.cache_salt, str | None):
-            raise _invalid("cache_salt", self.cache_salt, "a string")
+            raise checks.invalid("cache_salt", self.cache_salt, "a string")
 
     def updated(self, changes: Mapping[str, Any]) -> Self:
         """A copy with `changes`, of which those that are None change nothing."""
@@ -95,119 +88,24 @@ class Settings:
         return replace(self, **{k: v for k, v in changes.items() if v is not None})
 
 
-@dataclass(frozen=True)
-class LoadOptions:
-    """How to load a model. What is None is worked out from the model and the machine."""
-
-    context: int | None = None
-    threads: int | None = None
-    memory_limit: int | str | None = None  # bytes, or text such as "4GB"
-    kernels: Kernels = "auto"
-    cache_type: CacheType = "f16"
-
-    def __post_init__(self) -> None:
-        if self.context is not None:
-            _store(self, context=_integer("context", self.context, 2))
-        if self.threads is not None:
-            _store(self, threads=_integer("threads", self.threads, 1, MAX_THREADS))
-        if self.memory_limit is not None and not self.memory_limit_bytes:
-            raise _invalid("memory_limit", self.memory_limit, "a size such as 4GB or 512MiB")
-        _choice("kernels", self.kernels, get_args(Kernels))
-        _choice("cache_type", self.cache_type, get_args(CacheType))
-
-    @property
-    def memory_limit_bytes(self) -> int | None:
-        return parse_bytes(str(self.memory_limit))
-
-
-class LimitsChanges(TypedDict, total=False):
-    """The fields of `Limits` as keyword arguments."""
-
-    parallel: int
-    max_queue: int
-    max_paused: int
-    pause_memory_seconds: float
-    pause_disk_limit: int | str
-
-
-@dataclass(frozen=True)
-class Limits:
-    """How much a loaded model takes on."""
-
-    parallel: int = 64  # conversations with KV cells, if memory allows
-    max_queue: int = 512  # generations that wait beyond those
-    max_paused: int = 256
-    pause_memory_seconds: float = 300  # after which a paused generation moves to disk
-    pause_disk_limit: int | str = "10GB"  # for the caches of all paused generations
-
-    def __post_init__(self) -> None:
-        _integer("parallel", self.parallel, 1, MAX_PARALLEL)
-        _integer("max_queue", self.max_queue, 0)
-        _integer("max_paused", self.max_paused, 1)
-        _number("pause_memory_seconds", self.pause_memory_seconds, 0, 1e9)
-        if parse_bytes(str(self.pause_disk_limit)) is None:
-            raise _invalid("pause_disk_limit", self.pause_disk_limit, "a size such as 10GB")
-
-    @property
-    def pause_disk_bytes(self) -> int:
-        return parse_bytes(str(self.pause_disk_limit)) or 0
-
-
-def _store(frozen: object, **values: object) -> None:
-    for name, value in values.items():
-        object.__setattr__(frozen, name, value)
-
-
-def _invalid(name: str, value: object, wanted: str) -> SettingsError:
-    return SettingsError(f"{name} must be {wanted}, not {value!r:.80}.")
-
-
-def _number(name: str, value: Any, low: float, high: float) -> float:
-    is_number = isinstance(value, Real) and not isinstance(value, bool)
-    if not (is_number and low <= value <= high):
-        raise _invalid(name, value, f"a number from {low:g} to {high:g}")
-    return float(value)
-
-
-def _integer(name: str, value: Any, low: int, high: int = _INT32_MAX) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
-        raise _invalid(name, value, f"a whole number from {low} to {high}")
-    return int(value)
-
-
-def _unless_unset(name: str, value: Any, high: int) -> int | None:
-    return None if value is None or value == -1 else _integer(name, value, 0, high)
-
-
-def _flag(name: str, value: object) -> bool:
-    if not isinstance(value, bool):
-        raise _invalid(name, value, "true or false")
-    return value
-
-
-def _choice(name: str, value: object, choices: tuple[str, ...]) -> None:
-    if value not in choices:
-        raise _invalid(name, value, f"one of {', '.join(choices)}")
-
-
 def _stop_strings(value: object) -> tuple[str, ...]:
     strings = (
         tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
     )
     if not all(isinstance(string, str) and string for string in strings):
-        raise _invalid("stop", value, "a string or a list of strings, none of them empty")
+        raise checks.invalid("stop", value, "a string or a list of strings, none of them empty")
     return strings
 
 
 def _logit_bias(value: object) -> Mapping[int, float]:
     if not isinstance(value, Mapping):
-        raise _invalid("logit_bias", value, "a mapping from token ids to numbers")
+        raise checks.invalid("logit_bias", value, "a mapping from token ids to numbers")
     biases = {}
     for key, bias in value.items():
         token = (
             int(key) if isinstance(key, str) and key.isdecimal() else key
         )  # JSON's keys are text
-        biases[_integer("A token id in logit_bias", token, 0)] = (
-            bias if bias == -math.inf else _number("A bias in logit_bias", bias, -1e9, 1e9)
+        biases[checks.integer("A token id in logit_bias", token, 0)] = (
+            bias if bias == -math.inf else checks.number("A bias in logit_bias", bias, -1e9, 1e9)
         )
     return MappingProxyType(biases)

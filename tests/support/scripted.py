@@ -11,8 +11,9 @@ from tenuto.engine.engine import Engine
 from tenuto.engine.generation import END, Generation
 from tenuto.engine.job import Job, Pause
 from tenuto.model import Capacity
+from tenuto.options import Limits
 from tenuto.sequence import Sequence
-from tenuto.settings import Limits, Settings
+from tenuto.settings import Settings
 
 SIZE = 257
 END_TOKEN = 256  # the others are bytes

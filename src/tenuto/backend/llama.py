@@ -12,7 +12,7 @@ from tenuto.backend import library
 from tenuto.backend.weights import Weights
 from tenuto.errors import EngineError, UnsupportedModelError
 from tenuto.model import Capacity, Checkpoint, Data, Logits, Span
-from tenuto.settings import CacheType
+from tenuto.options import CacheType
 
 _CACHE_TYPES = {
     "f16": llama_cpp.GGML_TYPE_F16,

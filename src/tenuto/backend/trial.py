@@ -21,7 +21,7 @@ from tenuto.errors import ModelFileError, TenutoError, UnsupportedModelError
 from tenuto.events import Notice, Progress
 from tenuto.header import read_header
 from tenuto.model import Capacity, Logits, Span
-from tenuto.settings import CacheType
+from tenuto.options import CacheType
 
 _TOKENS = 10
 _POOLINGS = range(1, 5)  # 0 is none, and some files write "unspecified" as 2**32 - 1

@@ -16,7 +16,7 @@ from tenuto.backend.weights import Placement, Weights
 from tenuto.events import Text
 from tenuto.header import read_header
 from tenuto.model import Capacity, Span
-from tenuto.settings import LoadOptions
+from tenuto.options import LoadOptions
 
 SHORT_PROMPT = 32
 PERPLEXITY_WINDOW = 512

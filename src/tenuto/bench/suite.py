@@ -25,7 +25,7 @@ from tenuto.hardware.cpu import processor_name
 from tenuto.hardware.memory import available_bytes
 from tenuto.header import read_header
 from tenuto.loading import plan_load
-from tenuto.settings import LoadOptions
+from tenuto.options import LoadOptions
 from tenuto.store import ModelEntry
 from tenuto.units import format_bytes
 

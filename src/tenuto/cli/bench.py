@@ -38,7 +38,7 @@ def bench(
     from tenuto.bench.suite import Suite, Workload
     from tenuto.display import Display, printable
     from tenuto.files import read_text
-    from tenuto.settings import LoadOptions
+    from tenuto.options import LoadOptions
     from tenuto.store import Store
 
     text = None if perplexity is None else read_text(perplexity)

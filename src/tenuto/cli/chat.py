@@ -18,7 +18,7 @@ from tenuto.events import Result
 from tenuto.messages import Message
 
 if TYPE_CHECKING:
-    from tenuto.runtime import LoadedModel
+    from tenuto.loaded import LoadedModel
 
 HELP = '''\
 /clear              Forget the conversation; keep the system prompt and the settings

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Option
 
-from tenuto import settings
+from tenuto import options
 
 Context = Annotated[
     int | None,
@@ -25,10 +25,10 @@ MemoryLimit = Annotated[
     ),
 ]
 Kernels = Annotated[
-    settings.Kernels,
+    options.Kernels,
     Option("--kernels", help="auto: Tenuto's where they apply. stock: only llama.cpp's."),
 ]
 CacheType = Annotated[
-    settings.CacheType, Option("--cache-type", help="How the KV cache stores its numbers.")
+    options.CacheType, Option("--cache-type", help="How the KV cache stores its numbers.")
 ]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]

@@ -10,10 +10,11 @@ from typer import Argument, Exit, Option
 from tenuto.cli import options
 from tenuto.errors import SettingsError
 from tenuto.files import encoding_of
-from tenuto.settings import LoadOptions, Settings, SettingsChanges
+from tenuto.options import LoadOptions
+from tenuto.settings import Settings, SettingsChanges
 
 if TYPE_CHECKING:
-    from tenuto.runtime import LoadedModel
+    from tenuto.loaded import LoadedModel
 
 Model = Annotated[
     str, Argument(metavar="MODEL", help="A name such as smollm2:360m, a repository, file or URL.")

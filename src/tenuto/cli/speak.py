@@ -16,7 +16,8 @@ from tenuto.cli.run import (
     load_showing_progress,
     read_question,
 )
-from tenuto.settings import LoadOptions, Settings, SettingsChanges
+from tenuto.options import LoadOptions
+from tenuto.settings import Settings, SettingsChanges
 
 Voice = Annotated[str, Option(metavar="NAME|FILE", help="A Piper voice, or its .onnx file.")]
 Output = Annotated[str | None, Option(metavar="FILE.wav", help="Write the sound; do not play it.")]

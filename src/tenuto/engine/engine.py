@@ -16,8 +16,8 @@ from tenuto.engine.runner import Runner
 from tenuto.errors import EngineError, LimitError, TenutoError
 from tenuto.events import Stats, Text
 from tenuto.model import Model, State
+from tenuto.options import Limits
 from tenuto.sequence import Sequence
-from tenuto.settings import Limits
 
 CLOSED = "This model has been closed. Load it again."
 

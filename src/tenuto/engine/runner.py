@@ -6,6 +6,7 @@ from tenuto.engine import scheduler
 from tenuto.engine.cache import Cache, Lease
 from tenuto.engine.job import Job
 from tenuto.model import Logits, Model, Span, State
+from tenuto.turns import turn
 
 STEP_MS = 500  # how long a pause, a cancel or a progress bar may have to wait
 SHARED_STEP_MS = 120  # how long a stream may have to wait for somebody else's prompt
@@ -51,8 +52,9 @@ class Runner:
     def forward(self, plan: dict[Job, Span]) -> list[Logits]:
         try:
             self.cache.extend([(self.leases[job], span) for job, span in plan.items()])
-            started_ns = perf_counter_ns()
-            logits = self.model.forward(list(plan.values()))
+            with turn(self.model.rest):
+                started_ns = perf_counter_ns()
+                logits = self.model.forward(list(plan.values()))
         except BaseException:
             for job in plan:
                 self.cache.forget(self.leases[job])

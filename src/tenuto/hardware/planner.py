@@ -74,6 +74,13 @@ def plan_capacity(
     )
 
 
+def most_bytes(header: Header, footprint: Footprint, capacity: Capacity, budget_bytes: int) -> int:
+    """The memory that a model takes once its pool is full."""
+    pool_bytes = capacity.cells * footprint.cell_bytes + capacity.slots * footprint.slot_bytes
+    fixed_bytes = header.size_bytes + _scratch_bytes(header) + capacity.checkpoint_bytes
+    return min(budget_bytes, fixed_bytes + pool_bytes)
+
+
 def has_long_rope(header: Header, context: int) -> bool:
     """libllama picks Phi-3's long-context RoPE by the pool's size, but the context must decide."""
     return context > (_short_rope_tokens(header) or context)

@@ -20,9 +20,10 @@ from tenuto.events import Logprob
 from tenuto.files import StrPath, atomic_write, expand
 from tenuto.messages import parse_messages
 from tenuto.model import State
+from tenuto.options import LoadOptions
 from tenuto.saving.origin import Origin
 from tenuto.sequence import Segment, Sequence
-from tenuto.settings import LoadOptions, Settings
+from tenuto.settings import Settings
 
 VERSION = 1
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from tenuto.errors import StorageError
 from tenuto.memo import remembered
-from tenuto.settings import CacheType, Kernels
+from tenuto.options import CacheType, Kernels
 
 
 @dataclass(frozen=True, slots=True)

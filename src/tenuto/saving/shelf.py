@@ -15,10 +15,10 @@ from tenuto.errors import LimitError, StorageError, TenutoError
 from tenuto.events import Notice
 from tenuto.files import home, writing
 from tenuto.model import State
+from tenuto.options import Limits
 from tenuto.saving.file import Saved, read_saved, write_saved
 from tenuto.saving.origin import Origin
 from tenuto.sequence import Sequence
-from tenuto.settings import Limits
 from tenuto.units import format_bytes
 
 Tell: TypeAlias = Callable[[Notice], None]

@@ -11,7 +11,8 @@ from typing import Any
 
 from tenuto.errors import ModelFileError, SettingsError, UnsupportedModelError
 from tenuto.files import expand
-from tenuto.settings import LoadOptions, Settings
+from tenuto.options import LoadOptions
+from tenuto.settings import Settings
 from tenuto.store.entry import ModelEntry
 from tenuto.store.references import parse_name
 

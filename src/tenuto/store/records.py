@@ -13,7 +13,8 @@ from urllib.parse import quote, unquote
 from tenuto.errors import SettingsError, StorageError
 from tenuto.events import Notice, Report, ignore
 from tenuto.files import atomic_write, writing
-from tenuto.settings import LoadOptions, Settings
+from tenuto.options import LoadOptions
+from tenuto.settings import Settings
 from tenuto.store.entry import ModelEntry
 
 VERSION = 1
