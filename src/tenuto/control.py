@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Protocol, Self
@@ -43,7 +44,8 @@ class Control:
     ) -> None:
         self.generation = generation
         self._host = host
-        self._shelf = DiskShelf(host.origin, host.engine.limits, generation.emit, shelf_path)
+        origin = partial(_origin, host, sequence)
+        self._shelf = DiskShelf(origin, host.engine.limits, generation.emit, shelf_path)
         self._job = Job(sequence, host.decoder, generation, self._shelf, state)
         self._moving = threading.Lock()
         host.engine.submit(self._job)
@@ -83,7 +85,8 @@ class Control:
         with self._moving:
             while not self.lift(Pause.USER, Pause.PHRASE, Pause.READER).result():
                 host = self._host.reopened()
-                self._job.decoder, self._shelf.origin = host.decoder, host.origin
+                self._job.decoder = host.decoder
+                self._shelf.origin = partial(_origin, host, self._job.sequence)
                 host.engine.submit(self._job)
                 self._host = host
 
@@ -92,7 +95,7 @@ class Control:
         sequence, state = engine.call(partial(engine.snapshot, job)).result()
         if job.shelved and not job.finished:
             state = state or self._shelf.read_state()
-        write_saved(path, self._host.origin(), sequence, state)
+        write_saved(path, self._shelf.origin(), sequence, state)
 
     def cancel(self) -> None:
         self._post(Engine.cancel)
@@ -103,3 +106,9 @@ class Control:
     def _post(self, command: Callable[[Engine, Job], None]) -> None:
         engine = self._host.engine
         engine.post(partial(command, engine, self._job))
+
+
+def _origin(host: Host, sequence: Sequence) -> Origin:
+    """A conversation may have been given a longer context than its host's usual one."""
+    origin = host.origin()
+    return replace(origin, context=max(origin.context, len(sequence.prompt) + sequence.max_tokens))

@@ -3,8 +3,9 @@
 import threading
 import weakref
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from typing import Self
 
 from tenuto import __version__
@@ -18,8 +19,8 @@ from tenuto.engine.thread import EngineThread
 from tenuto.errors import ModelFileError
 from tenuto.events import Report, ignore
 from tenuto.hardware.planner import has_long_rope
-from tenuto.header import read_header
-from tenuto.loading import plan_load
+from tenuto.header import Header, read_header
+from tenuto.loading import LoadPlan, plan_load, plan_pool
 from tenuto.options import Limits, LoadOptions
 from tenuto.saving.origin import Origin, WeightsDigest
 from tenuto.store import ModelEntry
@@ -27,21 +28,59 @@ from tenuto.store import ModelEntry
 ARITHMETIC = 1  # raise it with any change to the kernels that changes a result
 
 
+class _SharedWeights:
+    """Freed when the last pool over them has been."""
+
+    def __init__(self, weights: Weights) -> None:
+        self.digest = WeightsDigest(weights.header.paths)
+        self._weights = weights
+        self._users = 0
+        self._lock = threading.Lock()
+
+    def __enter__(self) -> Weights:
+        with self._lock:
+            self._users += 1
+        return self._weights
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._weights.close()
+
+
 class Host:
     """It is closed by `close`, or when nothing refers to it any more."""
 
     def __init__(
-        self, entry: ModelEntry, options: LoadOptions, limits: Limits, report: Report = ignore
+        self,
+        entry: ModelEntry,
+        options: LoadOptions,
+        limits: Limits,
+        report: Report = ignore,
+        former: "Host | None" = None,
     ) -> None:
+        """`former` is closed, and hands its weights over to a pool with the new `options`."""
         self.entry = entry
-        self.header = header = read_header(entry.path)
-        self.plan = plan = plan_load(header, options, report, limits.parallel)
+        self.header: Header = former.header if former else read_header(entry.path)
+        self.plan: LoadPlan = (
+            plan_pool(self.header, former.plan, options, report, limits.parallel)
+            if former
+            else plan_load(self.header, options, report, limits.parallel)
+        )
+        plan = self.plan
         self._options = replace(options, context=plan.capacity.context)
-        self._digest = WeightsDigest(header.paths)
         self._reopening = threading.Lock()
         self._successor: Callable[[], Self | None] = lambda: None
+        self._shared: _SharedWeights = (
+            former._shared
+            if former
+            else _SharedWeights(Weights(self.header, plan.placement, report))
+        )
         with ExitStack() as owned:
-            weights = owned.enter_context(closing(Weights(header, plan.placement, report)))
+            weights = owned.enter_context(self._shared)
+            if former:
+                former.close()
             model = LlamaModel(weights, plan.capacity, plan.threads, options.cache_type)
             owned.callback(model.close)
             self.vocabulary = vocabulary = weights.vocabulary  # use it inside `borrow()`
@@ -51,20 +90,24 @@ class Host:
             self.engine = Engine([model], limits)
             thread = EngineThread(self.engine, owned.pop_all())
         self.borrow = thread.borrow
-        self.close = weakref.finalize(self, thread.end)
+        self.close: Callable[[], object] = weakref.finalize(self, thread.end)
+
+    def serves(self, context: int) -> bool:
+        """Whether its pool can hold a conversation of that length, and computes it rightly."""
+        capacity, long_rope = self.plan.capacity, partial(has_long_rope, self.header)
+        return context <= capacity.cells and long_rope(context) == long_rope(capacity.context)
 
     def origin(self) -> Origin:
         """Reads all the weights, the first time that it is asked about a file."""
         context, placement = self.plan.capacity.context, self.plan.placement
         build = (
             f"tenuto {__version__}, arithmetic {ARITHMETIC}, llama-cpp-python {PINNED_VERSION}, "
-            f"{placement.instruction_set or 'stock'}{', mapped' * placement.mapped}"
-            f"{', long rope' * has_long_rope(self.header, context)}"
+            f"{placement.build}{', long rope' * has_long_rope(self.header, context)}"
         )
         return Origin(
             self.entry.name,
             str(self.entry.path),
-            self._digest(),
+            self._shared.digest(),
             context,
             self._options.kernels,
             self._options.cache_type,
@@ -81,7 +124,7 @@ class Host:
             return host
 
     def check_made(self, origin: Origin) -> None:
-        if origin.sha256 != self._digest():
+        if origin.sha256 != self._shared.digest():
             raise ModelFileError(
                 f"This generation was made with other weights ({origin.name}, SHA-256 "
                 f"{origin.sha256:.12}) than those in {self.entry.path}. Restore it with that model."

@@ -38,12 +38,21 @@ _RECOMMENDED = {  # general.sampling.*
 class LoadedModel:
     """One copy of a model's weights. Any number of threads and tasks may share it."""
 
-    def __init__(self, host: Host, template: Template, progress: bool | Report) -> None:
-        self.name = host.entry.name
-        self.path = host.entry.path
-        self.system = host.entry.system
-        self.defaults = _default_settings(host.header, host.entry)
-        self.context = host.plan.capacity.context
+    def __init__(
+        self,
+        host: Host,
+        template: Template,
+        progress: bool | Report,
+        entry: ModelEntry | None = None,
+        context: int | None = None,
+    ) -> None:
+        """A host can serve any `entry` that has its weights, and other contexts than its own."""
+        entry = entry or host.entry
+        self.name = entry.name
+        self.path = entry.path
+        self.system = entry.system
+        self.defaults = _default_settings(host.header, entry)
+        self.context = context or host.plan.capacity.context
         self.threads = host.plan.threads
         self.kernels = host.plan.placement.instruction_set or "stock"
         self.exact = host.plan.exact

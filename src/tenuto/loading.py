@@ -22,13 +22,17 @@ class LoadPlan:
     placement: Placement
     capacity: Capacity
     threads: int
-    exact: bool
+    verdict: Verdict
     memory_bytes: int  # of RAM, once its pool is full
+
+    @property
+    def exact(self) -> bool:
+        return self.verdict.exact
 
 
 def plan_load(header: Header, options: LoadOptions, report: Report, parallel: int = 1) -> LoadPlan:
     """Reports each choice that will make the model slower or worse than the user may expect."""
-    budget_bytes = options.memory_limit_bytes or int(planner.MEMORY_SHARE * available_bytes())
+    budget_bytes = memory_budget(options)
     threads = _threads(options, report)
     placement = Placement(
         _instruction_set(options, report), mapped=not planner.weights_fit(header, budget_bytes)
@@ -47,8 +51,16 @@ def plan_load(header: Header, options: LoadOptions, report: Report, parallel: in
 
     if parallel > 1 and not verdict.batches:
         report(Notice("llama.cpp cannot batch this model, so its conversations will take turns."))
-        parallel = 1
+    plan = LoadPlan(placement, Capacity(0, 0), threads, verdict, 0)
+    return plan_pool(header, plan, options, report, parallel)
 
+
+def plan_pool(
+    header: Header, plan: LoadPlan, options: LoadOptions, report: Report, parallel: int
+) -> LoadPlan:
+    """The weights stay where `plan` has them, and get the KV pool that `options` ask for."""
+    placement, verdict, budget_bytes = plan.placement, plan.verdict, memory_budget(options)
+    parallel = parallel if verdict.batches else 1
     lazy = placement.instruction_set is not None and sys.platform == "linux"
     footprint = planner.Footprint(
         verdict.cell_bytes, verdict.slot_bytes, lazy, verdict.rewinds, verdict.window
@@ -56,7 +68,11 @@ def plan_load(header: Header, options: LoadOptions, report: Report, parallel: in
     capacity = planner.plan_capacity(header, footprint, options.context, budget_bytes, parallel)
     _warn_of_context(header, options, capacity.context, report)
     memory_bytes = planner.most_bytes(header, footprint, capacity, budget_bytes)
-    return LoadPlan(placement, capacity, threads, verdict.exact, memory_bytes)
+    return replace(plan, capacity=capacity, memory_bytes=memory_bytes)
+
+
+def memory_budget(options: LoadOptions) -> int:
+    return options.memory_limit_bytes or int(planner.MEMORY_SHARE * available_bytes())
 
 
 def _threads(options: LoadOptions, report: Report) -> int:

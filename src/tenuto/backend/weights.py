@@ -21,6 +21,11 @@ class Placement:
     instruction_set: str | None = None  # of our kernels; None for llama.cpp's own
     mapped: bool = False  # the weights stay in a read-only mapping of the file, as they are
 
+    @property
+    def build(self) -> str:
+        """What of it decides the bits in a KV cell."""
+        return f"{self.instruction_set or 'stock'}{', mapped' * self.mapped}"
+
 
 class _Override(ctypes.Structure):
     _fields_ = (("pattern", ctypes.c_char_p), ("buffer_type", ctypes.c_void_p))

@@ -36,6 +36,7 @@ class Engine:
         self.runners = {model: Runner(model) for model in models}
         self.closed = False
         self.limits = limits
+        self.step_began: float | None = None  # None while it sleeps; any thread may look
         self._ready: dict[Job, int] = {}  # with their places in the order of arrival
         self._paused: dict[Job, int] = {}
         self._submitted = self._started = 0
@@ -210,8 +211,10 @@ class Engine:
 
     def _work_then_sleep(self) -> bool:
         """Until the next command. Returns False if there will be none."""
+        self.step_began = monotonic()
         while self.step():
-            pass
+            self.step_began = monotonic()
+        self.step_began = None
         for model in self.runners:
             model.rest()
         with self._posting:
