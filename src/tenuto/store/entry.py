@@ -21,3 +21,5 @@ class ModelEntry:
     parameters: Mapping[str, Any] = field(default_factory=dict)  # changes to `Settings`
     context: int | None = None
     template: str | None = None  # Jinja source that replaces the GGUF's own
+    messages: tuple[Mapping[str, Any], ...] = ()  # that go before every chat
+    license: str | None = None

@@ -89,10 +89,11 @@ class Records:
         known = {
             field.name: record[field.name] for field in fields(ModelEntry) if field.name in record
         }
-        entry = ModelEntry(**known | {"path": self._home / record["path"]})
+        messages = tuple(dict(message) for message in record.get("messages", ()))
+        entry = ModelEntry(**known | {"path": self._home / record["path"], "messages": messages})
         texts = (entry.name, entry.source, entry.owner)
-        optional = (entry.quant or "", entry.system or "", entry.template or "")
-        if not all(isinstance(text, str) for text in texts + optional):
+        optional = (entry.quant, entry.system, entry.template, entry.license)
+        if not all(isinstance(text, str) for text in (*texts, *filter(None, optional))):
             raise SettingsError("A field that must be text is not.")
         Settings().updated(dict(entry.parameters))
         LoadOptions(context=entry.context)

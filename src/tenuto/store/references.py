@@ -127,6 +127,25 @@ def parse_name(text: str) -> Name | None:
     return None if text.lower().endswith(".gguf") else _ollama_name(text)
 
 
+def only_name(ref: StrPath) -> Name:
+    """For a reference that a stranger sent. The answer does not depend on what is on the disk."""
+    if isinstance(ref, str) and "://" not in ref and (name := parse_name(ref.strip())):
+        return name
+    raise SettingsError(
+        f"{ref!r:.80} is not a model's name, and paths and URLs are not accepted here. "
+        "On the server's machine, give it a name with `tenuto pull PATH_OR_URL --as NAME`."
+    )
+
+
+def check_host(reference: Reference) -> None:
+    if isinstance(reference, OllamaName) and reference.host != OLLAMA_HOST:
+        raise SettingsError(
+            f"{reference} names a registry, which is not accepted here. On the server's machine, "
+            f"run `TENUTO_REGISTRY=https://{reference.host} tenuto pull "
+            f"{OLLAMA_HOST}/{reference.namespace}/{reference.model}:{reference.tag}`."
+        )
+
+
 def checked_name(text: str) -> str:
     """A name that a user chose, as it is stored."""
     if name := parse_name(text):

@@ -33,8 +33,10 @@ from tenuto.store.references import (
     OllamaName,
     Reference,
     Url,
+    check_host,
     checked_name,
     name_from_file,
+    only_name,
     parse_name,
     parse_reference,
 )
@@ -42,9 +44,14 @@ from tenuto.store.weights import Recipe, Weights, is_whole
 
 
 class Store:
-    """Holds no state of its own: any number of threads and processes may share one home."""
+    """Holds no state of its own: any number of threads and processes may share one home.
 
-    def __init__(self, home: Path | None = None) -> None:
+    `names_only` is for references that strangers send: none can then reach a file or a host.
+    """
+
+    def __init__(self, home: Path | None = None, *, names_only: bool = False) -> None:
+        self._names_only = names_only
+        self._parse = only_name if names_only else parse_reference
         self.home = files.expand(home) if home else files.home()
         self._records = Records(self.home)
         self._weights = Weights(self.home)
@@ -55,7 +62,7 @@ class Store:
 
     def find(self, ref: StrPath) -> ModelEntry | None:
         """The model if it is ready to load. Never uses the network, and changes nothing."""
-        return self._find(parse_reference(ref))
+        return self._find(self._parse(ref))
 
     def pull(
         self,
@@ -74,7 +81,7 @@ class Store:
         name = None if name is None else checked_name(name)
         if name:
             self._record(name)  # a newer format is refused before the work, not after
-        reference = parse_reference(ref)
+        reference = self._parse(ref)
         entry = self._reusable(reference, quant, changed=bool(name or template))
         if entry and isinstance(reference, Path):
             name = name or self._free_name(entry.name, entry.source)
@@ -105,7 +112,7 @@ class Store:
         if entry.owner in OTHER_PROGRAMS:
             program = OTHER_PROGRAMS[entry.owner]
             raise StorageError(f"{entry.name} is in {program}'s store. Remove it with {program}.")
-        if isinstance(parse_reference(ref), Path):
+        if isinstance(self._parse(ref), Path):
             raise StorageError(f"{entry.path} is a file, not a stored name. See `tenuto list`.")
         raise ModelNotFoundError(f"{ref} is stored as {entry.name}. Run `tenuto rm {entry.name}`.")
 
@@ -177,6 +184,8 @@ class Store:
             reference = parse_name(former.source) or parse_reference(former.source)
             if isinstance(reference, Path):
                 local.file_entry(reference)  # says so if it is gone or damaged
+        elif self._names_only:
+            check_host(reference)
         name = name or own_name
         try:
             with (
@@ -218,9 +227,9 @@ class Store:
     def _names_of(self, ref: StrPath) -> builtins.list[str]:
         """A stored name is taken as one here, even beside a folder that is spelled the same."""
         name = parse_name(ref.strip()) if isinstance(ref, str) else None
-        if name:
-            return [str(name)]
-        reference = parse_reference(ref)
+        reference = name if name and not self._names_only else self._parse(ref)
+        if isinstance(reference, Name):
+            return [str(reference)]
         return [entry.name for entry in self._records.all() if entry.source == str(reference)]
 
     def _suggestion(self, text: str) -> str:
