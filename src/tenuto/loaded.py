@@ -79,6 +79,10 @@ class LoadedModel:
         truncate: bool = True,
         continue_final_message: bool | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        tools: Iterable[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool | None = None,
+        think: bool | str | None = None,
         **changes: Unpack[SettingsChanges],
     ) -> Reply:
         """Starts the next answer of a conversation, and returns at once.

@@ -1,15 +1,21 @@
 """How to generate with a model. Values are checked once, when they are set."""
 
+import json
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from types import MappingProxyType
-from typing import Any, Self, TypedDict
+from typing import Any, Literal, Self, TypedDict
 
 from tenuto import checks
 from tenuto.errors import SettingsError
+from tenuto.messages import json_value
 
 MAX_TOP_LOGPROBS = 20
+MAX_STOP_STRINGS = 256
+MAX_STOP_CHARS = 1024
+MAX_SCHEMA_DEPTH = 32
+MAX_SCHEMA_CHARS = 100_000
 
 
 class SettingsChanges(TypedDict, total=False):
@@ -32,6 +38,7 @@ class SettingsChanges(TypedDict, total=False):
     top_logprobs: int | None
     priority: int | None
     cache_salt: str | None
+    format: str | Mapping[str, Any] | type | None
 
 
 @dataclass(frozen=True)
@@ -55,6 +62,7 @@ class Settings:
     top_logprobs: int = 0
     priority: int = 0  # lower goes first, as in vLLM
     cache_salt: str | None = None  # only generations with the same salt share cached tokens
+    format: Literal["json"] | Mapping[str, Any] | None = None  # any JSON object, or a JSON schema
 
     def __post_init__(self) -> None:
         checks.store(
@@ -75,6 +83,7 @@ class Settings:
             top_logprobs=checks.integer("top_logprobs", self.top_logprobs, 0, MAX_TOP_LOGPROBS),
             logprobs=checks.flag("logprobs", self.logprobs) or self.top_logprobs > 0,
             priority=checks.integer("priority", self.priority, -checks.INT32_MAX),
+            format=_format(self.format),
         )
         if not isinstance(self.cache_salt, str | None):
             raise checks.invalid("cache_salt", self.cache_salt, "a string")
@@ -88,12 +97,46 @@ class Settings:
         return replace(self, **{k: v for k, v in changes.items() if v is not None})
 
 
+def json_schema(name: str, value: object) -> dict[str, Any]:
+    """A copy of a schema that is within the limits, from a mapping or a pydantic model."""
+    if callable(export := getattr(value, "model_json_schema", None)):
+        value = export()
+    if not isinstance(value, Mapping):
+        raise checks.invalid(name, value, "a JSON schema")
+    too_large = SettingsError(f"{name} is longer than {MAX_SCHEMA_CHARS} characters. Shorten it.")
+    level: list[Any] = [value]
+    for _ in range(MAX_SCHEMA_DEPTH):
+        items = [item for v in level for item in (v.values() if isinstance(v, Mapping) else v)]
+        if len(items) > MAX_SCHEMA_CHARS:
+            raise too_large
+        level = [item for item in items if isinstance(item, Mapping | list | tuple)]
+    if level:
+        raise SettingsError(f"{name} is nested over {MAX_SCHEMA_DEPTH} levels deep. Flatten it.")
+    schema: dict[str, Any] = json_value(value, name)
+    if len(json.dumps(schema, ensure_ascii=False, separators=(",", ":"))) > MAX_SCHEMA_CHARS:
+        raise too_large
+    return schema
+
+
+def _format(value: object) -> object:
+    if value is None or value == "json":
+        return value
+    if isinstance(value, str):
+        raise checks.invalid("format", value, '"json" or a JSON schema')
+    return json_schema("format", value)
+
+
 def _stop_strings(value: object) -> tuple[str, ...]:
     strings = (
         tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
     )
     if not all(isinstance(string, str) and string for string in strings):
         raise checks.invalid("stop", value, "a string or a list of strings, none of them empty")
+    if len(strings) > MAX_STOP_STRINGS or any(len(string) > MAX_STOP_CHARS for string in strings):
+        raise SettingsError(
+            f"stop takes up to {MAX_STOP_STRINGS} strings of up to {MAX_STOP_CHARS} characters. "
+            "Give fewer, or shorter ones."
+        )
     return strings
 
 

@@ -1,0 +1,40 @@
+"""Llama 3: a bare `{"name": ..., "parameters": {...}}`, at times after `<|python_tag|>`."""
+
+import re
+
+from tenuto.text.dialects.dialect import (
+    Call,
+    Dialect,
+    Schemas,
+    after,
+    as_call,
+    call_rule,
+    read_json,
+    repeated,
+    write_json,
+)
+from tenuto.text.lark import Lark
+
+TAG = "<|python_tag|>"
+
+
+class Llama3(Dialect):
+    name = "llama3"
+    clues = ("<|start_header_id|>", '"parameters": ')
+    openers = (TAG, "{", ";")
+    markers = (TAG,)
+    follows_prose = False
+
+    def read(self, text: str, tools: Schemas) -> tuple[list[Call], int]:
+        value, end = read_json(text, after(f"{re.escape(TAG)}|;|", text))
+        call = as_call(value)
+        if len(value) < 2:
+            raise ValueError("a name alone is more likely an answer")
+        return [call], end
+
+    def write(self, calls: list[Call]) -> str:
+        return "; ".join(write_json({"name": name, "parameters": given}) for name, given in calls)
+
+    def rule(self, lark: Lark, tools: Schemas, parallel: bool) -> str:
+        calls = repeated(call_rule(lark, tools, "parameters"), '"; "', parallel)
+        return f"{lark.marker(TAG)}? {calls}"

@@ -1,0 +1,64 @@
+"""Mistral: `[TOOL_CALLS]name[ARGS]{...}`, and in its older models `[TOOL_CALLS][{...}]`."""
+
+import hashlib
+import re
+
+from tenuto.text.dialects.dialect import (
+    Call,
+    Dialect,
+    Schemas,
+    as_call,
+    as_calls,
+    call_rule,
+    read_json,
+    repeated,
+    write_json,
+)
+from tenuto.text.lark import Lark
+
+OPEN, ID, ARGS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
+
+_HEAD = re.compile(r"\[TOOL_CALLS\]([^\[]+)(?:\[CALL_ID\]\w*)?\[ARGS\]")
+
+
+class Mistral(Dialect):
+    name = "mistral"
+    clues: tuple[str, ...] = (OPEN, ARGS)
+    openers = (OPEN,)
+    markers = (OPEN, ID, ARGS)
+
+    def read(self, text: str, tools: Schemas) -> tuple[list[Call], int]:
+        if not (head := _HEAD.match(text)):
+            raise ValueError("it names no tool")
+        arguments, end = read_json(text, head.end())
+        return [as_call({"name": head[1].strip(), "arguments": arguments})], end
+
+    def write(self, calls: list[Call]) -> str:
+        return "".join(f"{OPEN}{name}{ARGS}{write_json(arguments)}" for name, arguments in calls)
+
+    def rule(self, lark: Lark, tools: Schemas, parallel: bool) -> str:
+        call = lark.either(
+            f"{lark.marker(OPEN)} {lark.text(name)} {lark.marker(ARGS)} {lark.json(schema)}"
+            for name, schema in tools.items()
+        )
+        return repeated(call, "", parallel)
+
+    def template_id(self, call_id: str) -> str:
+        """The templates refuse all but nine letters and digits."""
+        return hashlib.sha256(call_id.encode()).hexdigest()[:9]
+
+
+class MistralList(Mistral):
+    name = "mistral-list"
+    clues = (OPEN,)
+
+    def read(self, text: str, tools: Schemas) -> tuple[list[Call], int]:
+        value, end = read_json(text, len(OPEN))
+        return as_calls(value), end
+
+    def write(self, calls: list[Call]) -> str:
+        return OPEN + write_json([call._asdict() for call in calls])
+
+    def rule(self, lark: Lark, tools: Schemas, parallel: bool) -> str:
+        calls = repeated(call_rule(lark, tools), '", "', parallel)
+        return f'{lark.marker(OPEN)} " "? "[" {calls} "]"'

@@ -1,0 +1,46 @@
+"""Writes grammars in llguidance's variant of Lark."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+# Between two of JSON's tokens: enough to indent, and too little to go on for ever.
+_JSON_OPTIONS = {"whitespace_pattern": r" |\n[ \t]{0,32}"}
+
+
+class Lark:
+    """Each method returns an expression, and keeps the rules that this needs."""
+
+    def __init__(self, markers: Mapping[str, int]) -> None:
+        self._markers = markers
+        self._names: dict[tuple[str, str], str] = {}
+
+    def source(self, start: str) -> str:
+        rules = [f"{name}{options}: {body}" for (body, options), name in self._names.items()]
+        return "\n".join([f"start: {start}", *rules])
+
+    def text(self, text: str) -> str:
+        return json.dumps(text, ensure_ascii=False)
+
+    def marker(self, spelling: str) -> str:
+        """Its token, if the vocabulary has one."""
+        token = self._markers.get(spelling)
+        return self.text(spelling) if token is None else f"<[{token}]>"
+
+    def json(self, schema: Mapping[str, Any]) -> str:
+        return self._rule("%json " + json.dumps({**schema, "x-guidance": _JSON_OPTIONS}))
+
+    def either(self, expressions: Iterable[str]) -> str:
+        return self._rule(" | ".join(expressions))
+
+    def up_to(self, end: str) -> str:
+        """Any text, with the first `end`, be that spelled out or a marker."""
+        pattern = re.escape(end).replace("/", r"\/")
+        spelled = self._rule(f"/(?s:.*){pattern}/", "[lazy]")
+        if end not in self._markers:
+            return spelled
+        return self.either([spelled, f"/(?s:.*)/ {self.marker(end)}"])
+
+    def _rule(self, body: str, options: str = "") -> str:
+        return self._names.setdefault((body, options), f"rule{len(self._names)}")
