@@ -1,9 +1,9 @@
 """The public API: loading a model, and restoring a saved generation."""
 
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
-from typing import Unpack
+from typing import Any, Unpack
 
 from tenuto.display import Display
 from tenuto.errors import ModelNotFoundError
@@ -11,7 +11,7 @@ from tenuto.events import Report
 from tenuto.files import StrPath
 from tenuto.host import Host
 from tenuto.loaded import LoadedModel, showing
-from tenuto.options import CacheType, Kernels, Limits, LimitsChanges, LoadOptions
+from tenuto.options import Limits, LimitsChanges, LoadChanges, LoadOptions
 from tenuto.reply import Reply
 from tenuto.saving import shelf
 from tenuto.saving.file import Saved, read_saved
@@ -20,30 +20,31 @@ from tenuto.text.sandbox import SANDBOX
 from tenuto.text.template import choose_template
 
 
+class _Keywords(LoadChanges, LimitsChanges, total=False):
+    pass
+
+
 def load(
     model: StrPath,
     *,
     template: StrPath | None = None,
-    context: int | None = None,
-    threads: int | None = None,
-    memory_limit: int | str | None = None,
-    kernels: Kernels = "auto",
-    cache_type: CacheType = "f16",
     progress: bool | Report = True,
-    **limits: Unpack[LimitsChanges],
+    **keywords: Unpack[_Keywords],
 ) -> LoadedModel:
     """Loads a model by name, path or URL, and pulls it first if need be.
 
     `template` is a built-in's name, a file, or Jinja source. `progress` shows on standard error if
     that is a terminal; False is silent, and a function is given the `Progress` and `Notice` events.
+    The other keywords are the fields of `LoadOptions` and of `Limits`.
     """
-    options = LoadOptions(context, threads, memory_limit, kernels, cache_type)
-    checked_limits = Limits(**limits)
+    given: dict[str, Any] = dict(keywords)
+    limits = Limits(**{f.name: given.pop(f.name) for f in fields(Limits) if f.name in given})
+    options = LoadOptions(**given)
     SANDBOX.warm_up()
     with showing(progress) as report, ExitStack() as on_failure:
         entry = Store().resolve(model, report)
-        options = replace(options, context=context or entry.context)
-        host = Host(entry, options, checked_limits, report)
+        options = replace(options, context=options.context or entry.context)
+        host = Host(entry, options, limits, report)
         on_failure.callback(host.close)
         metadata, requested = host.header.metadata, template or entry.template
         chosen = choose_template(requested, metadata, host.vocabulary, report)
@@ -55,26 +56,20 @@ def restore(
     path: StrPath,
     model: StrPath | LoadedModel | None = None,
     *,
-    threads: int | None = None,
-    memory_limit: int | str | None = None,
     progress: bool | Report = True,
+    **options: Unpack[LoadChanges],
 ) -> Reply:
     """Goes on with a generation that was saved or paused to disk, in this process or another.
 
     Its model is loaded as it was then, from `model` if it has moved. The reply has the whole text.
+    Where the model goes (`device`, `rpc` and so on) is decided anew.
     """
     if isinstance(model, LoadedModel):
         return model.restore(path)
     saved = read_saved(path)
-    loaded = load(
-        model or _weights_of(saved),
-        context=saved.origin.context,
-        threads=threads,
-        memory_limit=memory_limit,
-        kernels=saved.origin.kernels,
-        cache_type=saved.origin.cache_type,
-        progress=progress,
-    )
+    origin = saved.origin
+    then = LoadChanges(context=origin.context, kernels=origin.kernels, cache_type=origin.cache_type)
+    loaded = load(model or _weights_of(saved), progress=progress, **(then | options))
     return loaded._restore(saved)
 
 

@@ -14,7 +14,7 @@ from tenuto.backend.graph import Graph
 from tenuto.errors import SettingsError
 from tenuto.header import Header, TensorInfo
 
-PINNED_VERSION = "0.3.38"
+PINNED_VERSION = library.PINNED_VERSION
 
 # Weights that model graphs only multiply by, or look rows up in.
 _PACKABLE = re.compile(

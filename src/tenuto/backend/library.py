@@ -13,6 +13,8 @@ import llama_cpp
 # from the copy that is in use.
 from llama_cpp.llama_cpp import _lib
 
+PINNED_VERSION = "0.3.38"
+
 _ERROR = 4  # GGML_LOG_LEVEL_ERROR
 _log = logging.getLogger("tenuto.llama")
 _thread = threading.local()

@@ -1,6 +1,9 @@
 """Options that several commands share. Their values are checked where they are used."""
 
-from typing import Annotated
+import inspect
+from collections.abc import Callable
+from functools import wraps
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -32,3 +35,67 @@ CacheType = Annotated[
     options.CacheType, Option("--cache-type", help="How the KV cache stores its numbers.")
 ]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+Device = Annotated[
+    options.DeviceChoice, Option("--device", help="auto: use the GPUs, if any. cpu: do not.")
+]
+GpuLayers = Annotated[
+    int | None,
+    Option("--gpu-layers", metavar="N", help="Layers on GPUs and workers. Default: all that fit."),
+]
+CpuMoe = Annotated[bool, Option("--cpu-moe", help="Keep all experts on the CPU.")]
+CpuMoeLayers = Annotated[
+    int | None,
+    Option("--n-cpu-moe", metavar="N", help="Keep the experts of the first N layers on the CPU."),
+]
+TensorSplit = Annotated[
+    str | None,
+    Option("--tensor-split", metavar="A,B", help="The devices' shares of layers, workers first."),
+]
+Rpc = Annotated[
+    list[str] | None,
+    Option("--rpc", metavar="HOST:PORT,..", help="Also use these machines: see `tenuto worker`."),
+]
+Numa = Annotated[
+    options.Numa,
+    Option("--numa", help="isolate: stay on one memory node. interleave: spread over all."),
+]
+
+
+def with_load_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Replaces a command's parameter `load_options: LoadOptions` by all the flags that make it."""
+    flags = inspect.signature(_load_options).parameters
+
+    @wraps(command)
+    def with_flags(**arguments: Any) -> None:
+        load_options = _load_options(**{name: arguments.pop(name) for name in flags})
+        command(load_options=load_options, **arguments)
+
+    parameters = [
+        parameter.replace(kind=parameter.KEYWORD_ONLY)
+        for own in inspect.signature(command).parameters.values()
+        for parameter in (flags.values() if own.name == "load_options" else [own])
+    ]
+    with_flags.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    with_flags.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return with_flags
+
+
+def _load_options(
+    context: Context = None,
+    threads: Threads = None,
+    memory_limit: MemoryLimit = None,
+    kernels: Kernels = "auto",
+    cache_type: CacheType = "f16",
+    device: Device = "auto",
+    gpu_layers: GpuLayers = None,
+    cpu_moe: CpuMoe = False,
+    n_cpu_moe: CpuMoeLayers = None,
+    tensor_split: TensorSplit = None,
+    rpc: Rpc = None,
+    numa: Numa = "auto",
+) -> options.LoadOptions:
+    lists: dict[str, Any] = {"tensor_split": tensor_split, "rpc": ",".join(rpc or ())}
+    return options.LoadOptions(
+        context, threads, memory_limit, kernels, cache_type, device, gpu_layers,
+        cpu_moe=cpu_moe or n_cpu_moe, numa=numa, **lists,
+    )  # fmt: skip

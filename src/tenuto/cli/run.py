@@ -45,6 +45,7 @@ PresencePenalty = Annotated[
 FrequencyPenalty = Annotated[float | None, Option(help="Lowers a token once for each use.")]
 
 
+@options.with_load_options
 def run(
     model: Model,
     prompt: Prompt = None,
@@ -61,11 +62,8 @@ def run(
     repeat_last_n: RepeatLastN = None,
     presence_penalty: PresencePenalty = None,
     frequency_penalty: FrequencyPenalty = None,
-    context: options.Context = None,
-    threads: options.Threads = None,
-    memory_limit: options.MemoryLimit = None,
-    kernels: options.Kernels = "auto",
-    cache_type: options.CacheType = "f16",
+    *,
+    load_options: LoadOptions,
     as_json: options.Json = False,
 ) -> None:
     """Answer a prompt, or chat if there is none."""
@@ -76,7 +74,6 @@ def run(
         presence_penalty=presence_penalty, frequency_penalty=frequency_penalty,
     )  # fmt: skip
     Settings().updated(changes)  # a mistake should not wait for a download
-    load_options = LoadOptions(context, threads, memory_limit, kernels, cache_type)
     question = None if _at_terminal() and not (prompt or as_json) else read_question(prompt)
     with load_showing_progress(model, template, load_options) as loaded:
         if question is None:

@@ -23,6 +23,7 @@ Voice = Annotated[str, Option(metavar="NAME|FILE", help="A Piper voice, or its .
 Output = Annotated[str | None, Option(metavar="FILE.wav", help="Write the sound; do not play it.")]
 
 
+@options.with_load_options
 def speak(
     model: Model,
     prompt: Prompt = None,
@@ -33,11 +34,8 @@ def speak(
     temperature: Temperature = None,
     seed: Seed = None,
     max_tokens: MaxTokens = None,
-    context: options.Context = None,
-    threads: options.Threads = None,
-    memory_limit: options.MemoryLimit = None,
-    kernels: options.Kernels = "auto",
-    cache_type: options.CacheType = "f16",
+    *,
+    load_options: LoadOptions,
 ) -> None:
     """Speak the answer to a prompt, phrase by phrase."""
     from tenuto.cli.answer import print_speed, write
@@ -49,11 +47,11 @@ def speak(
 
     changes = SettingsChanges(temperature=temperature, seed=seed, max_tokens=max_tokens)
     Settings().updated(changes)  # a mistake should not wait for a download
-    load_options = LoadOptions(context, threads, memory_limit, kernels, cache_type)
     question = read_question(prompt)
     require_piper()
+    threads = load_options.threads or default_threads()
     with Display() as display:
-        synthesize = Synthesizer(resolve_voice(voice, display), threads or default_threads())
+        synthesize = Synthesizer(resolve_voice(voice, display), threads)
 
     rate = synthesize.sample_rate
     with (

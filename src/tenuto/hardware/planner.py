@@ -29,7 +29,7 @@ class Footprint:
 
 def weights_fit(header: Header, budget_bytes: int) -> bool:
     """If not, they stay in a mapping of the file, from which the system pages them in and out."""
-    return header.size_bytes + 2 * _scratch_bytes(header) <= budget_bytes
+    return header.size_bytes + 2 * scratch_bytes(header) <= budget_bytes
 
 
 def plan_capacity(
@@ -39,7 +39,7 @@ def plan_capacity(
     weights_bytes = header.size_bytes
     if not weights_fit(header, budget_bytes):  # the file's cached pages get half
         weights_bytes = min(weights_bytes, budget_bytes // 2)
-    fixed_bytes = weights_bytes + _scratch_bytes(header)
+    fixed_bytes = weights_bytes + scratch_bytes(header)
     checkpoint_bytes = 0 if footprint.rewinds else max(1, (budget_bytes - fixed_bytes) // 8)
     fixed_bytes += checkpoint_bytes
     spare_bytes = budget_bytes - fixed_bytes
@@ -77,7 +77,7 @@ def plan_capacity(
 def most_bytes(header: Header, footprint: Footprint, capacity: Capacity, budget_bytes: int) -> int:
     """The memory that a model takes once its pool is full."""
     pool_bytes = capacity.cells * footprint.cell_bytes + capacity.slots * footprint.slot_bytes
-    fixed_bytes = header.size_bytes + _scratch_bytes(header) + capacity.checkpoint_bytes
+    fixed_bytes = header.size_bytes + scratch_bytes(header) + capacity.checkpoint_bytes
     return min(budget_bytes, fixed_bytes + pool_bytes)
 
 
@@ -86,7 +86,7 @@ def has_long_rope(header: Header, context: int) -> bool:
     return context > (_short_rope_tokens(header) or context)
 
 
-def _scratch_bytes(header: Header) -> int:
+def scratch_bytes(header: Header) -> int:
     """An estimate of one step's activations and logits."""
     width = header.get("embedding_length", 0)
     hidden = header.get("feed_forward_length", 0)
