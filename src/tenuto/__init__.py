@@ -9,6 +9,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from tenuto.embedder import Embedder, Embeddings, load_embedder
     from tenuto.errors import (
         ContextOverflowError,
         DownloadError,
@@ -48,6 +49,8 @@ __all__ = [
     "ContextOverflowError",
     "Done",
     "DownloadError",
+    "Embedder",
+    "Embeddings",
     "EngineError",
     "Event",
     "Failed",
@@ -74,12 +77,13 @@ __all__ = [
     "ToolCall",
     "UnsupportedModelError",
     "load",
+    "load_embedder",
     "paused",
     "restore",
 ]
 
 # Lightest first. They are imported on demand, so that `tenuto --help` need not wait for NumPy.
-_MODULES = ("errors", "events", "messages", "settings", "runtime")
+_MODULES = ("errors", "events", "messages", "settings", "runtime", "embedder")
 
 if not TYPE_CHECKING:
 

@@ -10,7 +10,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from tenuto import __version__
-from tenuto.cli import bench, pull, rm, run, show, speak
+from tenuto.cli import bench, cp, create, pull, rm, run, show, speak
 from tenuto.cli.list import list_models
 from tenuto.errors import TenutoError
 
@@ -24,6 +24,8 @@ app.command("run")(run.run)
 app.command("pull")(pull.pull)
 app.command("list")(list_models)
 app.command("show")(show.show)
+app.command("cp")(cp.cp)
+app.command("create")(create.create)
 app.command("rm")(rm.rm)
 app.command("bench")(bench.bench)
 app.command("speak")(speak.speak)

@@ -11,28 +11,42 @@ from tenuto.cli.options import Json
 def show(
     model: Annotated[str, Argument(metavar="MODEL", help="A name from `tenuto list`, or a file.")],
     template: Annotated[bool, Option("--template", help="Print only its chat template.")] = False,
+    modelfile: Annotated[bool, Option("--modelfile", help="Print it as a Modelfile.")] = False,
+    parameters: Annotated[bool, Option("--parameters", help="Print only its parameters.")] = False,
+    system: Annotated[bool, Option("--system", help="Print only its system prompt.")] = False,
+    terms: Annotated[bool, Option("--license", help="Print only its license.")] = False,
     as_json: Json = False,
 ) -> None:
     """Show what a model on this machine is, and where it is."""
     from tenuto.display import printable
-    from tenuto.errors import TemplateError
+    from tenuto.errors import SettingsError, TemplateError
     from tenuto.header import read_header
     from tenuto.store import Store
+    from tenuto.store.modelfile import write_modelfile, write_parameters
     from tenuto.store.summary import describe
 
+    if template + modelfile + parameters + system + terms > 1:
+        raise SettingsError(
+            "Give only one of --template, --modelfile, --parameters, --system and --license."
+        )
     store = Store()
     entry = store.find(model)
     if entry is None:
         raise store.not_here(model)
     facts = describe(entry, read_header(entry.path))
-    if as_json:
-        print(json.dumps(facts, indent=2))
-    elif not template:
-        print(printable(_as_text(facts)))
-    elif facts["template"]:
-        print(printable(str(facts["template"])))
-    else:
+    if template and not facts["template"] and not as_json:
         raise TemplateError(f"{entry.name} has no template. Add one with `tenuto pull --template`.")
+    is_file = entry.owner == "user" and store.find(entry.name) != entry
+    parts = [
+        (as_json, json.dumps(facts, indent=2)),
+        (template, str(facts["template"])),
+        (modelfile, write_modelfile(entry, entry.source if is_file else entry.name).rstrip("\n")),
+        (parameters, write_parameters(entry)),
+        (system, entry.system),
+        (terms, entry.license),
+    ]
+    if text := next((text for wanted, text in parts if wanted), _as_text(facts)):
+        print(printable(text))
 
 
 def _as_text(facts: dict[str, Any]) -> str:

@@ -21,7 +21,7 @@ _PROGRESS_STEP_BYTES = 2**20
 @dataclass(frozen=True)
 class RemoteFile:
     url: str
-    name: str  # without a folder
+    name: str  # within the folder that it goes to
     size_bytes: int | None = None
     sha256: str | None = None
 
@@ -58,6 +58,7 @@ def _fetch(
     server: Server, file: RemoteFile, folder: Path, on_progress: Callable[[int], None]
 ) -> None:
     partial = folder / f"{file.name}.partial"
+    partial.parent.mkdir(exist_ok=True)
     with partial.open("a+b") as output:
         _fill(server, file, output, on_progress)
         output.flush()

@@ -23,3 +23,5 @@ class ModelEntry:
     template: str | None = None  # Jinja source that replaces the GGUF's own
     messages: tuple[Mapping[str, Any], ...] = ()  # that go before every chat
     license: str | None = None
+    created: bool = False  # by the user, so that no pull may bring it "up to date"
+    parent: str | None = None  # the name of the model that it was created from

@@ -8,6 +8,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -114,7 +115,7 @@ class _Repository:
         self._check_config()
         quant = convert.parse_quantization(wanted) if wanted else None
         paths = [path for path in convert.SIDE_FILES if path in self._files] + self._weight_paths()
-        files = self._require(paths)
+        files = [replace(f, name=path) for f, path in zip(self._require(paths), paths, strict=True)]
 
         def make(target: Path, scratch: Path) -> None:
             download(self._server, files, scratch, report)

@@ -41,7 +41,7 @@ def fingerprint(folder: Path) -> str:
     """Changes when a checkpoint does, as it does when its training goes on."""
     files = [
         (path.name, path.stat().st_size, path.stat().st_mtime_ns)
-        for path in sorted(folder.iterdir())
+        for path in [*sorted(folder.iterdir()), folder / "1_Pooling/config.json"]
         if path.suffix in (".safetensors", ".json", ".jinja", ".model") and path.is_file()
     ]
     return hashlib.sha256(repr(files).encode()).hexdigest()

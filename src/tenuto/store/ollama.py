@@ -1,5 +1,6 @@
 """Ollama's manifests, and the models in its store. That store is only ever read."""
 
+import hashlib
 import json
 import os
 import re
@@ -11,6 +12,7 @@ from typing import Any
 
 from tenuto.errors import ModelFileError, SettingsError, UnsupportedModelError
 from tenuto.files import expand
+from tenuto.messages import Message
 from tenuto.options import LoadOptions
 from tenuto.settings import Settings
 from tenuto.store.entry import ModelEntry
@@ -18,7 +20,7 @@ from tenuto.store.references import parse_name
 
 _LAYER_PREFIX = "application/vnd.ollama.image."
 _MAX_TEXT_LAYER_BYTES = 2**22
-_SETTING_NAMES = {"num_predict": "max_tokens"}  # the others have Ollama's names
+SETTING_NAMES = {"num_predict": "max_tokens"}  # the others have Ollama's names
 
 
 @dataclass(frozen=True)
@@ -55,33 +57,42 @@ class Manifest:
         )
 
     def details(self, read: Callable[[Layer], bytes]) -> dict[str, Any]:
-        """The system and parameter layers, as fields of a `ModelEntry`."""
+        """The layers of text, as fields of a `ModelEntry`."""
 
         def text(kind: str) -> str:
-            layer = self.layer(kind)
-            if layer and layer.size_bytes > _MAX_TEXT_LAYER_BYTES:
+            layers = [layer for layer in self.layers if layer.kind == kind]
+            if sum(layer.size_bytes for layer in layers) > _MAX_TEXT_LAYER_BYTES:
                 raise _damaged(self.name, f"{kind} layer")
-            return read(layer).decode(errors="replace") if layer else ""
+            wanted = layers if kind == "license" else layers[:1]
+            return "\n".join(read(layer).decode(errors="replace") for layer in wanted)
 
         try:
             options = dict(json.loads(text("params") or "{}") or {})
-        except (ValueError, TypeError, RecursionError) as error:
-            raise _damaged(self.name, "params layer") from error
+            listed = json.loads(text("messages") or "[]") or ()
+            messages = [Message(message["role"], message["content"]) for message in listed]
+        except (ValueError, LookupError, TypeError, RecursionError) as error:
+            raise _damaged(self.name, "params layer or messages layer") from error
         return {
             "system": text("system") or None,
             "parameters": _parameters(options),
             "context": _context(options),
+            "messages": tuple(message.as_dict() for message in messages),
+            "license": text("license") or None,
         }
 
 
 def manifests() -> Iterator[tuple[str, Path]]:
     """The name and the manifest of each model that Ollama has."""
-    chosen = os.environ.get("OLLAMA_MODELS")
-    for root in [chosen] if chosen else ["~/.ollama/models", "/usr/share/ollama/.ollama/models"]:
+    for root in _roots():
         with suppress(OSError):
-            for path in sorted(expand(root).glob("manifests/*/*/*/*")):
+            for path in sorted(root.glob("manifests/*/*/*/*")):
                 if name := parse_name("{}/{}/{}:{}".format(*path.parts[-4:])):
                     yield str(name), path
+
+
+def has_blob(content: bytes) -> bool:
+    name = f"sha256-{hashlib.sha256(content).hexdigest()}"
+    return any(os.access(root / "blobs" / name, os.F_OK) for root in _roots())
 
 
 def read_entry(name: str, manifest_path: Path) -> ModelEntry:
@@ -100,6 +111,12 @@ def read_entry(name: str, manifest_path: Path) -> ModelEntry:
     return ModelEntry(name, path, source=name, owner="ollama", **details)
 
 
+def _roots() -> list[Path]:
+    chosen = os.environ.get("OLLAMA_MODELS")
+    usual = ["~/.ollama/models", "/usr/share/ollama/.ollama/models"]
+    return [expand(root) for root in ([chosen] if chosen else usual)]
+
+
 def _layer(layer: dict[str, Any]) -> Layer:
     digest = re.fullmatch(r"sha256:([0-9a-f]{64})", layer["digest"])  # it becomes part of a path
     if not digest:
@@ -111,7 +128,7 @@ def _parameters(options: dict[str, Any]) -> dict[str, Any]:
     """Those of Ollama's options that are valid settings here. `num_gpu` and the like are not."""
     parameters: dict[str, Any] = {}
     for option, value in options.items():
-        change = {_SETTING_NAMES.get(option, option): value}
+        change = {SETTING_NAMES.get(option, option): value}
         with suppress(SettingsError):
             Settings().updated(change)
             parameters |= change

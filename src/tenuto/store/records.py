@@ -13,6 +13,7 @@ from urllib.parse import quote, unquote
 from tenuto.errors import SettingsError, StorageError
 from tenuto.events import Notice, Report, ignore
 from tenuto.files import atomic_write, writing
+from tenuto.messages import parse_messages
 from tenuto.options import LoadOptions
 from tenuto.settings import Settings
 from tenuto.store.entry import ModelEntry
@@ -92,9 +93,11 @@ class Records:
         messages = tuple(dict(message) for message in record.get("messages", ()))
         entry = ModelEntry(**known | {"path": self._home / record["path"], "messages": messages})
         texts = (entry.name, entry.source, entry.owner)
-        optional = (entry.quant, entry.system, entry.template, entry.license)
+        optional = (entry.quant, entry.system, entry.template, entry.license, entry.parent)
         if not all(isinstance(text, str) for text in (*texts, *filter(None, optional))):
             raise SettingsError("A field that must be text is not.")
         Settings().updated(dict(entry.parameters))
+        if messages:
+            parse_messages(messages)
         LoadOptions(context=entry.context)
         return entry

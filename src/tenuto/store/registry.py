@@ -18,7 +18,6 @@ from tenuto.store.weights import PLAIN_FILE_NAME, Recipe
 
 DEFAULT_ADDRESS = "https://registry.ollama.ai"
 _MANIFEST_TYPE = "application/vnd.docker.distribution.manifest.v2+json"
-_UNUSED_LAYERS = {"projector": "image input", "messages": "example messages"}
 
 
 @contextmanager
@@ -35,9 +34,8 @@ def registry_recipe(name: OllamaName, report: Report) -> Iterator[Recipe]:
         data = server.read(f"{base}/manifests/{name.tag}", {"Accept": _MANIFEST_TYPE})
         manifest = Manifest.parse(str(name), data)
         layer = manifest.weights()
-        for kind, feature in _UNUSED_LAYERS.items():
-            if manifest.layer(kind):
-                report(Notice(f"{name} comes with {feature}, which Tenuto does not use."))
+        if manifest.layer("projector"):
+            report(Notice(f"{name} comes with image input, which Tenuto does not use."))
         file = RemoteFile(_blob_url(base, layer), PLAIN_FILE_NAME, layer.size_bytes, layer.sha256)
         yield Recipe(
             identity=layer.sha256,

@@ -7,6 +7,7 @@ when it is needed, because every start of the program passes through this module
 import builtins
 import difflib
 import itertools
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -22,7 +23,9 @@ from tenuto.errors import (
 from tenuto.events import Notice, Report, ignore
 from tenuto.files import StrPath
 from tenuto.store import local
+from tenuto.store.blobs import Blobs
 from tenuto.store.builds import names_quantization
+from tenuto.store.definition import Definition
 from tenuto.store.entry import OTHER_PROGRAMS, ModelEntry
 from tenuto.store.matching import best_match, has_quantization, in_other_programs
 from tenuto.store.records import NewerRecordError, Records
@@ -42,6 +45,8 @@ from tenuto.store.references import (
 )
 from tenuto.store.weights import Recipe, Weights, is_whole
 
+_UPLOADED = "an upload"  # in place of a source
+
 
 class Store:
     """Holds no state of its own: any number of threads and processes may share one home.
@@ -55,6 +60,7 @@ class Store:
         self.home = files.expand(home) if home else files.home()
         self._records = Records(self.home)
         self._weights = Weights(self.home)
+        self.blobs = Blobs(self.home)
 
     def resolve(self, ref: StrPath, report: Report = ignore) -> ModelEntry:
         """The model, which is pulled first if it is not here."""
@@ -87,8 +93,47 @@ class Store:
             name = name or self._free_name(entry.name, entry.source)
         entry = entry and self._adopt(entry, name, template, report)
         entry = entry or self._fetch(reference, quant, name, template, report)
-        self._weights.sweep(self._records.mention)
+        self._sweep()
         return entry
+
+    def copy(self, ref: StrPath, name: str, report: Report = ignore) -> ModelEntry:
+        """Gives a model that is here a second name, in place of whatever had that name."""
+        name = checked_name(name)
+        entry = self.find(ref)
+        entry = entry and self._keep(replace(entry, name=name), report)
+        if entry is None:
+            raise self.not_here(ref)
+        self._sweep()
+        return entry
+
+    def create(
+        self,
+        name: str,
+        base: StrPath | Mapping[str, str],
+        definition: Definition,
+        *,
+        quant: str | None = None,
+        report: Report = ignore,
+    ) -> ModelEntry:
+        """Stores `base` with `definition` as `name`, in place of whatever had that name.
+
+        `base` is a model, which is pulled if need be, or the digests in `blobs` of files by name.
+        """
+        name, definition = checked_name(name), definition.checked(report)
+        self._record(name)  # a newer format is refused before the work, not after
+        try:
+            if not isinstance(base, Mapping):
+                return self._create_from(name, self._parse(base), definition, quant, report)
+            recipe = self.blobs.recipe(base, quant, report)
+            with self._weights.provide(recipe, name, report) as path:
+                entry = ModelEntry(name, path, _UPLOADED, quant=quant)
+                if quant and not has_quantization(entry, quant):
+                    raise _fixed_quantization("A GGUF file")
+                entry = self._save(definition.applied(entry, name), report)
+            self.blobs.discard_stored(base)
+            return entry
+        finally:
+            self._sweep()
 
     def list(self, report: Report = ignore) -> builtins.list[ModelEntry]:
         """Tenuto's models, then Ollama's and LM Studio's. What cannot be read is reported."""
@@ -103,7 +148,7 @@ class Store:
         for name in self._names_of(ref):
             self._record(name)  # refuses a newer format
             removed |= self._records.delete(name) | self._weights.discard_partial(name)
-        self._weights.sweep(self._records.mention)
+        self._sweep()
         if removed:
             return
         entry = self.find(ref)
@@ -135,7 +180,8 @@ class Store:
     def _made_from(self, source: Url | Path) -> ModelEntry | None:
         """The model under the source's own name, or else a plain copy under another."""
         state = local.fingerprint(source) if isinstance(source, Path) else None
-        made = [e for e in self._records.all() if (e.source, e.fingerprint) == (str(source), state)]
+        pulled = (entry for entry in self._records.all() if not entry.created)
+        made = [e for e in pulled if (e.source, e.fingerprint) == (str(source), state)]
         own = [entry for entry in made if entry.name.startswith(_default_name(source))]
         plain = [entry for entry in made if not (entry.quant or entry.template)]
         return min(own or plain, key=lambda entry: len(entry.name), default=None)
@@ -153,19 +199,52 @@ class Store:
             if entry.owner == "user":
                 raise _fixed_quantization(entry.source)
             return None
-        return entry if changed or quant or entry.owner != "tenuto" else None
+        return entry if changed or quant or entry.created or entry.owner != "tenuto" else None
 
     def _adopt(
         self, entry: ModelEntry, name: str | None, template: str | None, report: Report
     ) -> ModelEntry | None:
-        """Records a name for weights that are here. None if they were removed just now."""
+        """Pulls a model whose weights are here. None if they were removed just now."""
         if program := OTHER_PROGRAMS.get(entry.owner):
             report(Notice(f"{entry.name} is used where it is, in {program}'s store."))
         if not (name or template):
             return entry
         entry = replace(entry, name=name or entry.name, template=template or entry.template)
+        return self._keep(entry, report)
+
+    def _keep(self, entry: ModelEntry, report: Report) -> ModelEntry | None:
         with self._weights.hold(entry.path, report):
             return self._save(entry, report) if entry.path.exists() else None
+
+    def _create_from(
+        self, name: str, base: Reference, definition: Definition, quant: str | None, report: Report
+    ) -> ModelEntry:
+        """Another quantization is made for the new model alone: `base` stays as it is."""
+        found = self._find(base)
+        if not found and not quant and isinstance(base, Name):
+            found = self._fetch(base, None, None, None, report)
+        if found and isinstance(base, Name):
+            found = replace(found, parent=found.name)
+        if found and (not quant or has_quantization(found, quant)):
+            if entry := self._keep(definition.applied(found, name), report):
+                return entry
+            raise self.not_here(found.name)
+        if found and (found.owner != "tenuto" or found.source == _UPLOADED):
+            raise _fixed_quantization(found.name)
+        if not found and self._names_only:
+            check_host(base)
+        source = _source_of(found) if found else base
+        with (
+            _recipe(source, quant, report) as recipe,
+            self._weights.provide(recipe, name, report) as path,
+        ):
+            entry = found or replace(ModelEntry(name, path, str(source)), **recipe.details)
+            entry = replace(entry, path=path, quant=quant)
+            return self._save(definition.applied(entry, name), report)
+
+    def _sweep(self) -> None:
+        self._weights.sweep(self._records.mention)
+        self.blobs.sweep()
 
     def _fetch(
         self,
@@ -179,11 +258,11 @@ class Store:
         if not isinstance(reference, Name):
             own_name = self._free_name(_default_name(reference), str(reference))
         if former := self._record(own_name):  # a name that the user chose leads on to its source
+            if former.created:
+                raise SettingsError(f"{former.name} was created, not pulled. Create it again.")
             own_name, quant = former.name, quant or former.quant
             template = template or former.template
-            reference = parse_name(former.source) or parse_reference(former.source)
-            if isinstance(reference, Path):
-                local.file_entry(reference)  # says so if it is gone or damaged
+            reference = _source_of(former)
         elif self._names_only:
             check_host(reference)
         name = name or own_name
@@ -220,7 +299,7 @@ class Store:
         for number in itertools.count(1):
             name = wanted if number == 1 else f"{wanted}-{number}"
             holder = self._record(name)
-            if holder is None or holder.source == source:
+            if holder is None or (holder.source == source and not holder.created):
                 break
         return name
 
@@ -238,6 +317,13 @@ class Store:
             return ""
         close = difflib.get_close_matches(text, known, n=1, cutoff=0.7)
         return f"\nDid you mean {close[0]}?" if close else ""
+
+
+def _source_of(entry: ModelEntry) -> Reference:
+    source = parse_name(entry.source) or parse_reference(entry.source)
+    if isinstance(source, Path):
+        local.file_entry(source)  # says so if it is gone or damaged
+    return source
 
 
 def _recipe(

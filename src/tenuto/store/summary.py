@@ -35,6 +35,8 @@ def describe(entry: ModelEntry, header: Header) -> dict[str, Any]:
         "context": entry.context,
         "system": entry.system,
         "parameters": dict(entry.parameters),
+        "messages": list(entry.messages),
+        "license": entry.license,
         "template": entry.template or own_template,
         "template_source": "pull" if entry.template else "model" if own_template else None,
         "metadata": {key: _finite(value) for key, value in header.metadata.items()},

@@ -7,6 +7,7 @@ The whole file is planned and checked before its first byte is written:
     vocabulary     the tokenizer, special tokens and chat template
     mixes          which type each tensor gets
     plan           all of that as metadata and a list of tensors
+    bert           the same, for an embedding model
     writer         streams a plan to disk, resumably
 """
 
@@ -15,7 +16,12 @@ from pathlib import Path
 from typing import Any
 
 from tenuto.events import Report
-from tenuto.store.convert.architectures import PrequantizedError, find_architecture
+from tenuto.store.convert.architectures import (
+    PrequantizedError,
+    check_bert,
+    find_architecture,
+    is_bert,
+)
 from tenuto.store.convert.checkpoint import SIDE_FILES, Checkpoint
 from tenuto.store.convert.mixes import parse_quantization
 
@@ -24,7 +30,10 @@ __all__ = ["SIDE_FILES", "PrequantizedError", "check_config", "convert", "parse_
 
 def check_config(config: Mapping[str, Any]) -> None:
     """Raises UnsupportedModelError if a checkpoint with this config.json cannot be converted."""
-    find_architecture(config)
+    if is_bert(config):
+        check_bert(config)
+    else:
+        find_architecture(config)
 
 
 def convert(folder: Path, target: Path, quant: str | None, report: Report) -> None:
@@ -34,8 +43,11 @@ def convert(folder: Path, target: Path, quant: str | None, report: Report) -> No
     makes sure that nobody else is converting to the same target.
     """
     # These load libllama, which a caller who only checks a name or a config should not wait for.
+    from tenuto.store.convert.bert import make_bert_plan
     from tenuto.store.convert.plan import make_plan
     from tenuto.store.convert.writer import write
 
     quantization = None if quant is None else parse_quantization(quant)
-    write(make_plan(Checkpoint(folder), quantization), target, report)
+    checkpoint = Checkpoint(folder)
+    plan = make_bert_plan if is_bert(checkpoint.read_json("config.json")) else make_plan
+    write(plan(checkpoint, quantization), target, report)

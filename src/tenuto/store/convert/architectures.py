@@ -142,8 +142,19 @@ _ARCHITECTURES = {
         "granitemoe", (*_COMMON, *_PAIRED_QKV, *_EXPERTS), settings=_granite_moe_settings
     ),
 }
-_FAMILIES = "Llama, Mistral, Qwen2, Qwen3, Phi-3, Granite and Granite MoE"
+_FAMILIES = "Llama, Mistral, Qwen2, Qwen3, Phi-3, Granite, Granite MoE and BERT embeddings"
 _METHODS = {"gptq": "GPTQ", "awq": "AWQ", "auto-round": "AutoRound", "auto_round": "AutoRound"}
+
+
+def is_bert(config: Mapping[str, Any]) -> bool:
+    """It has a plan of its own, in bert.py."""
+    return config.get("architectures") == ["BertModel"]
+
+
+def check_bert(config: Mapping[str, Any]) -> None:
+    for key, plain in ("hidden_act", "gelu"), ("position_embedding_type", "absolute"):
+        if config.get(key, plain) != plain:
+            raise _unsupported_variant("BertModel", f"the {key} {config[key]!s:.40}")
 
 
 def find_architecture(config: Mapping[str, Any]) -> Architecture:

@@ -16,6 +16,7 @@ from safetensors import SafetensorError, safe_open
 from tenuto.errors import ModelFileError, StorageError, UnsupportedModelError
 
 _INDEX = "model.safetensors.index.json"
+POOLING = "1_Pooling/config.json"
 SIDE_FILES = (
     "config.json",
     "generation_config.json",
@@ -25,6 +26,9 @@ SIDE_FILES = (
     "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
+    "modules.json",
+    "sentence_bert_config.json",
+    POOLING,
     _INDEX,
 )
 FETCH_AGAIN = "Download the checkpoint again."
@@ -113,6 +117,7 @@ def _list_tensors(path: Path) -> Iterator[StoredTensor]:
         header_bytes = int.from_bytes(file.read(8), "little")
         header = json.loads(file.read(header_bytes))
     header.pop("__metadata__", None)
+    header.pop("embeddings.position_ids", None)  # 0, 1, 2 and so on, in older BERT checkpoints
     for name, entry in header.items():
         if entry["dtype"] not in _DTYPES:
             raise UnsupportedModelError(

@@ -99,7 +99,7 @@ def make_plan(checkpoint: Checkpoint, quantization: str | None) -> Plan:
     settings = _common_settings(config, sizes) | rope.settings | architecture.settings(config)
     vocabulary = read_vocabulary(checkpoint, sizes.vocabulary)
     metadata = (
-        _general(mix, parameters, vocabulary)
+        general(mix, parameters, vocabulary)
         | _sampling(checkpoint.read_json("generation_config.json"))
         | {f"{architecture.name}.{key}": value for key, value in settings.items()}
         | vocabulary
@@ -115,7 +115,7 @@ def _weights(
         shape = tuple(getattr(mix.sizes, size) for size in weight.shape.split())
         for suffix, expected in (".weight", shape), (".bias", shape[:1]):
             if suffix == ".weight" or source + suffix in stored:
-                selection = Selection(_take(stored, source + suffix, expected), weight, mix.sizes)
+                selection = Selection(take(stored, source + suffix, expected), weight, mix.sizes)
                 picked = selection.rows().shape + expected[1:][-1:]
                 yield Tensor(
                     name + suffix, picked, mix.type_of(weight.name, layer, picked), selection
@@ -137,7 +137,7 @@ def _places(architecture: Architecture, mix: Mix) -> Iterator[tuple[Weight, int,
             yield weight, i, f"blk.{i}.{weight.name}", f"model.layers.{i}.{weight.source}"
 
 
-def _take(stored: Mapping[str, StoredTensor], name: str, shape: tuple[int, ...]) -> StoredTensor:
+def take(stored: Mapping[str, StoredTensor], name: str, shape: tuple[int, ...]) -> StoredTensor:
     if name not in stored:
         raise ModelFileError(
             f"The checkpoint lacks the tensor {name}; a shard may be missing. {FETCH_AGAIN}"
@@ -165,7 +165,7 @@ def _common_settings(config: Config, sizes: Sizes) -> Metadata:
     }
 
 
-def _general(mix: Mix, parameters: int, vocabulary: Metadata) -> Metadata:
+def general(mix: Mix, parameters: int, vocabulary: Metadata) -> Metadata:
     # libllama gives a model with "phi3" in its name Phi-3's way of dropping spaces after special
     # tokens, and fails if it lacks those tokens. So the name cannot be left to a folder.
     family = mix.architecture

@@ -1,0 +1,145 @@
+"""A libllama context that turns each of a few token sequences into one vector."""
+
+from collections.abc import Iterable, Sequence
+from ctypes import c_int, c_void_p
+from dataclasses import dataclass
+from itertools import islice
+from typing import TypeAlias
+
+import llama_cpp
+import numpy as np
+from numpy.typing import NDArray
+
+from tenuto.backend import library
+from tenuto.backend.weights import Weights
+from tenuto.backend.wordpiece import WordPiece
+from tenuto.errors import EngineError, UnsupportedModelError
+from tenuto.header import Header
+
+Vectors: TypeAlias = NDArray[np.float32]
+
+MAX_TEXTS = 32  # in one step
+_STEP_WORK = 5 * 10**9  # parameters times tokens: about a tenth of a second on two cores
+_MEAN, _FIRST, _LAST, _RANK = 1, 2, 3, 4  # enum llama_pooling_type
+_BERT_UNKNOWN = 100
+
+_output_width = library.function("llama_model_n_embd_out", c_int, c_void_p)
+
+
+@dataclass(frozen=True, slots=True)
+class Shape:
+    """How much a step holds. All of it follows from the header."""
+
+    context: int
+    step_tokens: int  # that short texts are packed up to
+    divisible: bool  # a text can be read in several steps, since only its last token counts
+
+    @classmethod
+    def of(cls, header: Header, context: int) -> "Shape":
+        step_tokens = min(max(_STEP_WORK // max(header.parameters, 1), 32), 256, context)
+        causal = header.get("attention.causal", "bert" not in header.architecture)
+        return cls(context, step_tokens, bool(causal) and pooling(header) == _LAST)
+
+    @property
+    def batch_tokens(self) -> int:
+        return self.step_tokens if self.divisible else self.context
+
+
+def pooling(header: Header) -> int | None:
+    """How the model's states become one vector. None if it is not an embedding model."""
+    declared = header.get("pooling_type")
+    if declared in (_MEAN, _FIRST, _LAST):
+        return int(declared)
+    ranks = declared == _RANK or any(t.name.startswith("cls.") for t in header.tensors)
+    return _MEAN if "bert" in header.architecture and not ranks else None
+
+
+class Tokenizer:
+    """Any thread may use it. A marker that a text spells out stays text."""
+
+    def __init__(self, weights: Weights) -> None:
+        self._vocabulary = weights.vocabulary
+        self.size = weights.vocabulary.size
+        self._word_piece = _word_piece(weights)
+        self.opening, self.closing = _frame(weights)
+
+    def encode(self, text: str, limit: int) -> list[int]:
+        """At most `limit` tokens, without the opening and the closing ones."""
+        if self._word_piece:
+            return list(islice(self._word_piece.encode(text), limit))
+        return self._vocabulary.encode(text, markers=False)[:limit]
+
+
+class EmbeddingModel:
+    """Owns a `llama_context`, and borrows the weights. One thread at a time may use it."""
+
+    def __init__(self, weights: Weights, shape: Shape, threads: int) -> None:
+        self._weights = weights
+        self.dimensions: int = _output_width(weights.pointer)
+        params = llama_cpp.llama_context_default_params()
+        params.n_ctx, params.n_seq_max, params.kv_unified = shape.context, MAX_TEXTS, True
+        params.n_batch = params.n_ubatch = max(shape.batch_tokens, MAX_TEXTS)
+        params.n_threads = params.n_threads_batch = threads
+        params.embeddings, params.pooling_type = True, pooling(weights.header)
+        params.op_offload = False
+        with weights.scope, library.logged_errors() as errors:
+            context = llama_cpp.llama_init_from_model(weights.pointer, params)
+        if not context:
+            raise UnsupportedModelError(
+                f"Cannot set up {weights.header.paths[0]}: {' '.join(errors[:1])}. "
+                "Choose another model."
+            )
+        self._context = context
+        self._batch = llama_cpp.llama_batch_init(params.n_batch, 0, 1)
+
+    def close(self) -> None:
+        llama_cpp.llama_batch_free(self._batch)
+        llama_cpp.llama_free(self._context)
+
+    def step(self, texts: Sequence[Sequence[int]], start: int = 0) -> Vectors:
+        """With `start`, the tokens go on from so many that the steps before have read."""
+        if not start and (memory := llama_cpp.llama_get_memory(self._context)):
+            llama_cpp.llama_memory_clear(memory, False)
+        self._fill_batch(texts, start)
+        with self._weights.scope, library.logged_errors() as errors:
+            status = llama_cpp.llama_decode(self._context, self._batch)
+        if status:
+            raise EngineError(f"llama.cpp could not compute a step: {' '.join(errors) or status}.")
+        rows = [llama_cpp.llama_get_embeddings_seq(self._context, i) for i in range(len(texts))]
+        return np.array([np.ctypeslib.as_array(row, (self.dimensions,)) for row in rows])
+
+    def _fill_batch(self, texts: Iterable[Sequence[int]], start: int) -> None:
+        batch, count = self._batch, 0
+        tokens, positions, wanted = batch.token, batch.pos, batch.logits
+        slot_counts, slots = batch.n_seq_id, batch.seq_id
+        for slot, text in enumerate(texts):
+            for position, token in enumerate(text, start):
+                tokens[count], positions[count], wanted[count] = token, position, True
+                slot_counts[count], slots[count][0] = 1, slot
+                count += 1
+        batch.n_tokens = count
+
+
+def _word_piece(weights: Weights) -> WordPiece | None:
+    metadata, vocabulary = weights.header.metadata, weights.vocabulary
+    if metadata.get("tokenizer.ggml.model") != "bert":
+        return None
+    unknown = metadata.get("tokenizer.ggml.unknown_token_id", _BERT_UNKNOWN)
+    lowercase = metadata.get("tokenizer.ggml.normalizer.lowercase", True)
+    return WordPiece(
+        {vocabulary.spelling(token): token for token in range(vocabulary.size)},
+        unknown=unknown if 0 <= unknown < vocabulary.size else 0,
+        lowercase=lowercase,
+        strip_accents=metadata.get("tokenizer.ggml.normalizer.strip_accents", lowercase),
+    )
+
+
+def _frame(weights: Weights) -> tuple[list[int], list[int]]:
+    """The tokens that libllama puts before and after a text. It has no call that says so."""
+    buffer = (llama_cpp.llama_token * 16)()
+    vocabulary = llama_cpp.llama_model_get_vocab(weights.pointer)
+    assert vocabulary
+    framed = buffer[: llama_cpp.llama_tokenize(vocabulary, b"a", 1, buffer, 16, True, False)]
+    text = weights.vocabulary.encode("a", markers=False)
+    start = framed.index(text[0])
+    return framed[:start], framed[start + len(text) :]

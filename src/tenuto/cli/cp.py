@@ -1,0 +1,18 @@
+"""`tenuto cp`."""
+
+from typing import Annotated
+
+from typer import Argument
+
+
+def cp(
+    source: Annotated[str, Argument(metavar="SOURCE", help="A name from `tenuto list`.")],
+    destination: Annotated[str, Argument(metavar="DESTINATION", help="Its second name.")],
+) -> None:
+    """Give a model another name. The two share their weights."""
+    from tenuto.display import Display, printable
+    from tenuto.store import Store
+
+    with Display() as display:
+        entry = Store().copy(source, destination, display)
+    print(printable(f"Copied {source} to {entry.name}."))

@@ -1,0 +1,36 @@
+"""`tenuto create`."""
+
+from contextlib import chdir
+from typing import Annotated
+
+from typer import Argument, Option
+
+
+def create(
+    name: Annotated[str, Argument(metavar="NAME", help="The new model's name.")],
+    file: Annotated[
+        str, Option("--file", "-f", metavar="FILE", help="A Modelfile, as Ollama reads it.")
+    ] = "Modelfile",
+    quant: Annotated[
+        str | None,
+        Option("--quantize", "--quant", "-q", metavar="NAME", help="The build to convert to."),
+    ] = None,
+) -> None:
+    """Make a model from another, with its own system prompt, parameters and messages."""
+    from tenuto.display import Display, printable
+    from tenuto.events import ignore
+    from tenuto.files import expand, read_text
+    from tenuto.store import Store
+    from tenuto.store.definition import jinja_source
+    from tenuto.store.modelfile import parse_modelfile
+    from tenuto.text.template import Template
+
+    modelfile = parse_modelfile(read_text(file))
+    if source := jinja_source(modelfile.definition.template, ignore):
+        Template(source, "The TEMPLATE").check()
+    store = Store()
+    with Display() as display, chdir(expand(file).parent):  # where a path in FROM starts
+        entry = store.create(
+            name, modelfile.base, modelfile.definition, quant=quant, report=display
+        )
+    print(printable(f"Ready: tenuto run {entry.name}"))

@@ -1,0 +1,134 @@
+"""Files that a client uploads in order to create a model, each named after its SHA-256."""
+
+import hashlib
+import os
+import re
+import shutil
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from tenuto import checks
+from tenuto.errors import SettingsError, StorageError
+from tenuto.events import Report
+from tenuto.files import atomic_write, writing
+from tenuto.header import shard_names
+from tenuto.store.weights import PLAIN_FILE_NAME, Recipe
+from tenuto.units import format_bytes
+
+KEEP_SECONDS = 24 * 3600
+RESERVE_BYTES = 2**28  # of the disk, which an upload leaves free for everything else
+
+_SAFETENSORS = re.compile(r"[\w.-]{1,200}\.safetensors", re.ASCII)
+
+
+class Blobs:
+    def __init__(self, home: Path) -> None:
+        self._folder = home / "blobs"
+
+    def has(self, digest: str) -> bool:
+        """Whoever asks is about to use it, so it is kept for longer."""
+        try:
+            os.utime(self._path(digest))
+        except OSError:
+            return False
+        return True
+
+    @contextmanager
+    def receiving(self, digest: str, size_bytes: int = 0) -> Iterator[Callable[[bytes], None]]:
+        """A function that takes each chunk. The blob exists once the block ends, if it is right."""
+        path, hasher = self._path(digest), hashlib.sha256()
+        self.sweep()
+        with writing(self._folder):
+            self._folder.mkdir(parents=True, exist_ok=True)
+        self._require_space(size_bytes)
+        with atomic_write(path) as file:
+
+            def write(chunk: bytes) -> None:
+                self._require_space(len(chunk))
+                hasher.update(chunk)
+                file.write(chunk)
+
+            yield write
+            if path.name != f"sha256-{hasher.hexdigest()}":
+                raise SettingsError(
+                    f"There is a digest mismatch: the upload is sha256:{hasher.hexdigest()}, "
+                    f"not {digest}. Send it again."
+                )
+
+    def recipe(self, files: Mapping[str, str], quant: str | None, report: Report) -> Recipe:
+        """`files` has the digest of each file's name: one GGUF, its shards, or a checkpoint."""
+        if any(map(_SAFETENSORS.fullmatch, files)):
+            return self._checkpoint_recipe(files, quant, report)
+        names = sorted(files)
+        if not names or (names[1:] and names != shard_names(names[0])):
+            raise SettingsError(
+                "files must be one GGUF, all of its shards, or a safetensors checkpoint with its "
+                "JSON files. Tenuto cannot use an image projector."
+            )
+        first = f"model-00001-of-{len(names):05}.gguf" if names[1:] else PLAIN_FILE_NAME
+        shards = dict(zip(shard_names(first), map(files.__getitem__, names), strict=True))
+        identity = " ".join(map(_hexadecimal, shards.values()))  # as a registry's, to share a file
+        return Recipe(identity, first, lambda target, _: self._place(shards, target.parent))
+
+    def discard_stored(self, files: Mapping[str, str]) -> None:
+        """A GGUF that has become a model must not keep its space once that is removed."""
+        if not any(map(_SAFETENSORS.fullmatch, files)):
+            for digest in files.values():
+                with suppress(OSError):
+                    self._path(digest).unlink()
+
+    def sweep(self) -> None:
+        """Deletes what nobody has asked for in a day, and what a killed upload has left."""
+        for path in self._folder.glob("sha256-*"):
+            with suppress(OSError):
+                if time.time() - path.stat().st_mtime > KEEP_SECONDS:
+                    path.unlink()
+
+    def _checkpoint_recipe(
+        self, files: Mapping[str, str], quant: str | None, report: Report
+    ) -> Recipe:
+        from tenuto.store import convert
+
+        quant = convert.parse_quantization(quant) if quant else None
+        # Only these names become paths.
+        used = {
+            n: d for n, d in files.items() if n in convert.SIDE_FILES or _SAFETENSORS.fullmatch(n)
+        }
+
+        def make(target: Path, scratch: Path) -> None:
+            self._place(used, scratch)
+            convert.convert(scratch, target, quant, report)
+
+        identity = sorted((name, _hexadecimal(digest)) for name, digest in used.items())
+        return Recipe(f"{identity} {quant}", PLAIN_FILE_NAME, make)
+
+    def _place(self, files: Mapping[str, str], folder: Path) -> None:
+        for name, digest in files.items():
+            if not self.has(digest):
+                raise SettingsError(f"There is no blob {digest}. Upload it to /api/blobs first.")
+            target = folder / name
+            target.parent.mkdir(exist_ok=True)
+            target.unlink(missing_ok=True)
+            try:
+                target.hardlink_to(self._path(digest))
+            except OSError:  # a file system without links
+                shutil.copyfile(self._path(digest), target)
+
+    def _require_space(self, size_bytes: int) -> None:
+        free_bytes = shutil.disk_usage(self._folder).free
+        if size_bytes + RESERVE_BYTES > free_bytes:
+            raise StorageError(
+                f"The disk is too full for this upload: {format_bytes(free_bytes)} is free. "
+                "Free some space, or set TENUTO_HOME to another disk."
+            )
+
+    def _path(self, digest: str) -> Path:
+        return self._folder / f"sha256-{_hexadecimal(digest)}"
+
+
+def _hexadecimal(digest: object) -> str:
+    if isinstance(digest, str) and re.fullmatch(r"sha256[:-][0-9a-fA-F]{64}", digest):
+        return digest[-64:].lower()
+    raise checks.invalid("A digest", digest, "sha256: and 64 hexadecimal digits")

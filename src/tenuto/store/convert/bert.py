@@ -1,0 +1,168 @@
+"""The plan for a BERT checkpoint in the layout of sentence-transformers."""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from gguf import GGMLQuantizationType, PoolingType, TokenType
+
+from tenuto.errors import ModelFileError, UnsupportedModelError
+from tenuto.store.convert.architectures import Weight, check_bert
+from tenuto.store.convert.checkpoint import FETCH_AGAIN, POOLING, Checkpoint, StoredTensor
+from tenuto.store.convert.config import Config, Metadata, Sizes
+from tenuto.store.convert.mixes import Mix
+from tenuto.store.convert.plan import Plan, Selection, Tensor, general, take
+
+DEFAULT_QUANTIZATION = "F16"  # these models are small, and stored vectors outlive them
+
+_EMBEDDING = Weight("token_embd", "embeddings.word_embeddings", "vocabulary hidden")
+_NORM = Weight("token_embd_norm", "embeddings.LayerNorm", "hidden")
+_LAYER = (
+    Weight("attn_q", "attention.self.query", "hidden hidden"),
+    Weight("attn_k", "attention.self.key", "hidden hidden"),
+    Weight("attn_v", "attention.self.value", "hidden hidden"),
+    Weight("attn_output", "attention.output.dense", "hidden hidden"),
+    Weight("attn_output_norm", "attention.output.LayerNorm", "hidden"),
+    Weight("ffn_up", "intermediate.dense", "feed_forward hidden"),
+    Weight("ffn_down", "output.dense", "hidden feed_forward"),
+    Weight("layer_output_norm", "output.LayerNorm", "hidden"),
+)
+_POOLINGS = {
+    "mean": PoolingType.MEAN,
+    "mean_tokens": PoolingType.MEAN,
+    "cls": PoolingType.CLS,
+    "cls_token": PoolingType.CLS,
+    "lasttoken": PoolingType.LAST,
+}
+_MODULES = {"Transformer", "Pooling", "Normalize"}
+
+
+def make_bert_plan(checkpoint: Checkpoint, quantization: str | None) -> Plan:
+    config = Config(checkpoint.read_json("config.json"))
+    check_bert(config.values)
+    sizes, stored = Sizes.of(config), checkpoint.tensors()
+    mix = Mix(quantization or DEFAULT_QUANTIZATION, "bert", sizes, _EMBEDDING.name)
+    positions, types = config.count("max_position_embeddings"), config.count("type_vocab_size", 2)
+    options = Config(checkpoint.read_json("sentence_bert_config.json"))
+    context = min(positions, options.count("max_seq_length", positions))
+    settings = {
+        "block_count": sizes.layers,
+        "context_length": context,
+        "embedding_length": sizes.hidden,
+        "feed_forward_length": sizes.feed_forward,
+        "attention.head_count": sizes.heads,
+        "attention.layer_norm_epsilon": config.number("layer_norm_eps", 1e-12),
+        "attention.causal": False,
+        "pooling_type": int(_pooling(checkpoint)),
+    }
+    tensors = [
+        _table(stored, "position_embd", "position_embeddings", positions, context, sizes),
+        _table(stored, "token_types", "token_type_embeddings", types, types, sizes),
+        *_weights(stored, mix),
+    ]
+    vocabulary = _vocabulary(checkpoint, sizes.vocabulary) | {"token_type_count": types}
+    metadata = (
+        general(mix, sum(tensor.size for tensor in stored.values()), {})
+        | {f"bert.{key}": value for key, value in settings.items()}
+        | {f"tokenizer.ggml.{key}": value for key, value in vocabulary.items()}
+    )
+    return Plan("bert", mix.name, metadata, tensors, checkpoint.shards)
+
+
+def _table(
+    stored: Mapping[str, StoredTensor], name: str, source: str, rows: int, kept: int, sizes: Sizes
+) -> Tensor:
+    """The first rows of a table that the graph adds as it is, and so needs in float32."""
+    table = take(stored, f"embeddings.{source}.weight", (rows, sizes.hidden))
+    selection = Selection(table, Weight(name, source, "", lambda rows, _: rows[:kept]), sizes)
+    return Tensor(f"{name}.weight", (kept, sizes.hidden), GGMLQuantizationType.F32, selection)
+
+
+def _weights(stored: Mapping[str, StoredTensor], mix: Mix) -> Iterator[Tensor]:
+    yield from _weight_and_bias(stored, mix, _EMBEDDING, 0, "")
+    yield from _weight_and_bias(stored, mix, _NORM, 0, "")
+    for i in range(mix.sizes.layers):
+        for weight in _LAYER:
+            placed = replace(weight, source=f"encoder.layer.{i}.{weight.source}")
+            yield from _weight_and_bias(stored, mix, placed, i, f"blk.{i}.")
+
+
+def _weight_and_bias(
+    stored: Mapping[str, StoredTensor], mix: Mix, weight: Weight, layer: int, prefix: str
+) -> Iterator[Tensor]:
+    whole = tuple(getattr(mix.sizes, size) for size in weight.shape.split())
+    shapes = {".weight": whole} | ({} if weight is _EMBEDDING else {".bias": whole[:1]})
+    for suffix, shape in shapes.items():
+        selection = Selection(take(stored, weight.source + suffix, shape), weight, mix.sizes)
+        kind = mix.type_of(weight.name, layer, shape)
+        yield Tensor(prefix + weight.name + suffix, shape, kind, selection)
+
+
+def _pooling(checkpoint: Checkpoint) -> PoolingType:
+    try:
+        modules = json.loads(checkpoint.read_bytes("modules.json") or "[]")
+        others = {module["type"].rpartition(".")[2] for module in modules} - _MODULES
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise _damaged(checkpoint, "modules.json") from error
+    if others:
+        raise _unsupported(f"a {min(others):.40} module")
+    options = checkpoint.read_json(POOLING)
+    if not options:
+        raise UnsupportedModelError(
+            f"This BERT checkpoint has no {POOLING}, so it does not say how to embed a text. "
+            "Use a sentence-transformers model, such as sentence-transformers/all-MiniLM-L6-v2."
+        )
+    chosen = [key for key, on in options.items() if on and key.startswith("pooling_mode_")]
+    mode = str(options.get("pooling_mode") or " and ".join(chosen).replace("pooling_mode_", ""))
+    if mode not in _POOLINGS:
+        raise _unsupported(f"the pooling {mode!r:.60}")
+    return _POOLINGS[mode]
+
+
+def _vocabulary(checkpoint: Checkpoint, size: int) -> Metadata:
+    tokenizer = checkpoint.read_json("tokenizer.json")
+    if not tokenizer:
+        raise ModelFileError(f"{checkpoint.folder} has no tokenizer.json. {FETCH_AGAIN}")
+    try:
+        model, normalizer = tokenizer["model"], tokenizer["normalizer"] or {}
+        if model.get("continuing_subword_prefix") != "##" or "lowercase" not in normalizer:
+            raise _unsupported("a tokenizer other than BERT's WordPiece")
+        return _word_pieces(tokenizer, size)
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise _damaged(checkpoint, "tokenizer.json") from error
+
+
+def _word_pieces(tokenizer: Mapping[str, Any], size: int) -> Metadata:
+    """A GGUF marks the pieces that start a word, where the checkpoint marks those that do not."""
+    ids, normalizer = tokenizer["model"]["vocab"], tokenizer["normalizer"]
+    tokens, kinds = [f"[PAD{i}]" for i in range(size)], [TokenType.UNUSED] * size
+    for text, i in ids.items():
+        tokens[i] = text[2:] if text[:2] == "##" and text[2:] else f"\u2581{text}"
+        kinds[i] = TokenType.NORMAL
+    for added in tokenizer.get("added_tokens", ()):
+        if not added["special"]:
+            raise _unsupported("words added to its tokenizer")
+        tokens[added["id"]], kinds[added["id"]] = added["content"], TokenType.CONTROL
+    lowercase, strip = bool(normalizer["lowercase"]), normalizer.get("strip_accents")
+    return {
+        "model": "bert",
+        "pre": "default",
+        "tokens": [token.encode() for token in tokens],
+        "token_type": [int(kind) for kind in kinds],
+        "bos_token_id": ids["[CLS]"],
+        "seperator_token_id": ids["[SEP]"],  # llama.cpp's spelling
+        "unknown_token_id": ids[tokenizer["model"]["unk_token"]],
+        "normalizer.lowercase": lowercase,
+        "normalizer.strip_accents": lowercase if strip is None else bool(strip),
+    }
+
+
+def _unsupported(feature: str) -> UnsupportedModelError:
+    return UnsupportedModelError(
+        f"Tenuto cannot convert BertModel with {feature}. Use a GGUF build of the model."
+    )
+
+
+def _damaged(checkpoint: Checkpoint, name: str) -> ModelFileError:
+    return ModelFileError(f"{checkpoint.folder / name} is cut off or damaged. {FETCH_AGAIN}")

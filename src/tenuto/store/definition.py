@@ -1,0 +1,98 @@
+"""What a new model adds to the weights that it is made from, in Ollama's terms."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from tenuto import checks
+from tenuto.errors import TemplateError
+from tenuto.events import Notice, Report
+from tenuto.messages import parse_messages, valid_text
+from tenuto.options import LoadOptions
+from tenuto.settings import Settings
+from tenuto.store import ollama
+from tenuto.store.entry import ModelEntry
+
+# Ollama's options that mean nothing here, or that the machine decides and not the model.
+_WITHOUT_EFFECT = frozenset({
+    "draft_num_predict", "f16_kv", "logits_all", "low_vram", "main_gpu", "mirostat", "mirostat_eta",
+    "mirostat_tau", "num_batch", "num_gpu", "num_keep", "num_thread", "numa", "penalize_newline",
+    "tfs_z", "typical_p", "use_mlock", "use_mmap", "vocab_only",
+})  # fmt: skip
+_OLLAMAS_NO_TEMPLATE = re.compile(r"\s*\{\{\s*\.Prompt\s*\}\}\s*")
+
+
+@dataclass(frozen=True)
+class Definition:
+    """What is None, or missing from `parameters`, stays as it is in the model it is made from."""
+
+    system: str | None = None
+    template: str | None = None  # Jinja source
+    parameters: Mapping[str, Any] = field(default_factory=dict)
+    messages: Sequence[Mapping[str, Any]] | None = None
+    license: str | None = None
+
+    def checked(self, report: Report) -> "Definition":
+        """With Tenuto's names for the parameters, and without what has no effect."""
+        texts = {"system": self.system, "template": self.template, "license": self.license}
+        for name, text in texts.items():
+            if not isinstance(text, str | None):
+                raise checks.invalid(name, text, "text")
+        messages = self.messages and [m.as_dict() for m in parse_messages(self.messages)]
+        return Definition(
+            system=self.system and valid_text(self.system),
+            template=jinja_source(self.template, report),
+            parameters=_parameters(self.parameters, report),
+            messages=messages,
+            license=self.license and valid_text(self.license),
+        )
+
+    def applied(self, base: ModelEntry, name: str) -> ModelEntry:
+        """Of a definition that is `checked`."""
+        parameters = {**base.parameters, **self.parameters}
+        return replace(
+            base,
+            name=name,
+            created=True,
+            context=parameters.pop("num_ctx", base.context),
+            parameters=parameters,
+            system=base.system if self.system is None else self.system or None,
+            template=self.template or base.template,
+            messages=base.messages if self.messages is None else tuple(self.messages),
+            license=self.license or base.license,
+        )
+
+
+def jinja_source(template: str | None, report: Report) -> str | None:
+    """None for a Go template that only repeats what Ollama had: the GGUF's own does that job."""
+    if not template or _OLLAMAS_NO_TEMPLATE.fullmatch(template):
+        return None
+    template = valid_text(template)
+    if "{%" in template or (
+        "{{" in template and not re.search(r"\{\{[^}]*?(?<!\w|[])])\.[A-Z]", template)
+    ):
+        return template
+    if ollama.has_blob(template.encode()):
+        report(Notice("The TEMPLATE is Ollama's, in Go. The model's own Jinja template is used."))
+        return None
+    raise TemplateError(
+        "The TEMPLATE is not Jinja, and Tenuto cannot run Ollama's Go templates. Leave it out to "
+        "use the one that comes with the model, or write it in Jinja."
+    )
+
+
+def _parameters(options: Mapping[str, Any], report: Report) -> dict[str, Any]:
+    parameters = {}
+    for option, value in options.items():
+        if option in _WITHOUT_EFFECT:
+            report(Notice(f"The parameter {option} has no effect in Tenuto, and is left out."))
+        elif value is not None:
+            whole = isinstance(value, float) and value.is_integer()
+            parameters[ollama.SETTING_NAMES.get(option, option)] = int(value) if whole else value
+    if parameters.get("max_tokens") == -2:  # "until the context is full", as -1 is here
+        parameters["max_tokens"] = -1
+    if "num_ctx" in parameters:
+        LoadOptions(context=parameters["num_ctx"])
+    Settings().updated({name: value for name, value in parameters.items() if name != "num_ctx"})
+    return parameters
