@@ -84,9 +84,7 @@ class Host:
             model = LlamaModel(weights, plan.capacity, plan.threads, options.cache_type)
             owned.callback(model.close)
             self.vocabulary = vocabulary = weights.vocabulary  # use it inside `borrow()`
-            self.decoder: Decoder = PlainDecoder(
-                entry.name, model, vocabulary.piece, vocabulary.end_tokens, plan.exact
-            )
+            self.decoder: Decoder = PlainDecoder(entry.name, model, vocabulary, plan.exact)
             self.engine = Engine([model], limits)
             thread = EngineThread(self.engine, owned.pop_all())
         self.borrow = thread.borrow

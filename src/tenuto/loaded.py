@@ -19,11 +19,13 @@ from tenuto.messages import Messages, parse_messages, valid_text
 from tenuto.reply import Reply, Show
 from tenuto.saving import shelf
 from tenuto.saving.file import Saved, read_saved
-from tenuto.sequence import Sequence
+from tenuto.sequence import Sequence, Shape
 from tenuto.settings import Settings, SettingsChanges
 from tenuto.store import ModelEntry
 from tenuto.text.prompt import Prompt, chat_prompt, completion_prompt
+from tenuto.text.shape import shape_of
 from tenuto.text.template import Template
+from tenuto.text.tools import parse_offer
 
 _RECOMMENDED = {  # general.sampling.*
     "temp": "temperature",
@@ -90,6 +92,7 @@ class LoadedModel:
         If the conversation is too long, `truncate` leaves out its oldest turns, with a notice.
         """
         settings, conversation = self._settings(changes), parse_messages(messages)
+        offer = parse_offer(tools, tool_choice, parallel_tool_calls)
         if system is None and all(message.role != "system" for message in conversation):
             system = self.system
         if system:
@@ -104,8 +107,12 @@ class LoadedModel:
                 truncate=truncate,
                 continue_final_message=continue_final_message,
                 template_kwargs=chat_template_kwargs,
+                offer=offer,
+                think=think,
             )
-        return self._start(prompt, settings)
+            markers = self._vocabulary.markers
+        shape = shape_of(prompt, markers, settings.format, offer, may_think=think is not False)
+        return self._start(prompt, settings, shape)
 
     def complete(self, prompt: str | Iterable[int], **changes: Unpack[SettingsChanges]) -> Reply:
         """Starts to continue raw text or token ids, with no template, and returns at once."""
@@ -117,7 +124,8 @@ class LoadedModel:
             raise SettingsError("The prompt is empty. Give some text or token ids.")
         if len(tokens) >= self.context:
             raise ContextOverflowError(len(tokens), self.context)
-        return self._start(Prompt(tokens, ()), settings)
+        raw = Prompt(tokens, ())
+        return self._start(raw, settings, shape_of(raw, {}, settings.format))
 
     def restore(self, path: StrPath) -> Reply:
         """Goes on with a saved generation, which must have been made with these weights."""
@@ -151,7 +159,7 @@ class LoadedModel:
             raise SettingsError(f"{name} must hold token ids from 0 to {size - 1}: {values!r:.80}.")
         return tuple(map(int, tokens))
 
-    def _start(self, prompt: Prompt, settings: Settings) -> Reply:
+    def _start(self, prompt: Prompt, settings: Settings, shape: Shape) -> Reply:
         room = self.context - len(prompt.tokens)
         sequence = Sequence(
             prompt.tokens,
@@ -160,7 +168,9 @@ class LoadedModel:
             max_tokens=room if settings.max_tokens is None else min(settings.max_tokens, room),
             messages=prompt.messages,
             truncated_messages=prompt.truncated_messages,
+            shape=shape,
         )
+        self._prepare(sequence)
         generation = Generation()
         for text in prompt.notices:
             generation.emit(Notice(text))
@@ -174,9 +184,14 @@ class LoadedModel:
         if not 0 < len(sequence.tokens) <= self.context:
             raise ContextOverflowError(len(sequence.tokens), self.context)
         sequence.max_tokens = min(sequence.max_tokens, self.context - len(sequence.prompt))
+        self._prepare(sequence)
         state = shelf.usable_state(saved, self._host.origin(), generation.emit)
         shelved_at = saved.path if saved.path.parent == shelf.folder() else None
         return self._reply(Control(self._host, sequence, generation, state, shelved_at))
+
+    def _prepare(self, sequence: Sequence) -> None:
+        with self._host.borrow():
+            self._host.decoder.prepare(sequence)
 
     def _reply(self, control: Control) -> Reply:
         return Reply(control, partial(showing, self._progress))

@@ -1,13 +1,14 @@
 """The messages of a conversation. They are checked once, when they are made."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, is_dataclass
 from types import MappingProxyType
 from typing import Any, TypeAlias
 
 from tenuto.errors import SettingsError
 
 _ROLE_ALIASES = {"human": "user", "ai": "assistant"}
+_SUBSTANCE = {"content", "tool_calls", "thinking", "reasoning", "reasoning_content"}
 _MAX_DEPTH = 64
 
 
@@ -68,13 +69,15 @@ def json_value(value: object, owner: str, depth: int = 0) -> Any:
             return {valid_text(str(k)): json_value(v, owner, depth + 1) for k, v in value.items()}
         case list() | tuple():
             return [json_value(item, owner, depth + 1) for item in value]
+        case _ if is_dataclass(value) and not isinstance(value, type):  # a result's `ToolCall`
+            return json_value(asdict(value), owner, depth)
     raise SettingsError(f"{owner} can hold text, numbers, lists and dicts, not {value!r:.80}.")
 
 
 def _parse_message(message: object) -> Message:
     if isinstance(message, Message):
         return message
-    if not isinstance(message, Mapping) or not message.keys() & {"content", "tool_calls"}:
+    if not isinstance(message, Mapping) or not message.keys() & _SUBSTANCE:
         raise SettingsError(f"A message is a dict with a role and content, not {message!r:.80}.")
     extra = dict(message)
     if extra.pop("images", None):

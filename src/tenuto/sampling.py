@@ -16,11 +16,20 @@ from tenuto.sequence import Sequence
 Row = NDArray[np.float32]
 
 
-def choose(logits: Row, sequence: Sequence, end_tokens: Collection[int]) -> int:
-    """The token that follows `sequence`."""
+def choose(
+    logits: Row,
+    sequence: Sequence,
+    end_tokens: Collection[int],
+    allowed: NDArray[np.bool_] | None = None,
+) -> int:
+    """The token that follows `sequence`. What is not `allowed` is gone before `top_k` counts."""
     settings = sequence.settings
+    if allowed is None:
+        scores = adjusted(logits, sequence, end_tokens)
+    else:  # the grammar says where the answer ends, whatever `ignore_eos` does
+        scores = np.where(allowed, adjusted(logits, sequence, ()), np.float32(-np.inf))
     token = _native.sample(
-        adjusted(logits, sequence, end_tokens),
+        scores,
         settings.temperature,
         settings.top_k,
         settings.top_p,
@@ -31,7 +40,9 @@ def choose(logits: Row, sequence: Sequence, end_tokens: Collection[int]) -> int:
     if token >= 0:
         return token
     if np.isfinite(logits).all():
-        raise EngineError("logit_bias rules out every token. Leave at least one.")
+        raise EngineError(
+            "logit_bias rules out every token that could come next. Leave at least one."
+        )
     raise EngineError(
         "The model computed NaN or infinity. Its file may be damaged: get it again, "
         "or try another quantization."

@@ -107,6 +107,20 @@ def reciting(data, after=1):
     return lambda seen: 100.0 * (np.arange(SIZE) == tokens[len(seen) - after])
 
 
+class ByteVocabulary:
+    """Bytes, the end token, and then `markers`, which are control tokens."""
+
+    end_tokens = frozenset({END_TOKEN})
+
+    def __init__(self, *markers):
+        self.markers = {text: SIZE + index for index, text in enumerate(markers)}
+        self.size = SIZE + len(markers)
+        self.piece = piece
+
+    def encode_continuation(self, text):
+        return list(text.encode())
+
+
 class MemoryShelf:
     """Delivers at once, unless `slow`: then the test calls `deliver`."""
 
@@ -132,7 +146,7 @@ class Rig:
         self.model = model or ScriptedModel()
         self.engine = Engine([self.model], Limits(**limits))
         self.cache = self.engine.runners[self.model].cache
-        self.decoder = PlainDecoder("scripted", self.model, piece, {END_TOKEN}, exact=True)
+        self.decoder = PlainDecoder("scripted", self.model, ByteVocabulary(), exact=True)
 
     def submit(self, prompt, max_tokens=8, seed=0, decoder=None, **settings):
         return self.restore(

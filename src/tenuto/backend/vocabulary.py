@@ -80,6 +80,10 @@ class Vocabulary:
         tokens = self._tokenize(text, parse_special=markers)
         return tokens if markers else self._spell_out(text, tokens, continues=False)
 
+    def encode_continuation(self, text: str) -> list[int]:
+        """The tokens of plain text in the middle of an answer."""
+        return self._spell_out(text, self._tokenize_continuation(text), continues=True)
+
     def _spell_out(self, text: str, tokens: list[int], *, continues: bool) -> list[int]:
         """libllama always matches user-defined markers, so cut the text inside them."""
         found = map(self.spelling, self._marker_tokens.intersection(tokens))

@@ -27,5 +27,8 @@ class Decoder(Protocol):
     def exact(self) -> bool:
         """Whether the same Sequence always leads to the same tokens."""
 
+    def prepare(self, sequence: Sequence) -> None:
+        """Does on the caller's thread the slow work that would else fall to the first round."""
+
     def round(self, sequence: Sequence) -> Round:
         """Chooses at least one token and at most `sequence.tokens_left`, or ends the answer."""

@@ -12,7 +12,7 @@ from tenuto.errors import TenutoError
 from tenuto.events import Done, Failed, FinishReason, Result, Text
 from tenuto.model import Logits, Span, State
 from tenuto.sequence import Segment, Sequence
-from tenuto.text.stream import TextStream
+from tenuto.text.answer import AnswerParser
 
 
 class Pause(Enum):
@@ -62,8 +62,8 @@ class Job:
         self.waited_steps = 0
         self.phrase_ends: Callable[[str], object] | None = None  # is fed the text as it comes
         self.at_phrase_end = False
-        self._stream = TextStream(sequence.settings.stop)
-        self._text: list[str] = []
+        self._parser = AnswerParser(sequence)
+        self._texts: list[Text] = []
         self._meter = Meter()
         self._reading = False
         for segment in sequence.segments:
@@ -85,7 +85,7 @@ class Job:
 
     def start_round(self) -> None:
         sequence = self.sequence
-        if self._stream.stopped or (sequence.segments and sequence.segments[-1].ends):
+        if self._parser.stopped or (sequence.segments and sequence.segments[-1].ends):
             self.finish("stop")
         elif sequence.tokens_left <= 0:
             self.finish("length")
@@ -115,11 +115,11 @@ class Job:
             self._commit(end.value)
 
     def finish(self, reason: FinishReason) -> None:
-        if rest := self._stream.flush():
-            self._emit_text(Text(rest, ()))
+        if (rest := self._parser.flush()) != Text("", ()):
+            self._emit_text(rest)
         sequence = self.sequence
         result = Result(
-            text="".join(self._text),
+            text="".join(event.text for event in self._texts),
             tokens=tuple(sequence.answer),
             finish_reason=reason,
             exact=self.decoder.exact,
@@ -127,6 +127,8 @@ class Job:
             timings=self._meter.timings(len(sequence.answer)),
             logprobs=tuple(entry for segment in sequence.segments for entry in segment.logprobs),
             truncated_messages=sequence.truncated_messages,
+            thinking="".join(event.thinking for event in self._texts),
+            tool_calls=tuple(call for event in self._texts for call in event.tool_calls),
         )
         self.generation.emit(Done(result))
 
@@ -135,7 +137,7 @@ class Job:
 
     def _commit(self, segment: Segment) -> None:
         # Choosing to end takes a step too.
-        self._meter.committed(len(segment.tokens) + segment.ends, reading=self._reading)
+        self._meter.committed(len(segment.tokens) or 1, reading=self._reading)
         self._reading = False
         self.sequence.append(segment)
         self._publish(segment)
@@ -143,10 +145,10 @@ class Job:
 
     def _publish(self, segment: Segment) -> None:
         if segment.tokens:
-            self._emit_text(Text(self._stream.feed(segment.data), segment.tokens, segment.logprobs))
+            self._emit_text(self._parser.feed(segment))
 
     def _emit_text(self, event: Text) -> None:
-        self._text.append(event.text)
+        self._texts.append(event)
         if self.phrase_ends and self.phrase_ends(event.text):
             self.phrase_ends, self.at_phrase_end = None, True
         self.generation.emit(event)

@@ -22,10 +22,11 @@ from tenuto.messages import parse_messages
 from tenuto.model import State
 from tenuto.options import LoadOptions
 from tenuto.saving.origin import Origin
-from tenuto.sequence import Segment, Sequence
+from tenuto.sequence import Segment, Sequence, Shape, Thinking
 from tenuto.settings import Settings
+from tenuto.text.dialects import DIALECTS
 
-VERSION = 1
+VERSION = 2  # 1 had no `shape`, and no setting `format`
 
 _MAGIC = b"TENUTOGN"
 _HEAD = struct.Struct("<8sIQI")
@@ -125,6 +126,7 @@ def _sequence_record(sequence: Sequence) -> dict[str, Any]:
         "max_tokens": sequence.max_tokens,
         "messages": [message.as_dict() for message in sequence.messages],
         "truncated_messages": sequence.truncated_messages,
+        "shape": asdict(sequence.shape),
         "segments": [
             [s.model, s.tokens, s.data.hex(), list(map(_logprob_record, s.logprobs)), s.ends]
             for s in sequence.segments
@@ -142,11 +144,20 @@ def _sequence(record: dict[str, Any]) -> Sequence:
         int(record["max_tokens"]),
         parse_messages(record["messages"]) if record["messages"] else (),
         int(record["truncated_messages"]),
+        _shape(record["shape"]) if "shape" in record else Shape(),
     )
     for model, tokens, data, logprobs, ends in record["segments"]:
         entries = tuple(map(_logprob, logprobs))
         sequence.append(Segment(model, _tokens(tokens), bytes.fromhex(data), entries, bool(ends)))
     return sequence
+
+
+def _shape(record: dict[str, Any]) -> Shape:
+    if record["dialect"] not in (None, *DIALECTS):
+        raise ValueError("the dialect is unknown")
+    thinking = record["thinking"] and Thinking(*record["thinking"])
+    spellings = {int(token): str(text) for token, text in record["spellings"].items()}
+    return Shape(**record | {"thinking": thinking, "spellings": spellings})
 
 
 def _logprob_record(entry: Logprob) -> list[Any]:

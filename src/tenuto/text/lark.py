@@ -2,11 +2,14 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from copy import deepcopy
 from typing import Any
 
 # Between two of JSON's tokens: enough to indent, and too little to go on for ever.
 _JSON_OPTIONS = {"whitespace_pattern": r" |\n[ \t]{0,32}"}
+_COMBINING = {"anyOf", "oneOf", "$ref"}
+_OPENING = {"additionalProperties", "patternProperties", "minProperties"}
 
 
 class Lark:
@@ -29,7 +32,7 @@ class Lark:
         return self.text(spelling) if token is None else f"<[{token}]>"
 
     def json(self, schema: Mapping[str, Any]) -> str:
-        return self._rule("%json " + json.dumps({**schema, "x-guidance": _JSON_OPTIONS}))
+        return self._rule("%json " + json.dumps(_closed(schema) | {"x-guidance": _JSON_OPTIONS}))
 
     def either(self, expressions: Iterable[str]) -> str:
         return self._rule(" | ".join(expressions))
@@ -44,3 +47,34 @@ class Lark:
 
     def _rule(self, body: str, options: str = "") -> str:
         return self._names.setdefault((body, options), f"rule{len(self._names)}")
+
+
+def _closed(schema: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy in which an object that lists its properties has no others, unless it says so.
+
+    JSON Schema allows others by default, and a small model then invents them without end.
+    """
+    copy = deepcopy(dict(schema))
+    parts = list(_parts(copy))
+    if any(
+        "allOf" in part or ("properties" in part and part.keys() & _COMBINING) for part in parts
+    ):
+        return copy  # an object's properties are spread over several parts
+    for part in parts:
+        listed, required = part.get("properties"), part.get("required", [])
+        if isinstance(listed, dict) and isinstance(required, list) and not part.keys() & _OPENING:
+            part["additionalProperties"] = any(str(name) not in listed for name in required)
+    return copy
+
+
+def _parts(schema: object) -> Iterator[dict[str, Any]]:
+    if not isinstance(schema, dict):
+        return
+    yield schema
+    for key, value in schema.items():
+        if key in ("properties", "$defs", "definitions") and isinstance(value, dict):
+            value = list(value.values())
+        elif key not in ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf"):
+            continue
+        for part in value if isinstance(value, list) else [value]:
+            yield from _parts(part)

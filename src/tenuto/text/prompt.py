@@ -7,9 +7,14 @@ from typing import Any
 
 from tenuto.errors import ContextOverflowError, SettingsError
 from tenuto.messages import Message, json_value, valid_text
+from tenuto.sequence import Thinking
+from tenuto.text.dialects import Dialect
+from tenuto.text.history import Style, styles
 from tenuto.text.markers import Markers
 from tenuto.text.merging import Conversation, arrangements
 from tenuto.text.template import RefusalError, Template
+from tenuto.text.thinking import Think
+from tenuto.text.tools import Offer
 from tenuto.text.truncation import prompt_budget, recent_turns
 from tenuto.text.vocabulary import Vocabulary
 
@@ -26,6 +31,9 @@ class Prompt:
     messages: tuple[Message, ...]
     truncated_messages: int = 0
     notices: tuple[str, ...] = ()
+    dialect: Dialect | None = None  # in which it offers tools
+    thinking: Thinking | None = None  # that may follow it
+    prefill: str = ""  # the start of the answer, with which it ends
 
 
 def chat_prompt(
@@ -38,6 +46,8 @@ def chat_prompt(
     truncate: bool = True,
     continue_final_message: bool | None = None,
     template_kwargs: Mapping[str, Any] | None = None,
+    offer: Offer | None = None,
+    think: bool | str | None = None,
 ) -> Prompt:
     """The prompt for the next answer, shorter than `context`.
 
@@ -48,9 +58,8 @@ def chat_prompt(
         continue_final_message = kept[-1].role == "assistant" and not kept[-1].extra.get(
             "tool_calls"
         )
-    write = cache(
-        _Writer(template, vocabulary, continue_final_message, template_kwargs or {}).write
-    )
+    kwargs = template_kwargs or {}
+    write = cache(_Writer(template, vocabulary, continue_final_message, kwargs, offer, think).write)
     if truncate:
         kept = recent_turns(
             kept, prompt_budget(context, max_tokens), lambda m: len(write(m).tokens)
@@ -85,12 +94,16 @@ class _Writer:
         vocabulary: Vocabulary,
         leave_open: bool,
         kwargs: Mapping[str, Any],
+        offer: Offer | None,
+        think: bool | str | None,
     ) -> None:
         if not isinstance(kwargs, Mapping) or "messages" in kwargs:
             raise SettingsError("chat_template_kwargs must be a dict, without the key 'messages'.")
         self._template = template
         self._vocabulary = vocabulary
         self._leave_open = leave_open
+        self._offer = offer
+        self._think = Think.parse(think, template.source)
         self._markers = Markers(vocabulary)
         self._bos = "" if vocabulary.bos is None else vocabulary.spelling(vocabulary.bos)
         self._variables = {
@@ -100,53 +113,63 @@ class _Writer:
             "tools": None,
             "documents": None,
         }
-        self._kwargs = json_value(kwargs, "chat_template_kwargs")
+        self._kwargs = json_value(kwargs, "chat_template_kwargs") | self._think.variables
 
     def write(self, messages: Conversation) -> Prompt:
-        """The prompt of the first arrangement that the template renders in full."""
-        render = self._render_open if self._leave_open else self._render
-        for arranged, notices in arrangements(messages):
-            try:
-                text, tagged_text = render(arranged), render(arranged, tagged=True)
-                self._check_nothing_is_lost(arranged)
-            except RefusalError as error:
-                refusal = error
-            else:
-                return Prompt(self._encode(text, tagged_text), messages, notices=notices)
+        """The prompt of the first style and arrangement that the template renders in full."""
+        for style in styles(self._template.source, messages, self._offer):
+            for arranged, notices in arrangements(style.arrange(messages, self._offer)):
+                try:
+                    prompt = self._write(arranged, style)
+                except RefusalError as error:
+                    refusal = error
+                else:
+                    return replace(prompt, messages=messages, notices=style.notices + notices)
         raise refusal
 
-    def _render(self, messages: Sequence[Message], *, tagged: bool = False) -> str:
+    def _write(self, messages: Conversation, style: Style) -> Prompt:
+        render = self._render_open if self._leave_open else self._render
+        text, tagged_text = render(messages, style), render(messages, style, tagged=True)
+        self._check_nothing_is_lost(messages, style)
+        closing = "" if self._leave_open else self._think.closing(text)
+        written = messages[-1].content if self._leave_open else ""
+        thinking, prefill = self._think.after(text + closing, written)
+        tokens = self._encode(text + closing, tagged_text + closing)
+        return Prompt(tokens, messages, dialect=style.dialect, thinking=thinking, prefill=prefill)
+
+    def _render(self, messages: Sequence[Message], style: Style, *, tagged: bool = False) -> str:
         given = self._kwargs | {"messages": [message.as_dict() for message in messages]}
+        if self._offer and not style.foreign:
+            given["tools"] = list(self._offer.tools)
         if tagged:
             given = self._markers.tagged(given)
+        given["messages"] = list(map(style.finish, given["messages"]))
         return self._template.render(self._variables | given)
 
-    def _render_open(self, messages: Sequence[Message], *, tagged: bool = False) -> str:
+    def _render_open(
+        self, messages: Sequence[Message], style: Style, *, tagged: bool = False
+    ) -> str:
         """The text up to the last message's last character."""
         *earlier, last = messages
         marked = replace(last, content=f"{last.content}{_END_OF_MESSAGE} ")
-        closed = self._render([*earlier, marked], tagged=tagged)
+        closed = self._render([*earlier, marked], style, tagged=tagged)
         text, found, closing = closed.rpartition(_END_OF_MESSAGE)
         if not found:
             raise self._template.refusal(f"cannot continue a last message of {last.role!r:.60}")
         return text if closing.startswith(" ") else text.rstrip()  # the template trims messages
 
-    def _check_nothing_is_lost(self, messages: Conversation) -> None:
+    def _check_nothing_is_lost(self, messages: Conversation, style: Style) -> None:
         """A template may rewrite a message, so look for stand-ins, not for the messages' text."""
-        stand_ins = {
-            index: replace(message, content=_STAND_IN.format(index))
-            for index, message in enumerate(messages)
-            if message.content.strip() and not message.extra.get("tool_calls")
-        }
+        expected: dict[str, str] = {}
         try:
-            text = self._render([stand_ins.get(*numbered) for numbered in enumerate(messages)])
+            text = self._render([_stand_in(message, expected) for message in messages], style)
         except RefusalError:  # it wants content of a certain form, and it accepted the real one
             return
-        for message in stand_ins.values():
-            if message.content not in text:
-                raise self._template.refusal(
-                    f"leaves out a message with the role {message.role!r:.60}"
-                )
+        if self._offer and not style.foreign:
+            expected |= dict.fromkeys(filter(str.isascii, self._offer.schemas), "a tool")
+        for stand_in, what in expected.items():
+            if stand_in not in text:
+                raise self._template.refusal(f"leaves out {what}")
 
     def _encode(self, text: str, tagged_text: str) -> tuple[int, ...]:
         if self._bos and text.lstrip().startswith(self._bos):
@@ -154,6 +177,22 @@ class _Writer:
         if tokens := _with_bos(self._markers.encode(text, tagged_text), self._vocabulary):
             return tokens
         raise self._template.refusal("wrote nothing")
+
+
+def _stand_in(message: Message, expected: dict[str, str]) -> Message:
+    """Enters in `expected` what must then be rendered, with what to call it if it is not."""
+
+    def new(what: str) -> str:
+        text = _STAND_IN.format(len(expected))
+        expected[text] = what
+        return text
+
+    if calls := message.extra.get("tool_calls"):
+        calls = [c | {"function": c["function"] | {"name": new("a tool call")}} for c in calls]
+        message = replace(message, extra={**message.extra, "tool_calls": calls})
+    if message.content.strip():
+        message = replace(message, content=new(f"a message with the role {message.role!r:.60}"))
+    return message
 
 
 def _with_bos(tokens: list[int], vocabulary: Vocabulary) -> tuple[int, ...]:

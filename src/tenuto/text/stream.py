@@ -1,6 +1,28 @@
 """An answer's bytes become its text. How the bytes were split never changes the result."""
 
 import codecs
+from bisect import bisect_left
+from collections.abc import Iterable
+
+
+class Endings:
+    """Finds where a text may be in the middle of one of some strings."""
+
+    def __init__(self, strings: Iterable[str]) -> None:
+        self._sorted = sorted(strings)
+        self._longest = max(map(len, self._sorted), default=0)
+
+    def start_in(self, text: str) -> int:
+        """Where the longest ending of `text` starts that one of them begins with.
+
+        A caller lets go of what is before that, so each character is passed over only once.
+        """
+        for start in range(max(0, len(text) - self._longest), len(text)):
+            ending = text[start:]
+            at = bisect_left(self._sorted, ending)
+            if at < len(self._sorted) and self._sorted[at].startswith(ending):
+                return start
+        return len(text)
 
 
 class TextStream:
@@ -12,6 +34,7 @@ class TextStream:
     def __init__(self, stop: tuple[str, ...] = ()) -> None:
         self.stopped = False
         self._stop = stop
+        self._endings = Endings(stop)
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held = ""
 
@@ -32,14 +55,6 @@ class TextStream:
             self.stopped = True
             _, start = min(matches)
             return text[:start]
-        certain = len(text) if final else self._possible_stop(text)
+        certain = len(text) if final else self._endings.start_in(text)
         self._held = text[certain:]
         return text[:certain]
-
-    def _possible_stop(self, text: str) -> int:
-        """Where the longest ending of `text` starts that a stop string begins with."""
-        for start in range(len(text)):
-            ending = text[start:]
-            if any(stop.startswith(ending) for stop in self._stop):
-                return start
-        return len(text)

@@ -1,0 +1,138 @@
+"""Tools, earlier calls and their results, in a form that a template renders in full."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import groupby
+from typing import Any
+
+from tenuto.errors import SettingsError
+from tenuto.messages import Message
+from tenuto.text.capabilities import native_dialect
+from tenuto.text.dialects import DIALECTS, Call, Dialect
+from tenuto.text.dialects.dialect import read_json, write_json
+from tenuto.text.merging import Conversation, is_system
+from tenuto.text.tools import Offer
+
+_THINKING_KEYS = ("thinking", "reasoning", "reasoning_content")
+_TOOL_KEYS = ("tool_calls", "tool_call_id", "tool_name")
+_FOREIGN = (
+    "The chat template has no tools in a form that Tenuto reads, so they and their calls are "
+    "written into the messages in the Hermes format. The model may not be trained for that."
+)
+_INSTRUCTIONS = """\
+You can call these tools:
+<tools>
+{}
+</tools>
+
+To call one, write its name and its arguments as JSON between these tags:
+<tool_call>
+{{"name": <the tool's name>, "arguments": <an object>}}
+</tool_call>"""
+
+
+@dataclass(frozen=True, slots=True)
+class Style:
+    """How much is left to the template."""
+
+    dialect: Dialect
+    inline: bool = False  # we write earlier calls into their messages' content
+    foreign: bool = False  # we also write the offer, and make the results the user's
+
+    @property
+    def notices(self) -> tuple[str, ...]:
+        return (_FOREIGN,) * self.foreign
+
+    def arrange(self, messages: Conversation, offer: Offer | None) -> Conversation:
+        messages = tuple(_normalized(messages, self.dialect))
+        if not self.foreign:
+            return messages
+        messages = tuple(_results_from_user(messages))
+        return _with_instructions(messages, offer) if offer else messages
+
+    def finish(self, message: dict[str, Any]) -> dict[str, Any]:
+        """Comes after users' text has been tagged, so the markers written here are real."""
+        if not (self.inline and message.get("tool_calls")):
+            return message
+        rest = dict(message)
+        calls = [Call(**call["function"]) for call in rest.pop("tool_calls")]
+        parts = (message["content"], self.dialect.write(calls))
+        return rest | {"content": "\n".join(filter(None, parts))}
+
+
+def styles(source: str, messages: Conversation, offer: Offer | None) -> Iterator[Style]:
+    """Those worth trying, the one closest to the model's training first."""
+    native, hermes = native_dialect(source), DIALECTS["hermes"]
+    has_calls = any(message.extra.get("tool_calls") for message in messages)
+    if native or not offer:
+        yield Style(native or hermes)
+    if native and has_calls:
+        yield Style(native, inline=True)
+    if offer or has_calls or any(message.role == "tool" for message in messages):
+        yield Style(hermes, inline=True, foreign=True)
+
+
+def _normalized(messages: Conversation, dialect: Dialect) -> Iterator[Message]:
+    """OpenAI's results have an id and Ollama's a name. Templates read either, so each gets both."""
+    unanswered: dict[str, str] = {}  # the tools' names, by the ids of their calls
+    for index, message in enumerate(messages):
+        given = message.extra
+        extra = {k: v for k, v in given.items() if k not in _THINKING_KEYS + _TOOL_KEYS}
+        if thinking := next(filter(None, map(given.get, _THINKING_KEYS)), None):
+            extra |= dict.fromkeys(_THINKING_KEYS, thinking)
+        if calls := given.get("tool_calls"):
+            parsed = [
+                _parse_call(call, f"call_{index}_{place}")
+                for place, call in enumerate(calls if isinstance(calls, list) else [calls])
+            ]
+            unanswered = {call_id: call.name for call_id, call in parsed}
+            extra["tool_calls"] = [
+                {"id": dialect.template_id(call_id), "type": "function", "function": call._asdict()}
+                for call_id, call in parsed
+            ]
+        if message.role == "tool":
+            call_id, name = _answered(given, unanswered)
+            extra |= {"tool_call_id": dialect.template_id(call_id), "name": name}
+        yield replace(message, extra=extra) if given or extra else message
+
+
+def _parse_call(call: Any, default_id: str) -> tuple[str, Call]:
+    function = call.get("function", call) if isinstance(call, dict) else None
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise SettingsError(f"A tool call needs a function with a name, not {call!r:.80}.")
+    arguments = function.get("arguments") or {}
+    if isinstance(arguments, str):
+        with suppress(ValueError):
+            value, end = read_json(arguments)
+            arguments = arguments if arguments[end:].strip() else value
+    if not isinstance(arguments, dict):
+        raise SettingsError(
+            f"A tool call's arguments must be an object, or the JSON of one, not {arguments!r:.80}."
+        )
+    return str(call.get("id") or default_id), Call(function["name"], arguments)
+
+
+def _answered(result: Mapping[str, Any], unanswered: dict[str, str]) -> tuple[str, str]:
+    """The id and the name of the call that a result belongs to, which leaves `unanswered`."""
+    name = str(result.get("tool_name") or result.get("name") or "")
+    candidates = (call_id for call_id, called in unanswered.items() if name in ("", called))
+    call_id = str(result.get("tool_call_id") or next(candidates, ""))
+    return call_id, unanswered.pop(call_id, name)
+
+
+def _results_from_user(messages: Conversation) -> Iterator[Message]:
+    for are_results, group in groupby(messages, key=lambda message: message.role == "tool"):
+        if are_results:
+            results = (f"<tool_response>\n{result.content}\n</tool_response>" for result in group)
+            yield Message("user", "\n".join(results))
+        else:
+            yield from group
+
+
+def _with_instructions(messages: Conversation, offer: Offer) -> Conversation:
+    text = _INSTRUCTIONS.format("\n".join(map(write_json, offer.tools)))
+    first, *rest = messages
+    if is_system(first):
+        return (replace(first, content=f"{first.content}\n\n{text}"), *rest)
+    return (Message("system", text), *messages)
