@@ -111,7 +111,7 @@ def test_it_outlives_its_model(tiny):
     assert (cancelled.state, len(files_on_shelf())) == ("cancelled", 2)
     kept.resume()
     other.resume()
-    assert kept._control._host is other._control._host
+    assert kept.control._host is other.control._host
     assert kept.result().tokens == expected.tokens
     assert kept.result().timings.prompt_n <= expected.timings.cache_n + 1
 
@@ -122,7 +122,7 @@ def test_everything_is_saved(model, tmp_path):
     result = reply.result()
     reply.save(tmp_path / "saved")
     assert stat.S_IMODE((tmp_path / "saved").stat().st_mode) == 0o600
-    assert vars(file.read_saved(tmp_path / "saved").sequence) == vars(reply._control._job.sequence)
+    assert vars(file.read_saved(tmp_path / "saved").sequence) == vars(reply.control._job.sequence)
     restored = model.restore(tmp_path / "saved")
     assert ("".join(restored), restored.result().logprobs) == (result.text, result.logprobs)
 

@@ -13,11 +13,11 @@ from tenuto.engine.engine import Engine
 from tenuto.engine.generation import Generation
 from tenuto.engine.job import Job, Pause
 from tenuto.events import GenerationState
-from tenuto.files import StrPath
+from tenuto.files import StrPath, writing
 from tenuto.model import State
 from tenuto.saving.file import write_saved
 from tenuto.saving.origin import Origin
-from tenuto.saving.shelf import DiskShelf
+from tenuto.saving.shelf import DiskShelf, new_path
 from tenuto.sequence import Sequence
 
 
@@ -43,6 +43,7 @@ class Control:
         shelf_path: Path | None = None,
     ) -> None:
         self.generation = generation
+        self.prompt = sequence.prompt
         self._host = host
         origin = partial(_origin, host, sequence)
         self._shelf = DiskShelf(origin, host.engine.limits, generation.emit, shelf_path)
@@ -71,6 +72,15 @@ class Control:
             return None
         self._shelf.wait()
         return self._shelf.path
+
+    def keep(self) -> Path:
+        """Like `release`, but one that has just ended is saved too, for a reader who is behind."""
+        if path := self.release():
+            return path
+        with writing(path := new_path()):
+            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self.save(path)
+        return path
 
     def lift(self, *reasons: Pause) -> "Future[bool]":
         engine = self._host.engine

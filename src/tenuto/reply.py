@@ -42,7 +42,7 @@ class Reply:
     """
 
     def __init__(self, control: Control, display: Callable[[], AbstractContextManager[Show]]):
-        self._control = control
+        self.control = control
         self._generation = control.generation
         self._display = display
         self._read = 0  # events handed to the caller
@@ -84,7 +84,7 @@ class Reply:
 
     @property
     def state(self) -> GenerationState:
-        return self._control.state
+        return self.control.state
 
     def result(self, timeout: float | None = None) -> Result:
         """Waits for the whole answer. After a TimeoutError, the answer goes on."""
@@ -118,7 +118,7 @@ class Reply:
         while self._pieces or not ended:
             if self._pieces:
                 if pause:
-                    self._control.pause(Pause.PHRASE).result()
+                    self.control.pause(Pause.PHRASE).result()
                 yield self._pieces.popleft()
             else:
                 self._want_more(pause)
@@ -135,7 +135,7 @@ class Reply:
         while self._pieces or not ended:
             if self._pieces:
                 if pause:
-                    await asyncio.wrap_future(self._control.pause(Pause.PHRASE))
+                    await asyncio.wrap_future(self.control.pause(Pause.PHRASE))
                 yield self._pieces.popleft()
             else:
                 self._want_more(pause)
@@ -149,22 +149,22 @@ class Reply:
         """
         if release not in ("compute", "memory"):
             raise SettingsError(f'release must be "compute" or "memory", not {release!r:.80}.')
-        self._control.pause(Pause.USER).result()
-        path = self._control.release() if release == "memory" else None
+        self.control.pause(Pause.USER).result()
+        path = self.control.release() if release == "memory" else None
         self._tell(self._generation.since(self._read))
         return path
 
     def resume(self) -> None:
         """Goes on. A reply that was paused to disk loads its model again, if that was closed."""
-        self._control.resume()
+        self.control.resume()
 
     def save(self, path: StrPath) -> None:
         """Writes the generation as it is now, for `tenuto.restore`. The reply is not affected."""
-        self._control.save(path)
+        self.control.save(path)
 
     def cancel(self) -> None:
         """Stops within a step. The result has the text so far, and `finish_reason` "cancelled"."""
-        self._control.cancel()
+        self.control.cancel()
 
     def _wait(self, index: int, deadline: float | None) -> Event:
         while True:
@@ -192,7 +192,7 @@ class Reply:
 
     def _reached(self, index: int) -> None:
         if self._generation.reader_reached(index):
-            self._control.lift(Pause.READER)
+            self.control.lift(Pause.READER)
 
     def _show_prompt(self, deadline: float | None) -> None:
         """Shows notices and progress until the answer starts."""
@@ -235,9 +235,9 @@ class Reply:
         if self._read and self._generation.has(self._read):
             return
         if pause:
-            self._control.write_phrase(self._read, copy(self._splitter).feed)
+            self.control.write_phrase(self._read, copy(self._splitter).feed)
         else:
-            self._control.lift(Pause.PHRASE)
+            self.control.lift(Pause.PHRASE)
 
     def _cut(self, event: Event) -> bool:
         """Whether the event was the last."""

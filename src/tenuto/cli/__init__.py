@@ -10,7 +10,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from tenuto import __version__
-from tenuto.cli import bench, cp, create, pull, rm, run, show, speak
+from tenuto.cli import bench, cp, create, doctor, plan, pull, rm, run, serve, show, speak, worker
 from tenuto.cli.list import list_models
 from tenuto.errors import TenutoError
 
@@ -21,14 +21,18 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 app.command("run")(run.run)
+app.command("serve")(serve.serve)
 app.command("pull")(pull.pull)
 app.command("list")(list_models)
 app.command("show")(show.show)
 app.command("cp")(cp.cp)
 app.command("create")(create.create)
 app.command("rm")(rm.rm)
+app.command("plan")(plan.plan)
+app.command("doctor")(doctor.doctor)
 app.command("bench")(bench.bench)
 app.command("speak")(speak.speak)
+app.command("worker")(worker.worker)
 
 
 @app.callback(invoke_without_command=True)

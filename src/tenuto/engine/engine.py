@@ -200,10 +200,15 @@ class Engine:
             running=running,
             queued=len(self._ready) - running,
             paused=len(self._paused),
-            cells_used=sum(runner.cache.cells_used for runner in runners),
+            cells_used=self.cells_used,
             cells=sum(model.capacity.cells for model in self.runners),
             tokens_computed=sum(runner.tokens_computed for runner in runners),
         )
+
+    @property
+    def cells_used(self) -> int:
+        """Any thread may look."""
+        return sum(runner.cache.cells_used for runner in self.runners.values())
 
     @property
     def _jobs(self) -> dict[Job, int]:

@@ -71,7 +71,7 @@ class Generation:
             self._unsubscribe(signal.set)
         return self._at(index)
 
-    async def wait_async(self, index: int, timeout: float) -> Event | None:
+    async def wait_async(self, index: int, timeout: float | None = None) -> Event | None:
         import asyncio  # slow to import, and already imported by whoever gets here
 
         loop, signal = asyncio.get_running_loop(), asyncio.Event()
@@ -80,12 +80,13 @@ class Generation:
             with suppress(RuntimeError):  # the loop has been closed
                 loop.call_soon_threadsafe(signal.set)
 
-        timer = loop.call_later(timeout, signal.set)
+        timer = None if timeout is None else loop.call_later(timeout, signal.set)
         try:
             if self._subscribe(wake, index):
                 await signal.wait()
         finally:
-            timer.cancel()
+            if timer:
+                timer.cancel()
             self._unsubscribe(wake)
         return self._at(index)
 

@@ -3,6 +3,7 @@
 One thread does all reading and writing, in the order asked, so the engine never waits for a disk.
 """
 
+import os
 import secrets
 import time
 from collections.abc import Callable
@@ -13,7 +14,7 @@ from typing import Any, TypeAlias
 
 from tenuto.errors import LimitError, StorageError, TenutoError
 from tenuto.events import Notice
-from tenuto.files import home, writing
+from tenuto.files import expand, home, writing
 from tenuto.model import State
 from tenuto.options import Limits
 from tenuto.saving.file import Saved, read_saved, write_saved
@@ -30,7 +31,13 @@ _disk = ThreadPoolExecutor(1, "tenuto-shelf")
 
 
 def folder() -> Path:
-    return home() / "paused"
+    """Machines that share it can resume each other's generations."""
+    shared = os.environ.get("TENUTO_PAUSED")
+    return expand(shared) if shared else home() / "paused"
+
+
+def new_path() -> Path:
+    return folder() / f"{time.time_ns():x}-{secrets.token_hex(4)}.tenuto"
 
 
 def paused(report: Tell) -> list[Saved]:
@@ -51,7 +58,7 @@ class DiskShelf:
         self, origin: Callable[[], Origin], limits: Limits, report: Tell, path: Path | None = None
     ) -> None:
         self.origin = origin
-        self.path = path or folder() / f"{time.time_ns():x}-{secrets.token_hex(4)}.tenuto"
+        self.path = path or new_path()
         self._limits, self._report = limits, report
         self.wanted = self._used = path is not None  # wanted: the user knows of the file
         self._length: int | None = None  # of the sequence in the file

@@ -1,0 +1,1 @@
+"""Ollama's and OpenAI's HTTP APIs, as translators over the library's events."""

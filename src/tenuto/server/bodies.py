@@ -1,0 +1,113 @@
+"""What the bodies of requests have in common, in every API."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, Field, PlainValidator, model_validator
+
+from tenuto.server.config import MAX_MESSAGES
+from tenuto.server.durations import parse_duration
+from tenuto.server.terms import Chunking
+from tenuto.settings import SettingsChanges
+
+
+def _whole(value: object) -> object:
+    return int(value) if isinstance(value, float) and abs(value) < 2**64 else value
+
+
+KeepAlive = Annotated[float, PlainValidator(parse_duration, json_schema_input_type=float | str)]
+Whole = Annotated[int, BeforeValidator(_whole)]  # Ollama cuts 40.5 to 40
+MessageList = Annotated[list[dict[str, Any]], Field(max_length=MAX_MESSAGES)]
+
+
+class Body(BaseModel):
+    """As in Go's JSON, the case of a field's name does not matter, and null is no value at all.
+
+    Unknown fields are ignored, since clients send those of other servers and later versions.
+    """
+
+    @model_validator(mode="before")
+    @classmethod
+    def _lenient(cls, data: object) -> object:
+        return lenient(data) if isinstance(data, dict) else data
+
+
+def lenient(data: dict[str, Any]) -> dict[str, Any]:
+    return {name.lower(): value for name, value in data.items() if value is not None}
+
+
+class Generating(Body):
+    """The fields of every request for text. Ollama's `options` may hold any of them."""
+
+    model: Annotated[str, Field(min_length=1)]
+    stream: bool = False
+    keep_alive: KeepAlive | None = None
+    num_ctx: Annotated[Whole, Field(ge=0)] = 0
+    truncate: bool = True
+
+    temperature: float | None = None
+    top_k: Whole | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repeat_penalty: float | None = None
+    repeat_last_n: Whole | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    logit_bias: dict[int, float] | None = None
+    seed: Whole | None = None
+    stop: str | list[str] | None = None
+    ignore_eos: bool | None = None
+    top_logprobs: int | None = None
+
+    generation_id: Annotated[str, Field(pattern=r"^[A-Za-z0-9._~:-]{16,128}$")] | None = None
+    chunking: Chunking | None = None
+    pause_after_chunk: bool = False
+    return_progress: bool = False
+    priority: int | None = None
+    cache_salt: str | None = None
+    continue_final_message: bool | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    draft: Literal["auto", "off"] | None = None
+    cascade: None = None
+    preview: Literal[False] = False
+
+    options: dict[str, Any] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_options(cls, data: object) -> object:
+        if isinstance(data, dict) and isinstance(options := lenient(data).get("options"), dict):
+            return lenient(options) | lenient(data)
+        return data
+
+    @model_validator(mode="after")
+    def _pauses_a_stream(self) -> Self:
+        if self.pause_after_chunk and not self.stream:
+            raise ValueError("pause_after_chunk needs a stream. Set stream to true.")
+        return self
+
+    def changes(self, choice: int = 0) -> SettingsChanges:
+        """Each of several choices has a seed of its own."""
+        seeded = self.seed is not None and self.seed != -1
+        stop = [self.stop] if isinstance(self.stop, str) else self.stop
+        return SettingsChanges(
+            temperature=self.temperature,
+            top_k=self.top_k,
+            top_p=self.top_p,
+            min_p=self.min_p,
+            repeat_penalty=self.repeat_penalty,
+            repeat_last_n=self.repeat_last_n,
+            presence_penalty=self.presence_penalty,
+            frequency_penalty=self.frequency_penalty,
+            logit_bias=self.logit_bias,
+            seed=((self.seed or 0) + choice) % 2**64 if seeded else self.seed,
+            stop=stop and list(filter(None, stop)),
+            ignore_eos=self.ignore_eos,
+            top_logprobs=self.top_logprobs,
+            priority=self.priority,
+            cache_salt=self.cache_salt,
+        )
+
+    def chat_options(self) -> dict[str, Any]:
+        return self.model_dump(
+            include={"truncate", "continue_final_message", "chat_template_kwargs"}
+        )

@@ -1,0 +1,74 @@
+"""How a server is set up. Flags come before Tenuto's variables, and those before Ollama's."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Self, TypeVar
+
+from tenuto import checks
+from tenuto.address import DEFAULT_PORT, configured_address, variable
+from tenuto.errors import SettingsError
+from tenuto.options import Limits, LoadOptions
+from tenuto.server.durations import parse_duration
+
+MAX_BODY_BYTES = 8 * 2**20
+MAX_MESSAGES = 4096
+MAX_CHOICES = 64
+
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True)
+class Config:
+    host: str = "127.0.0.1"
+    port: int = DEFAULT_PORT  # 0: any that is free
+    api_key: str | None = field(default=None, repr=False)
+    origins: tuple[str, ...] = ()  # of web pages that may call it, beside local ones; * is any text
+    hosts: tuple[str, ...] = ()  # names that it may be called by, beside local ones
+    options: LoadOptions = field(default_factory=LoadOptions)  # `memory_limit` is for all models
+    limits: Limits = field(default_factory=Limits)
+    max_models: int = 8
+    keep_alive: float = 300
+    heartbeat_seconds: float = 3  # httpx gives up after five
+    stall_seconds: float = 120  # a step that takes longer is taken for a hang
+    grace_seconds: float = 8  # for answers to end at a shutdown; Docker kills after ten
+
+    def __post_init__(self) -> None:
+        checks.integer("port", self.port, 0, 65535)
+        checks.integer("max_models", self.max_models, 1)
+        checks.number("grace", self.grace_seconds, 0, 86400)
+        if self.api_key is not None and not self.api_key.strip():
+            raise SettingsError("The API key is empty. Give one, or leave it out to ask for none.")
+
+    @classmethod
+    def from_environment(cls, environment: Mapping[str, str] = os.environ) -> Self:
+        def count(name: str) -> int | None:
+            text = variable(name, environment) or "0"  # to Ollama, 0 is "as you see fit"
+            if not (text.isascii() and text.isdecimal()):
+                raise checks.invalid(f"TENUTO_{name} or OLLAMA_{name}", text, "a whole number")
+            return int(text) or None
+
+        def names(name: str) -> tuple[str, ...]:
+            return tuple((variable(name, environment) or "").replace(",", " ").split())
+
+        address, kept = configured_address(environment), variable("KEEP_ALIVE", environment)
+        cache_type = variable("KV_CACHE_TYPE", environment)
+        return changed(
+            cls(address.host, address.port, environment.get("TENUTO_API_KEY") or None),
+            origins=names("ORIGINS"),
+            hosts=names("ALLOWED_HOSTS"),
+            options=changed(
+                LoadOptions(),
+                context=count("CONTEXT_LENGTH"),
+                cache_type=cache_type and cache_type.lower(),
+            ),
+            limits=changed(Limits(), parallel=count("NUM_PARALLEL"), max_queue=count("MAX_QUEUE")),
+            max_models=count("MAX_LOADED_MODELS"),
+            keep_alive=parse_duration(kept, "OLLAMA_KEEP_ALIVE") if kept else None,
+        )
+
+
+def changed(settings: _T, **changes: object) -> _T:
+    """A copy of a dataclass with those of `changes` that are not None."""
+    given = {name: value for name, value in changes.items() if value is not None}
+    return replace(settings, **given)  # type: ignore[type-var]

@@ -1,0 +1,100 @@
+"""Sends a ticket's transcript to one client, in the dialect of the request that began it."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from dataclasses import replace
+
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from tenuto.events import Notice, PromptProgress, Text
+from tenuto.server.dialects import DIALECTS
+from tenuto.server.errors import Json
+from tenuto.server.terms import Entry
+from tenuto.server.ticket import Ticket
+from tenuto.server.waiting import while_connected
+
+_DEAF_SECONDS = 120  # a client whose buffers stay full for so long is taken to have left
+
+
+class Delivery(Response):
+    """A failure before the first byte is raised, and so gets its own status."""
+
+    def __init__(
+        self, ticket: Ticket, heartbeat_seconds: float, *, stream: bool, offset: int | None = None
+    ) -> None:
+        """With an `offset` it attaches again: at once, and after so many characters."""
+        super().__init__()
+        self._ticket, self._heartbeat_seconds = ticket, heartbeat_seconds
+        self._stream, self._offset = stream, offset
+        self._dialect = DIALECTS[ticket.terms.dialect](ticket.terms)
+        self._unwanted = [offset or 0] * ticket.terms.choices
+        self._headers_sent = {"x-generation-id": ticket.terms.id, "cache-control": "no-cache"}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with self._ticket.reading():
+            sending = (
+                self._send_stream(send) if self._stream else self._send_whole(scope, receive, send)
+            )
+            await while_connected(receive, sending)
+
+    async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> None:
+        transcript = self._ticket.transcript
+        while not transcript.ended:
+            await transcript.changed.wait()
+        if transcript.error:
+            raise transcript.error
+        whole = self._dialect.whole(self._ticket.outcome)
+        await Json(whole, headers=self._headers_sent)(scope, receive, send)
+
+    async def _send_stream(self, send: Send) -> None:
+        if self._offset is None:
+            await self._ticket.started()
+        headers = {"content-type": self._dialect.media_type, "x-accel-buffering": "no"}
+        encoded = [(k.encode(), v.encode()) for k, v in (self._headers_sent | headers).items()]
+        await send({"type": "http.response.start", "status": 200, "headers": encoded})
+        with suppress(TimeoutError):
+            async for text in self._texts():
+                if data := text.encode(errors="replace"):
+                    async with asyncio.timeout(_DEAF_SECONDS):
+                        await send({"type": "http.response.body", "body": data, "more_body": True})
+            await send({"type": "http.response.body"})
+
+    async def _texts(self) -> AsyncIterator[str]:
+        """Something is said at least once in each heartbeat's time, whatever is going on."""
+        dialect, transcript, read = self._dialect, self._ticket.transcript, 0
+        clock = asyncio.get_running_loop().time
+        yield dialect.opening()
+        due = clock() + self._heartbeat_seconds
+        while read < len(transcript.entries) or not transcript.ended:
+            if read == len(transcript.entries):
+                await transcript.changed.wait(due - clock())
+            entries = transcript.entries[read : read + 256]
+            read += len(entries)
+            text = "".join(map(self._say, entries))
+            if text or clock() >= due:
+                yield text or dialect.heartbeat()
+                due = clock() + self._heartbeat_seconds
+        if transcript.error:
+            yield dialect.failure(transcript.error)
+        else:
+            yield dialect.ending(self._ticket.outcome)
+
+    def _say(self, entry: Entry) -> str:
+        choice, event = entry
+        if unwanted := self._unwanted[choice]:
+            if not isinstance(event, Text):
+                return ""
+            self._unwanted[choice] = max(0, unwanted - len(event.text))
+            if len(event.text) <= unwanted:
+                return ""
+            event = replace(event, text=event.text[unwanted:], thinking="")
+        match event:
+            case Text():
+                return self._dialect.text(choice, event)
+            case PromptProgress() if self._ticket.terms.progress:
+                return self._dialect.progress(choice, event)
+            case Notice():
+                return self._dialect.notice(event)
+        return ""

@@ -1,0 +1,78 @@
+"""What every dialect can say, and the parts that they say alike."""
+
+from abc import ABC, abstractmethod
+from dataclasses import asdict
+from typing import Any, ClassVar, TypeAlias
+
+from tenuto.errors import TenutoError
+from tenuto.events import Logprob, Notice, PromptProgress, Result, Text
+from tenuto.server.terms import Outcome, Terms
+
+Object: TypeAlias = dict[str, Any]
+
+_LEAST_LOGPROB = -9999.0  # OpenAI's stand-in, since JSON has no infinity
+
+
+class Dialect(ABC):
+    """One reply. A stream is an opening, any number of chunks, and an ending or a failure."""
+
+    media_type: ClassVar[str]
+
+    def __init__(self, terms: Terms) -> None:
+        self.terms = terms
+
+    def opening(self) -> str:
+        return ""
+
+    def notice(self, notice: Notice) -> str:
+        return ""
+
+    @abstractmethod
+    def text(self, choice: int, chunk: Text) -> str: ...
+
+    @abstractmethod
+    def progress(self, choice: int, progress: PromptProgress) -> str: ...
+
+    @abstractmethod
+    def heartbeat(self) -> str: ...
+
+    @abstractmethod
+    def ending(self, outcome: Outcome) -> str: ...
+
+    @abstractmethod
+    def failure(self, error: TenutoError) -> str: ...
+
+    @abstractmethod
+    def whole(self, outcome: Outcome) -> Object:
+        """The reply that is not streamed."""
+
+
+def says_something(chunk: Text) -> bool:
+    return bool(chunk.text or chunk.thinking or chunk.tool_calls or chunk.logprobs)
+
+
+def as_chunk(result: Result) -> Text:
+    return Text(result.text, result.tokens, result.logprobs, result.thinking, result.tool_calls)
+
+
+def extensions(result: Result) -> Object:
+    """Tenuto's own fields in a last chunk."""
+    dropped = present(truncated_messages=result.truncated_messages)
+    return {"timings": asdict(result.timings), "exact": result.exact, **dropped}
+
+
+def present(**fields: object) -> Object:
+    """Those that are not empty or zero."""
+    return {name: value for name, value in fields.items() if value}
+
+
+def logprob(entry: Logprob) -> Object:
+    return {"token": entry.text, "logprob": finite(entry.logprob), "bytes": list(entry.piece)}
+
+
+def logprobs(entries: tuple[Logprob, ...]) -> list[Object]:
+    return [logprob(entry) | {"top_logprobs": list(map(logprob, entry.top))} for entry in entries]
+
+
+def finite(value: float) -> float:
+    return max(_LEAST_LOGPROB, value)

@@ -1,0 +1,107 @@
+"""Decides, from its headers alone, whether a request is looked at."""
+
+import ipaddress
+import re
+import secrets
+import socket
+from collections.abc import Iterable
+
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from tenuto.address import Address
+from tenuto.server.config import MAX_BODY_BYTES, Config
+from tenuto.server.errors import HttpError, error_response
+
+_LOCAL_ORIGINS = (
+    r"https?://(localhost|127\.0\.0\.1|0\.0\.0\.0|\[::1\])(:\d+)?",
+    r"(app|file|tauri|vscode-webview|vscode-file)://.*",
+)
+_LOCAL_NAMES = ("localhost", "*.localhost", "*.local", "*.internal")
+_HOST = re.compile(r"\[(?P<v6>[0-9a-f:.]+)\](:\d*)?|(?P<name>[^:]*?)\.?(:\d*)?")
+_OPEN_PATHS = ("/", "/health")
+_TOO_LARGE = f"The request is larger than {MAX_BODY_BYTES // 2**20} MiB. Send less at a time."
+
+
+def origin_pattern(config: Config) -> str:
+    given = _wildcards(origin.rstrip("/") for origin in config.origins)
+    return f"(?i){'|'.join((*_LOCAL_ORIGINS, *given))}"
+
+
+class Guard:
+    """A web page can reach loopback, directly (hence Origin) or under its own name (hence Host)."""
+
+    def __init__(self, app: ASGIApp, config: Config) -> None:
+        self._app = app
+        self._key = config.api_key.strip().encode() if config.api_key else None
+        self._origins = re.compile(origin_pattern(config))
+        names = (*_LOCAL_NAMES, socket.gethostname(), *config.hosts)
+        checks_host = config.hosts or Address(config.host).is_loopback
+        self._hosts = re.compile("|".join(_wildcards(names)), re.I) if checks_host else None
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        is_json = not scope["path"].startswith("/api/blobs/")
+        try:
+            self._check(scope, is_json)
+        except HttpError as error:
+            return await error_response(scope["path"], error)(scope, receive, send)
+        if is_json:  # `curl -d` calls it a form, and so do Ollama's own examples
+            MutableHeaders(scope=scope)["content-type"] = "application/json"
+        return await self._app(scope, _limited(receive) if is_json else receive, send)
+
+    def _check(self, scope: Scope, is_json: bool) -> None:
+        headers = Headers(scope=scope)
+        if not self._knows_host(host := headers.get("host", "")):
+            raise HttpError(
+                403,
+                f"This server does not answer to the name {host!r:.80}. "
+                "Start it with --allow-host, or set TENUTO_ALLOWED_HOSTS.",
+            )
+        if (origin := headers.get("origin")) is not None and not self._origins.fullmatch(origin):
+            raise HttpError(
+                403,
+                f"Pages from {origin!r:.80} may not use this server. "
+                "Start it with --allow-origin, or set OLLAMA_ORIGINS.",
+            )
+        if scope["path"] not in _OPEN_PATHS and not self._has_key(headers):
+            raise HttpError(401, "This server needs its API key: `Authorization: Bearer KEY`.")
+        if is_json and int(headers.get("content-length", 0)) > MAX_BODY_BYTES:
+            raise HttpError(413, _TOO_LARGE)
+
+    def _knows_host(self, host: str) -> bool:
+        if not self._hosts:
+            return True
+        if not (match := _HOST.fullmatch(host.lower())):
+            return False
+        try:
+            ipaddress.ip_address(match["v6"] or match["name"])  # a number cannot be rebound
+        except ValueError:
+            return bool(match["name"] and self._hosts.fullmatch(match["name"]))
+        return True
+
+    def _has_key(self, headers: Headers) -> bool:
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        given = token if scheme.lower() == "bearer" else headers.get("x-api-key", "")
+        return not self._key or secrets.compare_digest(given.strip().encode("latin-1"), self._key)
+
+
+def _wildcards(patterns: Iterable[str]) -> list[str]:
+    return [re.escape(pattern).replace(r"\*", ".*") for pattern in patterns]
+
+
+def _limited(receive: Receive) -> Receive:
+    """For a body that does not declare its length."""
+    size_bytes = 0
+
+    async def counting() -> Message:
+        nonlocal size_bytes
+        message = await receive()
+        size_bytes += len(message.get("body", b""))
+        if size_bytes > MAX_BODY_BYTES:
+            raise HTTPException(413, _TOO_LARGE)
+        return message
+
+    return counting

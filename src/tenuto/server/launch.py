@@ -1,0 +1,104 @@
+"""Gets a request its model, and starts its generations there."""
+
+import asyncio
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass
+from time import monotonic
+from typing import TypeAlias, TypeVar
+
+from tenuto.errors import ModelNotFoundError, UnsupportedModelError
+from tenuto.events import ignore
+from tenuto.host import Host
+from tenuto.loaded import LoadedModel
+from tenuto.reply import Reply
+from tenuto.server.residents import Lease, Residents
+from tenuto.server.terms import Terms
+from tenuto.store import ModelEntry, Store
+from tenuto.text.template import choose_template
+
+Begin: TypeAlias = Callable[[LoadedModel, int], Reply]  # starts one of the choices; it may block
+
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True, slots=True)
+class Launch:
+    name: str
+    lease: Lease
+    replies: dict[int, Reply]
+    context: int
+    load_seconds: float
+
+
+class Launcher:
+    def __init__(self, store: Store, residents: Residents) -> None:
+        self._store, self._residents = store, residents
+        # Prompts have threads of their own, so that a pause never waits behind a crowd of them.
+        self._writers = ThreadPoolExecutor(4, "tenuto-prompt")
+
+    async def find(self, name: str) -> ModelEntry:
+        if entry := await asyncio.to_thread(self._store.find, name):
+            return entry
+        raise ModelNotFoundError(f"model '{name:.200}' not found. Get it with `tenuto pull`.")
+
+    async def using(
+        self,
+        name: str,
+        work: Callable[[LoadedModel], _T],
+        keep_alive: float | None = None,
+        context: int | None = None,
+    ) -> _T:
+        """Runs `work` in a thread, with the model held in memory."""
+        entry = await self.find(name)
+        with await self._residents.lease(entry, keep_alive, context) as lease:
+            return await self._in_thread(lease, entry, context, work)
+
+    async def launch(
+        self, terms: Terms, begin: Begin, choices: Iterable[int], keep_alive: float | None
+    ) -> Launch:
+        began, entry = monotonic(), await self.find(terms.model)
+        with ExitStack() as on_failure:
+            lease = await self._residents.lease(entry, keep_alive, terms.context)
+            on_failure.enter_context(lease)
+            load_seconds = monotonic() - began
+
+            def start(model: LoadedModel) -> Launch:
+                replies = _start_all(model, begin, choices)
+                return Launch(entry.name, lease, replies, model.context, load_seconds)
+
+            launch = await self._in_thread(lease, entry, terms.context, start)
+            on_failure.pop_all()
+        return launch
+
+    async def _in_thread(
+        self,
+        lease: Lease,
+        entry: ModelEntry,
+        context: int | None,
+        work: Callable[[LoadedModel], _T],
+    ) -> _T:
+        host, context = lease.resident.model, lease.resident.context_for(context or entry.context)
+        if not isinstance(host, Host):
+            raise UnsupportedModelError(
+                f"{entry.name} is an embedding model, and writes no text. Choose a chat model."
+            )
+
+        def run() -> _T:
+            with host.borrow():
+                metadata = host.header.metadata
+                template = choose_template(entry.template, metadata, host.vocabulary, ignore)
+            return work(LoadedModel(host, template, False, entry, context))
+
+        return await asyncio.wrap_future(self._writers.submit(run))
+
+
+def _start_all(model: LoadedModel, begin: Begin, choices: Iterable[int]) -> dict[int, Reply]:
+    replies = {}
+    with ExitStack() as on_failure:
+        for choice in choices:
+            replies[choice] = begin(model, choice)
+            on_failure.callback(replies[choice].control.abandon)
+        on_failure.pop_all()
+    return replies

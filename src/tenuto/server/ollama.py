@@ -1,0 +1,123 @@
+"""Ollama's routes for text: /api/chat and /api/generate."""
+
+from typing import Any, Literal, Self
+
+from fastapi import APIRouter, Request
+from pydantic import model_validator
+from starlette.responses import Response
+
+from tenuto.errors import SettingsError
+from tenuto.loaded import LoadedModel
+from tenuto.reply import Reply
+from tenuto.server.bodies import Generating, MessageList, Whole, lenient
+from tenuto.server.dialects.ollama import timestamp
+from tenuto.server.errors import Json
+from tenuto.server.service import Served, Service
+from tenuto.server.waiting import while_connected
+from tenuto.settings import SettingsChanges
+
+router = APIRouter(prefix="/api")
+
+
+class _Ollama(Generating):
+    stream: bool = True
+    num_predict: Whole | None = None
+    format: Literal["", "json"] | dict[str, Any] = ""
+    think: bool | Literal["low", "medium", "high", "max"] | None = None
+    logprobs: bool | None = None
+
+    def changes(self, choice: int = 0) -> SettingsChanges:
+        """To Ollama, every `num_predict` that is not positive means no limit."""
+        limit = self.num_predict
+        return super().changes() | SettingsChanges(
+            max_tokens=None if limit is None else limit if limit > 0 else -1,
+            format=self.format or None,
+            logprobs=self.logprobs,
+        )
+
+
+class Chat(_Ollama):
+    messages: MessageList = []
+    tools: list[dict[str, Any]] = []
+    tool_choice: str | dict[str, Any] | None = None
+
+    def begin(self, model: LoadedModel, _: int) -> Reply:
+        return model.chat(
+            list(map(_message, self.messages)),
+            tools=self.tools or None,
+            tool_choice=self.tool_choice,
+            think=self.think,
+            **self.chat_options(),
+            **self.changes(),
+        )
+
+
+class Generate(_Ollama):
+    prompt: str = ""
+    system: str = ""
+    context: list[int] = []
+    raw: bool = False
+    suffix: str = ""
+    template: str = ""
+    images: list[Any] = []
+
+    @model_validator(mode="after")
+    def _supported(self) -> Self:
+        if self.raw and (self.template or self.system or self.context):
+            raise SettingsError("raw mode does not support template, system, or context")
+        if self.images:
+            raise SettingsError("The request holds images, but Tenuto reads only text.")
+        if self.suffix:
+            raise SettingsError("Tenuto cannot insert before a suffix. Write the prompt with raw.")
+        if self.template:
+            raise SettingsError("Tenuto does not run Go templates. Write the prompt with raw.")
+        return self
+
+    def begin(self, model: LoadedModel, _: int) -> Reply:
+        if self.raw:
+            return model.complete(self.prompt, **self.changes())
+        return model.chat(
+            self.prompt,
+            system=self.system or None,
+            think=self.think,
+            **self.chat_options(),
+            **self.changes(),
+        )
+
+
+@router.post("/chat")
+async def chat(body: Chat, service: Served, request: Request) -> Response:
+    if body.messages:
+        return await service.answer(body, body.begin, "ollama.chat")
+    return await _load(body, service, request, {"message": {"role": "assistant", "content": ""}})
+
+
+@router.post("/generate")
+async def generate(body: Generate, service: Served, request: Request) -> Response:
+    if body.prompt or body.images:
+        return await service.answer(body, body.begin, "ollama.generate", {"raw": body.raw})
+    return await _load(body, service, request, {"response": ""})
+
+
+async def _load(
+    body: _Ollama, service: Service, request: Request, empty: dict[str, Any]
+) -> Response:
+    """A request without text loads its model, or with a `keep_alive` of 0, unloads it."""
+    entry, residents = await service.launcher.find(body.model), service.residents
+
+    async def load() -> None:
+        with await residents.lease(entry, body.keep_alive, body.num_ctx or None):
+            pass
+
+    unloading = body.keep_alive == 0
+    await (residents.stop(entry) if unloading else while_connected(request.receive, load()))
+    ending = {"done": True, "done_reason": "unload" if unloading else "load"}
+    return Json({"model": body.model, "created_at": timestamp(), **empty, **ending})
+
+
+def _message(given: dict[str, Any]) -> dict[str, Any]:
+    """Ollama's clients leave out what is empty."""
+    message = {"content": ""} | lenient(given)
+    if isinstance(role := message.get("role"), str):
+        message["role"] = role.lower()
+    return message

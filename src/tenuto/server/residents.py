@@ -1,0 +1,282 @@
+"""The models in memory: loaded on demand, under one budget, and unloaded when idle.
+
+All of this runs on the event loop. One model is loaded at a time, while the others go on answering.
+"""
+
+import asyncio
+import math
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
+from time import monotonic
+from typing import Self, TypeAlias
+
+from tenuto.embedder import Embedder, embeds
+from tenuto.errors import ModelNotFoundError
+from tenuto.events import Notice, Progress
+from tenuto.header import Header, read_header
+from tenuto.host import Host
+from tenuto.loading import memory_budget
+from tenuto.server import shares
+from tenuto.server.config import Config
+from tenuto.server.errors import log
+from tenuto.server.waiting import Signal, in_daemon, uninterrupted
+from tenuto.store import ModelEntry
+
+Key: TypeAlias = tuple[int, int, int]  # of a file's content: names that share it share the weights
+
+_UNLOAD_SECONDS = 30
+
+
+@dataclass(eq=False)
+class Resident:
+    key: Key
+    entry: ModelEntry  # the latest that was asked for
+    header: Header
+    model: Host | Embedder
+    context: int  # for a request that names none
+    keep_alive: float
+    latest_context: int = 0
+    leases: set["Lease"] = field(default_factory=set)
+    idle_since: float = field(default_factory=monotonic)
+    leaving: bool = False  # it takes no new requests
+    timer: asyncio.TimerHandle | None = None
+
+    @property
+    def memory_bytes(self) -> int:
+        model = self.model
+        return model.plan.memory_bytes if isinstance(model, Host) else model.memory_bytes
+
+    @property
+    def seconds_left(self) -> float:
+        return self.keep_alive - (0 if self.leases else monotonic() - self.idle_since)
+
+    @property
+    def step_seconds(self) -> float:
+        """For how long its current step has run."""
+        began = self.model.engine.step_began if isinstance(self.model, Host) else None
+        return 0 if began is None else monotonic() - began
+
+    def context_for(self, wanted: int | None) -> int:
+        return shares.allowed(self.header, wanted, self.context)
+
+    def serves(self, wanted: int | None) -> bool:
+        model = self.model
+        if self.leaving or not isinstance(model, Host):
+            return not self.leaving
+        return not model.engine.closed and model.serves(self.context_for(wanted))
+
+
+class Lease:
+    """Keeps a model in memory until the end of its `with` block."""
+
+    def __init__(self, resident: Resident, changed: Callable[[], None]) -> None:
+        self.resident = resident
+        self.give_up: Callable[[], Awaitable[None]] | None = None
+        self._changed = changed
+        resident.leases.add(self)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.resident.leases.discard(self)
+        self.resident.idle_since = monotonic()
+        self._changed()
+
+    def offer(self, give_up: Callable[[], Awaitable[None]] | None) -> None:
+        """Says how its holder, who is paused, can be made to do without. None takes that back."""
+        self.give_up = give_up
+        self._changed()
+
+
+class Residents:
+    def __init__(self, config: Config) -> None:
+        self.budget_bytes = memory_budget(config.options)
+        self.all: list[Resident] = []
+        self._config = config
+        self._loading = False
+        self._changed = Signal()
+        self._unloading: dict[Resident, asyncio.Task[None]] = {}
+
+    async def lease(
+        self, entry: ModelEntry, keep_alive: float | None = None, context: int | None = None
+    ) -> Lease:
+        """Waits for the model to be loaded, and if need be, for others to make room."""
+        key, context = _key(entry), context or entry.context
+        try:
+            while not ((resident := self._find(key)) and resident.serves(context)):
+                if self._loading:
+                    await self._changed.wait()
+                    continue
+                self._loading = True
+                try:
+                    await self._load(key, entry, context)
+                finally:
+                    self._loading = False
+            resident.entry, resident.latest_context = entry, resident.context_for(context)
+            resident.keep_alive = resident.keep_alive if keep_alive is None else keep_alive
+            return Lease(resident, self._settle)
+        finally:
+            self._settle()
+
+    async def stop(self, entry: ModelEntry) -> None:
+        """Unloads a model now if nothing is running on it, and otherwise as soon as that is so."""
+        if resident := self._find(_key(entry)):
+            resident.keep_alive = 0
+            if all(lease.give_up for lease in resident.leases):
+                await self._shelve_paused(resident)
+            if not resident.leases:
+                await asyncio.shield(self._unload(resident))
+
+    async def close(self) -> None:
+        await asyncio.gather(*map(self._unload, self.all.copy()))
+
+    def _find(self, key: Key) -> Resident | None:
+        return next((resident for resident in self.all if resident.key == key), None)
+
+    def _settle(self) -> None:
+        """Sets each idle model's timer, and wakes those who wait for a change."""
+        for resident in self.all:
+            if resident.timer:
+                resident.timer.cancel()
+            if not (resident.leases or resident.leaving or resident.keep_alive == math.inf):
+                loop = asyncio.get_running_loop()
+                resident.timer = loop.call_later(resident.seconds_left, self._unload, resident)
+        self._changed.send()
+
+    async def _load(self, key: Key, entry: ModelEntry, context: int | None) -> None:
+        header = await asyncio.to_thread(read_header, entry.path)
+        if (former := self._find(key)) in self._unloading:
+            await asyncio.shield(self._unloading[former])
+            return None
+        if embeds(header):
+            await self._make_room(None, lambda room: shares.holds(header, room))
+            embedder = partial(Embedder, entry, self._config.options.threads, _log_notice)
+            return await uninterrupted(self._admit(key, entry, header, embedder, None))
+        try:
+            await self._load_host(key, entry, header, context, former)
+        finally:
+            if former and former not in self._unloading:
+                former.leaving = False
+
+    async def _load_host(
+        self,
+        key: Key,
+        entry: ModelEntry,
+        header: Header,
+        context: int | None,
+        former: Resident | None,
+    ) -> None:
+        """A pool that cannot serve `context` is replaced, and hands its weights to the new one."""
+        options = replace(self._config.options, memory_limit=self.budget_bytes)
+        limits, old = self._config.limits, former.model if former else None
+        assert not isinstance(old, Embedder)
+        if former:
+            former.leaving = True
+            self._settle()
+        await self._make_room(former, lambda room: shares.holds(header, room))  # for its trial run
+        wish = await asyncio.to_thread(
+            shares.wish, header, options, limits, context, old.plan if old else None
+        )
+        room_bytes = await self._make_room(former, wish.fits)
+        if former:
+            await self._vacate(former)
+            await self._drop_if_dead(former)
+        options = wish.options(room_bytes, sharing=self._config.max_models > 1)
+        inherited = old if former in self.all else None
+        host = partial(Host, entry, options, limits, _log_notice, inherited)
+        await uninterrupted(self._admit(key, entry, header, host, wish.usual_context))
+
+    async def _drop_if_dead(self, resident: Resident) -> None:
+        if isinstance(resident.model, Host) and resident.model.engine.closed:
+            await asyncio.shield(self._unload(resident))
+
+    async def _admit(
+        self,
+        key: Key,
+        entry: ModelEntry,
+        header: Header,
+        load: Callable[[], Host | Embedder],
+        context: int | None,
+    ) -> None:
+        began, former = monotonic(), self._find(key)
+        try:
+            model = await asyncio.to_thread(load)
+        finally:
+            if former:
+                self._unload(former)
+                self.all.remove(former)
+        if isinstance(model, Embedder):
+            context = model.context
+        keep_alive = (former or self._config).keep_alive
+        self.all.append(Resident(key, entry, header, model, context or 0, keep_alive))
+        log.info(
+            "%s %s in %.1f s", "Resized" if former else "Loaded", entry.name, monotonic() - began
+        )
+
+    async def _make_room(self, own: Resident | None, fits: Callable[[int], bool]) -> int:
+        """Unloads others, the idle first, until `fits` says so of the bytes that are left."""
+        while True:
+            others = [resident for resident in self.all if resident is not own]
+            room_bytes = self.budget_bytes - sum(resident.memory_bytes for resident in others)
+            if not others or (len(others) < self._config.max_models and fits(room_bytes)):
+                return room_bytes
+            victim = min(others, key=self._reluctance)
+            try:
+                await self._vacate(victim)
+                await asyncio.shield(self._unload(victim))
+            finally:
+                victim.leaving = victim in self._unloading
+
+    def _reluctance(self, resident: Resident) -> tuple[object, ...]:
+        running = sum(not lease.give_up for lease in resident.leases)
+        return resident not in self._unloading, running, len(resident.leases), resident.idle_since
+
+    async def _vacate(self, resident: Resident) -> None:
+        """Lets its running generations end, and moves its paused ones to disk."""
+        resident.leaving = True
+        while resident.leases:
+            if any(lease.give_up for lease in resident.leases):
+                await self._shelve_paused(resident)
+            else:
+                await self._changed.wait()
+
+    async def _shelve_paused(self, resident: Resident) -> None:
+        for lease in resident.leases.copy():
+            if lease.give_up and lease in resident.leases:
+                await lease.give_up()
+
+    def _unload(self, resident: Resident) -> "asyncio.Task[None]":
+        if resident not in self._unloading:
+            resident.leaving = True
+            self._unloading[resident] = asyncio.create_task(self._close(resident))
+        return self._unloading[resident]
+
+    async def _close(self, resident: Resident) -> None:
+        """An engine that hangs is left behind, so that nobody else hangs with it."""
+        try:
+            await asyncio.wait_for(in_daemon(resident.model.close), _UNLOAD_SECONDS)
+        except TimeoutError:
+            log.error("%s hangs, and its memory is lost. Restart the server.", resident.entry.name)
+        finally:
+            if resident in self.all:
+                self.all.remove(resident)
+                log.info("Unloaded %s", resident.entry.name)
+            if resident.timer:
+                resident.timer.cancel()
+            del self._unloading[resident]
+            self._settle()
+
+
+def _key(entry: ModelEntry) -> Key:
+    try:
+        stat = entry.path.stat()
+    except OSError as error:
+        raise ModelNotFoundError(f"The file of {entry.name} is gone. Pull it again.") from error
+    return stat.st_dev, stat.st_ino, stat.st_mtime_ns
+
+
+def _log_notice(event: Progress | Notice) -> None:
+    if isinstance(event, Notice):
+        log.warning("%s", event.text)

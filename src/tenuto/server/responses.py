@@ -1,0 +1,127 @@
+"""OpenAI's /v1/responses, without stored state: each request holds its whole conversation."""
+
+from collections.abc import Iterator
+from typing import Any, Self
+
+from fastapi import APIRouter
+from pydantic import model_validator
+from starlette.responses import Response
+
+from tenuto.errors import SettingsError
+from tenuto.loaded import LoadedModel
+from tenuto.reply import Reply
+from tenuto.server.bodies import Body, MessageList
+from tenuto.server.openai import Format, OpenAi
+from tenuto.server.service import Served
+
+_ECHOED = {"instructions", "max_output_tokens", "parallel_tool_calls", "tool_choice", "tools"}
+
+router = APIRouter(prefix="/v1")
+
+
+class TextOptions(Body):
+    format: Format = Format()
+
+
+class Responding(OpenAi):
+    input: str | MessageList
+    instructions: str | None = None
+    max_output_tokens: int | None = None
+    text: TextOptions = TextOptions()
+    tools: list[dict[str, Any]] = []
+    tool_choice: str | dict[str, Any] = "auto"
+    parallel_tool_calls: bool = True
+    include: list[str] = []
+    previous_response_id: Any = None
+    conversation: Any = None
+    background: bool = False
+    prompt: Any = None
+
+    @model_validator(mode="after")
+    def _stateless(self) -> Self:
+        for name in ("previous_response_id", "conversation", "background", "prompt"):
+            if getattr(self, name):
+                raise SettingsError(
+                    f"{name} needs stored state, and Tenuto keeps none. "
+                    "Send the whole conversation as input."
+                )
+        return self
+
+    def begin(self, model: LoadedModel, choice: int) -> Reply:
+        items = (
+            [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input
+        )
+        choice_of_tool = self.tool_choice
+        return model.chat(
+            _messages(items),
+            system=self.instructions,
+            tools=list(map(_function, self.tools)) or None,
+            tool_choice=choice_of_tool
+            if isinstance(choice_of_tool, str)
+            else _function(choice_of_tool),
+            parallel_tool_calls=self.parallel_tool_calls,
+            think=self.think,
+            **self.chat_options(),
+            **self.settings(
+                model,
+                choice,
+                max_tokens=self.max_output_tokens,
+                format=self.text.format.setting,
+                logprobs="message.output_text.logprobs" in self.include,
+            ),
+        )
+
+
+@router.post("/responses")
+async def respond(body: Responding, service: Served) -> Response:
+    details = body.model_dump(include={*_ECHOED, "temperature", "top_p"})
+    return await service.answer(body, body.begin, "openai.response", details)
+
+
+def _function(tool: dict[str, Any]) -> dict[str, Any]:
+    """In the shape that chat has."""
+    if tool.get("type") != "function":
+        raise SettingsError(f"Tenuto has only function tools, not {tool.get('type')!r:.40}.")
+    kept = {k: v for k in ("name", "description", "parameters") if (v := tool.get(k)) is not None}
+    return {"type": "function", "function": kept}
+
+
+def _messages(items: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """One turn of the assistant is several items here: its reasoning, its text and its calls."""
+    messages: list[dict[str, Any]] = []
+    for message in map(_message, items):
+        last = messages[-1] if messages else {}
+        if last.get("role") == message["role"] == "assistant" and not (
+            last["content"] and message["content"]
+        ):
+            calls = last.get("tool_calls", []) + message.get("tool_calls", [])
+            last |= {name: value for name, value in message.items() if value}
+            last |= {"tool_calls": calls} if calls else {}
+        else:
+            messages.append(message)
+    return messages
+
+
+def _message(item: dict[str, Any]) -> dict[str, Any]:
+    match item:
+        case {"type": "function_call", "call_id": call_id, "name": name, "arguments": arguments}:
+            function = {"name": name, "arguments": arguments}
+            call = {"id": call_id, "type": "function", "function": function}
+            return {"role": "assistant", "content": "", "tool_calls": [call]}
+        case {"type": "function_call_output", "call_id": call_id, "output": output}:
+            return {"role": "tool", "content": output, "tool_call_id": call_id}
+        case {"type": "reasoning"}:
+            return {"role": "assistant", "content": "", "thinking": "".join(_thoughts(item))}
+        case {"role": role, "content": content} if item.get("type", "message") == "message":
+            return {"role": role, "content": content}
+    raise SettingsError(
+        f"An input item of type {item.get('type')!r:.40} is incomplete, or not a message, "
+        "reasoning, function_call or function_call_output."
+    )
+
+
+def _thoughts(item: dict[str, Any]) -> Iterator[str]:
+    parts = item.get("content") or item.get("summary")
+    for part in parts if isinstance(parts, list) else ():
+        if isinstance(part, dict) and isinstance(part.get("text"), str):
+            yield part["text"]

@@ -1,0 +1,86 @@
+"""Listens, serves, and shuts down."""
+
+import errno
+import socket
+from contextlib import suppress
+from types import FrameType
+
+import httpx
+import uvicorn
+
+from tenuto.address import Address
+from tenuto.errors import SettingsError
+from tenuto.server.app import create_app
+from tenuto.server.config import Config
+from tenuto.server.errors import log
+from tenuto.server.service import Service
+from tenuto.text.sandbox import SANDBOX
+
+
+class Server(uvicorn.Server):
+    """It has its port from the start. `serve_forever` ends at a signal, or at `should_exit`."""
+
+    def __init__(self, config: Config) -> None:
+        self._listener = _listen(config)
+        self.address = Address(config.host, self._listener.getsockname()[1])
+        self.service = Service(config)
+        settings = uvicorn.Config(
+            create_app(self.service),
+            loop="asyncio",
+            http="h11",
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            server_header=False,
+            proxy_headers=False,
+            timeout_keep_alive=300,  # clients reuse a connection for longer than uvicorn's 5 s
+            timeout_graceful_shutdown=1,  # every answer has ended by then
+        )
+        super().__init__(settings)
+
+    def serve_forever(self) -> None:
+        SANDBOX.warm_up()
+        log.info("Listening on %s", self.address.url)
+        if not (self.address.is_loopback or self.service.config.api_key):
+            log.warning("Anyone who can reach this port can use and delete models. See --api-key.")
+        self.run([self._listener])
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """A second signal ends the grace period, but what is running still goes to disk."""
+        self.force_exit, self.should_exit = self.should_exit, True
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        log.info("Shutting down. Answers that do not end soon are paused on disk.")
+        await self.service.tickets.drain(lambda: self.force_exit)
+        await super().shutdown(sockets)
+        await self.service.residents.close()
+
+
+def _listen(config: Config) -> socket.socket:
+    address = Address(config.host, config.port)
+    family = socket.AF_INET6 if ":" in config.host else socket.AF_INET
+    # asyncio turns off Nagle's delay only where the protocol is named.
+    listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
+    try:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind((config.host, config.port))
+        listener.listen(2048)
+    except (OSError, UnicodeError, TypeError) as error:
+        listener.close()
+        if getattr(error, "errno", None) == errno.EADDRINUSE:
+            raise SettingsError(f"{_holder(address)}, or choose another --port.") from error
+        raise SettingsError(
+            f"Cannot listen on {config.host}, port {config.port}: {error}. Check --host and --port."
+        ) from error
+    return listener
+
+
+def _holder(address: Address) -> str:
+    with suppress(httpx.HTTPError), httpx.Client(trust_env=False, timeout=1) as client:
+        reply = client.get(address.url)
+        if "x-tenuto-version" in reply.headers:
+            return f"Tenuto is already serving on port {address.port}. Use that one"
+        if reply.text == "Ollama is running":
+            return f"Ollama holds port {address.port}. Quit it (or: sudo systemctl stop ollama)"
+    return f"Another program holds port {address.port}. Stop it"

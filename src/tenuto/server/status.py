@@ -1,0 +1,86 @@
+"""Routes that say what the server is doing."""
+
+import math
+from collections import Counter
+from datetime import datetime, timedelta
+from typing import Any
+
+from fastapi import APIRouter
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.responses import PlainTextResponse, Response
+
+from tenuto import __version__
+from tenuto.host import Host
+from tenuto.server.errors import Json
+from tenuto.server.residents import Resident
+from tenuto.server.service import Served, Service
+
+OLLAMA_VERSION = "0.24.0"  # whose API this is; some clients decide by it what they may ask
+
+_FOREVER = timedelta(days=36500)
+
+router = APIRouter()
+
+
+@router.get("/")
+@router.head("/", include_in_schema=False)
+async def alive() -> Response:
+    """Clients look for these very words."""
+    return PlainTextResponse("Ollama is running", headers={"X-Tenuto-Version": __version__})
+
+
+@router.get("/api/version")
+@router.head("/api/version", include_in_schema=False)
+async def version() -> Response:
+    return Json({"version": OLLAMA_VERSION, "tenuto": __version__})
+
+
+@router.get("/api/ps")
+async def loaded_models(service: Served) -> Response:
+    residents = sorted(service.residents.all, key=lambda resident: -resident.seconds_left)
+    return Json({"models": [_process(r) for r in residents if r.leases or not r.leaving]})
+
+
+@router.get("/health")
+async def health(service: Served) -> Response:
+    """503 while a step hangs, and while the server shuts down."""
+    step_seconds = max((resident.step_seconds for resident in service.residents.all), default=0)
+    stalled = step_seconds > service.config.stall_seconds
+    status = "stalled" if stalled else "stopping" if service.tickets.stopping else "ok"
+    body = {"status": status, "step_seconds": round(step_seconds, 3), **_counts(service)}
+    return Json(body | {"models": len(service.residents.all)}, 200 if status == "ok" else 503)
+
+
+@router.get("/metrics")
+async def metrics(service: Served) -> Response:
+    metrics = service.metrics
+    for state, count in _counts(service).items():
+        metrics.generations.labels(state).set(count)
+    metrics.budget.set(service.residents.budget_bytes)
+    for gauge in (metrics.memory, metrics.step_seconds, metrics.cells, metrics.cells_used):
+        gauge.clear()
+    for resident in service.residents.all:
+        name, model = resident.entry.name, resident.model
+        metrics.memory.labels(name).set(resident.memory_bytes)
+        metrics.step_seconds.labels(name).set(resident.step_seconds)
+        if isinstance(model, Host):
+            metrics.cells.labels(name).set(model.plan.capacity.cells)
+            metrics.cells_used.labels(name).set(model.engine.cells_used)
+    return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+
+def _counts(service: Service) -> dict[str, int]:
+    states = Counter[str](ticket.state for ticket in service.tickets.working)
+    return {state: states[state] for state in ("running", "queued", "paused")}
+
+
+def _process(resident: Resident) -> dict[str, Any]:
+    left = _FOREVER if resident.keep_alive == math.inf else timedelta(seconds=resident.seconds_left)
+    return {
+        "name": resident.entry.name,
+        "model": resident.entry.name,
+        "size": resident.memory_bytes,
+        "expires_at": (datetime.now().astimezone() + left).isoformat(),
+        "size_vram": 0,
+        "context_length": resident.latest_context,
+    }

@@ -1,0 +1,37 @@
+"""What the server must remember of a request, apart from what the Sequence holds."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from time import time
+from typing import Any, Literal, TypeAlias
+
+from tenuto.events import Event, Result
+
+Chunking: TypeAlias = Literal["token", "phrase", "sentence"]
+Entry: TypeAlias = tuple[int, Event]  # for which of the choices
+
+
+@dataclass(frozen=True, slots=True)
+class Terms:
+    """All of it is JSON, so that an answer can go on in the same form after a restart."""
+
+    id: str
+    model: str  # as the caller spelled it
+    dialect: str
+    details: Mapping[str, Any] = field(default_factory=dict)  # the dialect's own
+    choices: int = 1
+    chunking: Chunking = "token"
+    pause_after_chunk: bool = False
+    progress: bool = False
+    context: int | None = None
+    created: float = field(default_factory=time)
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    """A result and a prompt for each choice."""
+
+    results: tuple[Result, ...]
+    prompts: tuple[tuple[int, ...], ...]
+    load_seconds: float
+    total_seconds: float

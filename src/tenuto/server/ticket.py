@@ -1,0 +1,294 @@
+"""One request's generations, from the wait for a model to the last chunk.
+
+A ticket outlives its connections. While it has a model, one task moves events from the engine into
+its transcript. Paused on disk it has no task and no model, and a resume starts both anew.
+"""
+
+import asyncio
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from time import monotonic
+
+from tenuto.control import Control
+from tenuto.engine.job import Pause
+from tenuto.errors import LimitError, TenutoError
+from tenuto.events import Done, Failed, GenerationState, Text
+from tenuto.loaded import LoadedModel
+from tenuto.reply import Reply
+from tenuto.server import stubs
+from tenuto.server.chunks import Chunker
+from tenuto.server.errors import HttpError, expected, log
+from tenuto.server.launch import Begin, Launch, Launcher
+from tenuto.server.terms import Outcome, Terms
+from tenuto.server.transcript import Transcript
+from tenuto.server.waiting import uninterrupted
+
+
+class Ticket:
+    def __init__(
+        self,
+        stub: stubs.Stub,
+        launcher: Launcher,
+        memory_seconds: float,
+        working: Callable[["Ticket", bool], None],
+    ) -> None:
+        """After `memory_seconds` of pause it moves to disk. `working` is told of its tasks."""
+        self.terms: Terms = stub.terms
+        self.transcript = Transcript(stub.terms.choices, stub.entries)
+        self.files: Mapping[int, Path] = stub.files  # they stay until the end
+        self.launch: Launch | None = None
+        self.began = monotonic()
+        self.model_name: str | None = None  # as the store has it
+        self._launcher, self._memory_seconds, self._working = launcher, memory_seconds, working
+        self._prompts: dict[int, tuple[int, ...]] = {}
+        self._load_seconds = self._total_seconds = 0.0
+        self._task: asyncio.Task[None] | None = None
+        self._going = asyncio.Event()  # nothing is added to the transcript while it is paused
+        self._commanding = asyncio.Lock()
+        self._overdue: asyncio.Task[None] | None = None
+        self._refusal: TenutoError | None = None  # why the latest launch failed
+        self._readers = 0
+
+    @property
+    def state(self) -> GenerationState:
+        if self.transcript.error:
+            return "failed"
+        if self.transcript.ended:
+            reasons = {result.finish_reason for result in self.transcript.results.values()}
+            return "cancelled" if "cancelled" in reasons else "done"
+        if not self._going.is_set():
+            return "paused"
+        waiting = all(control.state == "queued" for control in self._controls)
+        return "queued" if waiting else "running"
+
+    @property
+    def on_disk(self) -> bool:
+        return self._task is None and not self.transcript.ended
+
+    @property
+    def weight(self) -> int:
+        """A measure of its memory, in chunks."""
+        return len(self.transcript.entries) + sum(map(len, self._prompts.values())) // 8
+
+    @property
+    def outcome(self) -> Outcome:
+        choices = range(self.terms.choices)
+        return Outcome(
+            tuple(self.transcript.results[choice] for choice in choices),
+            tuple(self._prompts.get(choice, ()) for choice in choices),
+            self._load_seconds,
+            self._total_seconds or monotonic() - self.began,
+        )
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """When the last reader leaves, that cancels it, unless it is paused."""
+        self._readers += 1
+        try:
+            yield
+        finally:
+            self._readers -= 1
+            if not self._readers and self._going.is_set():
+                self.cancel()
+
+    def start(self, begin: Begin, keep_alive: float | None, held: ExitStack | None = None) -> None:
+        """`held` is closed when the ticket next has no task."""
+        self._refusal = None
+        self._going.set()
+        self._task = asyncio.create_task(self._run(begin, keep_alive))
+        self._task.add_done_callback(lambda _: self._stopped(held))
+        self._working(self, True)
+
+    async def started(self) -> None:
+        """Waits until the engine has it, and raises if that could not be."""
+        while self._task and not self.launch:
+            await self.transcript.changed.wait()
+        if self._refusal:
+            raise self._refusal
+
+    async def pause(self) -> None:
+        """Returns once nothing is being computed for it."""
+        async with self._commanding:
+            await self._pause()
+
+    async def release(self) -> None:
+        """Pauses it on disk, and lets go of its model."""
+        await uninterrupted(self._release())
+
+    async def resume(self, pause_after_chunk: bool | None = None) -> None:
+        async with self._commanding:
+            if pause_after_chunk is not None:
+                self.terms = replace(self.terms, pause_after_chunk=pause_after_chunk)
+            if self.on_disk:
+                await self._restore()
+            self._go_on()
+
+    def cancel(self) -> None:
+        if self.launch:
+            for control in self._controls:
+                control.cancel()
+            self.terms = replace(self.terms, pause_after_chunk=False)
+            self._go_on()
+        else:
+            self.transcript.cancel()
+            self._stop()
+
+    def fail(self, error: TenutoError) -> None:
+        """Its readers are told, and what it has on disk stays."""
+        self._refusal = None if self.launch or self.files else error
+        self.transcript.fail(error)
+        self._stop()
+
+    @property
+    def _controls(self) -> list[Control]:
+        return [reply.control for reply in self.launch.replies.values()] if self.launch else []
+
+    async def _run(self, begin: Begin, keep_alive: float | None) -> None:
+        try:
+            choices = self.transcript.open_choices
+            self.launch = launch = await self._launcher.launch(
+                self.terms, begin, choices, keep_alive
+            )
+        except Exception as error:
+            self._refusal = expected(error)
+            if not self.files:
+                self.transcript.fail(self._refusal)
+            return
+        with launch.lease:
+            try:
+                await self._follow(launch)
+            except Exception as error:
+                self.transcript.fail(expected(error))
+            finally:
+                for control in self._controls:
+                    control.abandon()
+
+    async def _follow(self, launch: Launch) -> None:
+        self.terms = replace(self.terms, context=launch.context)
+        self.model_name = launch.name
+        self._load_seconds += launch.load_seconds
+        self._prompts |= {n: reply.control.prompt for n, reply in launch.replies.items()}
+        if not self._going.is_set():
+            for control in self._controls:
+                control.pause(Pause.USER)
+            self._rest()
+        self.transcript.changed.send()
+        async with asyncio.TaskGroup() as group:
+            for choice, reply in launch.replies.items():
+                group.create_task(self._pump(choice, reply.control))
+
+    async def _pump(self, choice: int, control: Control) -> None:
+        """A restored generation repeats its text from the start, and that much is passed over."""
+        chunker, generation = Chunker(self.terms.chunking), control.generation
+        repeats, read, ended = len(list(self.transcript.chunks(choice))), 0, False
+        while not ended:
+            if self.terms.pause_after_chunk and not generation.has(read):
+                control.write_phrase(read, chunker.lookout())
+            event = await generation.wait_async(read)
+            assert event
+            read, ended = read + 1, isinstance(event, Done | Failed)
+            for chunk in chunker.feed(event):
+                if isinstance(chunk, Text) and (repeats := repeats - 1) >= 0:
+                    continue
+                await self._going.wait()
+                if isinstance(chunk, Text) and chunk.text and not ended:
+                    await self._pause_for_chunk(control)
+                self.transcript.add(choice, chunk)
+        if self.transcript.error:
+            self._stop()
+
+    async def _pause_for_chunk(self, control: Control) -> None:
+        """The engine has usually stopped there by itself, and this does not wait."""
+        async with self._commanding:
+            if self.terms.pause_after_chunk:
+                with suppress(LimitError):  # the engine runs ahead, and the chunks still wait
+                    await asyncio.wrap_future(control.pause(Pause.PHRASE))
+            if self.terms.pause_after_chunk:  # unless it was cancelled meanwhile
+                self._rest()
+
+    async def _pause(self) -> None:
+        try:
+            for pausing in [control.pause(Pause.USER) for control in self._controls]:
+                await asyncio.wrap_future(pausing)
+        except LimitError:
+            self._go_on()
+            raise
+        if not self.transcript.ended:
+            self._rest()
+
+    def _rest(self) -> None:
+        self._going.clear()
+        if self.launch and not self._overdue:
+            self.launch.lease.offer(self.release)
+            self._overdue = asyncio.create_task(self._release_later())
+
+    def _go_on(self) -> None:
+        self._going.set()
+        self._forget_rest()
+        for control in self._controls:
+            control.lift(Pause.USER, *(() if self.terms.pause_after_chunk else (Pause.PHRASE,)))
+
+    def _forget_rest(self) -> None:
+        if self._overdue:
+            self._overdue.cancel()
+            self._overdue = None
+        if self.launch:
+            self.launch.lease.offer(None)
+
+    async def _release_later(self) -> None:
+        await asyncio.sleep(self._memory_seconds)
+        try:
+            await self.release()
+        except TenutoError as error:
+            log.warning("A paused generation stays in memory. %s", error)
+
+    async def _release(self) -> None:
+        async with self._commanding:
+            await self.started()
+            await self._pause()
+            if not (launch := self.launch) or not (task := self._task) or self.transcript.ended:
+                return
+            files = {
+                choice: await asyncio.to_thread(launch.replies[choice].control.keep)
+                for choice in self.transcript.open_choices
+            }
+            stub = stubs.Stub(self.terms, self.transcript.entries.copy(), files)
+            await asyncio.to_thread(stubs.write, stub)
+            self.files = files
+            if self._going.is_set():  # it was cancelled meanwhile
+                self.transcript.cancel()
+            self._stop()
+            await asyncio.wait([task])
+
+    async def _restore(self) -> None:
+        files, held = self.files, ExitStack()
+        held.callback(stubs.claim(self.terms.id).release)
+
+        def restore(model: LoadedModel, choice: int) -> Reply:
+            if not files[choice].exists():
+                raise HttpError(404, "This generation has ended on another server, or expired.")
+            return model.restore(files[choice])
+
+        self.start(restore, None, held)
+        await self.started()
+
+    def _stop(self) -> None:
+        if self._task:
+            self._task.cancel()
+        else:
+            self._stopped(None)
+
+    def _stopped(self, held: ExitStack | None) -> None:
+        self._forget_rest()
+        self._going.clear()
+        self._task = self.launch = None
+        if self.transcript.ended:
+            self._total_seconds = self._total_seconds or monotonic() - self.began
+            if self.files and not self.transcript.error:
+                stubs.delete(self.terms.id, self.files)
+        if held:
+            held.close()
+        self._working(self, False)
+        self.transcript.changed.send()

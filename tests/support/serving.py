@@ -1,0 +1,57 @@
+"""Runs a server for a test, and talks to it."""
+
+import json
+import threading
+import time
+
+import httpx
+
+from tenuto.server.config import Config
+from tenuto.server.run import Server
+
+HELLO = [{"role": "user", "content": "Hello"}]
+
+
+class Running:
+    """`url`; `http`, an httpx client for it; and `service`, for a look inside."""
+
+    def __init__(self, **config):
+        self._server = Server(Config(port=0, **config))
+        self.url, self.service = self._server.address.url, self._server.service
+        self.http = httpx.Client(base_url=self.url, timeout=60, trust_env=False)
+        self._thread = threading.Thread(target=self._server.serve_forever, daemon=True)
+
+    def __enter__(self):
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_):
+        self._server.force_exit = True
+        self.stop()
+        self.http.close()
+
+    def stop(self):
+        self._server.should_exit = True
+        self._thread.join(60)
+        assert not self._thread.is_alive()
+
+    def post(self, path, **body):
+        return self.http.post(path, json=body)
+
+    def loaded(self):
+        return [model["name"] for model in self.http.get("/api/ps").json()["models"]]
+
+
+def lines(response):
+    """The objects of a stream, in NDJSON or as server-sent events."""
+    for line in response.iter_lines():
+        if (data := line.removeprefix("data: ")).startswith("{"):
+            yield json.loads(data)
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 60
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it never came true"
+        time.sleep(0.005)
+    return result
