@@ -42,6 +42,12 @@ def embeds(header: Header) -> bool:
     return pooling(header) is not None
 
 
+def not_an_embedder(name: str) -> UnsupportedModelError:
+    return UnsupportedModelError(
+        f"{name} is not an embedding model. Use one such as sentence-transformers/all-MiniLM-L6-v2."
+    )
+
+
 def load_embedder(
     model: StrPath, *, threads: int | None = None, progress: bool | Report = True
 ) -> "Embedder":
@@ -71,10 +77,7 @@ class Embedder:
         threads = LoadOptions(threads=threads).threads or default_threads()
         self.header = header = read_header(entry.path)
         if not embeds(header):
-            raise UnsupportedModelError(
-                f"{entry.name} is not an embedding model. "
-                "Use one such as sentence-transformers/all-MiniLM-L6-v2."
-            )
+            raise not_an_embedder(entry.name)
         self.name, self.context = entry.name, _context(entry, header)
         self.memory_bytes = memory_needed(entry, header)
         self._shape = Shape.of(header, self.context)

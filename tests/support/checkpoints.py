@@ -161,3 +161,59 @@ def _write_tokenizer(checkpoint):
         eos_token="<|im_end|>",
         chat_template=CHAT_TEMPLATE,
     )
+
+
+WORD_PIECES = [
+    *("[PAD]", "[UNK]", "[CLS]", "[SEP]", "hello", "world", "[", "]", "!", "京", "ᄒ", "##ᅡ", "##ᆫ"),
+    *(prefix + letter for prefix in ("", "##") for letter in "abcdefghijklmnopqrstuvwxyz"),
+]
+
+
+def write_bert(folder, pooling="mean_tokens", seed=0):
+    """A sentence-transformers checkpoint, whose texts have at most 48 tokens."""
+    sizes = {"vocab_size": len(WORD_PIECES), "max_position_embeddings": 64, "type_vocab_size": 2}
+    config = _CONFIG | sizes | {"architectures": ["BertModel"], "num_key_value_heads": 4}
+    random = np.random.default_rng(seed)
+    weights = {name: _values(random, name, shape) for name, shape in _bert_shapes(config).items()}
+    weights |= {name: values + 1 for name, values in weights.items() if "Norm.weight" in name}
+    (folder / "1_Pooling").mkdir(parents=True)
+    write_safetensors(folder / "model.safetensors", weights, "F32")
+    checkpoint = Checkpoint(folder, config, weights)
+    checkpoint.edit("config.json", **config)
+    checkpoint.edit("1_Pooling/config.json", **{f"pooling_mode_{pooling}": True})
+    checkpoint.edit("sentence_bert_config.json", max_seq_length=48)
+    checkpoint.edit(
+        "tokenizer.json",
+        model={
+            "unk_token": "[UNK]",
+            "continuing_subword_prefix": "##",
+            "vocab": {text: i for i, text in enumerate(WORD_PIECES)},
+        },
+        normalizer={"type": "BertNormalizer", "lowercase": True},
+        added_tokens=[{"id": i, "content": WORD_PIECES[i], "special": True} for i in range(4)],
+    )
+    return checkpoint
+
+
+def _bert_shapes(config):
+    hidden, inner = config["hidden_size"], config["intermediate_size"]
+    layer = {f"attention.self.{name}": (hidden, hidden) for name in ("query", "key", "value")} | {
+        "attention.output.dense": (hidden, hidden),
+        "attention.output.LayerNorm": (hidden,),
+        "intermediate.dense": (inner, hidden),
+        "output.dense": (hidden, inner),
+        "output.LayerNorm": (hidden,),
+    }
+    biased = {"embeddings.LayerNorm": (hidden,)}
+    for i in range(config["num_hidden_layers"]):
+        biased |= {f"encoder.layer.{i}.{name}": shape for name, shape in layer.items()}
+    tables = {"word": "vocab_size", "position": "max_position_embeddings"}
+    tables["token_type"] = "type_vocab_size"
+    return (
+        {
+            f"embeddings.{name}_embeddings.weight": (config[key], hidden)
+            for name, key in tables.items()
+        }
+        | {f"{name}.weight": shape for name, shape in biased.items()}
+        | {f"{name}.bias": shape[:1] for name, shape in biased.items()}
+    )

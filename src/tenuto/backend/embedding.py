@@ -77,8 +77,10 @@ class EmbeddingModel:
         self._weights = weights
         self.dimensions: int = _output_width(weights.pointer)
         params = llama_cpp.llama_context_default_params()
-        params.n_ctx, params.n_seq_max, params.kv_unified = shape.context, MAX_TEXTS, True
-        params.n_batch = params.n_ubatch = max(shape.batch_tokens, MAX_TEXTS)
+        params.n_seq_max, params.kv_unified = MAX_TEXTS, True
+        # libllama plans a step of equally long texts, and ends the process if they do not add up.
+        params.n_ctx = shape.context + -shape.context % MAX_TEXTS
+        params.n_batch = params.n_ubatch = shape.batch_tokens + -shape.batch_tokens % MAX_TEXTS
         params.n_threads = params.n_threads_batch = threads
         params.embeddings, params.pooling_type = True, pooling(weights.header)
         params.op_offload = False

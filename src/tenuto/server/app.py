@@ -11,7 +11,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tenuto import __version__
 from tenuto.errors import SettingsError, TenutoError
-from tenuto.server import generations, ollama, openai, responses, status
+from tenuto.server import catalog, embeddings, generations, management, ollama, openai, responses, status
 from tenuto.server.errors import HttpError, Json, error_response, expected, log
 from tenuto.server.guard import Guard, origin_pattern
 from tenuto.server.service import Service
@@ -22,6 +22,9 @@ _ROUTERS = (
     responses.router,
     generations.router,
     status.router,
+    catalog.router,
+    management.router,
+    embeddings.router,
 )
 
 

@@ -128,7 +128,7 @@ class _Repository:
         with self._server.parsing():
             config = {**config}
         try:
-            convert.check_config(config)
+            convert.check_config(config, self._files)
         except convert.PrequantizedError as error:
             problem = f"is quantized with {error.method}, which Tenuto cannot convert"
             raise self._unsupported(f"{self._name.repo} {problem}.", prequantized=True) from error

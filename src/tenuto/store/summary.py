@@ -31,7 +31,7 @@ def describe(entry: ModelEntry, header: Header) -> dict[str, Any]:
     own_template = header.metadata.get("tokenizer.chat_template")
     return summarize(entry, header) | {
         "paths": [str(path) for path in header.paths],
-        "context_length": _finite(header.get("context_length")),
+        "context_length": finite(header.get("context_length")),
         "context": entry.context,
         "system": entry.system,
         "parameters": dict(entry.parameters),
@@ -39,7 +39,7 @@ def describe(entry: ModelEntry, header: Header) -> dict[str, Any]:
         "license": entry.license,
         "template": entry.template or own_template,
         "template_source": "pull" if entry.template else "model" if own_template else None,
-        "metadata": {key: _finite(value) for key, value in header.metadata.items()},
+        "metadata": {key: finite(value) for key, value in header.metadata.items()},
     }
 
 
@@ -50,8 +50,8 @@ def _format_count(count: int) -> str:
     return f"{count / 1e6:.0f}M" if count >= 999_500 else f"{count / 1e3:.0f}K"
 
 
-def _finite(value: Any) -> Any:
+def finite(value: Any) -> Any:
     """JSON has no infinity or NaN."""
     if isinstance(value, tuple):
-        return [_finite(item) for item in value]
+        return [finite(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value

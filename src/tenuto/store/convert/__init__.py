@@ -11,7 +11,7 @@ The whole file is planned and checked before its first byte is written:
     writer         streams a plan to disk, resumably
 """
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -22,16 +22,16 @@ from tenuto.store.convert.architectures import (
     find_architecture,
     is_bert,
 )
-from tenuto.store.convert.checkpoint import SIDE_FILES, Checkpoint
+from tenuto.store.convert.checkpoint import POOLING, SIDE_FILES, Checkpoint
 from tenuto.store.convert.mixes import parse_quantization
 
 __all__ = ["SIDE_FILES", "PrequantizedError", "check_config", "convert", "parse_quantization"]
 
 
-def check_config(config: Mapping[str, Any]) -> None:
+def check_config(config: Mapping[str, Any], files: Container[str] = ()) -> None:
     """Raises UnsupportedModelError if a checkpoint with this config.json cannot be converted."""
     if is_bert(config):
-        check_bert(config)
+        check_bert(config, has_pooling=POOLING in files)
     else:
         find_architecture(config)
 

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tenuto.errors import UnsupportedModelError
+from tenuto.store.convert.checkpoint import POOLING
 from tenuto.store.convert.config import Config, Metadata, Sizes
 from tenuto.store.convert.rope import scaling_kind
 
@@ -151,7 +152,12 @@ def is_bert(config: Mapping[str, Any]) -> bool:
     return config.get("architectures") == ["BertModel"]
 
 
-def check_bert(config: Mapping[str, Any]) -> None:
+def check_bert(config: Mapping[str, Any], has_pooling: bool) -> None:
+    if not has_pooling:
+        raise UnsupportedModelError(
+            f"This BertModel has no {POOLING}, so it does not say how to embed a text. "
+            "Use a sentence-transformers model, such as sentence-transformers/all-MiniLM-L6-v2."
+        )
     for key, plain in ("hidden_act", "gelu"), ("position_embedding_type", "absolute"):
         if config.get(key, plain) != plain:
             raise _unsupported_variant("BertModel", f"the {key} {config[key]!s:.40}")

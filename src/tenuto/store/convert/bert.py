@@ -40,7 +40,7 @@ _MODULES = {"Transformer", "Pooling", "Normalize"}
 
 def make_bert_plan(checkpoint: Checkpoint, quantization: str | None) -> Plan:
     config = Config(checkpoint.read_json("config.json"))
-    check_bert(config.values)
+    check_bert(config.values, has_pooling=bool(checkpoint.read_json(POOLING)))
     sizes, stored = Sizes.of(config), checkpoint.tensors()
     mix = Mix(quantization or DEFAULT_QUANTIZATION, "bert", sizes, _EMBEDDING.name)
     positions, types = config.count("max_position_embeddings"), config.count("type_vocab_size", 2)
@@ -108,11 +108,6 @@ def _pooling(checkpoint: Checkpoint) -> PoolingType:
     if others:
         raise _unsupported(f"a {min(others):.40} module")
     options = checkpoint.read_json(POOLING)
-    if not options:
-        raise UnsupportedModelError(
-            f"This BERT checkpoint has no {POOLING}, so it does not say how to embed a text. "
-            "Use a sentence-transformers model, such as sentence-transformers/all-MiniLM-L6-v2."
-        )
     chosen = [key for key, on in options.items() if on and key.startswith("pooling_mode_")]
     mode = str(options.get("pooling_mode") or " and ".join(chosen).replace("pooling_mode_", ""))
     if mode not in _POOLINGS:

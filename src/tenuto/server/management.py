@@ -1,0 +1,142 @@
+"""Ollama's routes that change which models there are."""
+
+import asyncio
+from contextlib import ExitStack, suppress
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Request
+from pydantic import Field
+from starlette.requests import ClientDisconnect
+from starlette.responses import Response
+
+from tenuto.errors import ModelNotFoundError, SettingsError, StorageError, UnsupportedModelError
+from tenuto.events import Report, ignore
+from tenuto.server.bodies import Body, MessageList
+from tenuto.server.catalog import Named
+from tenuto.server.errors import HttpError
+from tenuto.server.progress import Task
+from tenuto.server.service import Served
+from tenuto.store.definition import Definition, jinja_source
+from tenuto.store.entry import OTHER_PROGRAMS
+from tenuto.store.modelfile import NO_ADAPTERS
+from tenuto.text.template import Template
+
+router = APIRouter()
+
+
+class Pull(Named):
+    stream: bool = True
+
+
+class Create(Pull):
+    base: Annotated[str, Field(alias="from")] = ""
+    files: Annotated[dict[str, str], Field(max_length=1024)] = {}
+    quantize: str = ""
+    quantization: str = ""  # its former name
+    system: str = ""
+    template: str = ""
+    parameters: dict[str, Any] = {}
+    messages: MessageList = []
+    license: str | list[str] = ""
+    adapters: dict[str, str] = {}
+    draft_files: dict[str, str] = {}
+
+    def definition(self) -> Definition:
+        terms = self.license if isinstance(self.license, str) else "\n".join(self.license)
+        return Definition(
+            system=self.system or None,
+            template=self.template or None,
+            parameters=self.parameters,
+            messages=self.messages or None,
+            license=terms or None,
+        )
+
+
+class Copy(Body):
+    source: str
+    destination: str
+
+
+@router.post("/api/pull")
+async def pull(body: Pull, service: Served) -> Response:
+    def work(report: Report) -> None:
+        service.store.pull(body.model, report=report)
+
+    return Task(work, "pulling manifest", body.stream, service.config.heartbeat_seconds)
+
+
+@router.post("/api/create")
+async def create(body: Create, service: Served) -> Response:
+    if body.adapters:
+        raise UnsupportedModelError(NO_ADAPTERS)
+    if body.draft_files:
+        raise UnsupportedModelError("Tenuto cannot store a draft model. Leave out draft_files.")
+    if bool(body.base) == bool(body.files):
+        raise SettingsError("Give either 'from', a model's name, or 'files', its uploaded blobs.")
+
+    def work(report: Report) -> None:
+        if source := jinja_source(body.template, ignore):
+            Template(source, "The template").check()
+        base, quant = body.base or body.files, body.quantize or body.quantization or None
+        service.store.create(body.model, base, body.definition(), quant=quant, report=report)
+
+    return Task(work, "creating model", body.stream, service.config.heartbeat_seconds)
+
+
+@router.post("/api/copy")
+def copy(body: Copy, service: Served) -> Response:
+    if not service.store.find(body.source):
+        raise _not_found(body.source)
+    service.store.copy(body.source, body.destination)
+    return Response()
+
+
+@router.delete("/api/delete")
+async def delete(body: Named, service: Served) -> Response:
+    """Answers under way go on to their end."""
+    entry = None
+    with suppress(StorageError):  # a damaged record can be deleted too
+        entry = await asyncio.to_thread(service.store.find, body.model)
+    if entry and any(resident.entry.name == entry.name for resident in service.residents.all):
+        await service.residents.stop(entry)
+    try:
+        await asyncio.to_thread(service.store.remove, body.model)
+    except ModelNotFoundError:
+        if entry:
+            raise
+        raise _not_found(body.model) from None
+    except StorageError as error:
+        if entry and entry.owner in OTHER_PROGRAMS:
+            raise HttpError(409, str(error)) from error
+        raise
+    return Response()
+
+
+@router.head("/api/blobs/{digest}")
+def has_blob(digest: str, service: Served) -> Response:
+    return Response(status_code=200 if service.store.blobs.has(digest) else 404)
+
+
+@router.post("/api/blobs/{digest}")
+async def upload_blob(digest: str, request: Request, service: Served) -> Response:
+    blobs = service.store.blobs
+    try:
+        if blobs.has(digest):
+            async for _ in request.stream():  # a client that is still sending hears no reply
+                pass
+            return Response()
+        with ExitStack() as upload:
+            size_bytes = int(request.headers.get("content-length", 0))
+            write = upload.enter_context(blobs.receiving(digest, size_bytes))
+            async for chunk in request.stream():
+                await asyncio.to_thread(write, chunk)
+            await asyncio.to_thread(upload.pop_all().close)  # it waits for the disk
+    except ClientDisconnect:
+        return Response(status_code=499)
+    return Response(status_code=201)
+
+
+def _not_found(name: str) -> ModelNotFoundError:
+    return ModelNotFoundError(
+        f"model '{name:.200}' not found. /api/tags lists those that there are."
+    )
