@@ -11,6 +11,12 @@ NATIVE := $(shell find csrc -name '*.cpp' -o -name '*.h')
 LEAN := -DLLAVA_BUILD=OFF -DGGML_RPC=ON -DCMAKE_PROJECT_llama.cpp_INCLUDE='$(CURDIR)/cmake/llama-lean.cmake'
 LLAMA := $(shell grep -o 'llama-cpp-python==[0-9.]*' pyproject.toml)
 
+# `make install GPU=cuda` builds llama.cpp for that back end. It stays until GPU names another.
+FOR_cuda := -DGGML_CUDA=ON
+FOR_vulkan := -DGGML_VULKAN=ON
+FOR_metal := -DGGML_METAL=ON
+FOR_none := -DGGML_CUDA=OFF
+
 .PHONY: run install test lint format
 
 run: install
@@ -39,11 +45,17 @@ format: .venv/has-lint
 	$(BIN)/python -m pip install --quiet 'pip>=25.1'
 	@touch $@
 
-.venv/has-tenuto: .venv/has-pip pyproject.toml CMakeLists.txt $(NATIVE)
+.venv/has-tenuto: .venv/has-pip pyproject.toml CMakeLists.txt $(NATIVE) | $(GPU:%=.venv/for-%)
 	@echo "Compiling llama.cpp for this processor takes about 7 minutes on 2 cores, once."
 	CMAKE_ARGS="$(LEAN) $(CMAKE_ARGS)" $(BIN)/pip install $(LLAMA)
 	$(BIN)/pip install --quiet --editable .
 	$(BIN)/python -m compileall -q src
+	@touch $@
+
+.venv/for-%: .venv/has-pip
+	$(if $(FOR_$*),,$(error GPU must be cuda, vulkan, metal or none))
+	CMAKE_ARGS="$(LEAN) $(FOR_$*) $(CMAKE_ARGS)" $(BIN)/pip install --force-reinstall --no-cache-dir --no-deps $(LLAMA)
+	@rm -f .venv/for-*
 	@touch $@
 
 .venv/has-test .venv/has-lint: .venv/has-%: .venv/has-pip pyproject.toml

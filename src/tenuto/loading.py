@@ -3,14 +3,15 @@
 import sys
 from dataclasses import dataclass, replace
 
-from tenuto.backend import kernels
+from tenuto.backend import devices, kernels
 from tenuto.backend.probe import Verdict, probe
 from tenuto.backend.weights import Placement
-from tenuto.errors import ModelFileError, UnsupportedModelError
+from tenuto.errors import EngineError, MemoryLimitError, ModelFileError, UnsupportedModelError
 from tenuto.events import Notice, Report
-from tenuto.hardware import planner
+from tenuto.hardware import device_pool, planner
 from tenuto.hardware.cpu import default_threads
 from tenuto.hardware.memory import available_bytes
+from tenuto.hardware.placement import Device, Layout, Split, place
 from tenuto.header import Header
 from tenuto.model import Capacity
 from tenuto.options import LoadOptions
@@ -24,6 +25,7 @@ class LoadPlan:
     threads: int
     verdict: Verdict
     memory_bytes: int  # of RAM, once its pool is full
+    split: Split | None = None  # if any of the model is not on the CPU
 
     @property
     def exact(self) -> bool:
@@ -32,26 +34,19 @@ class LoadPlan:
 
 def plan_load(header: Header, options: LoadOptions, report: Report, parallel: int = 1) -> LoadPlan:
     """Reports each choice that will make the model slower or worse than the user may expect."""
-    budget_bytes = memory_budget(options)
     threads = _threads(options, report)
-    placement = Placement(
-        _instruction_set(options, report), mapped=not planner.weights_fit(header, budget_bytes)
-    )
+    trials = _Trials(header, options, threads, _instruction_set(options, report), report)
+    plan = _on_devices(trials, report) or trials.try_out(None)
+    placement = plan.placement
+    on_cpu = plan.split.left_on_cpu(header) if plan.split else header
+    if plan.split:
+        report(Notice(f"Running {plan.split.description}."))
     if placement.mapped:
-        report(
-            Notice(
-                f"The weights take {format_bytes(header.size_bytes)}, too much for the "
-                f"{format_bytes(budget_bytes)} that may be used. They will be read from the file "
-                "as needed, which is slow. A smaller quantization would be faster."
-            )
-        )
-    placement, verdict = _try_out(header, placement, threads, options, report)
-    if placement.instruction_set and not placement.mapped:
-        _warn_if_untuned(header, placement.instruction_set, report)
-
-    if parallel > 1 and not verdict.batches:
+        _warn_of_paging(on_cpu, memory_budget(options), report)
+    elif placement.instruction_set and on_cpu.size_bytes > header.size_bytes / 2:
+        _warn_if_untuned(on_cpu, placement.instruction_set, report)
+    if parallel > 1 and not plan.verdict.batches:
         report(Notice("llama.cpp cannot batch this model, so its conversations will take turns."))
-    plan = LoadPlan(placement, Capacity(0, 0), threads, verdict, 0)
     return plan_pool(header, plan, options, report, parallel)
 
 
@@ -65,9 +60,14 @@ def plan_pool(
     footprint = planner.Footprint(
         verdict.cell_bytes, verdict.slot_bytes, lazy, verdict.rewinds, verdict.window
     )
-    capacity = planner.plan_capacity(header, footprint, options.context, budget_bytes, parallel)
+    if plan.split:
+        capacity, memory_bytes = device_pool.plan_pool(
+            header, plan.split, footprint, options.context, budget_bytes, parallel
+        )
+    else:
+        capacity = planner.plan_capacity(header, footprint, options.context, budget_bytes, parallel)
+        memory_bytes = planner.most_bytes(header, footprint, capacity, budget_bytes)
     _warn_of_context(header, options, capacity.context, report)
-    memory_bytes = planner.most_bytes(header, footprint, capacity, budget_bytes)
     return replace(plan, capacity=capacity, memory_bytes=memory_bytes)
 
 
@@ -92,19 +92,93 @@ def _instruction_set(options: LoadOptions, report: Report) -> str | None:
     return kernels.instruction_set()
 
 
-def _try_out(
-    header: Header, placement: Placement, threads: int, options: LoadOptions, report: Report
-) -> tuple[Placement, Verdict]:
-    """Whatever llama.cpp can run must run, if need be without our kernels."""
+@dataclass(slots=True)
+class _Trials:
+    """Makes plans that have run once, and have no pool yet."""
+
+    header: Header
+    options: LoadOptions
+    threads: int
+    instruction_set: str | None
+    report: Report
+
+    def try_out(self, split: Split | None) -> LoadPlan:
+        """Whatever llama.cpp can run must run, if need be without our kernels."""
+        placement = self._placement(split)
+        try:
+            verdict = self._probe(placement)
+        except (ModelFileError, UnsupportedModelError) as error:
+            if not placement.instruction_set:
+                raise
+            placement = replace(placement, instruction_set=None)
+            verdict = self._probe(placement)
+            cause = f"since Tenuto's failed: {error}"
+            self.report(Notice(f"Using llama.cpp's slower kernels, {cause}"))
+            self.instruction_set = None
+        return LoadPlan(placement, Capacity(0, 0), self.threads, verdict, 0, split)
+
+    def _placement(self, split: Split | None) -> Placement:
+        on_cpu = split.left_on_cpu(self.header) if split else self.header
+        mapped = not planner.weights_fit(on_cpu, memory_budget(self.options))
+        layout = Layout(split.layers, split.output, split.cpu_experts) if split else None
+        return Placement(self.instruction_set, mapped, layout)
+
+    def _probe(self, placement: Placement) -> Verdict:
+        """A worker that this process holds would not serve the trial, so the CPU stands in."""
+        if any(map(devices.is_held, placement.layer_counts)):
+            stand_in = replace(self._placement(None), instruction_set=placement.instruction_set)
+            return replace(self._probe(stand_in), exact=False)
+        return probe(self.header, placement, self.threads, self.options.cache_type, self.report)
+
+
+def _on_devices(trials: _Trials, report: Report) -> LoadPlan | None:
+    """None leaves it all to the CPU, which is no answer to a user who has said where it goes."""
+    options = trials.options
+    if options.gpu_layers == 0:
+        return None
+    found = devices.devices(options.rpc, gpus=options.device != "cpu")
+    if not found and not options.tensor_split:
+        if options.device != "cpu" and (options.gpu_layers or options.cpu_moe):
+            command = devices.build_command("-DGGML_CUDA=ON")
+            way_out = f"To build it for CUDA (or likewise VULKAN): {command}"
+            report(Notice(f"Using only the CPU, since llama.cpp finds no GPU. {way_out}"))
+        return None
     try:
-        return placement, probe(header, placement, threads, options.cache_type, report)
-    except (ModelFileError, UnsupportedModelError) as error:
-        if not placement.instruction_set:
+        plan = _try_devices(trials, found)
+    except (EngineError, MemoryLimitError, ModelFileError, UnsupportedModelError) as error:
+        if options.rpc or options.gpu_layers or options.tensor_split:
             raise
-        stock = replace(placement, instruction_set=None)
-        verdict = probe(header, stock, threads, options.cache_type, report)
-        report(Notice(f"Using llama.cpp's slower kernels, since Tenuto's failed: {error}"))
-        return stock, verdict
+        plan = trials.try_out(None)  # raises if the fault is the file's
+        report(Notice(f"Using only the CPU, since the model failed on the GPU: {error}"))
+        return plan
+    if not plan:
+        free = ", ".join(f"{d.name} has {format_bytes(d.free_bytes)} free" for d in found)
+        report(Notice(f"Using only the CPU, since no layer fits elsewhere: {free}."))
+    return plan
+
+
+def _try_devices(trials: _Trials, found: list[Device]) -> LoadPlan | None:
+    """Only a trial tells how large the KV is, and that may move layers to another placement."""
+    header, options = trials.header, trials.options
+    split = place(header, found, options, cell_bytes=0, context=0)
+    if device := split.overfull:
+        raise device_pool.too_full(split, device, split.shares[device.name].total_bytes)
+    if not split.devices:
+        return None
+    verdict = trials.try_out(split).verdict
+    context = options.context or planner.default_context(header)
+    split = place(header, found, options, verdict.cell_bytes, context, verdict.slot_bytes)
+    return trials.try_out(split) if split.devices else None
+
+
+def _warn_of_paging(header: Header, budget_bytes: int, report: Report) -> None:
+    report(
+        Notice(
+            f"The weights take {format_bytes(header.size_bytes)}, too much for the "
+            f"{format_bytes(budget_bytes)} that may be used. They will be read from the file "
+            "as needed, which is slow. A smaller quantization would be faster."
+        )
+    )
 
 
 def _warn_if_untuned(header: Header, instruction_set: str, report: Report) -> None:

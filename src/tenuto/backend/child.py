@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 
+from tenuto import errors
 from tenuto.errors import ModelFileError, UnsupportedModelError
 from tenuto.events import Progress, Report
 from tenuto.header import Header
@@ -40,9 +41,8 @@ def run_trial(module: str, header: Header, request: str, report: Report) -> obje
     if "verdict" in outcome:
         return outcome["verdict"]
     if "error" in outcome:
-        raise (UnsupportedModelError if outcome["unsupported"] else ModelFileError)(
-            outcome["error"]
-        )
+        usual = UnsupportedModelError if outcome.get("unsupported") else ModelFileError
+        raise getattr(errors, outcome.get("kind", ""), usual)(outcome["error"])
     reason = re.sub(r"^\S+:\d+: ", "", complaints[-1]) if complaints else f"exit {child.returncode}"
     raise ModelFileError(
         f"{header.paths[0]} crashes llama.cpp ({reason:.200}). The file may be damaged, or memory "

@@ -1,5 +1,6 @@
 """What ggml can compute on besides the CPU: this machine's GPUs, and workers."""
 
+import os
 import threading
 from collections.abc import Iterable, Sequence
 from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_void_p
@@ -32,6 +33,7 @@ def devices(rpc: Sequence[str] = (), *, gpus: bool = True) -> list[Device]:
     Asking a GPU for its memory starts its driver in this process, which takes some of it.
     """
     found = [device for address in rpc for device in _worker_devices(address)]
+    gpus = gpus and os.environ.get("TENUTO_DEVICE") != "cpu"
     for name, handle in local_gpus().items() if gpus else ():
         description = _description(handle).decode(errors="replace")
         found.append(Device(name, description, "gpu", *_total_and_free(handle)))
@@ -67,9 +69,15 @@ def connect(names: Iterable[str]) -> tuple[list[int], list[Relay]]:
     return handles, relays
 
 
-def holds(address: str) -> bool:
-    """Whether this process is using that worker, which then serves no other."""
-    return address in _relays and _relays[address].connected
+def is_held(name: str) -> bool:
+    """Whether this process has a model on that worker, which then serves no other process."""
+    relay = _relays.get(name.partition("/")[0])
+    return bool(relay and relay.users and not relay.failure)
+
+
+def wait_for(handle: int) -> None:
+    """A worker answers in order, so any question waits for what it was told to compute."""
+    _total_and_free(handle)
 
 
 def require_rpc() -> None:
@@ -106,10 +114,10 @@ def _worker_handles(relay: Relay) -> dict[str, int]:
 
 
 def _worker_devices(address: str) -> list[Device]:
-    was_held, relay = holds(address), _relay(address)
+    was_held, relay = is_held(address), _relay(address)
     handles = _worker_handles(relay).items()
     found = [Device(name, "worker", "rpc", *_total_and_free(handle)) for name, handle in handles]
-    if relay.failure and was_held and _relay(address) is not relay:  # it may have been restarted
+    if relay.failure and was_held:  # that connection is lost, but the worker may be back
         return _worker_devices(address)
     relay.check()
     return found

@@ -10,7 +10,7 @@ import numpy as np
 
 from tenuto.backend import library
 from tenuto.backend.weights import Weights
-from tenuto.errors import EngineError, UnsupportedModelError
+from tenuto.errors import EngineError, MemoryLimitError, TenutoError, UnsupportedModelError
 from tenuto.model import Capacity, Checkpoint, Data, Logits, Span
 from tenuto.options import CacheType
 
@@ -38,7 +38,10 @@ class LlamaModel:
         cache_type: CacheType = "f16",
         *,
         flash_attention: bool = True,
+        op_offload: bool = False,
     ) -> None:
+        """The keywords are for baselines. `op_offload` copies the CPU's weights to a GPU for
+        every long step, as llama.cpp does by default."""
         self.capacity = capacity
         self.decode_seconds = 0.0  # spent in llama_decode itself
         self._weights = weights
@@ -49,14 +52,12 @@ class LlamaModel:
         params.n_threads = params.n_threads_batch = threads
         params.flash_attn_type = int(flash_attention)
         params.type_k = params.type_v = _CACHE_TYPES[cache_type]
-        params.op_offload = False
+        params.op_offload = op_offload
         with weights.scope, library.logged_errors() as errors:
             context = llama_cpp.llama_init_from_model(weights.pointer, params)
         if not context:
-            raise UnsupportedModelError(
-                f"Cannot set up {weights.header.paths[0]}: {' '.join(errors[:1])}. "
-                "Try the default --cache-type, or a smaller --context."
-            )
+            weights.check()
+            raise _setup_error(weights, errors)
         self._context = context
         self._memory = llama_cpp.llama_get_memory(context)
         self._batch = llama_cpp.llama_batch_init(capacity.step_tokens, 0, 1)
@@ -66,15 +67,21 @@ class LlamaModel:
         llama_cpp.llama_free(self._context)
 
     def forward(self, spans: Sequence[Span]) -> list[Logits]:
+        self._weights.check()
         self._fill_batch(spans)
+        rows = sum(span.rows for span in spans)
         with self._weights.scope, library.logged_errors() as errors:
             started = perf_counter()
             status = llama_cpp.llama_decode(self._context, self._batch)
+            llama_cpp.llama_synchronize(self._context)  # the engine sizes steps by their time
+            if not rows:
+                self._weights.wait_for_workers()
             self.decode_seconds += perf_counter() - started
+        self._weights.check()
         if status:
             raise EngineError(f"llama.cpp could not compute a step: {' '.join(errors) or status}.")
 
-        logits, results = self._logits(sum(span.rows for span in spans)), []
+        logits, results = self._logits(rows), []
         for span in spans:
             results.append(logits[: span.rows])
             logits = logits[span.rows :]
@@ -125,7 +132,7 @@ class LlamaModel:
     def _get_state(self, slot: int, flags: int) -> Data:
         data = bytearray(_state_size(self._context, slot, flags))
         _get_state(self._context, np.frombuffer(data, np.uint8).ctypes.data, len(data), slot, flags)
-        return data
+        return b"" if self._weights.failure else data  # which no model adopts
 
     def _set_state(self, slot: int, data: Data, flags: int) -> bool:
         address = np.frombuffer(data, np.uint8).ctypes.data
@@ -154,3 +161,10 @@ class LlamaModel:
                 wanted[count] = position >= first_wanted
                 count += 1
         batch.n_tokens = count
+
+
+def _setup_error(weights: Weights, errors: list[str]) -> TenutoError:
+    cause = f"Cannot set up {weights.header.paths[0]}: {' '.join(errors[:1])}."
+    if weights.on_devices and any("failed to allocate" in error for error in errors):
+        return MemoryLimitError(f"{cause} Choose a smaller --context, or fewer --gpu-layers.")
+    return UnsupportedModelError(f"{cause} Try the default --cache-type, or a smaller --context.")

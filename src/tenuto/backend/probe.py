@@ -30,7 +30,16 @@ def probe(
     """Raises if the model cannot be run this way. A good verdict is remembered."""
     how = {"placement": asdict(placement), "cache_type": cache_type}
     request = json.dumps({"path": str(header.paths[0]), "threads": threads, **how})
+    how["placement"] = asdict(placement) | {"layout": _kind_of(placement)}
     files = [path.stat() for path in (*header.paths, Path(_native.__file__))]
     question = [[field.name for field in fields(Verdict)], __version__, how]
     trial = partial(run_trial, "tenuto.backend.trial", header, request, report)
     return Verdict(**remembered(question, files, trial))
+
+
+def _kind_of(placement: Placement) -> object:
+    """The code that a layout runs. Its numbers change with the free memory, and decide nothing."""
+    if not (layout := placement.layout):
+        return None
+    whole = layout.layers.count(None)
+    return [list(placement.layer_counts), whole > 0, layout.cpu_experts > whole]

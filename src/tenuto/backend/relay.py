@@ -14,6 +14,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import BinaryIO
+from weakref import WeakSet
 
 from tenuto.errors import EngineError
 
@@ -45,7 +46,7 @@ class Relay:
 
     def __init__(self, address: str) -> None:
         self.address = address
-        self.connected = False  # and so keeping every other process from the worker
+        self.users = WeakSet[object]()  # of the worker's memory
         self.failure = ""
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.endpoint = f"127.0.0.1:{self._listener.getsockname()[1]}"
@@ -68,14 +69,10 @@ class Relay:
             return
         with socket.socket() as worker, worker.makefile("rb") as responses:
             greeting = self._greet(worker, responses)
-            self.connected = True
-            try:
-                client.sendall(_SIZE.pack(len(greeting)) + greeting)
-                while True:
-                    if answer := self._pass_on(requests, worker, responses):
-                        client.sendall(answer)
-            finally:
-                self.connected = False
+            client.sendall(_SIZE.pack(len(greeting)) + greeting)
+            while True:
+                if answer := self._pass_on(requests, worker, responses):
+                    client.sendall(answer)
 
     def _greet(self, worker: socket.socket, responses: BinaryIO) -> bytes:
         host, _, port = self.address.partition(":")

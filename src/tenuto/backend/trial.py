@@ -19,6 +19,7 @@ from tenuto.backend.probe import Verdict
 from tenuto.backend.weights import Placement, Weights
 from tenuto.errors import ModelFileError, TenutoError, UnsupportedModelError
 from tenuto.events import Notice, Progress
+from tenuto.hardware.placement import Layout
 from tenuto.header import read_header
 from tenuto.model import Capacity, Logits, Span
 from tenuto.options import CacheType
@@ -37,7 +38,7 @@ def try_model(weights: Weights, threads: int, cache_type: CacheType) -> Iterator
         _check_sound(weights, whole)
 
         def is_exact(logits: Logits) -> bool:
-            ours = weights.accelerator
+            ours = None if weights.on_devices else weights.accelerator
             return ours is not None and not ours.declined and np.array_equal(logits, whole)
 
         model.forward([Span(1, 0, tokens[:1], 1)])
@@ -90,11 +91,13 @@ def _report(event: Progress | Notice) -> None:
 
 def main(path: str, placement: dict[str, Any], threads: int, cache_type: CacheType) -> None:
     try:
+        if layout := placement["layout"]:
+            placement["layout"] = Layout(**layout)
         weights = Weights(read_header(Path(path)), Placement(**placement), _report)
         for verdict in try_model(weights, threads, cache_type):
             _say(verdict=asdict(verdict))
     except TenutoError as error:
-        _say(error=str(error), unsupported=isinstance(error, UnsupportedModelError))
+        _say(error=str(error), kind=type(error).__name__)
 
 
 if __name__ == "__main__":

@@ -2,33 +2,47 @@
 
 import ctypes
 import os
-import re
+from collections import Counter
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 import llama_cpp
 
 from tenuto import _native
-from tenuto.backend import kernels, library
+from tenuto.backend import devices, kernels, library
+from tenuto.backend.overrides import overrides
 from tenuto.backend.vocabulary import Vocabulary
-from tenuto.errors import ModelFileError, TenutoError, UnsupportedModelError
+from tenuto.errors import (
+    EngineError,
+    MemoryLimitError,
+    ModelFileError,
+    TenutoError,
+    UnsupportedModelError,
+)
 from tenuto.events import Progress, Report, ignore
+from tenuto.hardware.placement import Layout
 from tenuto.header import Header
+
+_cpu_buffer_type = library.function("ggml_backend_cpu_buffer_type", ctypes.c_void_p)
 
 
 @dataclass(frozen=True, slots=True)
 class Placement:
     instruction_set: str | None = None  # of our kernels; None for llama.cpp's own
     mapped: bool = False  # the weights stay in a read-only mapping of the file, as they are
+    layout: Layout | None = None  # if any of the model is not on the CPU
 
     @property
     def build(self) -> str:
-        """What of it decides the bits in a KV cell."""
-        return f"{self.instruction_set or 'stock'}{', mapped' * self.mapped}"
+        """What of it decides the bits in a KV cell. Devices promise none, so they are all alike."""
+        kernel_set = f"{self.instruction_set or 'stock'}{', mapped' * self.mapped}"
+        return "on devices" if self.layout else kernel_set
 
-
-class _Override(ctypes.Structure):
-    _fields_ = (("pattern", ctypes.c_char_p), ("buffer_type", ctypes.c_void_p))
+    @property
+    def layer_counts(self) -> Counter[str]:
+        """Of each device, in order. The output is a layer too."""
+        names = (*self.layout.layers, self.layout.output) if self.layout else ()
+        return Counter(filter(None, names))
 
 
 class Weights:
@@ -42,7 +56,11 @@ class Weights:
                 raise UnsupportedModelError(f"Tenuto's kernels cannot be used: {problem}.")
             self.accelerator = _native.Accelerator(placement.instruction_set)
         self.scope: AbstractContextManager[None] = self.accelerator or nullcontext()
+        self.on_devices = placement.layout is not None
+        self._handles, self._relays = devices.connect(placement.layer_counts)
         self.pointer = self._load(placement, report)
+        for relay in self._relays:
+            relay.users.add(self)
         vocabulary = llama_cpp.llama_model_get_vocab(self.pointer)
         assert vocabulary
         self.vocabulary = Vocabulary(vocabulary)
@@ -56,16 +74,37 @@ class Weights:
 
     def close(self) -> None:
         llama_cpp.llama_model_free(self.pointer)
+        for relay in self._relays:
+            relay.users.discard(self)
+
+    @property
+    def failure(self) -> str:
+        """Why the model can no longer compute, or "". What it has answered since is zeros."""
+        return next((relay.failure for relay in self._relays if relay.failure), "")
+
+    def check(self) -> None:
+        if self.failure:
+            raise EngineError(self.failure)
+
+    def wait_for_workers(self) -> None:
+        for handle in self._handles if self._relays else ():
+            devices.wait_for(handle)
 
     def _load(self, placement: Placement, report: Report) -> llama_cpp.llama_model_p:
+        # These arrays are kept in variables, so that they live until the load is over.
+        counts = placement.layer_counts.values()
+        handles = (ctypes.c_void_p * (len(counts) + 1))(*self._handles)
+        shares = (ctypes.c_float * llama_cpp.llama_max_devices())(*counts)
+        exceptions = overrides(
+            (self._packed(placement), _native.packed_buffer_type()),
+            (self._experts_left_behind(placement.layout), _cpu_buffer_type()),
+        )
         params = llama_cpp.llama_model_default_params()
-        no_devices = (ctypes.c_void_p * 1)()
-        params.devices, params.n_gpu_layers = ctypes.addressof(no_devices), 0
+        params.devices, params.n_gpu_layers = ctypes.addressof(handles), sum(counts)
+        params.tensor_split, params.tensor_buft_overrides = shares, ctypes.addressof(exceptions)
         params.use_extra_bufts = not (placement.instruction_set or placement.mapped)
+        params.no_host = True  # pinned memory only serves copies to a GPU, and we make none
         if placement.instruction_set and not placement.mapped:
-            # Kept in a variable, so that it lives until the load is over.
-            overrides = self._overrides(placement.instruction_set)
-            params.tensor_buft_overrides = ctypes.addressof(overrides)
             params.load_mode = llama_cpp.LLAMA_LOAD_MODE_NONE  # a mapping would be a second copy
 
         with _LoadProgress(self.header.size_bytes, report) as progress:
@@ -73,24 +112,35 @@ class Weights:
             with self.scope, library.logged_errors() as errors:
                 path = os.fsencode(self.header.paths[0])
                 pointer = llama_cpp.llama_model_load_from_file(path, params)
+        if pointer and self.failure:
+            llama_cpp.llama_model_free(pointer)
+        self.check()
         if not pointer:
-            raise self._load_error(errors[0] if errors else "no reason given")
+            raise self._load_error(errors)
         return llama_cpp.llama_model_p(pointer)
 
-    def _overrides(self, instruction_set: str) -> "ctypes.Array[_Override]":
-        """libllama compiles each pattern anew for each tensor, so there is one, and it is short."""
-        packed = {tensor.name for tensor in kernels.packable(self.header, instruction_set)}
-        if not packed:
-            return (_Override * 1)()
-        kinds = {re.sub(r"\d+", r"\\d+", name) for name in packed}
-        general = re.compile("|".join(sorted(kinds)))
-        others = [t.name for t in self.header.tensors if t.name not in packed]
-        exceptions = "".join(f"(?!{name}$)" for name in others if general.fullmatch(name))
-        pattern = f"^{exceptions}({general.pattern})$"
-        return (_Override * 2)(_Override(pattern.encode(), _native.packed_buffer_type()))
+    def _packed(self, placement: Placement) -> list[str]:
+        if not placement.instruction_set or placement.mapped:
+            return []
+        layout = placement.layout
+        header = layout.left_on_cpu(self.header) if layout else self.header
+        names = [tensor.name for tensor in kernels.packable(header, placement.instruction_set)]
+        # Where the embeddings are the output too, a rule for them would keep that on the CPU.
+        return [name for name in names if not (layout and name == "token_embd.weight")]
 
-    def _load_error(self, logged: str) -> TenutoError:
-        path, reason = self.header.paths[0], logged.rpartition("error loading model: ")[2]
+    def _experts_left_behind(self, layout: Layout | None) -> list[str]:
+        names = [t.name for t in layout.left_on_cpu(self.header).tensors] if layout else []
+        return [name for name in names if "exps" in name]
+
+    def _load_error(self, errors: list[str]) -> TenutoError:
+        path, first = self.header.paths[0], errors[0] if errors else "no reason given"
+        reason = first.rpartition("error loading model: ")[2]
+        refusals = [error.rpartition(": ")[2] for error in errors if "unable to allocate" in error]
+        if self.on_devices and refusals:
+            return MemoryLimitError(
+                f"There is no room for {path} where it was to go ({refusals[0]}). Close other "
+                "programs that use the device, or choose fewer --gpu-layers."
+            )
         if "unknown model architecture" in reason or "unsupported model architecture" in reason:
             return UnsupportedModelError(
                 f"{path} has the architecture {self.header.architecture!r}, which this version of "

@@ -77,7 +77,12 @@ class Bare(Contender):
     """Only the time inside llama_decode: no sampling, no text, and none of our Python."""
 
     def __init__(
-        self, path: Path, options: LoadOptions, placement: Placement, flash_attention: bool
+        self,
+        path: Path,
+        options: LoadOptions,
+        placement: Placement,
+        flash_attention: bool,
+        op_offload: bool = False,
     ) -> None:
         super().__init__(path)
         assert options.context and options.threads
@@ -89,6 +94,7 @@ class Bare(Contender):
             options.threads,
             options.cache_type,
             flash_attention=flash_attention,
+            op_offload=op_offload,
         )
         self._depth = 0  # of the prompt that `steps` left in the cache
 

@@ -24,7 +24,7 @@ from tenuto.events import Notice, Report
 from tenuto.hardware.cpu import processor_name
 from tenuto.hardware.memory import available_bytes
 from tenuto.header import read_header
-from tenuto.loading import plan_load
+from tenuto.loading import LoadPlan, plan_load
 from tenuto.options import LoadOptions
 from tenuto.store import ModelEntry
 from tenuto.units import format_bytes
@@ -71,7 +71,9 @@ class Suite:
             raise SettingsError(f"This benchmark needs a --context of at least {work.context}.")
         header = read_header(entry.path)
         self._plan = plan = plan_load(header, replace(options, context=context), report)
-        self._options = replace(options, context=context, threads=plan.threads)
+        self._options = _pinned(replace(options, context=context), plan)
+        if work.stock and options.rpc:
+            raise SettingsError("A worker serves one process at a time. Add --no-stock.")
         needed_bytes = (1 + len(self._variants())) * header.size_bytes
         if work.stock and needed_bytes > available_bytes():
             raise MemoryLimitError(
@@ -84,12 +86,14 @@ class Suite:
             "processor": processor_name(),
             "threads": plan.threads,
             "kernels": plan.placement.instruction_set or "stock",
+            **({"placement": plan.split.description} if plan.split else {}),
             "rounds": work.rounds,
         }
 
     def rows(self) -> Iterator[Row]:
         with ExitStack() as stack:
-            stock = [stack.enter_context(self._bare(Placement(), on)) for on in self._variants()]
+            theirs = Placement(layout=self._plan.placement.layout)
+            stock = [stack.enter_context(self._bare(theirs, on)) for on in self._variants()]
             with Process(partial(Api, self._path, self._options)) as api:
                 yield from self._through_the_api([api, *stock])
             with self._bare(self._plan.placement, flash_attention=True) as bare:
@@ -147,12 +151,7 @@ class Suite:
 
     def _starts(self) -> Iterator[Row]:
         """New processes, with the user's own options and the model's file already cached."""
-        flags = [
-            f"--{name.replace('_', '-')}={value}"
-            for name, value in vars(self._user_options).items()
-            if value is not None
-        ]
-        run = ["run", str(self._path), "Hello", "--max-tokens=1", *flags]
+        run = ["run", str(self._path), "Hello", "--max-tokens=1", *_flags(self._user_options)]
         for name, arguments in (("tenuto --help", ["--help"]), ("Start to first token", run)):
             self._report(Notice(f"Measuring: {name}"))
             times = [_time_to_output(arguments) for _ in range(self._work.rounds + 1)]
@@ -168,6 +167,23 @@ class Suite:
             for contender in all_[:: -1 if number % 2 else 1]:
                 runs[contender].append(contender(*call))
         return list(runs.values())
+
+
+def _pinned(options: LoadOptions, plan: LoadPlan) -> LoadOptions:
+    """Beside the other contenders there is less free memory, which must not change the plan."""
+    if not plan.split:
+        return replace(options, threads=plan.threads, gpu_layers=0)
+    layers, cpu_moe = plan.placement.layer_counts.total(), plan.split.cpu_experts
+    return replace(options, threads=plan.threads, gpu_layers=layers, cpu_moe=cpu_moe)
+
+
+def _flags(options: LoadOptions) -> Iterator[str]:
+    for name, value in vars(options).items():
+        if name == "cpu_moe" and value is not None:
+            yield "--cpu-moe" if value is True else f"--n-cpu-moe={value:d}"
+        elif value not in (None, ()):
+            text = ",".join(map(str, value)) if isinstance(value, tuple) else value
+            yield f"--{name.replace('_', '-')}={text}"
 
 
 def summarize(

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from tenuto.cli.options import CacheType, Context, Json, Kernels, MemoryLimit, Threads
+from tenuto.cli.options import Json, with_load_options
+from tenuto.options import LoadOptions
 
 if TYPE_CHECKING:
     from tenuto.bench.suite import Row
@@ -16,6 +17,7 @@ def _count(help_text: str, least: int = 0) -> Any:
     return Option(min=least, metavar="N", help=help_text)
 
 
+@with_load_options
 def bench(
     model: Annotated[str, Argument(help="A model's name, path or URL.")],
     rounds: Annotated[int, _count("Alternating runs of each row.", least=1)] = 3,
@@ -27,25 +29,20 @@ def bench(
     ] = None,
     windows: Annotated[int | None, _count("Use only this many windows of the text.", 1)] = None,
     stock: Annotated[bool, Option(help="Compare with llama.cpp's own kernels.")] = True,
-    context: Context = None,
-    threads: Threads = None,
-    memory_limit: MemoryLimit = None,
-    kernels: Kernels = "auto",
-    cache_type: CacheType = "f16",
+    *,
+    load_options: LoadOptions,
     as_json: Json = False,
 ) -> None:
     """Measure a model's speed and memory, beside llama.cpp's own kernels."""
     from tenuto.bench.suite import Suite, Workload
     from tenuto.display import Display, printable
     from tenuto.files import read_text
-    from tenuto.options import LoadOptions
     from tenuto.store import Store
 
     text = None if perplexity is None else read_text(perplexity)
     work = Workload(rounds, prompt, generate, depth, stock, text, windows)
-    options = LoadOptions(context, threads, memory_limit, kernels, cache_type)
     with Display() as display:
-        suite = Suite(Store().resolve(model, display), options, work, display)
+        suite = Suite(Store().resolve(model, display), load_options, work, display)
         rows = list(suite.rows())
     if as_json:
         print(json.dumps({**suite.setup, "rows": [asdict(row) for row in rows]}, indent=2))

@@ -10,7 +10,7 @@ That is the shape that libllama allows. A layer's KV lies with the layer. The ex
 import re
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Literal
 
@@ -27,6 +27,7 @@ _OUTPUT = re.compile(r"output|cls")
 _RECURRENT = re.compile(r"ssm_|shortconv|time_mix")
 _MASK_BYTES = 2 * 512  # for each cell: a 16-bit number for each token of a step
 _MOST_MARGIN_BYTES = 2**30
+_MOST_LAYERS = 512  # libllama's limit
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,6 +55,7 @@ class Share:
     scratch_bytes: int
     cell_bytes: int  # its part of each token's state
     slot_bytes: int  # its part of each conversation's recurrent state
+    step_bytes: int  # the scratch memory that does not grow with the pool
 
     @property
     def total_bytes(self) -> int:
@@ -80,6 +82,10 @@ class Layout:
             stays = index >= len(self.layers) or (layer["expert"] and index < self.cpu_experts)
             return None if stays else self.layers[index]
         return self.output if _OUTPUT.match(tensor_name) else None
+
+    def left_on_cpu(self, header: Header) -> Header:
+        tensors = tuple(t for t in header.tensors if self.device_of(t.name) is None)
+        return replace(header, tensors=tensors)
 
 
 @dataclass(frozen=True, slots=True)
@@ -150,8 +156,8 @@ class _Model:
 
     def __init__(self, header: Header, cell_bytes: int, slot_bytes: int, context: int) -> None:
         count = header.get("block_count")
-        self.layer_count = min(count, len(header.tensors)) if isinstance(count, int) else 0
-        self.layers = [_Layer() for _ in range(max(self.layer_count, 0) + 1)]
+        self.layer_count = max(0, min(count, _MOST_LAYERS)) if isinstance(count, int) else 0
+        self.layers = [_Layer() for _ in range(self.layer_count + 1)]
         self.context, self.input_bytes = context, 0
         self.scratch_bytes = scratch_bytes(header)
         self.device_scratch_bytes = self.scratch_bytes + context * _MASK_BYTES
@@ -203,7 +209,8 @@ class _Model:
             held = [layer for at, layer in zip(names, self.layers, strict=True) if at == name]
             cell, slot = sum(x.cell_bytes for x in held), sum(x.slot_bytes for x in held)
             scratch = self.scratch_bytes if name is None else self.device_scratch_bytes
-            shares[name] = Share(weights_bytes, cell * self.context + slot, scratch, cell, slot)
+            kv_bytes = cell * self.context + slot
+            shares[name] = Share(weights_bytes, kv_bytes, scratch, cell, slot, self.scratch_bytes)
         return Split(tuple(names[:-1]), names[-1], cpu_experts if used else 0, used, shares)
 
 

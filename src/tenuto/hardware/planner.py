@@ -9,10 +9,10 @@ from tenuto.units import format_bytes
 
 DEFAULT_CONTEXT = 8192
 MEMORY_SHARE = 0.8  # of what is available
+LEAST_CONTEXT = 512  # below this, a default is no use to anybody
+CELL_PADDING = 256  # libllama rounds the pool up to this
 
-_LEAST_CONTEXT = 512  # below this, a default is no use to anybody
 _MAX_POOL_CELLS = 2**17  # libllama's own records of the cells are resident from the start
-_CELL_PADDING = 256  # libllama rounds the pool up to this
 _STEP = Capacity(0, 0)
 
 
@@ -32,6 +32,11 @@ def weights_fit(header: Header, budget_bytes: int) -> bool:
     return header.size_bytes + 2 * scratch_bytes(header) <= budget_bytes
 
 
+def default_context(header: Header) -> int:
+    """Where memory allows it."""
+    return min(header.get("context_length") or DEFAULT_CONTEXT, DEFAULT_CONTEXT)
+
+
 def plan_capacity(
     header: Header, footprint: Footprint, context: int | None, budget_bytes: int, parallel: int
 ) -> Capacity:
@@ -47,11 +52,10 @@ def plan_capacity(
     slots = parallel if footprint.lazy or not footprint.slot_bytes else 1
     slots = max(1, min(slots, spare_bytes // 4 // max(footprint.slot_bytes, 1)))
     room = (spare_bytes - slots * footprint.slot_bytes) // max(footprint.cell_bytes, 1)
-    room -= room % _CELL_PADDING
+    room -= room % CELL_PADDING
 
     if context is None:
-        own = header.get("context_length") or DEFAULT_CONTEXT
-        context = min(own, DEFAULT_CONTEXT, max(room, _LEAST_CONTEXT))
+        context = min(default_context(header), max(room, LEAST_CONTEXT))
     if context > room:
         needed_bytes = fixed_bytes + footprint.slot_bytes + context * footprint.cell_bytes
         smaller = f"a context of {room} or less" if room > 0 else "a smaller model"

@@ -1,0 +1,44 @@
+"""`tenuto worker`."""
+
+import signal
+import sys
+from typing import Annotated
+
+from typer import BadParameter, Option
+
+from tenuto.cli import options
+from tenuto.options import WORKER_PORT, LoadOptions
+from tenuto.units import format_bytes
+
+Host = Annotated[
+    str, Option(metavar="ADDRESS", help="To be reached by others, an address on a trusted network.")
+]
+Port = Annotated[int, Option(min=0, max=2**16 - 1, metavar="N", help="0 chooses a free one.")]
+
+
+def worker(
+    host: Host = "127.0.0.1",
+    port: Port = WORKER_PORT,
+    threads: options.Threads = None,
+    memory_limit: options.MemoryLimit = None,
+    device: options.Device = "auto",
+) -> None:
+    """Offer this machine's GPUs, or else its processor and memory, to another's --rpc."""
+    from tenuto.backend.worker import Worker
+
+    if not host:  # as from an unset variable; a socket would take it for every address
+        raise BadParameter("It is empty.", param_hint="--host")
+    load_options = LoadOptions(threads=threads, memory_limit=memory_limit, device=device)
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # at once, even inside a step: nothing is lost
+    serving = Worker(host, port, load_options)
+    if not serving.host.startswith("127."):
+        print(
+            "Warning: a worker has no password and no encryption. Whoever can reach it can run "
+            "code on this machine, so use it only on a network that you trust.",
+            file=sys.stderr,
+        )
+    for offered in serving.devices:
+        free = format_bytes(offered.free_bytes)
+        print(f"Offering {offered.name} ({offered.description}, {free} free)", file=sys.stderr)
+    print(f"Listening on {serving.host}:{serving.port}", flush=True)
+    serving.wait()
