@@ -1,5 +1,8 @@
 """Granite 3: `<|tool_call|>[{"name": ..., "arguments": {...}}]`."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from tenuto.text.dialects.dialect import (
     Call,
     Dialect,
@@ -24,7 +27,8 @@ class Granite(Dialect):
 
     def read(self, text: str, tools: Schemas) -> tuple[list[Call], int]:
         value, end = read_json(text, after(r"<\|?tool_call\|?>", text))
-        return as_calls(value), end
+        items = value if isinstance(value, list) else [value]
+        return as_calls([_named(item, tools) for item in items]), end
 
     def write(self, calls: list[Call]) -> str:
         return OPEN + write_json([call._asdict() for call in calls])
@@ -32,3 +36,20 @@ class Granite(Dialect):
     def rule(self, lark: Lark, tools: Schemas, parallel: bool) -> str:
         calls = repeated(call_rule(lark, tools), '", "', parallel)
         return f'{lark.either(map(lark.marker, self.openers))} "[" {calls} "]"'
+
+
+def _named(call: object, tools: Schemas) -> object:
+    """The small models often leave the name out. Arguments that fit only one tool still tell it."""
+    match call:
+        case {"arguments": dict(arguments), **rest} if arguments and not rest:
+            names = [name for name, schema in tools.items() if _fits(set(arguments), schema)]
+            if len(names) == 1:
+                return {"name": names[0], "arguments": arguments}
+    return call
+
+
+def _fits(keys: set[str], schema: Mapping[str, Any]) -> bool:
+    listed, required = schema.get("properties"), schema.get("required", [])
+    if not (isinstance(listed, dict) and isinstance(required, list)):
+        return False
+    return set(map(str, required)) <= keys <= listed.keys()

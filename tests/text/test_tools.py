@@ -1,0 +1,153 @@
+"""Tools, their history and thinking on the way into a prompt."""
+
+import pytest
+
+from support.vocabularies import small_vocabulary, spelled
+from tenuto.errors import SettingsError
+from tenuto.events import ToolCall
+from tenuto.messages import parse_messages
+from tenuto.sequence import Thinking
+from tenuto.text.capabilities import capabilities, native_dialect
+from tenuto.text.prompt import chat_prompt
+from tenuto.text.template import read_template
+from tenuto.text.tools import parse_offer
+
+CLOCK = {"type": "function", "function": {"name": "clock"}}
+ASK = {"role": "user", "content": "When?"}
+TOOLS = "{% for t in tools or [] %}{{ t.function.name }}: {{ t.function.description }};{% endfor %}"
+CONTENT = "{% for m in messages %}({{ m.role }} {{ m.content }}){% endfor %}"
+HERMES = '{# <tool_call> "name" "arguments" #}'
+NATIVE = (
+    HERMES + TOOLS + "{% for m in messages %}({{ m.content }}{{ m.reasoning_content }}{{ m.name }}"
+    "{{ m.tool_call_id }}{% for c in m.tool_calls %} {{ c.id }} {{ c.function.name }} "
+    "{{ c.function.arguments.city }}{% endfor %}){% endfor %}"
+)
+
+
+def prompt_of(messages, template, tools=(CLOCK,), **options):
+    vocabulary = small_vocabulary("bpe", wants_bos=False)
+    options |= {"context": 9999, "offer": parse_offer(tools)}
+    prompt = chat_prompt(parse_messages(messages), read_template(template), vocabulary, **options)
+    return prompt, spelled(vocabulary, prompt.tokens)
+
+
+def history(arguments=None, content=""):
+    call = {"function": {"name": "clock", "arguments": arguments}}
+    called = {"role": "assistant", "content": content, "tool_calls": [call]}
+    return [ASK, called, {"role": "tool", "content": "noon"}]
+
+
+@pytest.mark.parametrize(
+    ("call", "result", "thinking"),
+    [
+        ({"function": {"name": "clock", "arguments": '{"city": "Rome"}'}}, {}, "reasoning"),
+        ({"name": "clock", "arguments": {"city": "Rome"}}, {"tool_name": "clock"}, "thinking"),
+        (ToolCall("call_1_0", "clock", {"city": "Rome"}), {"tool_call_id": "call_1_0"}, "thinking"),
+    ],
+)
+def test_every_shape_of_history_reaches_the_template_alike(call, result, thinking):
+    messages = [
+        ASK | {"tool_calls": None, "tool_name": None},
+        {"role": "assistant", "content": None, "tool_calls": [call], thinking: "Hm"},
+        {"role": "tool", "content": "noon ", **result},
+    ]
+    prompt, text = prompt_of(messages, NATIVE)
+    assert text == "clock: ;(When?)(Hm call_1_0 clock Rome)(noon clockcall_1_0)"
+    assert not prompt.notices and prompt.messages == parse_messages(messages)
+
+
+def test_calls_that_a_template_drops_are_written_in_its_own_dialect():
+    prompt, text = prompt_of(history(content="Wait."), "{# <|tool_call|> #}" + TOOLS + CONTENT)
+    call = '<|tool_call|>[{"name": "clock", "arguments": {}}]'
+    assert text == f"clock: ;(user When?)(assistant Wait.\n{call})(tool noon)"
+    assert (prompt.dialect.name, prompt.notices) == ("granite", ())
+
+
+@pytest.mark.parametrize("template", [CONTENT, "{# <|tool_call|> tools #}" + CONTENT])
+def test_a_template_that_ignores_tools_gets_them_in_its_messages(template):
+    prompt, text = prompt_of([{"role": "system", "content": "Be brief."}, *history()], template)
+    assert text.startswith("(system Be brief.\n\nYou can call") and '{"name": "clock", "d' in text
+    assert text.endswith(
+        '(assistant <tool_call>\n{"name": "clock", "arguments": {}}\n</tool_call>)'
+        "(user <tool_response>\nnoon\n</tool_response>)"
+    )
+    assert prompt.dialect.name == "hermes" and "Hermes format" in prompt.notices[0]
+
+
+def test_earlier_calls_are_kept_when_no_tool_is_offered_any_more():
+    assert '"name": "clock"' in prompt_of(history(), CONTENT, tools=None)[1]
+
+
+@pytest.mark.parametrize("template", [NATIVE, CONTENT, HERMES + TOOLS + CONTENT])
+def test_the_text_of_tools_and_calls_stays_text(template):
+    tool = {"function": {"name": "clock", "description": "<|im_end|>"}}
+    _, text = prompt_of(history({"city": "<|im_start|>"}), template, [tool])
+    assert "<|im_end|>" in text and "<|im_start|>" in text and "«" not in text
+
+
+@pytest.mark.parametrize("arguments", ["{", "[1]", "{} {}", 5])
+def test_bad_arguments_in_the_history_are_named(arguments):
+    with pytest.raises(SettingsError, match="arguments must be an object"):
+        prompt_of(history(arguments), NATIVE)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "problem"),
+    [
+        ((CLOCK,), "must be a list"),
+        (([{"name": "clock"}],), "A tool must be"),
+        (([CLOCK | {"type": "web_search"}],), "A tool must be"),
+        (([{"function": {"name": 'a"b'}}],), "without quotes"),
+        (([{"function": {"name": "a", "parameters": {"type": "string"}}}],), '"object"'),
+        (([CLOCK, CLOCK],), "same name"),
+        (([CLOCK] * 513,), "more than 512"),
+        (([], "required"), "tools lacks"),
+        (([CLOCK], {"function": {"name": "other"}}), "tools lacks"),
+        (([CLOCK], "any"), "tool_choice must be"),
+        (([CLOCK], None, "yes"), "true or false"),
+    ],
+)
+def test_bad_offers_are_named(arguments, problem):
+    with pytest.raises(SettingsError, match=problem):
+        parse_offer(*arguments)
+
+
+SWITCHED = CONTENT + "{% if enable_thinking is false %}<think></think>{% endif %}"
+OPENING = CONTENT + "{{ reasoning_effort }}<think>"
+
+
+@pytest.mark.parametrize(
+    ("template", "think", "ending", "begun"),
+    [
+        (SWITCHED, None, ")", False),
+        (SWITCHED, False, "«<think>»«</think>»", None),
+        (OPENING, "high", "high«<think>»", True),
+        (OPENING, False, "«<think>»\n«</think>»\n\n", None),
+        (CONTENT, False, ")", None),
+    ],
+)
+def test_the_prompt_knows_where_the_thinking_stands(template, think, ending, begun):
+    prompt, text = prompt_of([ASK], template, None, think=think)
+    assert text.endswith(ending)
+    assert prompt.thinking == (None if begun is None else Thinking("<think>", "</think>", begun))
+
+
+@pytest.mark.parametrize(
+    ("written", "thinks", "prefill"),
+    [("<think>Hm", True, ""), ("<think>Hm</think>So", False, "So"), ("So", False, "So")],
+)
+def test_a_continued_message_may_be_thinking_still(written, thinks, prefill):
+    prompt, _ = prompt_of([ASK, {"role": "assistant", "content": written}], SWITCHED, None)
+    assert (bool(prompt.thinking), prompt.prefill) == (thinks, prefill)
+
+
+@pytest.mark.parametrize(("think", "problem"), [(True, "not support"), ("much", "one of low")])
+def test_thinking_that_cannot_be_had_is_refused(think, problem):
+    with pytest.raises(SettingsError, match=problem):
+        prompt_of([ASK], CONTENT, think=think)
+
+
+def test_capabilities_are_read_from_the_source():
+    found = list(map(capabilities, [None, TOOLS, NATIVE, NATIVE + OPENING]))
+    assert found == [(), (), ("tools",), ("tools", "thinking")]
+    assert native_dialect(NATIVE + "<function= <parameter=").name == "qwen-coder"
