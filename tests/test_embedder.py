@@ -8,6 +8,7 @@ import pytest
 
 import tenuto
 from support.checkpoints import WORD_PIECES, write_bert
+from support.servers import FileServer, Hub
 from support.tiny import write_tiny
 from tenuto import embedder
 from tenuto.backend import embedding
@@ -80,8 +81,6 @@ def test_vectors_are_those_of_the_checkpoint(bert):
 
 
 def test_a_model_from_the_hub_keeps_its_pooling(tmp_path, monkeypatch):
-    from support.servers import FileServer, Hub
-
     checkpoint = write_bert(tmp_path / "bert", pooling="cls_token")
     paths = filter(lambda path: path.is_file(), checkpoint.folder.rglob("*"))
     files = {path.relative_to(checkpoint.folder).as_posix(): path.read_bytes() for path in paths}
@@ -187,3 +186,25 @@ def test_a_checkpoint_that_would_give_other_vectors(tmp_path, file, content, err
     (folder / file).write_text(json.dumps(content))
     with pytest.raises(error, match=message):
         Store().pull(folder)
+
+
+@pytest.mark.real
+def test_all_minilm_gives_the_vectors_of_transformers(kept_home):
+    beginnings = {
+        "The quick brown fox jumps over the lazy dog.": [
+            0.0439,
+            0.0589,
+            0.0482,
+            0.0775,
+            0.0267,
+            -0.0376,
+        ],
+        "": [-0.1188, 0.0483, -0.0025, -0.011, 0.052, 0.0103],
+        "안녕하세요, 오늘 날씨가 좋네요": [-0.0232, 0.0869, 0.0636, -0.0112, -0.0592, -0.0648],
+        "नमस्ते दुनिया, यह हिंदी है": [0.0211, 0.0499, 0.0371, -0.0174, -0.0488, 0.0092],
+        "Tiếng Việt rất hay": [0.0191, 0.0262, -0.0138, -0.0572, -0.0381, 0.0191],
+    }
+    entry = Store(kept_home).resolve("sentence-transformers/all-MiniLM-L6-v2")
+    with tenuto.Embedder(entry) as model:
+        vectors = model.embed(list(beginnings)).vectors
+    assert vectors[:, :6] == pytest.approx(np.array(list(beginnings.values())), abs=1e-3)

@@ -182,7 +182,7 @@ class Embedder:
         if not np.isfinite(vectors).all():
             raise ModelFileError(f"{self.name} computes NaN for this input. Use another build.")
         lengths = np.linalg.norm(vectors, axis=1, keepdims=True)
-        return (vectors / np.maximum(lengths, 1e-12)).astype(np.float32, copy=False)
+        return np.asarray(vectors / np.maximum(lengths, 1e-12), np.float32)
 
     @contextmanager
     def _held(self, cancel: threading.Event | None) -> Iterator[None]:

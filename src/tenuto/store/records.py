@@ -91,7 +91,8 @@ class Records:
             field.name: record[field.name] for field in fields(ModelEntry) if field.name in record
         }
         messages = tuple(dict(message) for message in record.get("messages", ()))
-        entry = ModelEntry(**known | {"path": self._home / record["path"], "messages": messages})
+        known |= {"path": self._home / record["path"], "messages": messages}
+        entry = ModelEntry(**known)
         texts = (entry.name, entry.source, entry.owner)
         optional = (entry.quant, entry.system, entry.template, entry.license, entry.parent)
         if not all(isinstance(text, str) for text in (*texts, *filter(None, optional))):
