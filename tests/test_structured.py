@@ -194,6 +194,8 @@ def model(tiny):
         ({"$ref": "other.json"}, "other.json"),
         ({"$ref": "#"}, "no value satisfies"),
         ({"const": float("nan")}, "cannot be used"),
+        ({"anyOf": [{}] * 1000}, "over 1000 objects"),
+        ({"anyOf": [{"$ref": f"#/$defs/{n}"} for n in range(101)]}, "over 100 different"),
         ({"description": "x" * 100_000}, "longer than 100000"),
         (reduce(lambda inner, _: {"items": inner}, range(32), {}), "over 32 levels"),
     ],

@@ -16,6 +16,9 @@ MAX_STOP_STRINGS = 256
 MAX_STOP_CHARS = 1024
 MAX_SCHEMA_DEPTH = 32
 MAX_SCHEMA_CHARS = 100_000
+# llguidance follows `$ref`s by recursion, and a long enough chain of them overflows its stack.
+MAX_SCHEMA_OBJECTS = 1000
+MAX_SCHEMA_REFS = 100
 
 
 class SettingsChanges(TypedDict, total=False):
@@ -105,13 +108,21 @@ def json_schema(name: str, value: object) -> dict[str, Any]:
         raise checks.invalid(name, value, "a JSON schema")
     too_large = SettingsError(f"{name} is longer than {MAX_SCHEMA_CHARS} characters. Shorten it.")
     level: list[Any] = [value]
+    objects: list[Mapping[str, Any]] = []
     for _ in range(MAX_SCHEMA_DEPTH):
+        objects += [item for item in level if isinstance(item, Mapping)]
         items = [item for v in level for item in (v.values() if isinstance(v, Mapping) else v)]
         if len(items) > MAX_SCHEMA_CHARS:
             raise too_large
         level = [item for item in items if isinstance(item, Mapping | list | tuple)]
     if level:
         raise SettingsError(f"{name} is nested over {MAX_SCHEMA_DEPTH} levels deep. Flatten it.")
+    targets = {ref for item in objects if isinstance(ref := item.get("$ref"), str)}
+    if len(objects) > MAX_SCHEMA_OBJECTS or len(targets) > MAX_SCHEMA_REFS:
+        raise SettingsError(
+            f"{name} has over {MAX_SCHEMA_OBJECTS} objects, or over {MAX_SCHEMA_REFS} different "
+            "$refs. Simplify it."
+        )
     schema: dict[str, Any] = json_value(value, name)
     if len(json.dumps(schema, ensure_ascii=False, separators=(",", ":"))) > MAX_SCHEMA_CHARS:
         raise too_large
