@@ -152,7 +152,7 @@ def test_after_an_upgrade_it_is_recomputed(model, tmp_path, monkeypatch):
         (lambda b: b[:60], "damaged"),
         (lambda b: b.replace(b'"seed":5', b'"seed":6'), "damaged"),
         (lambda b: b[:12] + b"\xff" * 8 + b[20:], "damaged"),
-        (lambda b: b[:8] + b"\x02" + b[9:], "format 2.*Upgrade"),
+        (lambda b: b[:8] + b"\x03" + b[9:], "format 3.*Upgrade"),
     ],
 )
 def test_a_damaged_record_is_refused(model, tmp_path, damage, message):
