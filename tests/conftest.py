@@ -1,4 +1,4 @@
-"""Every test gets a private home, so that none can see or damage a real model store."""
+"""Every test gets a private home, so that none can see or damage a real store or server."""
 
 import os
 from functools import cache
@@ -21,6 +21,9 @@ def home(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("TENUTO_HOME", str(user / "tenuto"))
     monkeypatch.setenv("OLLAMA_MODELS", str(user / ".ollama/models"))
     monkeypatch.setenv("TENUTO_REGISTRY", closed_address())
+    monkeypatch.setenv("TENUTO_HOST", closed_address())
+    for name in ("OLLAMA_HOST", "TENUTO_API_KEY"):
+        monkeypatch.delenv(name, raising=False)
     return user / "tenuto"
 
 

@@ -40,6 +40,7 @@ if TYPE_CHECKING:
     )
     from tenuto.loaded import LoadedModel
     from tenuto.messages import Message
+    from tenuto.remote import ServerError, connect
     from tenuto.reply import Reply
     from tenuto.runtime import load, paused, restore
     from tenuto.settings import Settings
@@ -66,6 +67,7 @@ __all__ = [
     "PromptProgress",
     "Reply",
     "Result",
+    "ServerError",
     "Settings",
     "SettingsError",
     "Stats",
@@ -76,6 +78,7 @@ __all__ = [
     "Timings",
     "ToolCall",
     "UnsupportedModelError",
+    "connect",
     "load",
     "load_embedder",
     "paused",
@@ -83,7 +86,7 @@ __all__ = [
 ]
 
 # Lightest first. They are imported on demand, so that `tenuto --help` need not wait for NumPy.
-_MODULES = ("errors", "events", "messages", "settings", "runtime", "embedder")
+_MODULES = ("errors", "events", "messages", "settings", "remote", "reply", "runtime", "embedder")
 
 if not TYPE_CHECKING:
 

@@ -34,6 +34,8 @@ class Host(Protocol):
 
 
 class Control:
+    id: str | None = None  # only a server gives one
+
     def __init__(
         self,
         host: Host,
@@ -106,6 +108,10 @@ class Control:
         if job.shelved and not job.finished:
             state = state or self._shelf.read_state()
         write_saved(path, self._shelf.origin(), sequence, state)
+
+    def record(self) -> tuple[Origin, Sequence]:
+        """What `save` writes, without the KV state."""
+        return self._shelf.origin(), self._host.engine.call(self._job.sequence.copy).result()
 
     def cancel(self) -> None:
         self._post(Engine.cancel)

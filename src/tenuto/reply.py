@@ -4,14 +4,15 @@ import logging
 import weakref
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Generator, Iterator
-from contextlib import AbstractContextManager
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, nullcontext
 from copy import copy
 from pathlib import Path
 from time import monotonic
-from typing import Any, Literal, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, Protocol, Self, TypeAlias, cast
 
-from tenuto.control import Control
-from tenuto.engine.generation import END
+from tenuto.display import Display
+from tenuto.engine.generation import END, Generation
 from tenuto.engine.job import Pause
 from tenuto.errors import SettingsError
 from tenuto.events import (
@@ -22,16 +23,50 @@ from tenuto.events import (
     Notice,
     Progress,
     PromptProgress,
+    Report,
     Result,
     Text,
+    ignore,
 )
 from tenuto.files import StrPath
 from tenuto.text.phrases import Splitter, Unit
+
+if TYPE_CHECKING:
+    from tenuto.control import Control
 
 Show: TypeAlias = Callable[[Progress | Notice | PromptProgress], None]
 
 WARN_AFTER_SECONDS = 10.0
 _STILL_PAUSED = "This reply is paused, and reading it waits until resume() is called."
+
+
+class Steering(Protocol):
+    """What a reply needs of its generation, be that in this process or on a server.
+
+    Only `release`, `resume` and `save` block. `abandon` is safe in a finalizer.
+    """
+
+    id: str | None
+    generation: Generation
+
+    @property
+    def state(self) -> GenerationState: ...
+
+    def pause(self, reason: Pause) -> "Future[None]": ...
+
+    def release(self) -> Path | None: ...
+
+    def lift(self, *reasons: Pause) -> object: ...
+
+    def write_phrase(self, read: int, ends: Callable[[str], object]) -> None: ...
+
+    def resume(self) -> None: ...
+
+    def save(self, path: StrPath) -> None: ...
+
+    def cancel(self) -> None: ...
+
+    def abandon(self) -> None: ...
 
 
 class Reply:
@@ -41,9 +76,10 @@ class Reply:
     It is cancelled by `cancel()`, at the end of its `with` block, or when nothing refers to it.
     """
 
-    def __init__(self, control: Control, display: Callable[[], AbstractContextManager[Show]]):
-        self.control = control
-        self._generation = control.generation
+    def __init__(self, steering: Steering, display: Callable[[], AbstractContextManager[Show]]):
+        self.id = steering.id  # on its server, if it has one
+        self._steering = steering
+        self._generation = steering.generation
         self._display = display
         self._read = 0  # events handed to the caller
         self._shown = 0  # events handed to the display
@@ -51,7 +87,7 @@ class Reply:
         self._pieces: deque[str] = deque()  # cut from events that were read, and not yet handed on
         self._told: set[Notice] = set()
         self._warned = False
-        weakref.finalize(self, control.abandon)
+        weakref.finalize(self, steering.abandon)
 
     def __enter__(self) -> Self:
         return self
@@ -84,7 +120,12 @@ class Reply:
 
     @property
     def state(self) -> GenerationState:
-        return self.control.state
+        return self._steering.state
+
+    @property
+    def control(self) -> "Control":
+        """For the server, whose replies are all local, and which steers them directly."""
+        return cast("Control", self._steering)
 
     def result(self, timeout: float | None = None) -> Result:
         """Waits for the whole answer. After a TimeoutError, the answer goes on."""
@@ -118,7 +159,7 @@ class Reply:
         while self._pieces or not ended:
             if self._pieces:
                 if pause:
-                    self.control.pause(Pause.PHRASE).result()
+                    self._steering.pause(Pause.PHRASE).result()
                 yield self._pieces.popleft()
             else:
                 self._want_more(pause)
@@ -135,7 +176,7 @@ class Reply:
         while self._pieces or not ended:
             if self._pieces:
                 if pause:
-                    await asyncio.wrap_future(self.control.pause(Pause.PHRASE))
+                    await asyncio.wrap_future(self._steering.pause(Pause.PHRASE))
                 yield self._pieces.popleft()
             else:
                 self._want_more(pause)
@@ -145,26 +186,26 @@ class Reply:
         """Returns once nothing is being computed for this reply, which is within one step.
 
         With `release="memory"` it also moves to disk, where it outlives the model and the process.
-        That file is returned.
+        That file is returned, unless it is on a server.
         """
         if release not in ("compute", "memory"):
             raise SettingsError(f'release must be "compute" or "memory", not {release!r:.80}.')
-        self.control.pause(Pause.USER).result()
-        path = self.control.release() if release == "memory" else None
+        self._steering.pause(Pause.USER).result()
+        path = self._steering.release() if release == "memory" else None
         self._tell(self._generation.since(self._read))
         return path
 
     def resume(self) -> None:
         """Goes on. A reply that was paused to disk loads its model again, if that was closed."""
-        self.control.resume()
+        self._steering.resume()
 
     def save(self, path: StrPath) -> None:
         """Writes the generation as it is now, for `tenuto.restore`. The reply is not affected."""
-        self.control.save(path)
+        self._steering.save(path)
 
     def cancel(self) -> None:
         """Stops within a step. The result has the text so far, and `finish_reason` "cancelled"."""
-        self.control.cancel()
+        self._steering.cancel()
 
     def _wait(self, index: int, deadline: float | None) -> Event:
         while True:
@@ -192,7 +233,7 @@ class Reply:
 
     def _reached(self, index: int) -> None:
         if self._generation.reader_reached(index):
-            self.control.lift(Pause.READER)
+            self._steering.lift(Pause.READER)
 
     def _show_prompt(self, deadline: float | None) -> None:
         """Shows notices and progress until the answer starts."""
@@ -235,9 +276,9 @@ class Reply:
         if self._read and self._generation.has(self._read):
             return
         if pause:
-            self.control.write_phrase(self._read, copy(self._splitter).feed)
+            self._steering.write_phrase(self._read, copy(self._splitter).feed)
         else:
-            self.control.lift(Pause.PHRASE)
+            self._steering.lift(Pause.PHRASE)
 
     def _cut(self, event: Event) -> bool:
         """Whether the event was the last."""
@@ -250,6 +291,12 @@ class Reply:
         """What a loop over phrases had read and not handed on."""
         while text := self._pieces.popleft() if self._pieces else self._splitter.flush():
             yield text
+
+
+def showing(progress: bool | Report) -> AbstractContextManager[Show]:
+    if not callable(progress):
+        return Display() if progress else nullcontext(ignore)
+    return nullcontext(lambda event: None if isinstance(event, PromptProgress) else progress(event))
 
 
 def _deadline(timeout: float | None) -> float | None:

@@ -10,7 +10,22 @@ from typing import Annotated, NoReturn
 import typer
 
 from tenuto import __version__
-from tenuto.cli import bench, cp, create, doctor, plan, pull, rm, run, serve, show, speak, worker
+from tenuto.cli import (
+    bench,
+    cp,
+    create,
+    doctor,
+    plan,
+    ps,
+    pull,
+    rm,
+    run,
+    serve,
+    show,
+    speak,
+    stop,
+    worker,
+)
 from tenuto.cli.list import list_models
 from tenuto.errors import TenutoError
 
@@ -28,6 +43,8 @@ app.command("show")(show.show)
 app.command("cp")(cp.cp)
 app.command("create")(create.create)
 app.command("rm")(rm.rm)
+app.command("ps")(ps.ps)
+app.command("stop")(stop.stop)
 app.command("plan")(plan.plan)
 app.command("doctor")(doctor.doctor)
 app.command("bench")(bench.bench)

@@ -14,10 +14,29 @@ if TYPE_CHECKING:
     from tenuto.reply import Reply
 
 
+class _Thoughts:
+    """Thinking is not the answer: it goes to standard error, dimmed, and ends its own line."""
+
+    def __init__(self) -> None:
+        self._open = False
+
+    def show(self, event: Text) -> None:
+        if event.thinking:
+            typer.secho(printable(event.thinking), dim=True, err=True, nl=False)
+            self._open = True
+        if event.text:
+            self.end()
+
+    def end(self) -> None:
+        if self._open:
+            say("\n")
+            self._open = False
+
+
 def stream(reply: "Reply", *, show_text: bool = True, told: set[str] | None = None) -> Result:
     """Follows `reply` to its end, or cancels it at Ctrl-C. Notices in `told` are not repeated."""
     told = set() if told is None else told
-    shown = ""
+    shown, thoughts = "", _Thoughts()
     with reply, Display(enabled=True) as display:
         try:
             for event in reply.events():
@@ -29,14 +48,17 @@ def stream(reply: "Reply", *, show_text: bool = True, told: set[str] | None = No
                         display(event)
                     case Text(text) if show_text:
                         display.clear()
+                        thoughts.show(event)
                         shown += text
                         write(text)
                     case Failed(error):
+                        thoughts.end()
                         write("\n" if shown else "")
                         raise error
         except KeyboardInterrupt:
             reply.cancel()
         result = reply.result()
+    thoughts.end()
     if show_text:
         write(result.text[len(shown) :] + ("" if result.text.endswith("\n") else "\n"))
     return result
@@ -46,6 +68,10 @@ def print_json(model_name: str, result: Result) -> None:
     fields = {field.name: getattr(result, field.name) for field in dataclasses.fields(result)}
     del fields["logprobs"]  # the command line cannot ask for them
     fields["timings"] = dataclasses.asdict(result.timings)
+    fields["tool_calls"] = [
+        {"id": call.id, "name": call.name, "arguments": dict(call.arguments)}
+        for call in result.tool_calls
+    ]
     print(json.dumps({"model": model_name, **fields}))
 
 

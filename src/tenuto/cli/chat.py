@@ -8,22 +8,21 @@ import json
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import fields
-from typing import TYPE_CHECKING
+from typing import Any
 
 from tenuto.cli.answer import print_speed, say, stream
 from tenuto.cli.editor import unquoted
+from tenuto.cli.source import Talker
 from tenuto.cli.transcript import Transcript, saved_names
 from tenuto.errors import SettingsError, TenutoError
 from tenuto.events import Result
 from tenuto.messages import Message
 
-if TYPE_CHECKING:
-    from tenuto.loaded import LoadedModel
-
 HELP = '''\
 /clear              Forget the conversation; keep the system prompt and the settings
 /system [TEXT]      Show or set the system prompt; /system "" removes it
 /set [NAME [VALUE]] Show the settings, or change one; with no value, restore its default
+/set [no]think      Let a model that can think do so first, or not
 /save NAME          Save the chat under a name, or to a path
 /load [NAME]        Go on with a saved chat, or list them
 /stats              Show the model, the context in use and the last answer's speed
@@ -35,9 +34,10 @@ _COMMAND = re.compile(r"/([a-z?]+)(?:\s+(.*))?", re.DOTALL)
 
 
 class Chat:
-    def __init__(self, model: "LoadedModel", transcript: Transcript) -> None:
+    def __init__(self, model: Talker, transcript: Transcript, think: bool | None = None) -> None:
         self._model = model
         self._transcript = transcript
+        self._think = think
         self._last: Result | None = None
         self._told: set[str] = set()
         self._commands: dict[str, Callable[[str], None]] = {
@@ -76,7 +76,8 @@ class Chat:
     def _ask(self, text: str) -> None:
         transcript = self._transcript
         messages = (*transcript.messages, Message("user", text))
-        reply = self._model.chat(messages, system=transcript.system, **transcript.settings)
+        think: dict[str, Any] = {} if self._think is None else {"think": self._think}
+        reply = self._model.chat(messages, system=transcript.system, **think, **transcript.settings)
         self._last = result = stream(reply, told=self._told)
         if result.text or result.finish_reason != "cancelled":
             transcript.messages = (*messages, Message("assistant", result.text))
@@ -99,6 +100,10 @@ class Chat:
             name, value = _first_word(value)
         if name == "system":
             self._system(value)
+            return
+        if name in ("think", "nothink"):
+            self._think = name == "think" and value != "false"
+            say(f"think = {json.dumps(self._think)}")
             return
         name = {"num_predict": "max_tokens"}.get(name, name.replace("-", "_"))
         changes = self._transcript.settings | ({name: _parse(name, value)} if name else {})
@@ -123,13 +128,17 @@ class Chat:
 
     def _stats(self, _: str) -> None:
         model, last = self._model, self._last
-        used = last.timings.cache_n + last.timings.prompt_n + len(last.tokens) if last else 0
+        used = (
+            last.timings.cache_n + last.timings.prompt_n + last.timings.predicted_n if last else 0
+        )
         left_out = (
             f", {last.truncated_messages} left out" if last and last.truncated_messages else ""
         )
-        say(f"Model:    {model.name} (threads: {model.threads}, kernels: {model.kernels})")
+        known = [name for name in ("threads", "kernels", "url") if hasattr(model, name)]
+        how = ", ".join(f"{name}: {getattr(model, name)}" for name in known)
+        say(f"Model:    {model.name} ({how})")
         say(f"Messages: {len(self._transcript.messages)}{left_out}")
-        say(f"Context:  {used} of {model.context} tokens")
+        say(f"Context:  {used}{f' of {model.context}' if model.context else ''} tokens")
         if last:
             say(f"Seed:     {last.seed}")
             print_speed(last)

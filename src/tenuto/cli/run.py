@@ -1,20 +1,22 @@
 """`tenuto run`: one answer, or a chat."""
 
+import json
+import os
 import select
 import sys
 from contextlib import suppress
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
 
+from tenuto import checks
 from tenuto.cli import options
+from tenuto.cli.source import Source, Talker
+from tenuto.cli.source import load_showing_progress as load_showing_progress
 from tenuto.errors import SettingsError
-from tenuto.files import encoding_of
+from tenuto.files import encoding_of, expand, read_text
 from tenuto.options import LoadOptions
-from tenuto.settings import Settings, SettingsChanges
-
-if TYPE_CHECKING:
-    from tenuto.loaded import LoadedModel
+from tenuto.settings import Settings, SettingsChanges, json_schema
 
 Model = Annotated[
     str, Argument(metavar="MODEL", help="A name such as smollm2:360m, a repository, file or URL.")
@@ -43,6 +45,26 @@ PresencePenalty = Annotated[
     float | None, Option(help="Lowers each token that the answer has used.")
 ]
 FrequencyPenalty = Annotated[float | None, Option(help="Lowers a token once for each use.")]
+Format = Annotated[
+    str | None,
+    Option("--format", metavar="json|SCHEMA|FILE", help="Answer in JSON, or by a JSON schema."),
+]
+Think = Annotated[
+    bool | None, Option("--think/--no-think", help="Whether a model that can think does so first.")
+]
+Host = Annotated[
+    str | None, Option(metavar="URL", help="Use this Tenuto, Ollama or OpenAI server.")
+]
+Local = Annotated[bool, Option("--local", help="Load the model here, even if a server is running.")]
+KeepAlive = Annotated[
+    str | None,
+    Option(
+        "--keep-alive",
+        "--keepalive",
+        metavar="TIME",
+        help="How long a server keeps the model, such as 10m. -1: for ever.",
+    ),
+]
 
 
 @options.with_load_options
@@ -62,6 +84,11 @@ def run(
     repeat_last_n: RepeatLastN = None,
     presence_penalty: PresencePenalty = None,
     frequency_penalty: FrequencyPenalty = None,
+    answer_format: Format = None,
+    think: Think = None,
+    host: Host = None,
+    local: Local = False,
+    keep_alive: KeepAlive = None,
     *,
     load_options: LoadOptions,
     as_json: options.Json = False,
@@ -69,17 +96,20 @@ def run(
     """Answer a prompt, or chat if there is none."""
     changes = SettingsChanges(
         temperature=temperature, seed=seed, max_tokens=max_tokens, stop=stop or None,
-        top_k=top_k, top_p=top_p, min_p=min_p,
+        top_k=top_k, top_p=top_p, min_p=min_p, format=_read_format(answer_format),
         repeat_penalty=repeat_penalty, repeat_last_n=repeat_last_n,
         presence_penalty=presence_penalty, frequency_penalty=frequency_penalty,
     )  # fmt: skip
     Settings().updated(changes)  # a mistake should not wait for a download
+    source = Source(model, template, load_options, host, local, keep_alive)
     question = None if _at_terminal() and not (prompt or as_json) else read_question(prompt)
-    with load_showing_progress(model, template, load_options) as loaded:
+    with source.open() as loaded:
         if question is None:
-            _chat(loaded, system, changes)
+            _chat(loaded, system, think, changes)
         else:
-            _answer(loaded, question, system, changes, as_json=as_json)
+            _answer(
+                loaded, question, {"system": system, "think": think, **changes}, as_json=as_json
+            )
 
 
 def read_question(words: list[str] | None) -> str:
@@ -110,29 +140,24 @@ def _piped_input() -> str:
     return text.rstrip("\r\n")
 
 
-def load_showing_progress(
-    model: str, template: str | None, load_options: LoadOptions
-) -> "LoadedModel":
-    from tenuto.display import Display
-    from tenuto.runtime import load
-    from tenuto.text.template import read_template
+def _read_format(text: str | None) -> str | dict[str, Any] | None:
+    if text is None or text == "json":
+        return text
+    inline = text.lstrip().startswith("{")
+    if not (inline or os.path.lexists(expand(text))):
+        raise checks.invalid("--format", text, "json, a JSON schema, or a file that holds one")
+    source = text if inline else read_text(text)
+    try:
+        schema = json.loads(source)
+    except (ValueError, RecursionError) as error:
+        raise SettingsError(f"The schema of --format is not JSON: {error}. Correct it.") from None
+    return json_schema("The schema of --format", schema)
 
-    with Display(enabled=True) as display:
-        source = None if template is None else read_template(template).source
-        return load(model, template=source, progress=display, **vars(load_options))
 
-
-def _answer(
-    model: "LoadedModel",
-    question: str,
-    system: str | None,
-    changes: SettingsChanges,
-    *,
-    as_json: bool,
-) -> None:
+def _answer(model: Talker, question: str, arguments: dict[str, Any], *, as_json: bool) -> None:
     from tenuto.cli.answer import print_json, print_speed, stream
 
-    result = stream(model.chat(question, system=system, **changes), show_text=not as_json)
+    result = stream(model.chat(question, **arguments), show_text=not as_json)
     if as_json:
         print_json(model.name, result)
     else:
@@ -141,10 +166,10 @@ def _answer(
         raise Exit(130)
 
 
-def _chat(model: "LoadedModel", system: str | None, changes: SettingsChanges) -> None:
+def _chat(model: Talker, system: str | None, think: bool | None, changes: SettingsChanges) -> None:
     from tenuto.cli.chat import Chat
     from tenuto.cli.editor import typed_entries
     from tenuto.cli.transcript import Transcript
 
     settings = {name: value for name, value in changes.items() if value is not None}
-    Chat(model, Transcript(system, settings)).run(typed_entries())
+    Chat(model, Transcript(system, settings), think).run(typed_entries())

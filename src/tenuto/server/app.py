@@ -11,9 +11,19 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tenuto import __version__
 from tenuto.errors import SettingsError, TenutoError
-from tenuto.server import catalog, embeddings, generations, management, ollama, openai, responses, status
+from tenuto.server import (
+    catalog,
+    embeddings,
+    generations,
+    library,
+    management,
+    ollama,
+    openai,
+    responses,
+    status,
+)
 from tenuto.server.errors import HttpError, Json, error_response, expected, log
-from tenuto.server.guard import Guard, origin_pattern
+from tenuto.server.guard import Doorman, Guard, origin_pattern
 from tenuto.server.service import Service
 
 _ROUTERS = (
@@ -21,6 +31,7 @@ _ROUTERS = (
     openai.router,
     responses.router,
     generations.router,
+    library.router,
     status.router,
     catalog.router,
     management.router,
@@ -42,14 +53,15 @@ def create_app(service: Service) -> FastAPI:
     for kind in (TenutoError, RequestValidationError, HTTPException):
         app.add_exception_handler(kind, _refuse)
     app.add_middleware(Guard, service.config)
-    app.add_middleware(_Recorder, service)
-    app.add_middleware(  # outermost: a preflight carries no key, and a page should see a refusal
+    app.add_middleware(  # outside the guard: a preflight has no key, and a page must see a 401
         CORSMiddleware,
         allow_origin_regex=origin_pattern(service.config),
         allow_methods=["*"],
         allow_headers=["*"],
         expose_headers=["X-Generation-Id"],
     )
+    app.add_middleware(Doorman, service.config)
+    app.add_middleware(_Recorder, service)
     return app
 
 

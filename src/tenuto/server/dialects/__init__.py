@@ -1,6 +1,6 @@
 """The forms in which an answer is sent. Their names are stored with generations paused on disk."""
 
-from tenuto.server.dialects import ollama, openai, responses
+from tenuto.server.dialects import ollama, openai, own, responses
 from tenuto.server.dialects.dialect import Dialect
 
 DIALECTS: dict[str, type[Dialect]] = {
@@ -9,4 +9,5 @@ DIALECTS: dict[str, type[Dialect]] = {
     "openai.chat": openai.Chat,
     "openai.completion": openai.Completion,
     "openai.response": responses.Responses,
+    "tenuto": own.Events,
 }

@@ -1,0 +1,134 @@
+"""Where `tenuto run` gets its model: from the server that is named, one that runs, or a file."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Protocol, Unpack
+
+from tenuto.errors import SettingsError, TenutoError
+from tenuto.messages import Messages
+from tenuto.options import LoadOptions
+from tenuto.settings import Settings, SettingsChanges
+
+if TYPE_CHECKING:
+    from tenuto.loaded import LoadedModel
+    from tenuto.reply import Reply
+
+
+class Talker(Protocol):
+    """What one answer and the chat need of a model, wherever it runs."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def system(self) -> str | None: ...
+
+    @property
+    def context(self) -> int | None: ...
+
+    @property
+    def defaults(self) -> Settings: ...
+
+    def chat(
+        self,
+        messages: Messages,
+        *,
+        system: str | None = None,
+        think: bool | str | None = None,
+        **changes: Unpack[SettingsChanges],
+    ) -> "Reply": ...
+
+
+@dataclass(frozen=True)
+class Source:
+    model: str
+    template: str | None
+    options: LoadOptions
+    host: str | None = None
+    local: bool = False
+    keep_alive: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.host is not None and self.local:
+            raise SettingsError("--host and --local contradict each other. Give one of them.")
+        if self.host is not None and self._decides_how_to_load:
+            raise SettingsError(
+                "A server decides how it loads its models. "
+                "With --host, leave out --template and all load options but --context."
+            )
+
+    def open(self) -> AbstractContextManager[Talker]:
+        if self.host is not None:
+            return self._at(self.host)
+        if not (self.local or self._decides_how_to_load):
+            from tenuto.remote.probe import running_server
+
+            if (url := running_server()) and _is_name(self.model):
+                return self._at_found(url)
+        return load_showing_progress(self.model, self.template, self.options)
+
+    @property
+    def _decides_how_to_load(self) -> bool:
+        return self.template is not None or replace(self.options, context=None) != LoadOptions()
+
+    @property
+    def _keep_alive(self) -> Any:
+        """Ollama takes seconds only as a number."""
+        seconds = (self.keep_alive or "").removeprefix("-")
+        return int(self.keep_alive or 0) if seconds.isdecimal() else self.keep_alive
+
+    def _at(self, url: str) -> AbstractContextManager[Talker]:
+        from tenuto.display import Display
+        from tenuto.remote.connection import Connection
+        from tenuto.remote.foreign import ForeignModel
+        from tenuto.remote.model import RemoteModel
+        from tenuto.remote.peers import Ollama, OpenAI
+        from tenuto.remote.probe import VERSION_HEADER
+
+        connection, context = Connection(url), self.options.context
+        greeting = connection.greeting()
+        if VERSION_HEADER in greeting.headers:
+            with Display(enabled=True) as display:
+                return RemoteModel(connection, self.model, display, context, self._keep_alive)
+        if greeting.content == b"Ollama is running":
+            peer = Ollama(context, self._keep_alive)
+            return nullcontext(ForeignModel(connection, peer, self.model, context))
+        if context or self.keep_alive:
+            raise SettingsError("OpenAI's API has no --context or --keep-alive. Leave them out.")
+        path = "/chat/completions" if connection.address.path else "/v1/chat/completions"
+        return nullcontext(ForeignModel(connection, OpenAI(path), self.model))
+
+    @contextmanager
+    def _at_found(self, url: str) -> Iterator[Talker]:
+        """The user did not ask for this server, so its failure names the way around it."""
+        from tenuto.remote import ServerError
+
+        try:
+            with self._at(url) as model:
+                yield model
+        except ServerError as error:
+            raise ServerError(f"{error}\nWith --local, the model runs without it.") from error
+
+
+def load_showing_progress(
+    model: str, template: str | None, load_options: LoadOptions
+) -> "LoadedModel":
+    from tenuto.display import Display
+    from tenuto.runtime import load
+    from tenuto.text.template import read_template
+
+    with Display(enabled=True) as display:
+        source = None if template is None else read_template(template).source
+        return load(model, template=source, progress=display, **vars(load_options))
+
+
+def _is_name(model: str) -> bool:
+    """Whether a server takes it, and would mean the same by it."""
+    from tenuto.store.references import check_host, only_name, parse_reference
+
+    try:
+        check_host(name := only_name(model))
+        return parse_reference(model) == name
+    except TenutoError:
+        return False

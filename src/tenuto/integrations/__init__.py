@@ -1,0 +1,1 @@
+"""Tenuto as a part of other frameworks. Each module needs an extra of its own."""

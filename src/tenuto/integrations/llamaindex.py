@@ -1,0 +1,239 @@
+"""A LlamaIndex `LLM` that takes the arguments of its `LlamaCPP`: only the import changes."""
+
+import asyncio
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, fields
+from pathlib import Path
+from typing import Any
+
+from tenuto.errors import SettingsError
+from tenuto.events import Result
+from tenuto.integrations.llama_cpp_names import load_keywords, settings_of
+from tenuto.loaded import LoadedModel
+from tenuto.reply import Reply
+from tenuto.runtime import load
+
+try:
+    from llama_index.core.base.llms import generic_utils
+    from llama_index.core.base.llms.types import (
+        ChatMessage,
+        ChatResponse,
+        ChatResponseAsyncGen,
+        ChatResponseGen,
+        CompletionResponse,
+        CompletionResponseAsyncGen,
+        CompletionResponseGen,
+        LLMMetadata,
+        TextBlock,
+        ThinkingBlock,
+    )
+    from llama_index.core.constants import (
+        DEFAULT_CONTEXT_WINDOW,
+        DEFAULT_NUM_OUTPUTS,
+        DEFAULT_TEMPERATURE,
+    )
+    from llama_index.core.llms.callbacks import llm_chat_callback, llm_completion_callback
+    from llama_index.core.llms.llm import LLM, default_completion_to_prompt
+    from llama_index.core.utils import get_cache_dir
+except ImportError as error:
+    raise ImportError(
+        "This needs LlamaIndex. Install it with: pip install 'tenuto[llamaindex]'", name=error.name
+    ) from error
+
+__all__ = ["LlamaCPP", "Tenuto"]
+
+
+class Tenuto(LLM):
+    """Without `messages_to_prompt`, chats use the model's own template.
+
+    `model_path` may be any reference that `tenuto.load` takes.
+    """
+
+    model_url: str | None
+    model_path: str
+    temperature: float
+    max_new_tokens: int | None
+    context_window: int
+    generate_kwargs: dict[str, Any]
+    model_kwargs: dict[str, Any]
+    verbose: bool
+
+    _model: LoadedModel
+
+    def __init__(
+        self,
+        model_url: str | None = None,
+        model_path: str | Path | None = None,
+        temperature: float = DEFAULT_TEMPERATURE,
+        max_new_tokens: int | None = DEFAULT_NUM_OUTPUTS,
+        context_window: int = DEFAULT_CONTEXT_WINDOW,
+        callback_manager: Any = None,
+        generate_kwargs: Mapping[str, Any] | None = None,
+        model_kwargs: Mapping[str, Any] | None = None,
+        verbose: bool = True,
+        **common: Any,
+    ) -> None:
+        """`common` are those of every `LLM`, such as `system_prompt` and `messages_to_prompt`."""
+        generating, loading = dict(generate_kwargs or {}), dict(model_kwargs or {})
+        # A mistake should not wait for a download.
+        settings_of(loading, generating | {"temperature": temperature})
+        keywords = load_keywords({"n_ctx": context_window, "verbose": verbose} | loading)
+        model = load(_reference(model_url, model_path), **keywords)
+        own = {
+            "model_url": model_url,
+            "model_path": str(model.path),
+            "temperature": temperature,
+            "max_new_tokens": max_new_tokens,
+            "context_window": model.context,
+            "generate_kwargs": generating,
+            "model_kwargs": loading,
+            "verbose": verbose,
+        }
+        super().__init__(callback_manager=callback_manager, **own | common)
+        self._model = model
+
+    @classmethod
+    def class_name(cls) -> str:
+        return "Tenuto_llm"
+
+    @property
+    def metadata(self) -> LLMMetadata:
+        formats_itself = self.completion_to_prompt is not default_completion_to_prompt
+        return LLMMetadata(
+            context_window=self.context_window,
+            num_output=self.max_new_tokens or DEFAULT_NUM_OUTPUTS,
+            model_name=self.model_path,
+            is_chat_model=self._uses_template and not formats_itself,
+        )
+
+    def close(self) -> None:
+        """Frees the model's memory now, and not when the last reference goes."""
+        self._model.close()
+
+    @llm_chat_callback()
+    def chat(self, messages: Sequence[ChatMessage], **kwargs: Any) -> ChatResponse:
+        return _as_chat(_whole(self._chat(messages, kwargs)))
+
+    @llm_chat_callback()
+    def stream_chat(self, messages: Sequence[ChatMessage], **kwargs: Any) -> ChatResponseGen:
+        return (_as_chat(part) for part in _parts(self._chat(messages, kwargs)))
+
+    @llm_chat_callback()
+    async def achat(self, messages: Sequence[ChatMessage], **kwargs: Any) -> ChatResponse:
+        return _as_chat(await _whole_async(await asyncio.to_thread(self._chat, messages, kwargs)))
+
+    @llm_chat_callback()
+    async def astream_chat(
+        self, messages: Sequence[ChatMessage], **kwargs: Any
+    ) -> ChatResponseAsyncGen:
+        reply = await asyncio.to_thread(self._chat, messages, kwargs)
+        return (_as_chat(part) async for part in _parts_async(reply))
+
+    @llm_completion_callback()
+    def complete(self, prompt: str, formatted: bool = False, **kwargs: Any) -> CompletionResponse:
+        return _whole(self._complete(prompt, formatted, kwargs))
+
+    @llm_completion_callback()
+    def stream_complete(
+        self, prompt: str, formatted: bool = False, **kwargs: Any
+    ) -> CompletionResponseGen:
+        return _parts(self._complete(prompt, formatted, kwargs))
+
+    @llm_completion_callback()
+    async def acomplete(
+        self, prompt: str, formatted: bool = False, **kwargs: Any
+    ) -> CompletionResponse:
+        return await _whole_async(
+            await asyncio.to_thread(self._complete, prompt, formatted, kwargs)
+        )
+
+    @llm_completion_callback()
+    async def astream_complete(
+        self, prompt: str, formatted: bool = False, **kwargs: Any
+    ) -> CompletionResponseAsyncGen:
+        return _parts_async(await asyncio.to_thread(self._complete, prompt, formatted, kwargs))
+
+    @property
+    def _uses_template(self) -> bool:
+        return self.messages_to_prompt is generic_utils.messages_to_prompt
+
+    def _chat(self, messages: Sequence[ChatMessage], kwargs: dict[str, Any]) -> Reply:
+        if self.messages_to_prompt and not self._uses_template:
+            return self._complete(self.messages_to_prompt(messages), True, kwargs)
+        return self._model.chat(list(map(_message, messages)), **self._settings(kwargs))
+
+    def _complete(self, prompt: str, formatted: bool, kwargs: dict[str, Any]) -> Reply:
+        if self.completion_to_prompt and not formatted:
+            prompt = self.completion_to_prompt(prompt)
+        return self._model.complete(prompt, **self._settings(kwargs))
+
+    def _settings(self, kwargs: dict[str, Any]) -> dict[str, Any]:
+        """LlamaIndex hands on keywords that are meant for other LLMs, and those are passed over."""
+        own = {"temperature": self.temperature, "max_tokens": self.max_new_tokens}
+        known = {setting.name for setting in fields(self._model.defaults)}
+        given = {name: value for name, value in kwargs.items() if name in known}
+        return settings_of(self.model_kwargs, self.generate_kwargs | own | given)
+
+
+LlamaCPP = Tenuto
+
+
+def _reference(url: str | None, path: str | Path | None) -> str | Path:
+    """What `LlamaCPP` has downloaded is not downloaded again."""
+    if path is not None:
+        return path
+    if not url:
+        raise SettingsError('Name a model: model_path="smollm2:360m", a file, or a model_url.')
+    earlier = Path(get_cache_dir(), "models", url.rpartition("/")[2])
+    return earlier if earlier.is_file() else url
+
+
+def _message(message: ChatMessage) -> dict[str, Any]:
+    if not all(isinstance(block, TextBlock | ThinkingBlock) for block in message.blocks):
+        raise SettingsError("A message holds more than text, and Tenuto reads only that.")
+    role = {"model": "assistant", "chatbot": "assistant"}.get(message.role.value)
+    return {"role": role or message.role.value, "content": message.content}
+
+
+def _whole(reply: Reply) -> CompletionResponse:
+    with reply:
+        return _response(reply.result())
+
+
+async def _whole_async(reply: Reply) -> CompletionResponse:
+    async with reply:
+        return _response(await reply)
+
+
+def _parts(reply: Reply) -> CompletionResponseGen:
+    with reply:
+        text = ""
+        for delta in reply:
+            yield CompletionResponse(text=(text := text + delta), delta=delta, raw=_raw(delta))
+        yield _response(reply.result(), delta="")
+
+
+async def _parts_async(reply: Reply) -> CompletionResponseAsyncGen:
+    async with reply:
+        text = ""
+        async for delta in reply:
+            yield CompletionResponse(text=(text := text + delta), delta=delta, raw=_raw(delta))
+        yield _response(await reply, delta="")
+
+
+def _response(result: Result, delta: str | None = None) -> CompletionResponse:
+    read, written = result.timings.cache_n + result.timings.prompt_n, len(result.tokens)
+    usage = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
+    raw = _raw(result.text if delta is None else delta, result.finish_reason)
+    raw |= {"usage": usage, "timings": asdict(result.timings)}
+    return CompletionResponse(text=result.text, delta=delta, raw=raw)
+
+
+def _raw(text: str, finish_reason: str | None = None) -> dict[str, Any]:
+    """In llama-cpp-python's shape, which token counters read."""
+    return {"choices": [{"index": 0, "text": text, "finish_reason": finish_reason}]}
+
+
+def _as_chat(response: CompletionResponse) -> ChatResponse:
+    message = ChatMessage(role="assistant", content=response.text)
+    return ChatResponse(message=message, delta=response.delta, raw=response.raw)

@@ -1,0 +1,35 @@
+"""Models that a server runs. Its modules are imported on demand, since httpx is slow to import."""
+
+from typing import TYPE_CHECKING
+
+from tenuto.errors import EngineError
+from tenuto.events import Report
+
+if TYPE_CHECKING:
+    from tenuto.remote.model import RemoteModel
+
+
+class ServerError(EngineError):
+    """A server cannot be reached, was lost, or cannot do what was asked."""
+
+
+def connect(
+    url: str | None = None,
+    model: str | None = None,
+    *,
+    api_key: str | None = None,
+    progress: bool | Report = True,
+    context: int | None = None,
+    keep_alive: float | str | None = None,
+) -> "RemoteModel":
+    """Like `load`, but a Tenuto server loads the model, and pulls it first if need be.
+
+    The defaults are TENUTO_HOST, TENUTO_API_KEY, and the model that the server has loaded, or else
+    its only one. `keep_alive` is how long the server keeps the model after each use.
+    """
+    from tenuto.remote.connection import Connection
+    from tenuto.remote.model import RemoteModel, obvious_model
+
+    connection = Connection.to_tenuto(url, api_key)
+    name = obvious_model(connection) if model is None else model
+    return RemoteModel(connection, name, progress, context, keep_alive)

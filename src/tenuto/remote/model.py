@@ -1,0 +1,196 @@
+"""A model on a Tenuto server, with the API of one that is loaded here."""
+
+import json
+import weakref
+from collections.abc import Iterable, Mapping
+from concurrent.futures import wait
+from functools import partial
+from numbers import Integral
+from typing import Any, NoReturn, Self, Unpack
+
+from tenuto import checks
+from tenuto.errors import DownloadError, EngineError, ModelNotFoundError, SettingsError
+from tenuto.events import Progress, Report, Stats
+from tenuto.files import StrPath
+from tenuto.messages import Messages, json_value, parse_messages, valid_text
+from tenuto.options import LoadOptions
+from tenuto.remote import ServerError
+from tenuto.remote.connection import CHECK_SECONDS, Connection
+from tenuto.remote.steering import RemoteControl
+from tenuto.reply import Reply, showing
+from tenuto.settings import Settings, SettingsChanges
+from tenuto.text.tools import parse_offer
+
+
+class RemoteModel:
+    """Any number of threads and tasks may share it."""
+
+    def __init__(
+        self,
+        connection: Connection,
+        name: str,
+        progress: bool | Report,
+        context: int | None = None,
+        keep_alive: float | str | None = None,
+    ) -> None:
+        if not isinstance(name, str):
+            raise checks.invalid("model", name, "the name of a model on the server")
+        self.url = connection.url
+        self._connection, self._progress, self._closed = connection, progress, False
+        self._named = {
+            "model": name,
+            "num_ctx": LoadOptions(context).context,
+            "keep_alive": json_value(keep_alive, "keep_alive"),
+        }
+        self._controls = weakref.WeakSet[RemoteControl]()
+        # The server keeps a paused generation whose client has left, so an exit must tell it.
+        weakref.finalize(connection, _close_all, self._controls)
+        with showing(progress) as report, connection.failures():
+            described = self._load(name, report)
+            self.name: str = described["name"]
+            self.system: str | None = described["system"]
+            self.defaults = Settings().updated(_known(Settings, described["defaults"]))
+            self.context: int = described["context"]
+            self.threads: int = described["threads"]
+            self.kernels: str = described["kernels"]
+            self.exact: bool = described["exact"]
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Cancels its answers under way, but for those paused to disk. The model stays loaded."""
+        self._closed = True
+        _close_all(self._controls)
+
+    def chat(
+        self,
+        messages: Messages,
+        *,
+        system: str | None = None,
+        truncate: bool = True,
+        continue_final_message: bool | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        tools: Iterable[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool | None = None,
+        think: bool | str | None = None,
+        **changes: Unpack[SettingsChanges],
+    ) -> Reply:
+        """Starts the next answer of a conversation, and returns once the server has taken it."""
+        offer = parse_offer(tools, tool_choice, parallel_tool_calls)
+        request = {
+            "system": system,
+            "truncate": truncate,
+            "continue_final_message": continue_final_message,
+            "chat_template_kwargs": chat_template_kwargs,
+            "tools": offer and offer.tools,
+            "tool_choice": tool_choice,
+            "parallel_tool_calls": parallel_tool_calls,
+            "think": think,
+        }
+        conversation = [message.as_dict() for message in parse_messages(messages)]
+        return self._start(json_value(request, "A request") | {"messages": conversation}, changes)
+
+    def complete(self, prompt: str | Iterable[int], **changes: Unpack[SettingsChanges]) -> Reply:
+        """Starts to continue raw text or token ids, with no template."""
+        given = valid_text(prompt) if isinstance(prompt, str) else _token_ids(prompt, "The prompt")
+        return self._start({"prompt": given}, changes)
+
+    def restore(self, path: StrPath) -> NoReturn:
+        raise ServerError("A server takes no saved generation. Use tenuto.restore(path) instead.")
+
+    def stats(self) -> Stats:
+        """Of all the server's clients together."""
+        return Stats(**_known(Stats, self._ask("stats")))
+
+    def tokenize(self, text: str, *, markers: bool = False) -> list[int]:
+        """Without a BOS. With `markers`, the spelling of a control token becomes that token."""
+        return list(self._ask("tokenize", text=valid_text(text), markers=markers)["tokens"])
+
+    def detokenize(self, tokens: Iterable[int]) -> str:
+        """The text of `tokens`. Control tokens have none."""
+        return str(self._ask("detokenize", tokens=_token_ids(tokens, "tokens"))["text"])
+
+    def _load(self, name: str, report: Report) -> Any:
+        try:
+            return self._describe(name, report)
+        except ModelNotFoundError:
+            _pull(self._connection, name, report)
+        return self._describe(name, report)
+
+    def _describe(self, name: str, report: Report) -> Any:
+        report(Progress(task := f"Loading {name} at {self.url}", 0, None))
+        try:
+            return self._ask("describe")
+        finally:
+            report(Progress(task, 0, 0))
+
+    def _ask(self, question: str, **fields: object) -> Any:
+        return self._connection.call("POST", f"/api/loaded/{question}", self._body(fields))
+
+    def _start(self, request: dict[str, Any], changes: Mapping[str, Any]) -> Reply:
+        body = self._body(request | {"settings": checked(changes)})
+        response = self._connection.open("POST", "/api/generations", body)
+        with self._connection.failures():
+            self._controls.add(control := RemoteControl(self._connection, response))
+        return Reply(control, partial(showing, self._progress))
+
+    def _body(self, fields: dict[str, Any]) -> dict[str, Any]:
+        if self._closed:
+            raise EngineError("This model has been closed. Connect again.")
+        return self._named | fields
+
+
+def checked(changes: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings that were given, as JSON."""
+    settings = Settings().updated(changes)
+    given = (name for name, value in changes.items() if value is not None)
+    return {name: json_value(getattr(settings, name), name) for name in given}
+
+
+def obvious_model(connection: Connection) -> str:
+    """The one that the server has loaded, or else its only one."""
+    for path in ("/api/ps", "/api/tags"):
+        with connection.failures():
+            names = [str(model["name"]) for model in connection.call("GET", path)["models"]]
+        if len(names) == 1:
+            return names[0]
+    raise ModelNotFoundError(
+        f"The server at {connection.url} has {', '.join(sorted(names)) or 'no models'}. "
+        f'Name one: tenuto.connect(url, "{min(names, default="smollm2:360m")}").'
+    )
+
+
+def _pull(connection: Connection, name: str, report: Report) -> None:
+    response = connection.open("POST", "/api/pull", {"model": name})
+    for line in connection.lines(response):
+        match record := json.loads(line):
+            case {"error": message}:
+                raise DownloadError(message)
+            case {"status": "success"}:
+                return
+            case {"status": str(stage), "completed": int(done_bytes)}:
+                task = stage.replace("pulling", f"Downloading {name},", 1)
+                report(Progress(task, done_bytes, record.get("total")))
+    raise connection.lost(f"its download of {name} broke off")
+
+
+def _close_all(controls: Iterable[RemoteControl]) -> None:
+    wait([control.close() for control in list(controls)], CHECK_SECONDS)
+
+
+def _known(kind: type, record: Mapping[str, Any]) -> dict[str, Any]:
+    """A later version of the server may say more."""
+    return {name: record[name] for name in kind.__annotations__ if name in record}
+
+
+def _token_ids(values: object, name: str) -> list[int]:
+    is_list = isinstance(values, Iterable) and not isinstance(values, bytes)
+    tokens: list[Any] = list(values) if is_list else [None]  # type: ignore[call-overload]
+    if not all(isinstance(token, Integral) for token in tokens):
+        raise SettingsError(f"{name} must hold token ids: {values!r:.80}.")
+    return list(map(int, tokens))

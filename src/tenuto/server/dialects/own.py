@@ -1,0 +1,37 @@
+"""Tenuto's own replies: the library's events, one a line, so that nothing is lost on the way."""
+
+from tenuto import wire
+from tenuto.errors import TenutoError
+from tenuto.events import Done, Event, Notice, PromptProgress, Text
+from tenuto.server.dialects.dialect import Dialect, Object
+from tenuto.server.errors import dumps, own_error
+from tenuto.server.terms import Outcome
+
+
+class Events(Dialect):
+    media_type = "application/x-ndjson"
+
+    def notice(self, notice: Notice) -> str:
+        return _line(notice)
+
+    def text(self, choice: int, chunk: Text) -> str:
+        return _line(chunk)
+
+    def progress(self, choice: int, progress: PromptProgress) -> str:
+        return _line(progress)
+
+    def heartbeat(self) -> str:
+        return "\n"
+
+    def ending(self, outcome: Outcome) -> str:
+        return dumps(self.whole(outcome)) + "\n"
+
+    def failure(self, error: TenutoError) -> str:
+        return dumps({"event": "Failed", **own_error(error)}) + "\n"
+
+    def whole(self, outcome: Outcome) -> Object:
+        return wire.encode(Done(outcome.results[0]))
+
+
+def _line(event: Event) -> str:
+    return dumps(wire.encode(event)) + "\n"
