@@ -51,7 +51,8 @@ def test_a_v1_quota(tmp_path, monkeypatch, quota, threads):
 
 
 def test_cached_files_count_as_free(tmp_path, monkeypatch):
-    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=100 * GB))
+    host = SimpleNamespace(total=128 * GB, free=GB, available=100 * GB)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: host)
     v2 = {
         "memory.max": 32 * GB,
         "memory.current": 21 * GB,

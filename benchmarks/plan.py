@@ -1,0 +1,90 @@
+"""What `tenuto plan` predicts, beside what then happens: python benchmarks/plan.py MODEL...
+
+Each round measures the machine anew, with nothing remembered. A process that holds the model then
+answers a short prompt, and one that fills the context. An error is the median over the rounds.
+Rounds that other programs or a virtual machine's host disturbed are left out, and counted.
+"""
+
+import argparse
+import itertools
+import os
+import tempfile
+from functools import partial
+from statistics import median
+from unittest import mock
+
+import tenuto
+from tenuto.bench.contenders import Contender
+from tenuto.bench.process import Process
+from tenuto.hardware.activity import read_counters
+from tenuto.header import read_header
+from tenuto.options import LoadOptions
+from tenuto.planning.forecast import SHORT_DEPTH, forecast
+from tenuto.planning.survey import this_machine
+from tenuto.store import Store
+
+ROWS = ("memory, MB", "generation", "with the context full", "prompt")
+
+
+class Run(Contender):
+    def __init__(self, path, context, kernels):
+        super().__init__(path)
+        self._model = tenuto.load(
+            path, context=context, kernels=kernels, parallel=1, progress=False
+        )
+        self._context, self._variants = context, itertools.count(1)
+
+    def measure(self, count):
+        short, full = (self._answer(n - count, count) for n in (SHORT_DEPTH, self._context))
+        speeds = short.predicted_per_second, full.predicted_per_second, full.prompt_per_second
+        return self.peak_bytes() / 1e6, *speeds
+
+    def _answer(self, length, count):
+        prompt = self._tokens(length, next(self._variants))
+        return self._model.complete(prompt, max_tokens=count, ignore_eos=True).result().timings
+
+
+def one_round(run, header, options, count):
+    """What was predicted and what was measured, or None."""
+    with tempfile.TemporaryDirectory() as home, mock.patch.dict(os.environ, TENUTO_HOME=home):
+        plan = forecast(header, this_machine(), options)
+    if plan.machine.disturbed:
+        return None
+    prompt = plan.pace.prompt_tokens_per_second(plan.context)
+    predicted = plan.memory_bytes / 1e6, plan.tokens_per_second, plan.full_tokens_per_second, prompt
+    before = read_counters()
+    measured = run("measure", count)
+    stolen_share = read_counters().since(before).stolen_cores / plan.threads
+    return (predicted, measured) if stolen_share < 0.04 else None
+
+
+def compare(model, context, kernels, rounds, count):
+    path = Store().resolve(model).path
+    header, options = read_header(path), LoadOptions(context=context, kernels=kernels)
+    pairs, disturbed = [], 0
+    with Process(partial(Run, path, context, kernels)) as run:
+        while len(pairs) < rounds and disturbed < 4 * rounds:
+            pair = one_round(run, header, options, count)
+            pairs += [pair] if pair else []
+            disturbed += not pair
+    print(f"{model}, context {context}: {len(pairs)} rounds, and {disturbed} that were disturbed")
+    for index, name in enumerate(ROWS if pairs else ()):
+        predicted, measured = ([pair[side][index] for pair in pairs] for side in (0, 1))
+        errors = [p / m - 1 for p, m in zip(predicted, measured, strict=True)]
+        print(
+            f"  {name:22} predicted {median(predicted):7.1f}  measured {median(measured):7.1f}  "
+            f"{median(errors):+4.0%} ({min(errors):+.0%} to {max(errors):+.0%})",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="+", metavar="MODEL")
+    parser.add_argument("--context", type=int, default=512)
+    parser.add_argument("--kernels", choices=("auto", "stock"), default="auto")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--generate", type=int, default=32, choices=range(2, SHORT_DEPTH))
+    given = parser.parse_args()
+    for model in given.models:
+        compare(model, given.context, given.kernels, given.rounds, given.generate)

@@ -1,0 +1,58 @@
+"""`tenuto doctor`."""
+
+import json
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument
+
+from tenuto.cli.options import Json, with_load_options
+from tenuto.cli.plan import wrapped
+from tenuto.options import LoadOptions
+
+if TYPE_CHECKING:
+    from tenuto.doctor import Diagnosis
+
+
+@with_load_options
+def doctor(
+    model: Annotated[
+        str | None, Argument(metavar="MODEL", help="Also run this one for a few seconds.")
+    ] = None,
+    as_json: Json = False,
+    *,
+    load_options: LoadOptions,
+) -> None:
+    """Say what makes this machine or a model slow, and what to do about it."""
+    from tenuto.display import Display, printable
+    from tenuto.doctor import examine
+
+    with Display() as report:
+        diagnosis = examine(model, load_options, report)
+    if as_json:
+        facts = {
+            "findings": [asdict(finding) for finding in diagnosis.findings],
+            "tokens_per_second": diagnosis.tokens_per_second,
+            "expected_tokens_per_second": diagnosis.expected_tokens_per_second,
+        }
+        print(json.dumps(facts, indent=2))
+    else:
+        print(printable(_as_text(diagnosis)))
+
+
+def _as_text(diagnosis: "Diagnosis") -> str:
+    from tenuto.planning.advice import format_speed
+
+    machine = diagnosis.machine
+    lines = [f"{machine.name}, {machine.cores} cores", str(machine.memory)]
+    if diagnosis.tokens_per_second and diagnosis.expected_tokens_per_second:
+        speeds = diagnosis.expected_tokens_per_second, diagnosis.tokens_per_second
+        lines.append("Expected {}, and got {}.".format(*map(format_speed, speeds)))
+    for rank, finding in enumerate(diagnosis.findings, 1):
+        cost = f" (about {finding.slowdown:.1f} times as slow)" if finding.slowdown else ""
+        lines += ["", f"{rank}. {finding.title}{cost}", wrapped(finding.evidence, "   ")]
+        lines.append(f"   Fix: {finding.fix}")  # unbroken, since it may hold a command
+    if not diagnosis.findings:
+        more = " `tenuto doctor MODEL` also times a model." * (not diagnosis.tokens_per_second)
+        lines += ["", f"Found nothing that costs speed.{more}"]
+    return "\n".join(lines)

@@ -1,0 +1,92 @@
+"""`tenuto plan`."""
+
+import json
+import textwrap
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from tenuto.cli.options import Json, with_load_options
+from tenuto.errors import SettingsError
+from tenuto.options import Limits, LoadOptions
+
+if TYPE_CHECKING:
+    from tenuto.hardware.machine import Machine
+
+_FRESH_SECONDS = 600
+_WIDTH = 100
+
+
+@with_load_options
+def plan(
+    model: Annotated[
+        str | None, Argument(metavar="MODEL", help="Here or not: only its header is read.")
+    ] = None,
+    quant: Annotated[
+        str | None, Option("--quant", metavar="TYPE", help="As for `tenuto pull`.")
+    ] = None,
+    parallel: Annotated[
+        int, Option("--parallel", metavar="N", help="Conversations at once, each with its context.")
+    ] = 1,
+    machine_file: Annotated[
+        Path | None, Option("--machine", metavar="FILE", help="Plan for a machine in a TOML file.")
+    ] = None,
+    describe: Annotated[
+        bool, Option("--describe", help="Print only the machine, as a file for --machine.")
+    ] = False,
+    as_json: Json = False,
+    *,
+    load_options: LoadOptions,
+) -> None:
+    """Say whether a model fits, where it goes, and how fast it will be."""
+    from tenuto.display import Display, printable
+    from tenuto.hardware.machine_file import describe_machine, read_machine
+    from tenuto.planning import summary, survey
+    from tenuto.planning.advice import advise
+    from tenuto.planning.forecast import forecast
+    from tenuto.planning.headers import find_subject
+
+    parallel = Limits(parallel=parallel).parallel
+    if machine_file and load_options.rpc:
+        raise SettingsError("--rpc asks real workers, and --machine is not real. Give only one.")
+    described = read_machine(machine_file) if machine_file else None
+    if describe:
+        print(printable(describe_machine(described or _this_machine(load_options))))
+        return
+    if model is None:
+        raise SettingsError("Name a model, as in `tenuto plan smollm2:1.7b`, or add --describe.")
+    with Display() as report:
+        subject = find_subject(model, quant, report)
+    options = replace(load_options, context=load_options.context or subject.context)
+    options = options if described else survey.respecting(options)
+    result = forecast(subject.header, described or _this_machine(options), options, parallel)
+    if not described and result.pace.missing_bytes():
+        machine = survey.with_disk(result.machine, subject.header)
+        result = forecast(subject.header, machine, options, parallel)
+    advice = [*filter(None, [subject.obstacle]), *advise(result)]
+    if as_json:
+        print(json.dumps(summary.as_json(subject.name, result, advice), indent=2))
+    else:
+        print(printable(_as_text(summary.as_rows(subject.name, result), advice)))
+
+
+def _this_machine(options: LoadOptions) -> "Machine":
+    from tenuto.backend.devices import devices
+    from tenuto.planning.survey import this_machine
+
+    return this_machine(tuple(devices(options.rpc)), fresh_seconds=_FRESH_SECONDS)
+
+
+def _as_text(rows: list[tuple[str, str]], advice: list[str]) -> str:
+    width = max(len(label) for label, _ in rows) + 2
+    lines = [wrapped(text, label.ljust(width)) for label, text in rows]
+    return "\n".join([*lines, *[""] * bool(advice), *(wrapped(text, "- ") for text in advice)])
+
+
+def wrapped(text: str, label: str) -> str:
+    """Flags and paths stay whole."""
+    wrapper = textwrap.TextWrapper(_WIDTH, break_long_words=False, break_on_hyphens=False)
+    wrapper.initial_indent, wrapper.subsequent_indent = label, " " * len(label)
+    return wrapper.fill(text)

@@ -1,0 +1,64 @@
+"""All that a plan needs to know of a computer, be it this one or one that a file describes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Self
+
+from tenuto.hardware.cpu import within_quota
+from tenuto.hardware.memory import Memory
+from tenuto.hardware.numa import Node
+from tenuto.hardware.placement import Device
+
+# Each kind of arithmetic beside Q4_0 on our kernels, as on a Skylake Xeon.
+TUNED = {
+    "Q4_0": 1.0, "Q4_1": 1.0, "Q4_K": 1.0, "Q5_0": 0.95, "Q5_1": 0.95, "Q5_K": 0.9, "Q6_K": 0.85,
+    "Q8_0": 0.6,
+}  # fmt: skip
+UNTUNED = {
+    "plain": 0.15,  # quantized weights that are not packed
+    "float": 0.18,
+    "attention": 0.18,
+    "values": 0.015,  # norms, sums and activations, by the value
+}
+TYPICAL_ARITHMETIC = {"avx512": 50e9, "avx2": 40e9, "neon": 50e9, "none": 10e9}
+
+
+@dataclass(frozen=True, slots=True)
+class Rates:
+    """How fast one NUMA node is. Bandwidths are in bytes a second."""
+
+    bandwidth: float
+    core_bandwidth: float
+    arithmetic: Mapping[str, float]  # multiply-adds a second on one core, for each kind
+    operation_seconds: float = 5e-6  # for the threads to start on a node of a graph, and to meet
+
+    @classmethod
+    def typical(cls, vector: str | None, bandwidth: float, q4_0: float | None = None) -> Self:
+        """We have tuned kernels for x86 only."""
+        kinds = (TUNED if vector in ("avx2", "avx512") else {}) | UNTUNED
+        q4_0 = q4_0 or TYPICAL_ARITHMETIC[vector or "none"]
+        arithmetic = {kind: share * q4_0 for kind, share in kinds.items()}
+        return cls(bandwidth, min(bandwidth, 10e9), arithmetic)
+
+
+@dataclass(frozen=True, slots=True)
+class Machine:
+    name: str
+    vector: str | None  # the widest instructions: a key of `TYPICAL_ARITHMETIC`
+    nodes: tuple[Node, ...]  # at least one
+    memory: Memory
+    rates: Rates
+    quota: float | None = None  # of processor time, in cores
+    swap_bytes: int = 0
+    devices: tuple[Device, ...] = ()
+    device_bandwidths: Mapping[str, float] = field(default_factory=dict)  # where they are known
+    disk_bandwidth: float | None = None
+    disturbed: bool = False  # it was never at rest when it was measured, so it may be faster
+
+    @property
+    def cores(self) -> int:
+        return sum(node.cores for node in self.nodes)
+
+    @property
+    def threads(self) -> int:
+        return within_quota(self.cores, self.quota)

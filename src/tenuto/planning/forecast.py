@@ -1,0 +1,179 @@
+"""One model on one machine, divided by the planners that a load uses, with no trial run."""
+
+import sys
+from dataclasses import dataclass, replace
+
+from tenuto.errors import MemoryLimitError
+from tenuto.hardware import device_pool, numa, planner
+from tenuto.hardware.cpu import within_quota
+from tenuto.hardware.machine import Machine
+from tenuto.hardware.placement import Share, Split, place
+from tenuto.header import Header
+from tenuto.model import Capacity
+from tenuto.options import LoadOptions
+from tenuto.planning import speed
+from tenuto.planning.speed import Pace, Work
+from tenuto.planning.state import State, estimate_state
+
+SHORT_DEPTH = 64  # tokens: a question, and the start of its answer
+
+_PROCESS_BYTES = 75 * 10**6  # Python, NumPy and libllama
+_TOKEN_BYTES = 250  # of the tokenizer's tables
+_KEPT_CHECKPOINTS = 2  # for each conversation
+
+
+@dataclass(frozen=True, slots=True)
+class Division:
+    """What a load decides."""
+
+    split: Split
+    capacity: Capacity
+    mapped: bool  # the weights are too large for the budget
+    packed: bool  # for our kernels
+    refusal: str | None = None  # why a load would fail
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    """Of RAM or of a device, when every conversation has filled its context."""
+
+    weights_bytes: int
+    kv_bytes: int
+    scratch_bytes: int
+
+    @property
+    def total_bytes(self) -> int:
+        return self.weights_bytes + self.kv_bytes + self.scratch_bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Forecast:
+    header: Header
+    machine: Machine
+    options: LoadOptions
+    division: Division
+    numa: numa.Choice
+    threads: int
+    pace: Pace
+
+    @property
+    def usage(self) -> dict[str | None, Usage]:
+        """By device. None is RAM."""
+        work, capacity = self.pace.work, self.division.capacity
+        step_tokens = self.pace.prompt_step_tokens(min(speed.PROMPT_TOKENS, self.context))
+        return {
+            name: _on_device(name, work, capacity) if name else _in_ram(work, capacity, step_tokens)
+            for name in work.split.shares
+        }
+
+    @property
+    def fits(self) -> bool:
+        """In memory, without paging, however high --memory-limit may be."""
+        in_ram = self.memory_bytes <= self.machine.memory.available_bytes
+        return in_ram and not (self.division.mapped or self.division.refusal)
+
+    @property
+    def memory_bytes(self) -> int:
+        return self.usage[None].total_bytes
+
+    @property
+    def context(self) -> int:
+        return self.division.capacity.context
+
+    @property
+    def tokens_per_second(self) -> float:
+        """Of one conversation that has just begun."""
+        return self.pace.tokens_per_second(min(SHORT_DEPTH, self.context))
+
+    @property
+    def full_tokens_per_second(self) -> float:
+        return self.pace.tokens_per_second(self.context)
+
+    @property
+    def prompt_tokens_per_second(self) -> float:
+        return self.pace.prompt_tokens_per_second(min(speed.PROMPT_TOKENS, self.context))
+
+    def changed(self, header: Header | None = None, **options: object) -> "Forecast":
+        """For another build of the model, or with other options."""
+        others = replace(self.options, **options)  # type: ignore[arg-type]
+        return forecast(header or self.header, self.machine, others, self.division.capacity.slots)
+
+
+def forecast(header: Header, machine: Machine, options: LoadOptions, parallel: int = 1) -> Forecast:
+    state = estimate_state(header, options.cache_type)
+    return forecast_division(
+        header, machine, options, state, _divide(header, machine, options, state, parallel)
+    )
+
+
+def forecast_division(
+    header: Header, machine: Machine, options: LoadOptions, state: State, division: Division
+) -> Forecast:
+    """Of the NUMA policies that the options and the nodes' memory allow, it takes the faster."""
+    split, capacity = division.split, division.capacity
+    work = Work(header, state, split)
+    most = _in_ram(work, capacity, capacity.step_tokens)
+    alone = _in_ram(work, replace(capacity, cells=capacity.context, slots=1), capacity.step_tokens)
+    cached_bytes = machine.memory.available_bytes - alone.scratch_bytes
+    choices = numa.choices(machine.nodes, options.numa, alone.total_bytes, most.total_bytes)
+    forecasts = []
+    for choice in [c for c in choices if c.cores >= (options.threads or 0)] or choices[-1:]:
+        threads = options.threads or within_quota(choice.cores, machine.quota)
+        cpu = speed.cpu_computer(machine, choice, threads, packed=division.packed)
+        computers: dict[str | None, speed.Computer] = {None: cpu}
+        computers |= {d.name: speed.device_computer(machine, d, cpu) for d in split.devices}
+        disk = machine.disk_bandwidth or speed.ASSUMED_DISK_BANDWIDTH
+        pace = Pace(work, computers, max(0, cached_bytes), disk)
+        forecasts.append(Forecast(header, machine, options, division, choice, threads, pace))
+    return max(forecasts, key=lambda forecast: forecast.tokens_per_second)
+
+
+def budget_bytes(machine: Machine, options: LoadOptions) -> int:
+    return options.memory_limit_bytes or int(planner.MEMORY_SHARE * machine.memory.available_bytes)
+
+
+def _divide(
+    header: Header, machine: Machine, options: LoadOptions, state: State, parallel: int
+) -> Division:
+    """As `loading.plan_load`, where the estimated state stands in for a trial's verdict."""
+    budget, ours = budget_bytes(machine, options), options.kernels == "auto"
+    context = options.context or planner.default_context(header)
+    split = place(header, machine.devices, options, state.cell_bytes, context, state.slot_bytes)
+    mapped = not planner.weights_fit(split.left_on_cpu(header), budget)
+    footprint = state.footprint(lazy=ours and sys.platform == "linux")
+    try:
+        if split.devices:
+            wishes = (footprint, options.context, budget, parallel)
+            capacity, _ = device_pool.plan_pool(header, split, *wishes)
+        else:
+            capacity = planner.plan_capacity(header, footprint, options.context, budget, parallel)
+    except MemoryLimitError as error:
+        context = options.context or min(context, planner.LEAST_CONTEXT)
+        return Division(split, Capacity(context, context), mapped, ours and not mapped, str(error))
+    return Division(split, capacity, mapped, ours and not mapped)
+
+
+def _on_device(name: str, work: Work, capacity: Capacity) -> Usage:
+    share = work.split.shares[name]
+    masks_bytes = capacity.cells * (share.pool_cell_bytes - share.cell_bytes)
+    return Usage(share.weights_bytes, _kv_bytes(share, capacity), share.step_bytes + masks_bytes)
+
+
+def _in_ram(work: Work, capacity: Capacity, step_tokens: int) -> Usage:
+    """Of the scratch memory that the planner sets aside, only what steps touch is resident."""
+    share, state, row_bytes = work.split.shares[None], work.state, 2 * 4 * work.vocabulary
+    activations_bytes = max(0, share.scratch_bytes - capacity.step_rows * row_bytes)
+    step_bytes = (
+        activations_bytes * step_tokens // capacity.step_tokens + capacity.slots * row_bytes
+    )
+    window_bytes = min(state.window, capacity.context) * state.windowed_share * state.cell_bytes
+    checkpoints_bytes = _KEPT_CHECKPOINTS * capacity.slots * int(state.slot_bytes + window_bytes)
+    return Usage(
+        share.weights_bytes,
+        _kv_bytes(share, capacity) + min(checkpoints_bytes, capacity.checkpoint_bytes),
+        step_bytes + _PROCESS_BYTES + _TOKEN_BYTES * work.vocabulary,
+    )
+
+
+def _kv_bytes(share: Share, capacity: Capacity) -> int:
+    return capacity.cells * share.cell_bytes + capacity.slots * share.slot_bytes
