@@ -15,17 +15,18 @@ from tenuto.events import Notice, PromptProgress, Report, Stats, ignore
 from tenuto.files import StrPath
 from tenuto.header import Header
 from tenuto.host import Host
-from tenuto.messages import Messages, parse_messages, valid_text
+from tenuto.messages import Message, Messages, parse_messages, valid_text
 from tenuto.reply import Reply, Show
 from tenuto.saving import shelf
 from tenuto.saving.file import Saved, read_saved
 from tenuto.sequence import Sequence, Shape
 from tenuto.settings import Settings, SettingsChanges
 from tenuto.store import ModelEntry
-from tenuto.text.prompt import Prompt, chat_prompt, completion_prompt
+from tenuto.text.prompt import Prompt, chat_prompt, completion_prompt, following
 from tenuto.text.shape import shape_of
 from tenuto.text.template import Template
 from tenuto.text.tools import parse_offer
+from tenuto.text.truncation import prompt_budget
 
 _RECOMMENDED = {  # general.sampling.*
     "temp": "temperature",
@@ -53,12 +54,14 @@ class LoadedModel:
         self.name = entry.name
         self.path = entry.path
         self.system = entry.system
-        self.defaults = _default_settings(host.header, entry)
+        self.recommended = _recommended(host.header) | dict(entry.parameters)
+        self.defaults = Settings().updated(self.recommended)
         self.context = context or host.plan.capacity.context
         self.threads = host.plan.threads
         self.kernels = host.plan.placement.instruction_set or "stock"
         self.exact = host.plan.exact
         self._host = host
+        self._examples = parse_messages(entry.messages) if entry.messages else ()
         self._vocabulary = host.vocabulary
         self._template = template
         self._progress = progress
@@ -85,21 +88,20 @@ class LoadedModel:
         tool_choice: str | Mapping[str, Any] | None = None,
         parallel_tool_calls: bool | None = None,
         think: bool | str | None = None,
+        after: Iterable[int] = (),
         **changes: Unpack[SettingsChanges],
     ) -> Reply:
         """Starts the next answer of a conversation, and returns at once.
 
         If the conversation is too long, `truncate` leaves out its oldest turns, with a notice.
+        `after` are token ids that come before it, as Ollama's `context` does.
         """
         settings, conversation = self._settings(changes), parse_messages(messages)
         offer = parse_offer(tools, tool_choice, parallel_tool_calls)
-        if system is None and all(message.role != "system" for message in conversation):
-            system = self.system
-        if system:
-            conversation = (*parse_messages([{"role": "system", "content": system}]), *conversation)
+        earlier = self._token_ids(after, "The earlier context")
         with self._host.borrow():
             prompt = chat_prompt(
-                conversation,
+                self._introduced(conversation, system),
                 self._template,
                 self._vocabulary,
                 context=self.context,
@@ -111,6 +113,10 @@ class LoadedModel:
                 think=think,
             )
             markers = self._vocabulary.markers
+        if earlier:
+            budget = prompt_budget(self.context, settings.max_tokens) if truncate else None
+            bos = prompt.tokens[:1] if self._vocabulary.wants_bos else ()
+            prompt = following(earlier, prompt, bos, self.context, budget)
         shape = shape_of(prompt, markers, settings.format, offer, may_think=think is not False)
         return self._start(prompt, settings, shape)
 
@@ -145,6 +151,14 @@ class LoadedModel:
         with self._host.borrow():
             pieces = map(self._vocabulary.piece, self._token_ids(tokens, "tokens"))
             return b"".join(pieces).decode(errors="replace")
+
+    def _introduced(self, given: tuple[Message, ...], system: str | None) -> tuple[Message, ...]:
+        """The system prompt comes first, and then the examples that the model was created with."""
+        if system is None and all(message.role != "system" for message in given):
+            system = self.system
+        start = next((n for n, message in enumerate(given) if message.role != "system"), len(given))
+        opening = (Message("system", system),) if system else ()
+        return (*opening, *given[:start], *self._examples, *given[start:])
 
     def _settings(self, changes: Mapping[str, Any]) -> Settings:
         settings = self.defaults.updated(changes)
@@ -197,14 +211,15 @@ class LoadedModel:
         return Reply(control, partial(showing, self._progress))
 
 
-def _default_settings(header: Header, entry: ModelEntry) -> Settings:
-    """Ollama's defaults, under the model's own recommendation, under its entry's parameters."""
-    settings = Settings()
+def _recommended(header: Header) -> dict[str, Any]:
+    """A file's odd advice is no reason not to run it."""
+    advice = {}
     for key, name in _RECOMMENDED.items():
-        value = header.metadata.get(f"general.sampling.{key}")
-        with suppress(SettingsError):  # a file's odd advice is no reason not to run it
-            settings = settings.updated({name: round(value, 6) if type(value) is float else value})
-    return settings.updated(entry.parameters)
+        if (value := header.metadata.get(f"general.sampling.{key}")) is not None:
+            with suppress(SettingsError):
+                Settings().updated({name: value})
+                advice[name] = round(value, 6)
+    return advice
 
 
 def showing(progress: bool | Report) -> AbstractContextManager[Show]:

@@ -4,6 +4,7 @@ from contextlib import ExitStack
 
 import pytest
 
+from support.puppet import Puppet
 from support.serving import Running
 from tenuto.store import Store
 
@@ -19,3 +20,11 @@ def serve(tiny):
 @pytest.fixture
 def server(serve):
     return serve()
+
+
+@pytest.fixture
+def puppet(serve, monkeypatch):
+    """It needs `serve` so that it lets go before the servers stop."""
+    puppet = Puppet(monkeypatch)
+    yield puppet
+    puppet.free()

@@ -14,6 +14,7 @@ from tenuto.errors import (
     StorageError,
     UnsupportedModelError,
 )
+from tenuto.store import Store
 
 OPTIONS = {"stop": ["<end>"], "num_predict": 9, "num_ctx": 512, "num_gpu": 1, "top_p": "most"}
 LAYERS = {
@@ -110,9 +111,10 @@ def test_ollamas_models_are_found_where_they_are(store, in_ollama, folder, name)
     assert [store.find(entry.name) for entry in store.list()] == [store.find(name)]
 
 
-def test_a_built_in_name_never_means_ollamas_model(store, in_ollama):
+def test_a_built_in_name_means_ollamas_model_only_to_a_server(store, in_ollama):
     in_ollama("registry.ollama.ai/library/smollm2/135m")
     assert store.find("smollm2:135m") is None
+    assert Store(names_only=True).find("smollm2:135m").owner == "ollama"
     assert store.find("ollama.com/library/smollm2:135m").owner == "ollama"
 
 

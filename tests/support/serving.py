@@ -1,6 +1,7 @@
 """Runs a server for a test, and talks to it."""
 
 import json
+import socket
 import threading
 import time
 
@@ -39,7 +40,8 @@ class Running:
         return self.http.post(path, json=body)
 
     def loaded(self):
-        return [model["name"] for model in self.http.get("/api/ps").json()["models"]]
+        models = self.http.get("/api/ps").json()["models"]
+        return [model["name"].removesuffix(":latest") for model in models]
 
 
 def lines(response):
@@ -55,3 +57,12 @@ def eventually(condition):
         assert time.monotonic() < deadline, "it never came true"
         time.sleep(0.005)
     return result
+
+
+def sent(server, path, body):
+    """A socket with a request on it, for a client who never reads, or leaves at any moment."""
+    data = json.dumps(body).encode()
+    connection = socket.create_connection(("127.0.0.1", httpx.URL(server.url).port))
+    head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(data)}\r\n\r\n"
+    connection.sendall(head.encode() + data)
+    return connection

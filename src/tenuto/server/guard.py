@@ -21,6 +21,7 @@ _LOCAL_ORIGINS = (
 _LOCAL_NAMES = ("localhost", "*.localhost", "*.local", "*.internal")
 _HOST = re.compile(r"\[(?P<v6>[0-9a-f:.]+)\](:\d*)?|(?P<name>[^:]*?)\.?(:\d*)?")
 _OPEN_PATHS = ("/", "/health")
+_NO_KEY = "This server needs its API key. Send `Authorization: Bearer KEY`."
 _TOO_LARGE = f"The request is larger than {MAX_BODY_BYTES // 2**20} MiB. Send less at a time."
 
 
@@ -29,47 +30,33 @@ def origin_pattern(config: Config) -> str:
     return f"(?i){'|'.join((*_LOCAL_ORIGINS, *given))}"
 
 
-class Guard:
+class Doorman:
     """A web page can reach loopback, directly (hence Origin) or under its own name (hence Host)."""
 
     def __init__(self, app: ASGIApp, config: Config) -> None:
         self._app = app
-        self._key = config.api_key.strip().encode() if config.api_key else None
         self._origins = re.compile(origin_pattern(config))
         names = (*_LOCAL_NAMES, socket.gethostname(), *config.hosts)
         checks_host = config.hosts or Address(config.host).is_loopback
         self._hosts = re.compile("|".join(_wildcards(names)), re.I) if checks_host else None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
-            return await self._app(scope, receive, send)
-        is_json = not scope["path"].startswith("/api/blobs/")
-        try:
-            self._check(scope, is_json)
-        except HttpError as error:
-            return await error_response(scope["path"], error)(scope, receive, send)
-        if is_json:  # `curl -d` calls it a form, and so do Ollama's own examples
-            MutableHeaders(scope=scope)["content-type"] = "application/json"
-        return await self._app(scope, _limited(receive) if is_json else receive, send)
+        refusal = self._refusal(Headers(scope=scope))
+        app = error_response(scope["path"], HttpError(403, refusal)) if refusal else self._app
+        await app(scope, receive, send)
 
-    def _check(self, scope: Scope, is_json: bool) -> None:
-        headers = Headers(scope=scope)
+    def _refusal(self, headers: Headers) -> str | None:
         if not self._knows_host(host := headers.get("host", "")):
-            raise HttpError(
-                403,
+            return (
                 f"This server does not answer to the name {host!r:.80}. "
-                "Start it with --allow-host, or set TENUTO_ALLOWED_HOSTS.",
+                "Start it with --allow-host, or set TENUTO_ALLOWED_HOSTS."
             )
         if (origin := headers.get("origin")) is not None and not self._origins.fullmatch(origin):
-            raise HttpError(
-                403,
+            return (
                 f"Pages from {origin!r:.80} may not use this server. "
-                "Start it with --allow-origin, or set OLLAMA_ORIGINS.",
+                "Start it with --allow-origin, or set OLLAMA_ORIGINS."
             )
-        if scope["path"] not in _OPEN_PATHS and not self._has_key(headers):
-            raise HttpError(401, "This server needs its API key: `Authorization: Bearer KEY`.")
-        if is_json and int(headers.get("content-length", 0)) > MAX_BODY_BYTES:
-            raise HttpError(413, _TOO_LARGE)
+        return None
 
     def _knows_host(self, host: str) -> bool:
         if not self._hosts:
@@ -81,6 +68,25 @@ class Guard:
         except ValueError:
             return bool(match["name"] and self._hosts.fullmatch(match["name"]))
         return True
+
+
+class Guard:
+    """Asks for the API key, and limits the size of a body."""
+
+    def __init__(self, app: ASGIApp, config: Config) -> None:
+        self._app = app
+        self._key = config.api_key.strip().encode() if config.api_key else None
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        path, headers, app = scope["path"], MutableHeaders(scope=scope), self._app
+        if path not in _OPEN_PATHS and not self._has_key(headers):
+            app = error_response(path, HttpError(401, _NO_KEY))
+        elif not path.startswith("/api/blobs/"):
+            headers["content-type"] = "application/json"  # Ollama's own `curl -d` calls it a form
+            receive = _limited(receive)
+            if int(headers.get("content-length", 0)) > MAX_BODY_BYTES:
+                app = error_response(path, HttpError(413, _TOO_LARGE))
+        await app(scope, receive, send)
 
     def _has_key(self, headers: Headers) -> bool:
         scheme, _, token = headers.get("authorization", "").partition(" ")

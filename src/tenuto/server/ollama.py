@@ -79,6 +79,7 @@ class Generate(_Ollama):
         return model.chat(
             self.prompt,
             system=self.system or None,
+            after=self.context,
             think=self.think,
             **self.chat_options(),
             **self.changes(),

@@ -12,7 +12,7 @@ from tenuto.reply import Reply
 from tenuto.server.bodies import Body, Generating, MessageList
 from tenuto.server.config import MAX_CHOICES
 from tenuto.server.service import Served
-from tenuto.settings import Settings
+from tenuto.settings import SettingsChanges
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
@@ -51,16 +51,14 @@ class OpenAi(Generating):
     reasoning: Reasoning = Reasoning()
     reasoning_effort: Effort | None = None
 
-    def settings(self, model: LoadedModel, choice: int, **more: Any) -> Any:
+    def changes(self, choice: int = 0) -> SettingsChanges:
+        penalty = self.repetition_penalty or self.repeat_penalty
+        return super().changes(choice) | SettingsChanges(repeat_penalty=penalty)
+
+    def settings(self, model: LoadedModel, choice: int) -> Any:
         """OpenAI's defaults stand in for Ollama's, but not for what the model recommends."""
-        defaults = {
-            k: v
-            for k, v in _DEFAULTS.items()
-            if getattr(model.defaults, k) == getattr(Settings(), k)
-        }
-        given = {"repeat_penalty": self.repetition_penalty, **more}
-        layers: list[Any] = [defaults, self.changes(choice), given]
-        return {k: v for layer in layers for k, v in layer.items() if v is not None}
+        defaults = {k: v for k, v in _DEFAULTS.items() if k not in model.recommended}
+        return defaults | {k: v for k, v in self.changes(choice).items() if v is not None}
 
     @property
     def think(self) -> Any:
@@ -73,6 +71,10 @@ class _Completion(OpenAi):
     max_tokens: int | None = None
     response_format: Format = Format()
     stream_options: StreamOptions = StreamOptions()
+
+    def changes(self, choice: int = 0) -> SettingsChanges:
+        own = SettingsChanges(max_tokens=self.max_tokens, format=self.response_format.setting)
+        return super().changes(choice) | own
 
 
 class Chat(_Completion):
@@ -92,11 +94,13 @@ class Chat(_Completion):
             raise SettingsError("functions has been replaced by tools. Send those.")
         return self
 
+    def changes(self, choice: int = 0) -> SettingsChanges:
+        changes = super().changes(choice) | SettingsChanges(logprobs=self.logprobs)
+        if self.max_completion_tokens is not None:
+            changes["max_tokens"] = self.max_completion_tokens
+        return changes
+
     def begin(self, model: LoadedModel, choice: int) -> Reply:
-        limit = (
-            self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
-        )
-        wanted = self.response_format.setting
         return model.chat(
             self.messages,
             tools=self.tools or None,
@@ -104,7 +108,7 @@ class Chat(_Completion):
             parallel_tool_calls=self.parallel_tool_calls,
             think=self.think,
             **self.chat_options(),
-            **self.settings(model, choice, max_tokens=limit, logprobs=self.logprobs, format=wanted),
+            **self.settings(model, choice),
         )
 
 
@@ -128,16 +132,12 @@ class Completion(_Completion):
         several = isinstance(self.prompt, list) and self.prompt and type(self.prompt[0]) is not int
         return list(self.prompt) if several else [self.prompt]
 
+    def changes(self, choice: int = 0) -> SettingsChanges:
+        own = SettingsChanges(logprobs=self.logprobs is not None, top_logprobs=self.logprobs)
+        return super().changes(choice % self.n) | own
+
     def begin(self, model: LoadedModel, choice: int) -> Reply:
-        settings = self.settings(
-            model,
-            choice % self.n,
-            max_tokens=self.max_tokens,
-            logprobs=self.logprobs is not None,
-            top_logprobs=self.logprobs,
-            format=self.response_format.setting,
-        )
-        return model.complete(self.prompts[choice // self.n], **settings)
+        return model.complete(self.prompts[choice // self.n], **self.settings(model, choice))
 
 
 @router.post("/chat/completions")

@@ -12,7 +12,7 @@ from time import monotonic
 from typing import Self, TypeAlias
 
 from tenuto.embedder import Embedder, embeds
-from tenuto.errors import ModelNotFoundError
+from tenuto.errors import ModelFileError, ModelNotFoundError
 from tenuto.events import Notice, Progress
 from tenuto.header import Header, read_header
 from tenuto.host import Host
@@ -117,6 +117,9 @@ class Residents:
             resident.entry, resident.latest_context = entry, resident.context_for(context)
             resident.keep_alive = resident.keep_alive if keep_alive is None else keep_alive
             return Lease(resident, self._settle)
+        except ModelFileError as error:
+            log.error("%r", str(error))
+            raise ModelFileError(str(error).replace(str(entry.path), entry.name)) from error
         finally:
             self._settle()
 

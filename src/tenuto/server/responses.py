@@ -13,6 +13,7 @@ from tenuto.reply import Reply
 from tenuto.server.bodies import Body, MessageList
 from tenuto.server.openai import Format, OpenAi
 from tenuto.server.service import Served
+from tenuto.settings import SettingsChanges
 
 _ECHOED = {"instructions", "max_output_tokens", "parallel_tool_calls", "tool_choice", "tools"}
 
@@ -47,28 +48,24 @@ class Responding(OpenAi):
                 )
         return self
 
-    def begin(self, model: LoadedModel, choice: int) -> Reply:
-        items = (
-            [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input
+    def changes(self, choice: int = 0) -> SettingsChanges:
+        return super().changes(choice) | SettingsChanges(
+            max_tokens=self.max_output_tokens,
+            format=self.text.format.setting,
+            logprobs="message.output_text.logprobs" in self.include,
         )
-        choice_of_tool = self.tool_choice
+
+    def begin(self, model: LoadedModel, choice: int) -> Reply:
+        wanted = self.tool_choice
         return model.chat(
-            _messages(items),
+            self.input if isinstance(self.input, str) else _messages(self.input),
             system=self.instructions,
             tools=list(map(_function, self.tools)) or None,
-            tool_choice=choice_of_tool
-            if isinstance(choice_of_tool, str)
-            else _function(choice_of_tool),
+            tool_choice=wanted if isinstance(wanted, str) else _function(wanted),
             parallel_tool_calls=self.parallel_tool_calls,
             think=self.think,
             **self.chat_options(),
-            **self.settings(
-                model,
-                choice,
-                max_tokens=self.max_output_tokens,
-                format=self.text.format.setting,
-                logprobs="message.output_text.logprobs" in self.include,
-            ),
+            **self.settings(model, choice),
         )
 
 

@@ -16,6 +16,7 @@ from tenuto.server.metrics import Metrics
 from tenuto.server.residents import Residents
 from tenuto.server.terms import Terms
 from tenuto.server.tickets import Tickets
+from tenuto.settings import Settings
 from tenuto.store import Store
 
 
@@ -39,6 +40,7 @@ class Service:
         """Starts the generations of a request, and returns what will deliver them."""
         if body.pause_after_chunk and choices > 1:
             raise SettingsError("pause_after_chunk needs a single choice. Leave out n.")
+        Settings().updated(body.changes())  # a mistake should not wait for a model to load
         terms = Terms(
             id=body.generation_id or secrets.token_hex(16),
             model=body.model,

@@ -11,6 +11,7 @@ from starlette.responses import PlainTextResponse, Response
 
 from tenuto import __version__
 from tenuto.host import Host
+from tenuto.server.catalog import listing
 from tenuto.server.errors import Json
 from tenuto.server.residents import Resident
 from tenuto.server.service import Served, Service
@@ -76,9 +77,8 @@ def _counts(service: Service) -> dict[str, int]:
 
 def _process(resident: Resident) -> dict[str, Any]:
     left = _FOREVER if resident.keep_alive == math.inf else timedelta(seconds=resident.seconds_left)
-    return {
-        "name": resident.entry.name,
-        "model": resident.entry.name,
+    listed = listing(resident.entry, resident.header)
+    return {name: listed[name] for name in ("name", "model", "digest", "details")} | {
         "size": resident.memory_bytes,
         "expires_at": (datetime.now().astimezone() + left).isoformat(),
         "size_vram": 0,

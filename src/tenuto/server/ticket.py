@@ -184,6 +184,7 @@ class Ticket:
         chunker, generation = Chunker(self.terms.chunking), control.generation
         repeats, read, ended = len(list(self.transcript.chunks(choice))), 0, False
         while not ended:
+            await self._going.wait()
             if self.terms.pause_after_chunk and not generation.has(read):
                 control.write_phrase(read, chunker.lookout())
             event = await generation.wait_async(read)

@@ -68,7 +68,12 @@ class Store:
 
     def find(self, ref: StrPath) -> ModelEntry | None:
         """The model if it is ready to load. Never uses the network, and changes nothing."""
-        return self._find(self._parse(ref))
+        reference = self._parse(ref)
+        entry = self._find(reference)
+        if not entry and self._names_only and isinstance(reference, HubName) and reference.alias:
+            # A server pulls nothing unasked, and its client may have got this name from Ollama.
+            return self._find(OllamaName(*reference.alias.split(":")))
+        return entry
 
     def pull(
         self,

@@ -74,6 +74,28 @@ def chat_prompt(
     return prompt
 
 
+def following(
+    earlier: tuple[int, ...],
+    prompt: Prompt,
+    start: tuple[int, ...],
+    context: int,
+    budget: int | None,
+) -> Prompt:
+    """`prompt` after `earlier` tokens, of which the older are left out beyond a `budget`.
+
+    `start` is what every prompt of this model starts with, and is not repeated.
+    """
+    own = prompt.tokens[len(start) :]
+    if budget is not None and len(earlier) + len(own) > budget:
+        kept = max(0, budget - len(prompt.tokens)) // 2  # room for more turns before the next cut
+        earlier = (*start, *earlier[len(earlier) - kept :])
+        notice = f"The context of {context} tokens is full, so its start was left out."
+        prompt = replace(prompt, notices=(*prompt.notices, notice), truncated_messages=1)
+    if len(earlier) + len(own) >= context:
+        raise ContextOverflowError(len(earlier) + len(own), context)
+    return replace(prompt, tokens=earlier + own)
+
+
 def completion_prompt(text: str, vocabulary: Vocabulary) -> tuple[int, ...]:
     """The tokens of a raw prompt, in which markers are markers."""
     if not isinstance(text, str):

@@ -1,0 +1,23 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+from tenuto.turns import turn
+
+
+def test_steps_never_overlap_and_a_model_alone_keeps_its_workers():
+    rests, inside, start = [], [], threading.Barrier(4)
+    with turn(lambda: rests.append("alone")):
+        pass
+
+    def steps(_):
+        start.wait()
+        for _ in range(50):
+            with turn(lambda: rests.append("shared")):
+                inside.append(None)
+                threading.Event().wait(0.0002)
+                assert len(inside) == 1
+                inside.pop()
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(steps, range(4)))
+    assert set(rests) == {"shared"}
