@@ -32,10 +32,11 @@ def plan_pool(
 
 
 def too_full(split: Split, device: Device, needed_bytes: int) -> MemoryLimitError:
+    other = "another --tensor-split, " * (len(split.devices) > 1)
     return MemoryLimitError(
         f"{device.name} would need {format_bytes(needed_bytes)} for this model and context, and "
-        f"has {format_bytes(device.usable_bytes)} to spare. Choose a smaller --context, fewer "
-        f"--gpu-layers{', or another --tensor-split' * (len(split.devices) > 1)}."
+        f"has {format_bytes(device.usable_bytes)} to spare. Choose {other}a smaller --context "
+        "or fewer --gpu-layers."
     )
 
 
