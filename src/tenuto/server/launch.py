@@ -41,7 +41,7 @@ class Launcher:
     async def find(self, name: str) -> ModelEntry:
         if entry := await asyncio.to_thread(self._store.find, name):
             return entry
-        raise ModelNotFoundError(f"model '{name:.200}' not found. Get it with `tenuto pull`.")
+        raise ModelNotFoundError(f"model '{name:.200}' not found")  # Ollama's very words
 
     async def using(
         self,

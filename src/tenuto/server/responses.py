@@ -1,7 +1,7 @@
 """OpenAI's /v1/responses, without stored state: each request holds its whole conversation."""
 
 from collections.abc import Iterator
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from fastapi import APIRouter
 from pydantic import model_validator
@@ -16,6 +16,13 @@ from tenuto.server.service import Served
 from tenuto.settings import SettingsChanges
 
 _ECHOED = {"instructions", "max_output_tokens", "parallel_tool_calls", "tool_choice", "tools"}
+_USUAL = {
+    "temperature": 1,
+    "top_p": 1,
+    "presence_penalty": 0,
+    "frequency_penalty": 0,
+    "top_logprobs": 0,
+}
 
 router = APIRouter(prefix="/v1")
 
@@ -37,6 +44,7 @@ class Responding(OpenAi):
     conversation: Any = None
     background: bool = False
     prompt: Any = None
+    truncation: Literal["auto", "disabled"] | None = None
 
     @model_validator(mode="after")
     def _stateless(self) -> Self:
@@ -46,6 +54,7 @@ class Responding(OpenAi):
                     f"{name} needs stored state, and Tenuto keeps none. "
                     "Send the whole conversation as input."
                 )
+        self.truncate &= self.truncation != "disabled"
         return self
 
     def changes(self, choice: int = 0) -> SettingsChanges:
@@ -71,7 +80,12 @@ class Responding(OpenAi):
 
 @router.post("/responses")
 async def respond(body: Responding, service: Served) -> Response:
-    details = body.model_dump(include={*_ECHOED, "temperature", "top_p"})
+    details = body.model_dump(include=_ECHOED) | {
+        name: usual if (given := getattr(body, name)) is None else given
+        for name, usual in _USUAL.items()
+    }
+    details["text"] = {"format": {"type": body.text.format.type}}
+    details["truncation"] = "auto" if body.truncate else "disabled"
     return await service.answer(body, body.begin, "openai.response", details)
 
 

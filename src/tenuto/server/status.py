@@ -77,10 +77,25 @@ def _counts(service: Service) -> dict[str, int]:
 
 def _process(resident: Resident) -> dict[str, Any]:
     left = _FOREVER if resident.keep_alive == math.inf else timedelta(seconds=resident.seconds_left)
+    in_ram_bytes, on_devices_bytes = _in_use(resident)
     listed = listing(resident.entry, resident.header)
     return {name: listed[name] for name in ("name", "model", "digest", "details")} | {
-        "size": resident.memory_bytes,
+        "size": in_ram_bytes + on_devices_bytes,
         "expires_at": (datetime.now().astimezone() + left).isoformat(),
-        "size_vram": 0,
+        "size_vram": on_devices_bytes,
         "context_length": resident.latest_context,
     }
+
+
+def _in_use(resident: Resident) -> tuple[int, int]:
+    """Bytes in RAM and on devices. A pool in RAM takes only as much as it holds."""
+    if not isinstance(model := resident.model, Host):
+        return resident.memory_bytes, 0
+    plan = model.plan
+    if plan.split:
+        shares = (plan.split.shares[device.name] for device in plan.split.devices)
+        return plan.memory_bytes, sum(share.total_bytes for share in shares)
+    empty_cells = (
+        plan.capacity.cells - model.engine.cells_used if plan.placement.instruction_set else 0
+    )
+    return plan.memory_bytes - empty_cells * plan.verdict.cell_bytes, 0

@@ -17,6 +17,14 @@ _PARTS = {
     "message": ("content", "content_part", "output_text"),
     "reasoning": ("summary", "reasoning_summary_part", "reasoning_summary_text"),
 }
+_CONSTANT = {
+    **dict.fromkeys(("previous_response_id", "max_tool_calls", "reasoning")),
+    **dict.fromkeys(("prompt_cache_key", "safety_identifier")),
+    "store": False,
+    "background": False,
+    "metadata": {},
+    "service_tier": "default",
+}
 
 
 class Responses(Dialect):
@@ -129,11 +137,8 @@ class Responses(Dialect):
             "status": status,
             "model": self.terms.model,
             "output": self._items,
-            "store": False,
-            "background": False,
-            "metadata": {},
             **dict.fromkeys(("completed_at", "error", "incomplete_details", "usage")),
-            "previous_response_id": None,
+            **_CONSTANT,
             **self.terms.details,
         }
 
