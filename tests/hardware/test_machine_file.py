@@ -20,7 +20,7 @@ def test_the_workstation():
     machine = workstation()
     assert [(node.cores, node.available_bytes) for node in machine.nodes] == [(14, 132.5 * GB)] * 2
     assert machine.rates.bandwidth == 50 * GB
-    assert machine.rates.arithmetic["Q8_0"] == 0.6 * 30e9
+    assert machine.rates.arithmetic["Q8_0"] == 0.5 * 30e9
     assert machine.device_bandwidths == {machine.devices[0].name: 290 * GB}
 
 

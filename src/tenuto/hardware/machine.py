@@ -11,16 +11,16 @@ from tenuto.hardware.placement import Device
 
 # Each kind of arithmetic beside Q4_0 on our kernels, as on a Skylake Xeon.
 TUNED = {
-    "Q4_0": 1.0, "Q4_1": 1.0, "Q4_K": 1.0, "Q5_0": 0.95, "Q5_1": 0.95, "Q5_K": 0.9, "Q6_K": 0.85,
-    "Q8_0": 0.6,
+    "Q4_0": 1.0, "Q4_1": 0.95, "Q4_K": 0.95, "Q5_0": 0.9, "Q5_1": 0.8, "Q5_K": 0.8, "Q6_K": 0.8,
+    "Q8_0": 0.5,
 }  # fmt: skip
 UNTUNED = {
-    "plain": 0.15,  # quantized weights that are not packed
-    "float": 0.18,
-    "attention": 0.18,
-    "values": 0.015,  # norms, sums and activations, by the value
+    "plain": 0.11,  # quantized weights that are not packed
+    "float": 0.14,
+    "attention": 0.14,
+    "values": 0.011,  # norms, sums and activations, by the value
 }
-TYPICAL_ARITHMETIC = {"avx512": 50e9, "avx2": 40e9, "neon": 50e9, "none": 10e9}
+TYPICAL_ARITHMETIC = {"avx512": 70e9, "avx2": 50e9, "neon": 70e9, "none": 10e9}
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,7 +11,7 @@ from tenuto.backend.graph import Graph
 from tenuto.hardware.machine import Rates
 from tenuto.header import TENSOR_TYPES
 
-UNPACKING_COLUMNS = 2  # unpacking a weight costs as much as multiplying it by so many tokens
+UNPACKING_COLUMNS = 1.5  # unpacking a weight costs as much as multiplying it by so many tokens
 
 _F32, _F16, _Q4_0 = 0, 1, 2
 _DEPTH = 2048
@@ -46,7 +46,7 @@ def _bench(threads: int, tuned: list[int]) -> Iterator["_Bench"]:
 
 
 class _Bench:
-    """Rates are for all the threads together, and the work grows with their number."""
+    """Rates are for all the threads together."""
 
     def __init__(self, graph: Graph, threads: int, tuned: list[int]) -> None:
         self._graph, self._threads, self._tuned = graph, threads, tuned
@@ -66,10 +66,10 @@ class _Bench:
         return len(products) * len(data) / together, len(products[:8]) * len(data) / alone
 
     def packed(self, kind: int) -> float:
-        rows = 512 * self._threads
+        rows = 2048 * min(self._threads, 8)  # enough that quantizing the columns hardly counts
         weights = self._tensor(kind, rows, _DEPTH, buffer_type=self._buffer_type(kind))
         product = self._graph.op("mul_mat", weights, self._tensor(_F32, _COLUMNS, _DEPTH))
-        budget_seconds = 0.05 if kind == _Q4_0 else 0.01
+        budget_seconds = 0.04 if kind == _Q4_0 else 0
         seconds = self._seconds([product], budget_seconds=budget_seconds)
         return rows * _DEPTH * (_COLUMNS + UNPACKING_COLUMNS) / seconds
 

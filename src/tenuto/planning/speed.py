@@ -121,6 +121,7 @@ class Work:
             self.operations[device] += _RECURRENT_OPERATIONS * (".ssm_out.w" in tensor.name)
             if len(tensor.shape) < 2:
                 continue
+            self.operations[device] += 1  # a product first waits for its stream of weights to start
             matrices = max(math.prod(tensor.shape[2:]), 1)
             used = min(chosen, matrices) if _EXPERT.match(tensor.name) else matrices
             kind = _Matrices(device, tensor.type, used / matrices, is_output)
@@ -212,7 +213,7 @@ class Pace:
     def _light_seconds(self, tokens: int) -> float:
         return sum(
             self.work.operations[device] * computer.operation_seconds
-            + tokens * self.work.values[device] / computer.arithmetic["values"] / 2
+            + tokens * self.work.values[device] / computer.arithmetic["values"]
             for device, computer in self.computers.items()
         )
 
