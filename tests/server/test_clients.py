@@ -14,6 +14,7 @@ from llama_index.llms.openai_like import OpenAILike
 from pydantic import BaseModel
 
 from tenuto.loaded import LoadedModel
+from tenuto.options import LoadOptions
 
 TEXT = "Grüezi, world."
 CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Zürich"}}\n</tool_call>'
@@ -27,6 +28,12 @@ class Sky(BaseModel):
 def weather(city: str) -> str:
     """The weather in a city."""
     return f"Sun in {city}"
+
+
+@pytest.fixture
+def server(serve):
+    """A byte is a token here, so tools' schemas need room."""
+    return serve(options=LoadOptions(context=1024))
 
 
 @pytest.fixture

@@ -14,6 +14,7 @@ import pytest
 import tenuto
 from support.servers import FileServer, Registry, closed_address
 from support.serving import eventually
+from tenuto.control import Control
 from tenuto.remote import connection
 from tenuto.saving.file import read_saved
 from tenuto.store import Store
@@ -42,17 +43,25 @@ def state_on(server, reply):
     return server.http.get(f"/api/generations/{reply.id}").json()["state"]
 
 
+@pytest.fixture
+def puppet(puppet, monkeypatch):
+    """A pause frees it, so a step that is held ends only once the pause is waiting for it."""
+    pause = Control.pause
+
+    def freeing(control, reason):
+        pausing = pause(control, reason)
+        puppet.free()
+        return pausing
+
+    monkeypatch.setattr(Control, "pause", freeing)
+    return puppet
+
+
 def paused_midway(model, puppet):
-    """The step under way ends only once the pause is waiting for it."""
     puppet.allow(5)
     reply = model.complete("Once", **LONG)
     puppet.wait_until_held()
-    pausing = threading.Thread(target=reply.pause)
-    pausing.start()
-    while pausing.is_alive():
-        pausing.join(0.05)
-        puppet.allow(1)
-    puppet.free()
+    reply.pause()
     return reply
 
 
@@ -118,20 +127,9 @@ def test_tool_calls_arrive_with_asyncio(model, puppet):
 
 def test_the_server_rests_during_each_phrase(server, model, puppet):
     puppet.says(STORY)
-    puppet.allow(0)
-    reply, phrases = model.chat("Tell"), []
-    done = threading.Event()
-
-    def slowly():
-        while not done.wait(0.01):
-            puppet.allow(1)
-
-    threading.Thread(target=slowly, daemon=True).start()
-    try:
-        for phrase in reply.phrases(pause=True):
-            phrases.append((phrase, reply.state, state_on(server, reply)))
-    finally:
-        done.set()
+    puppet.allow(40)
+    reply = model.chat("Tell")
+    phrases = [(text, reply.state, state_on(server, reply)) for text in reply.phrases(pause=True)]
     assert phrases[0] == ("It rained all day. ", "paused", "paused")
     assert "".join(phrase for phrase, *_ in phrases) == STORY
 
@@ -204,6 +202,8 @@ def test_a_missing_model_is_pulled_by_the_server(server, tiny, monkeypatch):
         assert any(event.task.startswith("Downloading new") for event in events)
         with pytest.raises(tenuto.ModelNotFoundError):
             tenuto.connect(server.url, "absent")
+    with pytest.raises(tenuto.DownloadError, match="Cannot reach"):
+        tenuto.connect(server.url, "unreachable")
 
 
 def test_the_key_and_the_address_come_from_the_environment_and_no_proxy_does(serve, monkeypatch):
@@ -249,7 +249,8 @@ def test_a_server_that_stops_says_so(server, model, puppet):
 
 
 def test_a_client_is_light_and_cancels_what_it_leaves_paused(server, puppet):
-    puppet.says(STORY * 6)
+    puppet.says(STORY)
+    puppet.allow(3)
     program = (
         "import sys, tenuto; reply = tenuto.connect(sys.argv[1]).chat('Hi'); reply.pause();"
         "print(isinstance(reply, tenuto.Reply), {'llama_cpp', 'fastapi'} & set(sys.modules))"

@@ -80,14 +80,16 @@ def print_speed(result: Result) -> None:
     speed = f"{timings.predicted_n} token{'' if timings.predicted_n == 1 else 's'}"
     if timings.predicted_per_second:  # one token alone has no speed
         speed += f" at {timings.predicted_per_second:.1f} tokens/s"
-    prompt = f"prompt: {timings.prompt_n} at {timings.prompt_per_second:.0f} tokens/s"
+    prompt = f"; prompt: {timings.prompt_n} at {timings.prompt_per_second:.0f} tokens/s"
+    if not (timings.prompt_n or timings.cache_n):  # stopped early, or a server did not say
+        prompt = ""
     cached = f", {timings.cache_n} cached" if timings.cache_n else ""
     ending = {
         "stop": "",
         "length": "Hit max_tokens or the context. ",
         "cancelled": "Stopped. ",
     }[result.finish_reason]
-    typer.secho(f"{ending}{speed}; {prompt}{cached}", dim=True, err=True)
+    typer.secho(f"{ending}{speed}{prompt}{cached}", dim=True, err=True)
 
 
 def say(text: str) -> None:

@@ -140,7 +140,7 @@ class Chat:
         say(f"Messages: {len(self._transcript.messages)}{left_out}")
         say(f"Context:  {used}{f' of {model.context}' if model.context else ''} tokens")
         if last:
-            say(f"Seed:     {last.seed}")
+            say(f"Seed:     {'unknown' if last.seed == -1 else last.seed}")
             print_speed(last)
 
     def _start(self, transcript: Transcript) -> None:

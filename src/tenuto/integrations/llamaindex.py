@@ -79,7 +79,7 @@ class Tenuto(LLM):
         settings_of(loading, generating | {"temperature": temperature})
         keywords = load_keywords({"n_ctx": context_window, "verbose": verbose} | loading)
         model = load(_reference(model_url, model_path), **keywords)
-        own = {
+        own: dict[str, Any] = {
             "model_url": model_url,
             "model_path": str(model.path),
             "temperature": temperature,

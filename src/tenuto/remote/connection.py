@@ -14,7 +14,7 @@ import httpx
 
 from tenuto import __version__, checks, wire
 from tenuto.address import configured_address, parse_address
-from tenuto.errors import LimitError, ModelNotFoundError, SettingsError, TenutoError
+from tenuto.errors import DownloadError, LimitError, ModelNotFoundError, SettingsError, TenutoError
 from tenuto.remote import ServerError
 from tenuto.remote.probe import VERSION_HEADER
 
@@ -93,7 +93,7 @@ class Connection:
             if response.is_success:
                 return response
             with closing(response):
-                raise self._refusal(response.status_code, response.read())
+                raise self._refusal(path, response.status_code, response.read())
 
     def lines(self, response: httpx.Response) -> Iterator[bytes]:
         """Those that are not blank. httpx's own would also break at Unicode's other separators."""
@@ -148,23 +148,24 @@ class Connection:
             while not wait([sent], CHECK_SECONDS).done:
                 self.greeting()
         except BaseException:
-            sent.add_done_callback(lambda _: sent.exception() or sent.result().close())
+            sent.add_done_callback(_discard)
             raise
         return sent.result()
 
-    def _refusal(self, status: int, data: bytes) -> TenutoError:
+    def _refusal(self, path: str, status: int, data: bytes) -> TenutoError:
         if status == httpx.codes.UNAUTHORIZED:
             return ServerError(
                 f"The server at {self.url} needs its API key. Set TENUTO_API_KEY to it."
             )
-        record = None
+        record: Any = None
         with suppress(ValueError):
             record = json.loads(data)
         match record:
             case {"error": str(), "kind": str()}:
                 return wire.decode_error(record)
             case {"error": str(message) | {"message": str(message)}}:
-                return _REFUSALS.get(status, ServerError)(message)
+                otherwise = DownloadError if path == "/api/pull" else ServerError
+                return _REFUSALS.get(status, otherwise)(message)
         return ServerError(
             f"The server at {self.url} answered {status} {httpx.codes.get_reason_phrase(status)}. "
             "Check its address."
@@ -178,6 +179,12 @@ def hang_up(response: httpx.Response) -> None:
             response.extensions["network_stream"].get_extra_info("socket").shutdown(
                 socket.SHUT_RDWR
             )
+
+
+def _discard(sent: "Future[httpx.Response]") -> None:
+    """A reply that nobody waits for any more. The server cancels it when it is closed."""
+    if not sent.exception():
+        sent.result().close()
 
 
 def _authorization(api_key: str | None) -> dict[str, str]:

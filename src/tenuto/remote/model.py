@@ -21,6 +21,8 @@ from tenuto.reply import Reply, showing
 from tenuto.settings import Settings, SettingsChanges
 from tenuto.text.tools import parse_offer
 
+_Controls = weakref.WeakValueDictionary[str | None, RemoteControl]
+
 
 class RemoteModel:
     """Any number of threads and tasks may share it."""
@@ -42,7 +44,7 @@ class RemoteModel:
             "num_ctx": LoadOptions(context).context,
             "keep_alive": json_value(keep_alive, "keep_alive"),
         }
-        self._controls = weakref.WeakSet[RemoteControl]()
+        self._controls = _Controls()
         # The server keeps a paused generation whose client has left, so an exit must tell it.
         weakref.finalize(connection, _close_all, self._controls)
         with showing(progress) as report, connection.failures():
@@ -136,7 +138,8 @@ class RemoteModel:
         body = self._body(request | {"settings": checked(changes)})
         response = self._connection.open("POST", "/api/generations", body)
         with self._connection.failures():
-            self._controls.add(control := RemoteControl(self._connection, response))
+            control = RemoteControl(self._connection, response)
+        self._controls[control.id] = control
         return Reply(control, partial(showing, self._progress))
 
     def _body(self, fields: dict[str, Any]) -> dict[str, Any]:
@@ -179,8 +182,9 @@ def _pull(connection: Connection, name: str, report: Report) -> None:
     raise connection.lost(f"its download of {name} broke off")
 
 
-def _close_all(controls: Iterable[RemoteControl]) -> None:
-    wait([control.close() for control in list(controls)], CHECK_SECONDS)
+def _close_all(controls: _Controls) -> None:
+    """`valuerefs` is a copy, which another thread's new reply cannot disturb."""
+    wait([control.close() for ref in controls.valuerefs() if (control := ref())], CHECK_SECONDS)
 
 
 def _known(kind: type, record: Mapping[str, Any]) -> dict[str, Any]:

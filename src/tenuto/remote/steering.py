@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from functools import partial
 from queue import SimpleQueue
+from typing import Any
 
 import httpx
 
@@ -91,12 +92,11 @@ class RemoteControl:
             self._catch_up(self._connection.call("POST", f"{self._path}/pause"))
         self._pauses |= {reason}
 
-    def _catch_up(self, status: dict[str, object]) -> None:
+    def _catch_up(self, status: dict[str, Any]) -> None:
         """What was sent before the pause arrives before it returns, so the text then stands."""
-        if status["state"] != "paused":
+        if status["state"] in ("done", "cancelled", "failed"):
             self.generation.wait(END)
         read, tokens = 0, status["tokens"]
-        assert isinstance(tokens, int)
         while tokens > 0 and not self.generation.finished:
             event, read = self.generation.wait(read), read + 1
             tokens -= len(event.tokens) if isinstance(event, Text) else 0
@@ -115,7 +115,10 @@ class RemoteControl:
         self._connection.call("DELETE", self._path)
 
     def _abandon(self) -> None:
-        hang_up(self._response) if self._lasting else self._cancel()
+        if self._lasting:
+            hang_up(self._response)
+        else:
+            self._cancel()
 
     def _post(self, command: Callable[[], None], *, fatal: bool = False) -> "Future[None]":
         """`fatal`: nobody waits for it, so its failure becomes the generation's."""
@@ -135,7 +138,10 @@ class RemoteControl:
             return done.set_result(None)
 
         with self._posting:
-            self._commands.put(obey) if self._listening else done.set_result(None)
+            if self._listening:
+                self._commands.put(obey)
+            else:
+                done.set_result(None)
         return done
 
     def _obey(self) -> None:
