@@ -21,6 +21,7 @@ nanobind_add_module(_native NOMINSIZE
   csrc/bridge/buffers.cpp
   csrc/bridge/ggml.cpp
   csrc/bridge/nodes.cpp
+  csrc/bridge/pager.cpp
   csrc/kernels/dispatch.cpp
   csrc/kernels/layout.cpp
   csrc/kernels/plain.cpp)

@@ -49,10 +49,12 @@ NB_MODULE(_native, module) {
   module.def("abi_facts", ggml::abi_facts);
 
   nb::class_<Accelerator>(module, "Accelerator")
-      .def("__init__",
-           [](Accelerator* self, const std::string& name) {
-             new (self) Accelerator(kernel_set_named(name));
-           })
+      .def(
+          "__init__",
+          [](Accelerator* self, const std::string& name, bool mapped) {
+            new (self) Accelerator(kernel_set_named(name), mapped);
+          },
+          nb::arg("instruction_set"), nb::arg("mapped") = false)
       .def("__enter__", &Accelerator::enter)
       .def("__exit__", [](Accelerator& self, nb::args) { self.leave(); })
       .def_prop_ro("instruction_set", [](const Accelerator& self) { return self.kernels.name; })

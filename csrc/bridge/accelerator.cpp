@@ -1,5 +1,8 @@
 #include "bridge/accelerator.h"
 
+#include <cstring>
+#include <utility>
+
 #include "bridge/buffers.h"
 #include "bridge/nodes.h"
 
@@ -31,10 +34,20 @@ class Hook final : public ggml::Extension, ggml::NodeHandler {
     const Team team{params->ith, params->nth, ggml::api.barrier, params->threadpool,
                     &accelerator.tickets};
     std::byte* scratch = params->wdata + -uintptr_t(params->wdata) % kAlignment;
-    compute_node(accelerator.kernels, *node, team, scratch);
+    compute_node(accelerator, *node, team, scratch);
     return true;
   }
 };
+
+// llama.cpp reads all of a file as it maps it, and has the system read ahead in it from then on.
+// Only on a NUMA machine does it do neither, so a model that we page is told that it is on one.
+void* (*stock_lookup)(ggml::Registry*, const char*);
+
+void* lookup(ggml::Registry* registry, const char* name) {
+  if (!entered || !entered->pager || std::strcmp(name, "ggml_backend_cpu_is_numa"))
+    return stock_lookup(registry, name);
+  return reinterpret_cast<void*>(+[] { return true; });
+}
 
 }  // namespace
 
@@ -48,6 +61,7 @@ Accelerator* Accelerator::current() { return entered; }
 void attach(const ggml::FindSymbol& find) {
   ggml::connect(find);
   install_buffers();
+  stock_lookup = std::exchange(ggml::api.cpu_registry->get_proc_address, lookup);
   ggml::BufferType* type = packed_buffer_type();
   type->context = static_cast<ggml::Extension*>(new Hook);  // for as long as ggml lives
   auto& extensions = ggml::api.extensions();

@@ -8,21 +8,26 @@
 
 #include <atomic>
 #include <future>
+#include <optional>
 #include <string>
 
 #include "bridge/ggml.h"
+#include "bridge/pager.h"
 
 namespace tenuto {
 
 // One for each model, used by one thread at a time.
 struct Accelerator {
-  explicit Accelerator(const KernelSet& kernel_set) : kernels(kernel_set) {}
+  Accelerator(const KernelSet& kernel_set, bool mapped) : kernels(kernel_set) {
+    if (mapped) pager.emplace();
+  }
 
   void enter();
   void leave();
   static Accelerator* current();  // of this thread, or null
 
   const KernelSet& kernels;
+  std::optional<Pager> pager;    // if its weights stay in a mapping of their file
   std::future<void> populating;  // new memory for weights; over when the accelerator is left
   alignas(64) std::atomic<int64_t> tickets{0};
 

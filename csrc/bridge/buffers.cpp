@@ -93,6 +93,7 @@ void pack(Buffer*, Tensor* tensor, const void* data, size_t offset, size_t size)
   const Packing packing = checked_packing(*tensor);
   const size_t matrices = tensor->ne[2] * tensor->ne[3], plain_bytes = tensor->nb[2];
   if (offset || size != matrices * plain_bytes) refuse(*tensor, "it was not written whole");
+  if (Accelerator::current()->pager) read_ahead(data, size);
   for (size_t i = 0; i < matrices; i++)
     packing.pack(static_cast<const std::byte*>(data) + i * plain_bytes,
                  tensor->data + i * packing.bytes());

@@ -39,7 +39,7 @@ void connect(const FindSymbol& find) {
   resolve(find, "ggml_backend_cpu_buffer_type", api.cpu_buffer_type);
   resolve(find, "_Z39ggml_backend_cpu_get_extra_buffer_typesv", api.extensions);
 
-  void* registry = symbol<void*()>(find, "ggml_backend_cpu_reg")();
+  Registry* registry = api.cpu_registry = symbol<Registry*()>(find, "ggml_backend_cpu_reg")();
   api.cpu_device = symbol<void*(void*, size_t)>(find, "ggml_backend_reg_dev_get")(registry, 0);
 
   // The device copies the list of extensions when first asked for it, and llama.cpp offers weights
@@ -67,6 +67,7 @@ std::map<std::string, size_t> abi_facts() {
       FIELD(ggml_type_traits_cpu, from_float, CpuTypeTraits, from_float),
       FIELD(ggml_type_traits_cpu, vec_dot, CpuTypeTraits, vec_dot),
       FIELD(ggml_type_traits_cpu, vec_dot_type, CpuTypeTraits, vec_dot_type),
+      {"GGML_BACKEND_BUFFER_USAGE_WEIGHTS", kWeightsUsage},
       TYPE(F32), TYPE(F16), TYPE(Q4_0), TYPE(Q4_1), TYPE(Q5_0), TYPE(Q5_1), TYPE(Q8_0),
       TYPE(Q4_K), TYPE(Q5_K), TYPE(Q6_K)};
   // clang-format on

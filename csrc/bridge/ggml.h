@@ -77,6 +77,16 @@ struct Buffer {
   int32_t usage;
 };
 
+constexpr int32_t kWeightsUsage = 1;
+
+struct Registry {
+  int api_version;
+  void* get_name;
+  void* get_device_count;
+  void* get_device;
+  void* (*get_proc_address)(Registry*, const char* name);
+};
+
 struct ComputeParams {
   int ith, nth;
   size_t wsize;
@@ -122,6 +132,7 @@ struct Functions {
   const CpuTypeTraits* (*cpu_type_traits)(Type);
   BufferType* (*cpu_buffer_type)();
   std::vector<BufferType*>& (*extensions)();
+  Registry* cpu_registry;
   void* cpu_device;
 };
 extern Functions api;

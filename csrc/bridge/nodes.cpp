@@ -110,8 +110,9 @@ struct ProductLists {
   }
 };
 
-void compute_product(const KernelSet& kernels, const Tensor& node, const Team& team,
+void compute_product(const Accelerator& accelerator, const Tensor& node, const Team& team,
                      std::byte* scratch) {
+  const KernelSet& kernels = accelerator.kernels;
   thread_local ProductLists threads_lists;
   ProductLists& lists = threads_lists;
   const Tensor& weights = *node.src[0];
@@ -123,6 +124,7 @@ void compute_product(const KernelSet& kernels, const Tensor& node, const Team& t
   const Product product{weights.ne[1],        weights.ne[0],
                         lists.groups.data(),  int64_t(lists.groups.size()),
                         lists.columns.data(), int64_t(lists.columns.size())};
+  if (accelerator.pager) accelerator.pager->fetch(node, product, team);
   if (is_packed(weights))
     kernels.format(weights.type)->multiply(product, team, scratch);
   else
@@ -226,6 +228,7 @@ Scratch plan_node(Accelerator& accelerator, const Tensor& node, int threads) {
   if (node.ne[0] * row_count(node) == 0) return {};  // ggml skips it
   const Scratch scratch = scratch_for(accelerator.kernels, node, threads);
   if (!scratch && stock_depends_on_batch(node)) accelerator.declined = node.name;
+  if (scratch && accelerator.pager) accelerator.pager->expect(node);
 
   for (const Tensor* source : node.src) {
     if (!source) continue;
@@ -236,11 +239,12 @@ Scratch plan_node(Accelerator& accelerator, const Tensor& node, int threads) {
   return scratch;
 }
 
-void compute_node(const KernelSet& kernels, const Tensor& node, const Team& team,
+void compute_node(const Accelerator& accelerator, const Tensor& node, const Team& team,
                   std::byte* scratch) {
+  const KernelSet& kernels = accelerator.kernels;
   if (node.op == Op::FlashAttention) return kernels.attend(attention_of(node), team, scratch);
   if (node.op == Op::GetRows) return compute_lookup(kernels, node, team, scratch);
-  compute_product(kernels, node, team, scratch);
+  compute_product(accelerator, node, team, scratch);
 }
 
 }  // namespace tenuto

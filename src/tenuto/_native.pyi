@@ -20,7 +20,9 @@ def abi_facts() -> dict[str, int]:
 class Accelerator:
     """Inside its `with` block, what this thread has ggml load and compute is ours."""
 
-    def __init__(self, instruction_set: str, /) -> None: ...
+    def __init__(self, instruction_set: str, mapped: bool = False) -> None:
+        """`mapped`: its weights are larger than memory, and are read as products need them."""
+
     def __enter__(self) -> None: ...
     def __exit__(self, *exception: object) -> None: ...
     @property

@@ -119,9 +119,11 @@ class _Trials:
 
     def _placement(self, split: Split | None) -> Placement:
         on_cpu = split.left_on_cpu(self.header) if split else self.header
-        mapped = not planner.weights_fit(on_cpu, memory_budget(self.options))
+        budget_bytes = memory_budget(self.options)
+        mapped = not planner.weights_fit(on_cpu, budget_bytes)
+        keeps_shared = mapped and planner.shared_weights_fit(on_cpu, budget_bytes)
         layout = Layout(split.layers, split.output, split.cpu_experts) if split else None
-        return Placement(self.instruction_set, mapped, layout)
+        return Placement(self.instruction_set, mapped, layout, keeps_shared)
 
     def _probe(self, placement: Placement) -> Verdict:
         """A worker that this process holds would not serve the trial, so the CPU stands in."""

@@ -76,6 +76,30 @@ def test_quantized_caches_and_mapped_weights_are_exact_too(tiny, options):
         assert_allclose(at_once(model), whole, atol=0.2 * whole.std())
 
 
+@pytest.mark.parametrize("architecture", ["granitemoe", "qwen3next"])
+def test_paged_experts_beside_packed_shared_weights_are_exact(tiny, architecture):
+    path, paged = tiny(architecture), Placement(SETS[0], mapped=True, keeps_shared=True)
+    with loaded(path, paged, threads=1) as one, loaded(path, paged, threads=3) as other:
+        whole = at_once(one)
+        assert_array_equal(scattered(other), whole)
+    with loaded(path) as model:
+        assert np.median(abs(at_once(model) - whole)) < 0.03 * whole.std()
+
+
+@pytest.mark.skipif(not psutil.LINUX, reason="it looks into /proc")
+def test_a_paged_model_is_mapped_read_only_and_not_read_at_load(tiny):
+    path = tiny("granitemoe", "Q8_0")
+
+    def mapping():
+        (own,) = [m for m in psutil.Process().memory_maps(grouped=False) if m.path == str(path)]
+        return own
+
+    with loaded(path, Placement(SETS[0], mapped=True)):
+        assert (mapping().perms, mapping().rss) == ("r--s", 0)
+    with loaded(path, Placement(mapped=True)):
+        assert mapping().rss > path.stat().st_size / 2
+
+
 @pytest.mark.real
 def test_a_real_model_is_bit_identical(smollm2):
     with loaded(smollm2, threads=1) as one, loaded(smollm2, threads=2) as other:

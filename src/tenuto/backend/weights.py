@@ -21,6 +21,7 @@ from tenuto.errors import (
 )
 from tenuto.events import Progress, Report, ignore
 from tenuto.hardware.placement import Layout
+from tenuto.hardware.planner import without_experts
 from tenuto.header import Header
 
 _cpu_buffer_type = library.function("ggml_backend_cpu_buffer_type", ctypes.c_void_p)
@@ -31,11 +32,13 @@ class Placement:
     instruction_set: str | None = None  # of our kernels; None for llama.cpp's own
     mapped: bool = False  # the weights stay in a read-only mapping of the file, as they are
     layout: Layout | None = None  # if any of the model is not on the CPU
+    keeps_shared: bool = False  # though mapped, all but the experts are packed and stay in memory
 
     @property
     def build(self) -> str:
         """What of it decides the bits in a KV cell. Devices promise none, so they are all alike."""
         kernel_set = f"{self.instruction_set or 'stock'}{', mapped' * self.mapped}"
+        kernel_set += " experts" * self.keeps_shared
         return "on devices" if self.layout else kernel_set
 
     @property
@@ -54,7 +57,7 @@ class Weights:
         if placement.instruction_set:
             if problem := kernels.attach():
                 raise UnsupportedModelError(f"Tenuto's kernels cannot be used: {problem}.")
-            self.accelerator = _native.Accelerator(placement.instruction_set)
+            self.accelerator = _native.Accelerator(placement.instruction_set, placement.mapped)
         self.scope: AbstractContextManager[None] = self.accelerator or nullcontext()
         self.on_devices = placement.layout is not None
         self._handles, self._relays = devices.connect(placement.layer_counts)
@@ -120,10 +123,11 @@ class Weights:
         return llama_cpp.llama_model_p(pointer)
 
     def _packed(self, placement: Placement) -> list[str]:
-        if not placement.instruction_set or placement.mapped:
+        if not placement.instruction_set or (placement.mapped and not placement.keeps_shared):
             return []
         layout = placement.layout
         header = layout.left_on_cpu(self.header) if layout else self.header
+        header = without_experts(header) if placement.mapped else header
         names = [tensor.name for tensor in kernels.packable(header, placement.instruction_set)]
         # Where the embeddings are the output too, a rule for them would keep that on the CPU.
         return [name for name in names if not (layout and name == "token_embd.weight")]

@@ -1,6 +1,6 @@
 """Divides a memory budget between the weights and the KV pool."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tenuto.errors import MemoryLimitError
 from tenuto.header import Header
@@ -30,6 +30,17 @@ class Footprint:
 def weights_fit(header: Header, budget_bytes: int) -> bool:
     """If not, they stay in a mapping of the file, from which the system pages them in and out."""
     return header.size_bytes + 2 * scratch_bytes(header) <= budget_bytes
+
+
+def without_experts(header: Header) -> Header:
+    """The weights that every token needs."""
+    return replace(header, tensors=tuple(t for t in header.tensors if "_exps." not in t.name))
+
+
+def shared_weights_fit(header: Header, budget_bytes: int) -> bool:
+    """For a model that does not: whether only its experts need be paged. The weights get half."""
+    shared = without_experts(header)
+    return shared.size_bytes < header.size_bytes and shared.size_bytes <= budget_bytes // 2
 
 
 def default_context(header: Header) -> int:
