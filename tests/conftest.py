@@ -9,6 +9,7 @@ from hypothesis import settings
 
 from support.servers import closed_address
 
+os.environ["TENUTO_DEVICE"] = "cpu"  # only there are results exact
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

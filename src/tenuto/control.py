@@ -13,11 +13,11 @@ from tenuto.engine.engine import Engine
 from tenuto.engine.generation import Generation
 from tenuto.engine.job import Job, Pause
 from tenuto.events import GenerationState
-from tenuto.files import StrPath, writing
+from tenuto.files import StrPath
 from tenuto.model import State
 from tenuto.saving.file import write_saved
 from tenuto.saving.origin import Origin
-from tenuto.saving.shelf import DiskShelf, new_path
+from tenuto.saving.shelf import DiskShelf
 from tenuto.sequence import Sequence
 
 
@@ -77,12 +77,10 @@ class Control:
 
     def keep(self) -> Path:
         """Like `release`, but one that has just ended is saved too, for a reader who is behind."""
-        if path := self.release():
-            return path
-        with writing(path := new_path()):
-            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self.save(path)
-        return path
+        if not self.release():
+            self._shelf.put(self._job.sequence.copy(), None)
+            self._shelf.wait()
+        return self._shelf.path
 
     def lift(self, *reasons: Pause) -> "Future[bool]":
         engine = self._host.engine
@@ -97,6 +95,7 @@ class Control:
         with self._moving:
             while not self.lift(Pause.USER, Pause.PHRASE, Pause.READER).result():
                 host = self._host.reopened()
+                host.decoder.prepare(self._job.sequence)
                 self._job.decoder = host.decoder
                 self._shelf.origin = partial(_origin, host, self._job.sequence)
                 host.engine.submit(self._job)

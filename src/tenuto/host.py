@@ -33,20 +33,20 @@ class _SharedWeights:
 
     def __init__(self, weights: Weights) -> None:
         self.digest = WeightsDigest(weights.header.paths)
-        self._weights = weights
+        self.weights = weights
         self._users = 0
         self._lock = threading.Lock()
 
     def __enter__(self) -> Weights:
         with self._lock:
             self._users += 1
-        return self._weights
+        return self.weights
 
     def __exit__(self, *_: object) -> None:
         with self._lock:
             self._users -= 1
             if not self._users:
-                self._weights.close()
+                self.weights.close()
 
 
 class Host:
@@ -89,6 +89,11 @@ class Host:
             thread = EngineThread(self.engine, owned.pop_all())
         self.borrow = thread.borrow
         self.close: Callable[[], object] = weakref.finalize(self, thread.end)
+
+    @property
+    def is_dead(self) -> bool:
+        """It has been closed, or has lost a worker."""
+        return self.engine.closed or bool(self._shared.weights.failure)
 
     def serves(self, context: int) -> bool:
         """Whether its pool can hold a conversation of that length, and computes it rightly."""

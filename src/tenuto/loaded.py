@@ -2,21 +2,20 @@
 
 import secrets
 from collections.abc import Iterable, Mapping
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import suppress
 from functools import partial
 from numbers import Integral
 from typing import Any, Self, Unpack
 
 from tenuto.control import Control
-from tenuto.display import Display
 from tenuto.engine.generation import Generation
 from tenuto.errors import ContextOverflowError, SettingsError
-from tenuto.events import Notice, PromptProgress, Report, Stats, ignore
+from tenuto.events import Notice, Report, Stats
 from tenuto.files import StrPath
 from tenuto.header import Header
 from tenuto.host import Host
 from tenuto.messages import Message, Messages, parse_messages, valid_text
-from tenuto.reply import Reply, Show
+from tenuto.reply import Reply, showing
 from tenuto.saving import shelf
 from tenuto.saving.file import Saved, read_saved
 from tenuto.sequence import Sequence, Shape
@@ -220,9 +219,3 @@ def _recommended(header: Header) -> dict[str, Any]:
                 Settings().updated({name: value})
                 advice[name] = round(value, 6)
     return advice
-
-
-def showing(progress: bool | Report) -> AbstractContextManager[Show]:
-    if not callable(progress):
-        return Display() if progress else nullcontext(ignore)
-    return nullcontext(lambda event: None if isinstance(event, PromptProgress) else progress(event))

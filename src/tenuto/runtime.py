@@ -10,9 +10,9 @@ from tenuto.errors import ModelNotFoundError
 from tenuto.events import Report
 from tenuto.files import StrPath
 from tenuto.host import Host
-from tenuto.loaded import LoadedModel, showing
+from tenuto.loaded import LoadedModel
 from tenuto.options import Limits, LimitsChanges, LoadChanges, LoadOptions
-from tenuto.reply import Reply
+from tenuto.reply import Reply, showing
 from tenuto.saving import shelf
 from tenuto.saving.file import Saved, read_saved
 from tenuto.store import Store

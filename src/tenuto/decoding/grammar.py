@@ -49,7 +49,7 @@ class Mask:
         self._move_to(answer)
         bias = self._matcher.compute_logit_bias()
         self._check()
-        return np.frombuffer(bias, np.uint8) != 0
+        return np.frombuffer(bias, np.uint8).astype(np.bool_)
 
     def is_complete(self, answer: list[int]) -> bool:
         """Whether nothing can follow `answer`."""

@@ -157,7 +157,8 @@ def _shape(record: dict[str, Any]) -> Shape:
         raise ValueError("the dialect is unknown")
     thinking = record["thinking"] and Thinking(*record["thinking"])
     spellings = {int(token): str(text) for token, text in record["spellings"].items()}
-    return Shape(**record | {"thinking": thinking, "spellings": spellings})
+    fields: dict[str, Any] = record | {"thinking": thinking, "spellings": spellings}
+    return Shape(**fields)
 
 
 def _logprob_record(entry: Logprob) -> list[Any]:

@@ -36,10 +36,6 @@ def folder() -> Path:
     return expand(shared) if shared else home() / "paused"
 
 
-def new_path() -> Path:
-    return folder() / f"{time.time_ns():x}-{secrets.token_hex(4)}.tenuto"
-
-
 def paused(report: Tell) -> list[Saved]:
     """The generations that are paused on disk, oldest first. `restore` takes their `path`."""
     found = []
@@ -58,7 +54,7 @@ class DiskShelf:
         self, origin: Callable[[], Origin], limits: Limits, report: Tell, path: Path | None = None
     ) -> None:
         self.origin = origin
-        self.path = path or new_path()
+        self.path = path or folder() / f"{time.time_ns():x}-{secrets.token_hex(4)}.tenuto"
         self._limits, self._report = limits, report
         self.wanted = self._used = path is not None  # wanted: the user knows of the file
         self._length: int | None = None  # of the sequence in the file

@@ -84,7 +84,7 @@ def model(name: str, service: Served) -> Response:
 def look_up(store: Store, name: str) -> tuple[ModelEntry, Header]:
     entry = store.find(name)
     if entry is None:
-        raise ModelNotFoundError(f"model '{name:.200}' not found. Get it with `tenuto pull`.")
+        raise ModelNotFoundError(f"model '{name:.200}' not found")
     return entry, _header(entry)
 
 

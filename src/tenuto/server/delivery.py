@@ -42,7 +42,7 @@ class Delivery(Response):
     async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> None:
         transcript = self._ticket.transcript
         while not transcript.ended:
-            await transcript.changed.wait()
+            await self._wait(self._heartbeat_seconds)
         if transcript.error:
             raise transcript.error
         whole = self._dialect.whole(self._ticket.outcome)
@@ -69,7 +69,7 @@ class Delivery(Response):
         due = clock() + self._heartbeat_seconds
         while read < len(transcript.entries) or not transcript.ended:
             if read == len(transcript.entries):
-                await transcript.changed.wait(due - clock())
+                await self._wait(due - clock())
             entries = transcript.entries[read : read + 256]
             read += len(entries)
             text = "".join(map(self._say, entries))
@@ -80,6 +80,10 @@ class Delivery(Response):
             yield dialect.failure(transcript.error)
         else:
             yield dialect.ending(self._ticket.outcome)
+
+    async def _wait(self, seconds: float) -> None:
+        if not await self._ticket.transcript.changed.wait(seconds):
+            self._ticket.check_on_disk()
 
     def _say(self, entry: Entry) -> str:
         choice, event = entry

@@ -11,7 +11,8 @@ from functools import partial
 from time import monotonic
 from typing import Self, TypeAlias
 
-from tenuto.embedder import Embedder, embeds
+from tenuto.checks import INT32_MAX
+from tenuto.embedder import Embedder, embeds, memory_needed
 from tenuto.errors import ModelFileError, ModelNotFoundError
 from tenuto.events import Notice, Progress
 from tenuto.header import Header, read_header
@@ -57,6 +58,10 @@ class Resident:
         began = self.model.engine.step_began if isinstance(self.model, Host) else None
         return 0 if began is None else monotonic() - began
 
+    @property
+    def is_dead(self) -> bool:
+        return isinstance(self.model, Host) and self.model.is_dead
+
     def context_for(self, wanted: int | None) -> int:
         return shares.allowed(self.header, wanted, self.context)
 
@@ -64,7 +69,7 @@ class Resident:
         model = self.model
         if self.leaving or not isinstance(model, Host):
             return not self.leaving
-        return not model.engine.closed and model.serves(self.context_for(wanted))
+        return not model.is_dead and model.serves(self.context_for(wanted))
 
 
 class Lease:
@@ -127,9 +132,11 @@ class Residents:
         """Unloads a model now if nothing is running on it, and otherwise as soon as that is so."""
         if resident := self._find(_key(entry)):
             resident.keep_alive = 0
+            if resident.leaving:  # whoever marked it may be handing its weights on
+                return
             if all(lease.give_up for lease in resident.leases):
                 await self._shelve_paused(resident)
-            if not resident.leases:
+            if not (resident.leases or resident.leaving):
                 await asyncio.shield(self._unload(resident))
 
     async def close(self) -> None:
@@ -150,18 +157,19 @@ class Residents:
 
     async def _load(self, key: Key, entry: ModelEntry, context: int | None) -> None:
         header = await asyncio.to_thread(read_header, entry.path)
-        if (former := self._find(key)) in self._unloading:
-            await asyncio.shield(self._unloading[former])
-            return None
-        if embeds(header):
-            await self._make_room(None, lambda room: shares.holds(header, room))
+        if (former := self._find(key)) and (former.is_dead or former in self._unloading):
+            await self._evict(former)
+        elif embeds(header):
+            needed_bytes = memory_needed(entry, header)
+            await self._make_room(None, lambda room: room >= needed_bytes)
             embedder = partial(Embedder, entry, self._config.options.threads, _log_notice)
-            return await uninterrupted(self._admit(key, entry, header, embedder, None))
-        try:
-            await self._load_host(key, entry, header, context, former)
-        finally:
-            if former and former not in self._unloading:
-                former.leaving = False
+            await uninterrupted(self._admit(key, entry, header, embedder, None))
+        else:
+            try:
+                await self._load_host(key, entry, header, context, former)
+            finally:
+                if former:
+                    former.leaving = former in self._unloading
 
     async def _load_host(
         self,
@@ -173,7 +181,8 @@ class Residents:
     ) -> None:
         """A pool that cannot serve `context` is replaced, and hands its weights to the new one."""
         options = replace(self._config.options, memory_limit=self.budget_bytes)
-        limits, old = self._config.limits, former.model if former else None
+        limits = replace(self._config.limits, max_paused=INT32_MAX)  # the server counts those
+        old = former.model if former else None
         assert not isinstance(old, Embedder)
         if former:
             former.leaving = True
@@ -185,15 +194,9 @@ class Residents:
         room_bytes = await self._make_room(former, wish.fits)
         if former:
             await self._vacate(former)
-            await self._drop_if_dead(former)
         options = wish.options(room_bytes, sharing=self._config.max_models > 1)
-        inherited = old if former in self.all else None
-        host = partial(Host, entry, options, limits, _log_notice, inherited)
+        host = partial(Host, entry, options, limits, _log_notice, old)
         await uninterrupted(self._admit(key, entry, header, host, wish.usual_context))
-
-    async def _drop_if_dead(self, resident: Resident) -> None:
-        if isinstance(resident.model, Host) and resident.model.engine.closed:
-            await asyncio.shield(self._unload(resident))
 
     async def _admit(
         self,
@@ -207,7 +210,7 @@ class Residents:
         try:
             model = await asyncio.to_thread(load)
         finally:
-            if former:
+            if former and former in self.all:
                 self._unload(former)
                 self.all.remove(former)
         if isinstance(model, Embedder):
@@ -225,12 +228,14 @@ class Residents:
             room_bytes = self.budget_bytes - sum(resident.memory_bytes for resident in others)
             if not others or (len(others) < self._config.max_models and fits(room_bytes)):
                 return room_bytes
-            victim = min(others, key=self._reluctance)
-            try:
-                await self._vacate(victim)
-                await asyncio.shield(self._unload(victim))
-            finally:
-                victim.leaving = victim in self._unloading
+            await self._evict(min(others, key=self._reluctance))
+
+    async def _evict(self, resident: Resident) -> None:
+        try:
+            await self._vacate(resident)
+            await asyncio.shield(self._unload(resident))
+        finally:
+            resident.leaving = resident in self._unloading
 
     def _reluctance(self, resident: Resident) -> tuple[object, ...]:
         running = sum(not lease.give_up for lease in resident.leases)

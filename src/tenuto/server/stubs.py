@@ -6,12 +6,12 @@ A stub is found by the generation's id, so any server that shares the folder can
 import hashlib
 import json
 import time
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from filelock import BaseFileLock, FileLock, Timeout
+from filelock import FileLock, Timeout
 
 from tenuto import wire
 from tenuto.errors import StorageError
@@ -42,6 +42,7 @@ def write(stub: Stub) -> None:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with atomic_write(path, private=True) as file:
         file.write(json.dumps(record).encode())
+    _sweep()
 
 
 def read(generation_id: str) -> Stub | None:
@@ -50,15 +51,12 @@ def read(generation_id: str) -> Stub | None:
 
 
 def read_all() -> list[Stub]:
-    """Those that can be read. What has expired is deleted."""
+    """Those that can be read."""
     found = []
-    for path in sorted(_path("").parent.glob("*")):
-        with suppress(OSError, StorageError):
-            if time.time() - path.stat().st_mtime > shelf.KEEP_DAYS * 86400:
-                path.unlink()
-            elif path.suffix == ".json" and (stub := _read(path)):
-                found.append(stub)
-    return found
+    for path in _path("").parent.glob("*.json"):
+        with suppress(StorageError):
+            found.append(_read(path))
+    return list(filter(None, found))
 
 
 def delete(generation_id: str, files: Mapping[int, Path]) -> None:
@@ -68,14 +66,25 @@ def delete(generation_id: str, files: Mapping[int, Path]) -> None:
             path.unlink()
 
 
-def claim(generation_id: str) -> BaseFileLock:
+@contextmanager
+def claimed(generation_id: str) -> Iterator[None]:
     """Held while a server works on it, so that no other does too."""
     lock = FileLock(_path(generation_id).with_suffix(".lock"), thread_local=False)
     with writing(lock.lock_file), suppress(Timeout):
         lock.acquire(timeout=0)
     if not lock.is_locked:
         raise HttpError(409, "Another server has resumed this generation. Ask that one.")
-    return lock
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _sweep() -> None:
+    for path in _path("").parent.iterdir():
+        with suppress(OSError):
+            if time.time() - path.stat().st_mtime > shelf.KEEP_DAYS * 86400:
+                path.unlink()
 
 
 def _read(path: Path) -> Stub | None:

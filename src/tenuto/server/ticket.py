@@ -6,14 +6,15 @@ its transcript. Paused on disk it has no task and no model, and a resume starts 
 
 import asyncio
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from time import monotonic
+from typing import TypeVar
 
 from tenuto.control import Control
 from tenuto.engine.job import Pause
-from tenuto.errors import LimitError, TenutoError
+from tenuto.errors import TenutoError
 from tenuto.events import Done, Failed, GenerationState, Text
 from tenuto.loaded import LoadedModel
 from tenuto.reply import Reply
@@ -23,7 +24,10 @@ from tenuto.server.errors import HttpError, expected, log
 from tenuto.server.launch import Begin, Launch, Launcher
 from tenuto.server.terms import Outcome, Terms
 from tenuto.server.transcript import Transcript
-from tenuto.server.waiting import uninterrupted
+from tenuto.server.waiting import in_daemon, uninterrupted
+
+_GONE = "This generation has ended on another server, or expired."
+_T = TypeVar("_T")
 
 
 class Ticket:
@@ -46,10 +50,11 @@ class Ticket:
         self._load_seconds = self._total_seconds = 0.0
         self._task: asyncio.Task[None] | None = None
         self._going = asyncio.Event()  # nothing is added to the transcript while it is paused
-        self._commanding = asyncio.Lock()
+        self._commanding = asyncio.Lock()  # never held while waiting for a model
         self._overdue: asyncio.Task[None] | None = None
         self._refusal: TenutoError | None = None  # why the latest launch failed
         self._readers = 0
+        self._cancelled = False
 
     @property
     def state(self) -> GenerationState:
@@ -103,37 +108,49 @@ class Ticket:
 
     async def started(self) -> None:
         """Waits until the engine has it, and raises if that could not be."""
-        while self._task and not self.launch:
-            await self.transcript.changed.wait()
+        await self._launched()
         if self._refusal:
             raise self._refusal
 
     async def pause(self) -> None:
         """Returns once nothing is being computed for it."""
         async with self._commanding:
-            await self._pause()
+            if self._task and not self._cancelled:
+                self._rest()
+                await self._halt(Pause.USER)
 
     async def release(self) -> None:
         """Pauses it on disk, and lets go of its model."""
-        await uninterrupted(self._release())
+        await self.pause()
+        await self._launched()
+        await self._give_up()
 
     async def resume(self, pause_after_chunk: bool | None = None) -> None:
         async with self._commanding:
             if pause_after_chunk is not None:
                 self.terms = replace(self.terms, pause_after_chunk=pause_after_chunk)
-            if self.on_disk:
-                await self._restore()
-            self._go_on()
+            if not self.on_disk:
+                return self._go_on()
+            self._restore()
+        return await self.started()
 
     def cancel(self) -> None:
-        if self.launch:
-            for control in self._controls:
-                control.cancel()
-            self.terms = replace(self.terms, pause_after_chunk=False)
-            self._go_on()
-        else:
+        if self.on_disk:
+            with stubs.claimed(self.terms.id):
+                self.transcript.cancel()
+                return self._stopped(None)
+        self._cancelled = True
+        if not self.launch:
             self.transcript.cancel()
-            self._stop()
+            return self._stop()
+        for control in self._controls:
+            control.cancel()
+        return self._go_on()
+
+    def check_on_disk(self) -> None:
+        """Fails it if it was waiting on disk, and is no longer there."""
+        if self.on_disk and not all(path.exists() for path in self.files.values()):
+            self.fail(HttpError(404, _GONE))
 
     def fail(self, error: TenutoError) -> None:
         """Its readers are told, and what it has on disk stays."""
@@ -195,34 +212,36 @@ class Ticket:
                     continue
                 await self._going.wait()
                 if isinstance(chunk, Text) and chunk.text and not ended:
-                    await self._pause_for_chunk(control)
+                    await self._pause_for_chunk()
                 self.transcript.add(choice, chunk)
         if self.transcript.error:
             self._stop()
 
-    async def _pause_for_chunk(self, control: Control) -> None:
+    async def _pause_for_chunk(self) -> None:
         """The engine has usually stopped there by itself, and this does not wait."""
         async with self._commanding:
-            if self.terms.pause_after_chunk:
-                with suppress(LimitError):  # the engine runs ahead, and the chunks still wait
-                    await asyncio.wrap_future(control.pause(Pause.PHRASE))
-            if self.terms.pause_after_chunk:  # unless it was cancelled meanwhile
+            if self.terms.pause_after_chunk and not self._cancelled:
                 self._rest()
+                await self._halt(Pause.PHRASE)
 
-    async def _pause(self) -> None:
-        try:
-            for pausing in [control.pause(Pause.USER) for control in self._controls]:
-                await asyncio.wrap_future(pausing)
-        except LimitError:
-            self._go_on()
-            raise
-        if not self.transcript.ended:
-            self._rest()
+    async def _launched(self) -> None:
+        while self._task and not self.launch:
+            await self.transcript.changed.wait()
+
+    async def _halt(self, reason: Pause) -> None:
+        pausing = [asyncio.wrap_future(control.pause(reason)) for control in self._controls]
+        await self._unless_stopped(asyncio.gather(*pausing))
+
+    async def _unless_stopped(self, work: "asyncio.Future[_T]") -> _T | None:
+        """An engine that hangs never answers, but the watchdog then ends the task."""
+        if self._task:
+            await asyncio.wait([work, self._task], return_when=asyncio.FIRST_COMPLETED)
+        return work.result() if work.done() and self._task else None
 
     def _rest(self) -> None:
         self._going.clear()
         if self.launch and not self._overdue:
-            self.launch.lease.offer(self.release)
+            self.launch.lease.offer(self._give_up)
             self._overdue = asyncio.create_task(self._release_later())
 
     def _go_on(self) -> None:
@@ -241,39 +260,43 @@ class Ticket:
     async def _release_later(self) -> None:
         await asyncio.sleep(self._memory_seconds)
         try:
-            await self.release()
+            await self._give_up()
         except TenutoError as error:
             log.warning("A paused generation stays in memory. %s", error)
 
-    async def _release(self) -> None:
+    async def _give_up(self) -> None:
+        await uninterrupted(self._move_to_disk())
+
+    async def _move_to_disk(self) -> None:
+        """Unless it has been resumed meanwhile."""
         async with self._commanding:
-            await self.started()
-            await self._pause()
-            if not (launch := self.launch) or not (task := self._task) or self.transcript.ended:
+            launch, task = self.launch, self._task
+            if not (launch and task and self.state == "paused"):
                 return
-            files = {
-                choice: await asyncio.to_thread(launch.replies[choice].control.keep)
-                for choice in self.transcript.open_choices
-            }
+            choices = self.transcript.open_choices
+            controls = [launch.replies[choice].control for choice in choices]
+            keeping = in_daemon(lambda: [control.keep() for control in controls])
+            if not (paths := await self._unless_stopped(keeping)):
+                return
+            files = dict(zip(choices, paths, strict=True))
             stub = stubs.Stub(self.terms, self.transcript.entries.copy(), files)
             await asyncio.to_thread(stubs.write, stub)
             self.files = files
-            if self._going.is_set():  # it was cancelled meanwhile
+            if self._cancelled:
                 self.transcript.cancel()
             self._stop()
             await asyncio.wait([task])
 
-    async def _restore(self) -> None:
+    def _restore(self) -> None:
         files, held = self.files, ExitStack()
-        held.callback(stubs.claim(self.terms.id).release)
+        held.enter_context(stubs.claimed(self.terms.id))
 
         def restore(model: LoadedModel, choice: int) -> Reply:
             if not files[choice].exists():
-                raise HttpError(404, "This generation has ended on another server, or expired.")
+                raise HttpError(404, _GONE)
             return model.restore(files[choice])
 
         self.start(restore, None, held)
-        await self.started()
 
     def _stop(self) -> None:
         if self._task:

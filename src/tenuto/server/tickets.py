@@ -48,6 +48,8 @@ class Tickets:
                 f"The server is busy: {busy} generations are running or waiting. "
                 "Try again later, or raise --max-queue."
             )
+        if len(self.working) >= limits.parallel + limits.max_queue + limits.max_paused:
+            raise LimitError("Too many generations are paused. Resume or cancel some.")
         ticket = self._by_id[terms.id] = self._new(stubs.Stub(terms, [], {}))
         ticket.start(begin, keep_alive)
         return ticket

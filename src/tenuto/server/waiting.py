@@ -4,6 +4,7 @@ import asyncio
 import threading
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from starlette.types import Receive
@@ -41,7 +42,8 @@ async def uninterrupted(work: Awaitable[_T]) -> _T:
         return await asyncio.shield(task)
     except asyncio.CancelledError:
         while not task.done():
-            await asyncio.gather(asyncio.shield(task), return_exceptions=True)
+            with suppress(asyncio.CancelledError, Exception):
+                await asyncio.shield(task)
         raise
 
 
