@@ -9,6 +9,7 @@ import argparse
 import itertools
 import os
 import tempfile
+import time
 from functools import partial
 from statistics import median
 from unittest import mock
@@ -39,6 +40,9 @@ class Run(Contender):
         speeds = short.predicted_per_second, full.predicted_per_second, full.prompt_per_second
         return self.peak_bytes() / 1e6, *speeds
 
+    def cpu_seconds(self):
+        return time.process_time()
+
     def _answer(self, length, count):
         prompt = self._tokens(length, next(self._variants))
         return self._model.complete(prompt, max_tokens=count, ignore_eos=True).result().timings
@@ -52,10 +56,12 @@ def one_round(run, header, options, count):
         return None
     prompt = plan.pace.prompt_tokens_per_second(plan.context)
     predicted = plan.memory_bytes / 1e6, plan.tokens_per_second, plan.full_tokens_per_second, prompt
-    before = read_counters()
+    before, cpu_before = read_counters(), run("cpu_seconds")
     measured = run("measure", count)
-    stolen_share = read_counters().since(before).stolen_cores / plan.threads
-    return (predicted, measured) if stolen_share < 0.04 else None
+    activity = read_counters().since(before)
+    beyond_ours = activity.others_cores - (run("cpu_seconds") - cpu_before) / activity.seconds
+    lost_share = (activity.stolen_cores + beyond_ours) / plan.threads
+    return (predicted, measured) if lost_share < 0.04 else None
 
 
 def compare(model, context, kernels, rounds, count):

@@ -69,7 +69,7 @@ def test_only_the_chosen_experts_count(shape):
 
 def test_what_memory_cannot_hold_comes_from_the_disk(shape):
     result = plan(shape("qwen3-next-80b"), with_memory(laptop(), 24))
-    assert not result.fits
+    assert not result.fits and result.division.keeps_shared
     assert result.pace.missing_bytes() == pytest.approx((45 - 24) * GB * 10 / 512, rel=0.05)
     faster = forecast(result.header, replace(result.machine, disk_bandwidth=6 * GB), result.options)
     assert faster.tokens_per_second > 1.3 * result.tokens_per_second

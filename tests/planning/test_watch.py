@@ -98,6 +98,12 @@ def test_a_shortfall_names_its_likely_cause(expect, shape, monkeypatch):
     assert watch.shortfall(expectation, slow, depth=100_000) is None
 
 
+def test_reading_the_file_at_the_load_is_not_paging(expect, shape):
+    packed, rereading = expect(shape("phi-3.5-mini"))[0].forecast, Activity(1, reread_bytes=GB)
+    mapped = replace(packed, division=replace(packed.division, mapped=True))
+    assert [watch.scene_of(f, rereading).activity.reread_bytes for f in (packed, mapped)] == [0, GB]
+
+
 def test_a_load_is_placed_as_forecast(expect, shape, monkeypatch):
     nodes = tuple(numa.Node(n, 3, 4 * GB, frozenset([900 + n])) for n in (900, 901))
     monkeypatch.setattr(numa, "read_nodes", lambda: nodes)

@@ -1,6 +1,7 @@
 """`tenuto plan`."""
 
 import json
+import re
 import textwrap
 from dataclasses import replace
 from pathlib import Path
@@ -86,7 +87,7 @@ def _as_text(rows: list[tuple[str, str]], advice: list[str]) -> str:
 
 
 def wrapped(text: str, label: str) -> str:
-    """Flags and paths stay whole."""
+    """Flags, paths and sizes stay whole."""
     wrapper = textwrap.TextWrapper(_WIDTH, break_long_words=False, break_on_hyphens=False)
     wrapper.initial_indent, wrapper.subsequent_indent = label, " " * len(label)
-    return wrapper.fill(text)
+    return wrapper.fill(re.sub(r"(?<=\d) (?=[KMGT]B)", "\xa0", text)).replace("\xa0", " ")

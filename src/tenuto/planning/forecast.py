@@ -29,8 +29,19 @@ class Division:
     split: Split
     capacity: Capacity
     mapped: bool  # the weights are too large for the budget
-    packed: bool  # for our kernels
+    ours: bool  # our kernels compute it
+    keeps_shared: bool = False  # though mapped, all but the experts are packed
     refusal: str | None = None  # why a load would fail
+
+    @property
+    def packed(self) -> bool:
+        """Whether the weights that every token reads are."""
+        return self.ours and (self.keeps_shared or not self.mapped)
+
+    @property
+    def file_backed(self) -> bool:
+        """Whether steps read the file's cached pages. llama.cpp's own kernels always may."""
+        return self.mapped or not self.ours
 
 
 @dataclass(frozen=True, slots=True)
@@ -123,7 +134,7 @@ def forecast_division(
         computers: dict[str | None, speed.Computer] = {None: cpu}
         computers |= {d.name: speed.device_computer(machine, d, cpu) for d in split.devices}
         disk = machine.disk_bandwidth or speed.ASSUMED_DISK_BANDWIDTH
-        pace = Pace(work, computers, max(0, cached_bytes), disk)
+        pace = Pace(work, computers, max(0, cached_bytes), disk, division.mapped)
         forecasts.append(Forecast(header, machine, options, division, choice, threads, pace))
     return max(forecasts, key=lambda forecast: forecast.tokens_per_second)
 
@@ -139,7 +150,9 @@ def _divide(
     budget, ours = budget_bytes(machine, options), options.kernels == "auto"
     context = options.context or planner.default_context(header)
     split = place(header, machine.devices, options, state.cell_bytes, context, state.slot_bytes)
-    mapped = not planner.weights_fit(split.left_on_cpu(header), budget)
+    on_cpu = split.left_on_cpu(header)
+    mapped = not planner.weights_fit(on_cpu, budget)
+    weights = mapped, ours, mapped and planner.shared_weights_fit(on_cpu, budget)
     footprint = state.footprint(lazy=ours and sys.platform == "linux")
     try:
         if split.devices:
@@ -149,8 +162,8 @@ def _divide(
             capacity = planner.plan_capacity(header, footprint, options.context, budget, parallel)
     except MemoryLimitError as error:
         context = options.context or min(context, planner.LEAST_CONTEXT)
-        return Division(split, Capacity(context, context), mapped, ours and not mapped, str(error))
-    return Division(split, capacity, mapped, ours and not mapped)
+        return Division(split, Capacity(context, context), *weights, str(error))
+    return Division(split, capacity, *weights)
 
 
 def _on_device(name: str, work: Work, capacity: Capacity) -> Usage:

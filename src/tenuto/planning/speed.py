@@ -140,6 +140,7 @@ class Pace:
     computers: Mapping[str | None, Computer]
     cached_bytes: float = math.inf  # of the CPU's weights, what memory can hold
     disk_bandwidth: float = ASSUMED_DISK_BANDWIDTH
+    mapped_experts: bool = False  # those on the CPU are not packed, whatever the rest is
 
     def tokens_per_second(self, depth: float, conversations: int = 1) -> float:
         """Of all the conversations together, when each has `depth` tokens."""
@@ -193,7 +194,8 @@ class Pace:
         touched, name = _touched(kind.used_share, tokens), TENSOR_TYPES[kind.type].name
         reading = touched * _bytes(kind, weights) / computer.bandwidth
         products = weights * kind.used_share * tokens
-        if name in computer.arithmetic:  # these kernels fetch ahead while they multiply
+        is_mapped = self.mapped_experts and kind.device is None and kind.used_share < 1
+        if name in computer.arithmetic and not is_mapped:  # these kernels fetch as they multiply
             unpacking = UNPACKING_COLUMNS * touched * weights
             return max(reading, (products + unpacking) / computer.arithmetic[name])
         return reading + products / computer.arithmetic["float" if name in _FLOATS else "plain"]

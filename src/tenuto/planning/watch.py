@@ -53,8 +53,8 @@ def expect(header: Header, plan: LoadPlan, options: LoadOptions, report: Report)
     split = plan.split or place(
         header, (), LoadOptions(), verdict.cell_bytes, plan.capacity.context, verdict.slot_bytes
     )
-    packed = bool(placement.instruction_set) and not placement.mapped
-    division = Division(split, plan.capacity, placement.mapped, packed)
+    ours = bool(placement.instruction_set)
+    division = Division(split, plan.capacity, placement.mapped, ours, placement.keeps_shared)
     forecast = forecast_division(header, machine, survey.respecting(options), state, division)
     if options.numa == "isolate" and forecast.numa.policy == "interleave":
         report(Notice(f"Spreading over all NUMA nodes, since {forecast.numa.reason}."))
@@ -68,7 +68,7 @@ def placed(expectation: Expectation) -> Iterator[int]:
     """Load the weights and start the engine's thread inside it. Gives the number of threads."""
     forecast = expectation.forecast
     with numa.applied(forecast.numa):
-        if not forecast.division.packed:  # then the file's cached pages are the weights
+        if forecast.division.file_backed:
             for path in forecast.header.paths:
                 numa.drop_misplaced_cache(path, forecast.numa)
         yield forecast.threads
@@ -99,6 +99,8 @@ def glance(seconds: float) -> Activity:
 
 def scene_of(forecast: Forecast, activity: Activity) -> Scene:
     """For a model that is loaded in this process."""
+    if not forecast.division.file_backed:  # then it waits for no file, though its load did
+        activity = replace(activity, reread_bytes=0)
     machine = replace(forecast.machine, memory=read_memory())
     resident_bytes = numa.resident_bytes() if len(machine.nodes) > 1 else {}
     return Scene(machine, activity, forecast.threads, forecast.numa.nodes, resident_bytes)
