@@ -11,23 +11,9 @@ import random
 from dataclasses import asdict
 from pathlib import Path
 from statistics import median
-from time import perf_counter
-
-import httpx
 
 import tenuto
-from tenuto.bench.clients import Answer, measure, over_http
-
-
-def in_library(name, max_tokens):
-    model = tenuto.load(name, progress=False)
-
-    def ask(prompt):
-        asked, reply = perf_counter(), model.chat(prompt, temperature=0, max_tokens=max_tokens)
-        times = [perf_counter() for _ in reply]
-        return Answer(asked, times[0], perf_counter(), len(reply.result().tokens))
-
-    return ask
+from tenuto.bench.clients import client_for, in_library, measure, over_http
 
 
 def main():
@@ -43,11 +29,11 @@ def main():
     prompts = [json.loads(line)["turns"][0] for line in given.prompts.read_text().splitlines()]
     random.Random(given.seed).shuffle(prompts)
     sides = {
-        name: over_http(httpx.Client(base_url=url, timeout=None), given.model, given.tokens)
+        name: over_http(client_for(url), given.model, given.tokens)
         for name, url in (server.split("=", 1) for server in given.servers)
     }
     if given.library:
-        sides["library"] = in_library(given.model, given.tokens)
+        sides["library"] = in_library(tenuto.load(given.model, progress=False), given.tokens)
     for ask in sides.values():
         ask("Say only: yes.")
 

@@ -1,5 +1,6 @@
 """Every test gets a private home, so that none can see or damage a real store or server."""
 
+import math
 import os
 from functools import cache
 from pathlib import Path
@@ -25,6 +26,7 @@ def home(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("TENUTO_HOST", closed_address())
     for name in ("OLLAMA_HOST", "TENUTO_API_KEY"):
         monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr("tenuto.planning.lookout.PATIENCE_SECONDS", math.inf)  # tests are not timed
     return user / "tenuto"
 
 

@@ -22,6 +22,8 @@ from tenuto.hardware.planner import has_long_rope
 from tenuto.header import Header, read_header
 from tenuto.loading import LoadPlan, plan_load, plan_pool
 from tenuto.options import Limits, LoadOptions
+from tenuto.planning.lookout import Lookout
+from tenuto.planning.watch import expect, placed
 from tenuto.saving.origin import Origin, WeightsDigest
 from tenuto.store import ModelEntry
 
@@ -68,27 +70,33 @@ class Host:
             if former
             else plan_load(self.header, options, report, limits.parallel)
         )
-        plan = self.plan
-        self._options = replace(options, context=plan.capacity.context)
+        self._options = replace(options, context=self.plan.capacity.context)
         self._reopening = threading.Lock()
         self._successor: Callable[[], Self | None] = lambda: None
-        self._shared: _SharedWeights = (
-            former._shared
-            if former
-            else _SharedWeights(Weights(self.header, plan.placement, report))
-        )
+        expectation = expect(self.header, self.plan, options, report)
+        with placed(expectation) as threads:
+            self.plan = replace(self.plan, threads=threads)
+            self._shared: _SharedWeights = (
+                former._shared
+                if former
+                else _SharedWeights(Weights(self.header, self.plan.placement, report))
+            )
+            thread = self._start(former, limits, Lookout(expectation))
+        self.borrow = thread.borrow
+        self.close: Callable[[], object] = weakref.finalize(self, thread.end)
+
+    def _start(self, former: "Host | None", limits: Limits, lookout: Lookout) -> EngineThread:
+        plan = self.plan
         with ExitStack() as owned:
             weights = owned.enter_context(self._shared)
             if former:
                 former.close()
-            model = LlamaModel(weights, plan.capacity, plan.threads, options.cache_type)
+            model = LlamaModel(weights, plan.capacity, plan.threads, self._options.cache_type)
             owned.callback(model.close)
             self.vocabulary = vocabulary = weights.vocabulary  # use it inside `borrow()`
-            self.decoder: Decoder = PlainDecoder(entry.name, model, vocabulary, plan.exact)
-            self.engine = Engine([model], limits)
-            thread = EngineThread(self.engine, owned.pop_all())
-        self.borrow = thread.borrow
-        self.close: Callable[[], object] = weakref.finalize(self, thread.end)
+            self.decoder: Decoder = PlainDecoder(self.entry.name, model, vocabulary, plan.exact)
+            self.engine = Engine([model], limits, lookout)
+            return EngineThread(self.engine, owned.pop_all())
 
     @property
     def is_dead(self) -> bool:

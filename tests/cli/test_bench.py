@@ -6,7 +6,10 @@ import sys
 
 import pytest
 
+from support.servers import closed_address
+from support.serving import Running
 from tenuto.bench.suite import Row, summarize
+from tenuto.store import Store
 
 
 def bench(*arguments):
@@ -33,3 +36,15 @@ def test_every_row_is_measured(tiny, tmp_path):
 def test_the_table_without_stock(tiny):
     table = bench(tiny(), "--rounds=1", "--prompt=0", "--generate=4", "--no-stock").stdout
     assert "Generation (tokens/s)" in table and "stock" not in table and "Prompt of" not in table
+
+
+def test_clients_beside_a_server(tiny):
+    Store().pull(tiny(), name="tiny")
+    with Running() as server:
+        sizes = ["--rounds=2", "--generate=64", "--clients=3", "--json"]
+        done = bench("tiny", *sizes, "--against", f"{server.url}/v1")
+        answered = server.http.get("/metrics").text
+    rows = json.loads(done.stdout)["rows"]
+    assert [row["ratio"] > 0 < row["stock"] for row in rows] == [True] * 3
+    assert 'route="/v1/chat/completions",status="200"} 7.0' in answered
+    assert "Check that it is running" in bench("tiny", "--against", closed_address()).stderr

@@ -1,16 +1,32 @@
-"""Times any server that has OpenAI's chat route, from where its clients stand."""
+"""Times Tenuto, or any server that has OpenAI's chat route, from where its clients stand."""
 
 import json
+import os
+import secrets
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import dataclass
+from operator import attrgetter
 from statistics import median
 from time import perf_counter
 from typing import Any, TypeAlias
 
 import httpx
 
+from tenuto.address import parse_address
+from tenuto.bench.suite import Row, summarize
 from tenuto.errors import EngineError
+from tenuto.loaded import LoadedModel
+from tenuto.options import LoadOptions
+from tenuto.runtime import load
+
+_FIGURES = {
+    "tokens_per_second": ("All clients, prompts included", "tokens/s"),
+    "writing_per_second": ("Generation for one client", "tokens/s"),
+    "first_token_seconds": ("First token", "s"),
+}
+_SUBJECTS = ("a river", "a clock", "a garden", "a bridge", "a library", "a storm", "a market")
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +47,38 @@ class Load:
 Ask: TypeAlias = Callable[[str], Answer]
 
 
+@dataclass(frozen=True, slots=True)
+class Crowd:
+    """Tenuto in this process, and in turn the server at `url`, if any."""
+
+    model: str
+    options: LoadOptions
+    clients: int
+    max_tokens: int
+    url: str | None
+
+    @property
+    def setup(self) -> dict[str, Any]:
+        return {"model": self.model, "clients": self.clients, "tokens": self.max_tokens}
+
+    def rows(self, rounds: int) -> Iterator[Row]:
+        with ExitStack() as stack:
+            model = stack.enter_context(load(self.model, **vars(self.options)))
+            sides = [in_library(model, self.max_tokens)]
+            if self.url:
+                client = stack.enter_context(client_for(self.url))
+                sides.append(over_http(client, self.model, self.max_tokens))
+            for ask in sides:
+                ask("Say yes.")  # a server loads its model now
+            runs: list[list[Load]] = [[] for _ in sides]
+            for _ in range(rounds):
+                prompts = [_new_prompt(number) for number in range(self.clients)]
+                for ask, loads in zip(sides, runs, strict=True):
+                    loads.append(measure(ask, prompts, self.clients))
+        for field, (name, unit) in _FIGURES.items():
+            yield summarize(name, unit, runs, attrgetter(field), max)
+
+
 def measure(ask: Ask, prompts: Sequence[str], clients: int) -> Load:
     """Each client asks the next prompt as soon as it has its answer."""
     with ThreadPoolExecutor(clients) as pool:
@@ -42,6 +90,26 @@ def measure(ask: Ask, prompts: Sequence[str], clients: int) -> Load:
         tokens / seconds,
         (tokens - len(answers)) / writing_seconds,
         median(answer.first - answer.asked for answer in answers),
+    )
+
+
+def in_library(model: LoadedModel, max_tokens: int) -> Ask:
+    def ask(prompt: str) -> Answer:
+        asked, reply = perf_counter(), model.chat(prompt, temperature=0, max_tokens=max_tokens)
+        times = [perf_counter() for _ in reply] or [perf_counter()]
+        return Answer(asked, times[0], perf_counter(), len(reply.result().tokens))
+
+    return ask
+
+
+def client_for(url: str) -> httpx.Client:
+    address, key = parse_address(url), os.environ.get("TENUTO_API_KEY")
+    return httpx.Client(
+        base_url=address.url.removesuffix("/v1"),
+        headers={"Authorization": f"Bearer {key}"} if key else None,
+        timeout=httpx.Timeout(None, connect=10),
+        limits=httpx.Limits(),
+        trust_env=not address.is_loopback,
     )
 
 
@@ -62,6 +130,12 @@ def over_http(client: httpx.Client, model: str, max_tokens: int) -> Ask:
         return Answer(asked, times[0], perf_counter(), tokens or len(times))
 
     return ask
+
+
+def _new_prompt(number: int) -> str:
+    """It starts like no earlier one, so no cache has it."""
+    subject = _SUBJECTS[number % len(_SUBJECTS)]
+    return f"Task {secrets.randbelow(10**6):06}: write a long and detailed story about {subject}."
 
 
 def _says_something(choice: dict[str, Any]) -> bool:

@@ -29,28 +29,42 @@ def bench(
     ] = None,
     windows: Annotated[int | None, _count("Use only this many windows of the text.", 1)] = None,
     stock: Annotated[bool, Option(help="Compare with llama.cpp's own kernels.")] = True,
+    clients: Annotated[int, _count("Instead, time so many conversations at once.")] = 0,
+    against: Annotated[
+        str | None,
+        Option(metavar="URL", help="Instead, compare with a server that has MODEL too."),
+    ] = None,
     *,
     load_options: LoadOptions,
     as_json: Json = False,
 ) -> None:
     """Measure a model's speed and memory, beside llama.cpp's own kernels."""
     from tenuto.bench.suite import Suite, Workload
-    from tenuto.display import Display, printable
+    from tenuto.display import Display
     from tenuto.files import read_text
     from tenuto.store import Store
 
+    if clients or against:
+        from tenuto.bench.clients import Crowd
+
+        crowd = Crowd(model, load_options, clients or 1, generate or 64, against)
+        return _print(crowd.setup, list(crowd.rows(rounds)), against and "server", as_json)
     text = None if perplexity is None else read_text(perplexity)
     work = Workload(rounds, prompt, generate, depth, stock, text, windows)
     with Display() as display:
         suite = Suite(Store().resolve(model, display), load_options, work, display)
         rows = list(suite.rows())
+    return _print(suite.setup, rows, "stock" if stock else None, as_json)
+
+
+def _print(setup: dict[str, Any], rows: list["Row"], other: str | None, as_json: bool) -> None:
+    from tenuto.display import printable
+
     if as_json:
-        print(json.dumps({**suite.setup, "rows": [asdict(row) for row in rows]}, indent=2))
+        print(json.dumps({**setup, "rows": [asdict(row) for row in rows]}, indent=2))
         return
-    print(
-        printable(", ".join(f"{name} {value}" for name, value in suite.setup.items())), end="\n\n"
-    )
-    print(f"{'':40}{'Tenuto':>9}" + (f"{'stock':>9}   ratio (range)" if stock else ""))
+    print(printable(", ".join(f"{name} {value}" for name, value in setup.items())), end="\n\n")
+    print(f"{'':40}{'Tenuto':>9}" + (f"{other:>9}   ratio (range)" if other else ""))
     for row in rows:
         print(_line(row))
 

@@ -8,16 +8,18 @@ from contextlib import suppress
 from functools import partial
 from queue import Empty, SimpleQueue
 from time import monotonic
-from typing import TypeVar
+from typing import TypeAlias, TypeVar
 
 from tenuto.engine import scheduler
 from tenuto.engine.job import Job, Pause
 from tenuto.engine.runner import Runner
 from tenuto.errors import EngineError, LimitError, TenutoError
-from tenuto.events import Stats, Text
-from tenuto.model import Model, State
+from tenuto.events import Notice, Stats, Text
+from tenuto.model import Model, Span, State
 from tenuto.options import Limits
 from tenuto.sequence import Sequence
+
+Lookout: TypeAlias = Callable[[float, int], Notice | None]  # seconds, depth: of a lone token
 
 CLOSED = "This model has been closed. Load it again."
 
@@ -32,10 +34,13 @@ class Engine:
     run between steps, through `post` or `call`, and are harmless for a job that has ended.
     """
 
-    def __init__(self, models: Iterable[Model], limits: Limits) -> None:
+    def __init__(
+        self, models: Iterable[Model], limits: Limits, lookout: Lookout | None = None
+    ) -> None:
         self.runners = {model: Runner(model) for model in models}
         self.closed = False
         self.limits = limits
+        self._lookout = lookout
         self.step_began: float | None = None  # None while it sleeps; any thread may look
         self._ready: dict[Job, int] = {}  # with their places in the order of arrival
         self._paused: dict[Job, int] = {}
@@ -123,6 +128,7 @@ class Engine:
                 self._fail(job, error)
             return True
 
+        self._tell_lookout(plan, runner.step_seconds)
         for job in jobs:
             job.waited_steps += job not in plan
         for (job, span), logits in zip(plan.items(), results, strict=True):
@@ -228,6 +234,12 @@ class Engine:
         with suppress(Empty):
             self._commands.get(timeout=self._shelve_overdue())()
         return True
+
+    def _tell_lookout(self, plan: dict[Job, Span], seconds: float) -> None:
+        if self._lookout and len(plan) == 1:
+            ((job, span),) = plan.items()
+            if len(span.tokens) == 1 and (notice := self._lookout(seconds, span.start)):
+                job.generation.emit(notice)
 
     def _start(self, job: Job) -> None:
         job.resume(frozenset({Pause.LOADING}))  # an earlier engine's

@@ -20,6 +20,7 @@ class Runner:
         self.cache = Cache(model)
         self.leases: dict[Job, Lease] = {}
         self.tokens_computed = 0
+        self.step_seconds = 0.0  # of the latest, without the wait for its turn
         self._ns_per_token = 0
 
     def release(self, job: Job, *, keep: bool = True) -> None:
@@ -55,14 +56,16 @@ class Runner:
             with turn(self.model.rest):
                 started_ns = perf_counter_ns()
                 logits = self.model.forward(list(plan.values()))
+                elapsed_ns = perf_counter_ns() - started_ns
         except BaseException:
             for job in plan:
                 self.cache.forget(self.leases[job])
             raise
         tokens = sum(len(span.tokens) for span in plan.values())
         self.tokens_computed += tokens
+        self.step_seconds = elapsed_ns / 1e9
         if tokens >= _PACE_TOKENS:
-            self._ns_per_token = (perf_counter_ns() - started_ns) // tokens
+            self._ns_per_token = elapsed_ns // tokens
         return logits
 
     def _count_admitted(self, jobs: list[Job], shared: dict[Job, int]) -> int:
