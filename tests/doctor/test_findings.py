@@ -189,6 +189,12 @@ def test_a_real_run_with_too_many_threads(tiny):
     assert diagnosis.tokens_per_second > 0
 
 
+def test_a_model_that_cannot_load_comes_before_all_else(tiny):
+    options = LoadOptions(context=2**30, kernels="stock", device="cpu")
+    first = examine(str(tiny()), options, ignore).findings[0]
+    assert first.cause == "refused" and first.fix.startswith("Choose a context of")
+
+
 def test_it_pulls_nothing():
     with pytest.raises(ModelNotFoundError, match="not on this machine"):
         examine("smollm2:135m", LoadOptions(), ignore)

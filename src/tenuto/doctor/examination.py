@@ -60,7 +60,8 @@ def examine(model: str | None, options: LoadOptions, report: Report) -> Diagnosi
         *(setup.of_model(plan) if plan else ()),
     ]
     if not plan or plan.division.refusal:
-        return Diagnosis(machine, ranked(findings + _at_rest(machine, options)))
+        findings = ranked(findings + _at_rest(machine, options))
+        return Diagnosis(machine, sorted(findings, key=lambda finding: finding.cause != "refused"))
     speed, scene = _run(plan, options, report)
     findings += share_out(find_causes(scene), plan.tokens_per_second / speed)
     return Diagnosis(machine, ranked(_joined(findings)), plan.tokens_per_second, speed)

@@ -123,7 +123,10 @@ def of_gpus(
 
 def of_model(plan: Forecast) -> Iterator[Finding]:
     header, memory = plan.header, plan.machine.memory
-    if not plan.fits:
+    if plan.division.refusal:
+        evidence, _, fix = plan.division.refusal.rpartition(". ")
+        yield Finding("refused", "The model cannot be loaded this way", f"{evidence}.", fix)
+    elif not plan.fits:
         plenty = Memory(memory.total_bytes + 4 * plan.memory_bytes, 0)
         budget = format_bytes(budget_bytes(plan.machine, plan.options))
         limited = plan.options.memory_limit is not None
@@ -131,8 +134,7 @@ def of_model(plan: Forecast) -> Iterator[Finding]:
             "memory",
             "The model does not fit in the memory "
             + ("cap" if memory.capped else "that it may use"),
-            plan.division.refusal
-            or f"It needs {format_bytes(plan.memory_bytes)}, and may use {budget}: {memory}.",
+            f"It needs {format_bytes(plan.memory_bytes)}, and may use {budget}: {memory}.",
             f"{'Raise --memory-limit' if limited else _more_memory(memory)}, or choose a smaller "
             "model, quantization or context. Swap would not help.",
             _gain(plan, replace(plan.machine, memory=plenty), memory_limit=None),

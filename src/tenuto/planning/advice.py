@@ -56,11 +56,12 @@ def _on_memory(plan: Forecast) -> Iterator[str]:
     if plan.division.refusal:
         yield plan.division.refusal
     elif plan.division.mapped:
-        wanted = plan.changed(memory_limit=max(1, int(0.97 * available_bytes)))
+        megabytes = max(1, int(min(1.2 * plan.memory_bytes, 0.97 * available_bytes) / 10**6))
+        wanted = plan.changed(memory_limit=f"{megabytes}MB")
         weights = format_bytes(plan.usage[None].weights_bytes)
         budget = format_bytes(budget_bytes(plan.machine, plan.options))
         way_out = (
-            f" With --memory-limit {wanted.memory_bytes // 10**6 + 100}MB it fits, and writes "
+            f" With --memory-limit {megabytes}MB it fits, and writes "
             f"{format_speed(wanted.tokens_per_second)}."
         )
         yield (
