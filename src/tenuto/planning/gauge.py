@@ -10,6 +10,7 @@ from tenuto.backend import kernels, library
 from tenuto.backend.graph import Graph
 from tenuto.hardware.machine import Rates
 from tenuto.header import TENSOR_TYPES
+from tenuto.turns import turn
 
 UNPACKING_COLUMNS = 1.5  # unpacking a weight costs as much as multiplying it by so many tokens
 
@@ -25,7 +26,7 @@ def measure(threads: int, sweep_bytes: int) -> Rates:
     accelerator = None if kernels.attach() else _native.Accelerator(kernels.instruction_set())
     tuned = accelerator.tuned_types if accelerator else []
     try:
-        with accelerator or nullcontext():
+        with turn(library.release_threads), accelerator or nullcontext():
             with _bench(threads, tuned) as bench:
                 bandwidth, core_bandwidth = bench.bandwidths(sweep_bytes)
             with _bench(threads, tuned) as bench:

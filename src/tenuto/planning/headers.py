@@ -10,7 +10,7 @@ from pathlib import Path
 
 import httpx
 
-from tenuto.errors import DownloadError, ModelFileError, SettingsError, UnsupportedModelError
+from tenuto.errors import DownloadError, ModelFileError, UnsupportedModelError
 from tenuto.events import Progress, Report
 from tenuto.header import Header, read_header, shard_names
 from tenuto.planning.checkpoints import Shapes, header_after_conversion
@@ -22,6 +22,7 @@ from tenuto.store.http import Server
 from tenuto.store.matching import has_quantization
 from tenuto.store.ollama import Manifest
 from tenuto.store.references import HubName, OllamaName, Url, parse_name, parse_reference
+from tenuto.store.store import fixed_quantization
 
 _FIRST_BYTES = 2**18
 _MOST_BYTES = 2**27
@@ -49,7 +50,7 @@ def find_subject(ref: str, quant: str | None, report: Report) -> Subject:
         return _in_folder(reference, quant)
     named = reference.tag if isinstance(reference, OllamaName) else reference.file_name
     if quant and not names_quantization(named, quant):
-        raise _fixed_quantization(reference)
+        raise fixed_quantization(reference)
     if isinstance(reference, Url):
         return _at_url(reference, report)
     return _in_registry(reference, report)
@@ -59,7 +60,7 @@ def _in_folder(folder: Path, quant: str | None) -> Subject:
     if quant and (build := choose((path.name for path in folder.glob("*")), quant)):
         return Subject(build, read_header(folder / build))
     if not (folder / "config.json").exists():
-        raise _fixed_quantization(folder)
+        raise fixed_quantization(folder)
     checkpoint = Checkpoint(folder)
     config = checkpoint.read_json("config.json")
     obstacle = _obstacle(config)
@@ -69,11 +70,11 @@ def _in_folder(folder: Path, quant: str | None) -> Subject:
 
 def _on_hub(name: HubName, quant: str | None, report: Report) -> Subject:
     wanted = quant or name.tag
-    with hub._connect(name, str(name)) as (server, address):
-        repository = hub._Repository(server, address, name)
-        files = repository._files
+    with hub.connect(name, str(name)) as (server, address):
+        repository = hub.Repository(server, address, name)
+        files = repository.files
         if path := choose(files, wanted):
-            shards = repository._require(shard_names(path))
+            shards = repository.require(shard_names(path))
             return Subject(str(name), _read_remote(server, shards, report))
         obstacle = None
         try:
@@ -84,7 +85,7 @@ def _on_hub(name: HubName, quant: str | None, report: Report) -> Subject:
             obstacle = str(error)
         config = server.json(files["config.json"].url)
         shapes: dict[str, tuple[int, ...]] = {}
-        for file in repository._require(repository._weight_paths()):
+        for file in repository.require(repository.weight_paths()):
             report(Progress(f"Reading the headers of {name}", 0, None))
             shapes |= _read_shapes(server, file)
         report(Progress(f"Reading the headers of {name}", 0, 0))
@@ -94,7 +95,7 @@ def _on_hub(name: HubName, quant: str | None, report: Report) -> Subject:
 def _at_url(reference: Url, report: Report) -> Subject:
     with closing(Server(reference.file_name)) as server:
         names = shard_names(reference.file_name)
-        files = [url._probe(server, url._shard_url(reference, name), name)[0] for name in names]
+        files = [url.probe(server, url.shard_url(reference, name), name)[0] for name in names]
         return Subject(reference.file_name, _read_remote(server, files, report))
 
 
@@ -103,10 +104,10 @@ def _in_registry(name: OllamaName, report: Report) -> Subject:
         context = recipe.details.get("context")
     address = (os.environ.get("TENUTO_REGISTRY") or registry.DEFAULT_ADDRESS).rstrip("/")
     base = f"{address}/v2/{name.namespace}/{name.model}"
-    with closing(Server(str(name), auth=registry._AnonymousToken())) as server:
-        data = server.read(f"{base}/manifests/{name.tag}", {"Accept": registry._MANIFEST_TYPE})
+    with closing(Server(str(name), auth=registry.AnonymousToken())) as server:
+        data = server.read(f"{base}/manifests/{name.tag}", {"Accept": registry.MANIFEST_TYPE})
         layer = Manifest.parse(str(name), data).weights()
-        file = RemoteFile(registry._blob_url(base, layer), "model.gguf", layer.size_bytes)
+        file = RemoteFile(registry.blob_url(base, layer), "model.gguf", layer.size_bytes)
         return Subject(str(name), _read_remote(server, [file], report), context)
 
 
@@ -179,10 +180,3 @@ def _read_range(server: Server, file: RemoteFile, start: int, end: int) -> bytes
             if offset + len(data) >= end:
                 return bytes(data[start - offset : end - offset])
     raise DownloadError(f"The server sent only a part of {file.name}'s header. Try again.")
-
-
-def _fixed_quantization(source: object) -> SettingsError:
-    return SettingsError(
-        f"{source} comes in one quantization, and --quant needs a hub repository or safetensors. "
-        "Leave it out, or give the file or tag that has the quantization you want."
-    )

@@ -44,15 +44,15 @@ _METHOD_SUFFIX = re.compile(
 
 @contextmanager
 def hub_recipe(name: HubName, quant: str | None, report: Report) -> Iterator[Recipe]:
-    with _connect(name, str(name)) as (server, address):
-        yield _Repository(server, address, name).recipe(quant or name.tag, report)
+    with connect(name, str(name)) as (server, address):
+        yield Repository(server, address, name).recipe(quant or name.tag, report)
 
 
 def download_files(
     subject: str, repo: str, remote: str, names: list[str], folder: Path, report: Report
 ) -> None:
     """Some files of the folder `remote`, in a repository that may be too large to list."""
-    with _connect(HubName(repo), subject) as (server, address):
+    with connect(HubName(repo), subject) as (server, address):
         with server.parsing():
             tree = server.json_pages(f"{address}/api/models/{repo}/tree/main/{quote(remote)}")
             files = [_remote_file(f"{address}/{repo}/resolve/main", item) for item in tree]
@@ -63,7 +63,7 @@ def download_files(
 
 
 @contextmanager
-def _connect(name: HubName, subject: str) -> Iterator[tuple[Server, str]]:
+def connect(name: HubName, subject: str) -> Iterator[tuple[Server, str]]:
     if os.environ.get("HF_HUB_OFFLINE", "").lower() in ("1", "true", "yes", "on"):
         raise DownloadError(f"{subject} has to be downloaded, and HF_HUB_OFFLINE is set. Unset it.")
     address = (os.environ.get("HF_ENDPOINT") or DEFAULT_ADDRESS).rstrip("/")
@@ -72,7 +72,7 @@ def _connect(name: HubName, subject: str) -> Iterator[tuple[Server, str]]:
         yield server, address
 
 
-class _Repository:
+class Repository:
     """A repository at one commit, so that its files belong together."""
 
     def __init__(self, server: Server, address: str, name: HubName) -> None:
@@ -85,26 +85,26 @@ class _Repository:
             tree = server.json_pages(f"{api}/tree/{self._commit}?recursive=true")
             items = [item for item in tree if item["type"] == "file" and _is_plain(item["path"])]
             base = f"{address}/{name.repo}/resolve/{self._commit}"
-            self._files = {item["path"]: _remote_file(base, item) for item in items}
+            self.files = {item["path"]: _remote_file(base, item) for item in items}
             self._versions = {item["path"]: item.get("oid") or self._commit for item in items}
 
     def recipe(self, wanted: str | None, report: Report) -> Recipe:
-        if path := choose(self._files, wanted):
+        if path := choose(self.files, wanted):
             return self._gguf_recipe(path, report)
         names_file = wanted and wanted.lower().endswith(".gguf")
-        if "config.json" in self._files and not names_file:
+        if "config.json" in self.files and not names_file:
             try:
                 return self._checkpoint_recipe(wanted, report)
             except (UnsupportedModelError, SettingsError):
-                if not builds(self._files):
+                if not builds(self.files):
                     raise
-        if available := labels(self._files):
+        if available := labels(self.files):
             raise ModelNotFoundError(f"{self._name.repo} has no {wanted}. It has: {available}.")
         raise self._no_weights()
 
     def _gguf_recipe(self, path: str, report: Report) -> Recipe:
         paths = shard_names(path)
-        files = self._require(paths)
+        files = self.require(paths)
         return Recipe(
             identity=self._identity(paths),
             file_name=files[0].name,
@@ -114,8 +114,8 @@ class _Repository:
     def _checkpoint_recipe(self, wanted: str | None, report: Report) -> Recipe:
         self._check_config()
         quant = convert.parse_quantization(wanted) if wanted else None
-        paths = [path for path in convert.SIDE_FILES if path in self._files] + self._weight_paths()
-        files = [replace(f, name=path) for f, path in zip(self._require(paths), paths, strict=True)]
+        paths = [path for path in convert.SIDE_FILES if path in self.files] + self.weight_paths()
+        files = [replace(f, name=path) for f, path in zip(self.require(paths), paths, strict=True)]
 
         def make(target: Path, scratch: Path) -> None:
             download(self._server, files, scratch, report)
@@ -124,40 +124,40 @@ class _Repository:
         return Recipe(f"{self._identity(paths)} {quant}", PLAIN_FILE_NAME, make)
 
     def _check_config(self) -> None:
-        config = self._server.json(self._files["config.json"].url)
+        config = self._server.json(self.files["config.json"].url)
         with self._server.parsing():
             config = {**config}
         try:
-            convert.check_config(config, self._files)
+            convert.check_config(config, self.files)
         except convert.PrequantizedError as error:
             problem = f"is quantized with {error.method}, which Tenuto cannot convert"
             raise self._unsupported(f"{self._name.repo} {problem}.", prequantized=True) from error
         except UnsupportedModelError as error:
             raise UnsupportedModelError(f"{error}{self._gguf_command()}") from error
 
-    def _weight_paths(self) -> list[str]:
+    def weight_paths(self) -> list[str]:
         """As the converter chooses them. Some repositories hold the weights twice."""
-        if _INDEX in self._files:
-            index = self._server.json(self._files[_INDEX].url)
+        if _INDEX in self.files:
+            index = self._server.json(self.files[_INDEX].url)
             with self._server.parsing():
                 return sorted({Path(name).name for name in index["weight_map"].values()})
-        paths = [path for path in self._files if re.fullmatch(r"[^/]+\.safetensors", path)]
+        paths = [path for path in self.files if re.fullmatch(r"[^/]+\.safetensors", path)]
         if not paths:
             raise self._no_weights()
         return sorted([path for path in paths if path.startswith("model")] or paths)
 
-    def _require(self, paths: list[str]) -> list[RemoteFile]:
+    def require(self, paths: list[str]) -> list[RemoteFile]:
         for path in paths:
-            if path not in self._files:
+            if path not in self.files:
                 raise ModelFileError(
                     f"The shard {path!r:.120} is missing from {self._name.repo}. "
                     "Choose another quantization or repository."
                 )
-        return [self._files[path] for path in paths]
+        return [self.files[path] for path in paths]
 
     def _identity(self, paths: list[str]) -> str:
         return " ".join(
-            f"{path} {self._files[path].sha256 or self._versions[path]}" for path in paths
+            f"{path} {self.files[path].sha256 or self._versions[path]}" for path in paths
         )
 
     def _no_weights(self) -> UnsupportedModelError:

@@ -17,7 +17,7 @@ from tenuto.store.references import OLLAMA_HOST, OllamaName
 from tenuto.store.weights import PLAIN_FILE_NAME, Recipe
 
 DEFAULT_ADDRESS = "https://registry.ollama.ai"
-_MANIFEST_TYPE = "application/vnd.docker.distribution.manifest.v2+json"
+MANIFEST_TYPE = "application/vnd.docker.distribution.manifest.v2+json"
 
 
 @contextmanager
@@ -29,14 +29,14 @@ def registry_recipe(name: OllamaName, report: Report) -> Iterator[Recipe]:
         )
     address = (os.environ.get("TENUTO_REGISTRY") or DEFAULT_ADDRESS).rstrip("/")
     base = f"{address}/v2/{name.namespace}/{name.model}"
-    server = Server(str(name), lambda reply: _explain(name, reply), auth=_AnonymousToken())
+    server = Server(str(name), lambda reply: _explain(name, reply), auth=AnonymousToken())
     with closing(server):
-        data = server.read(f"{base}/manifests/{name.tag}", {"Accept": _MANIFEST_TYPE})
+        data = server.read(f"{base}/manifests/{name.tag}", {"Accept": MANIFEST_TYPE})
         manifest = Manifest.parse(str(name), data)
         layer = manifest.weights()
         if manifest.layer("projector"):
             report(Notice(f"{name} comes with image input, which Tenuto does not use."))
-        file = RemoteFile(_blob_url(base, layer), PLAIN_FILE_NAME, layer.size_bytes, layer.sha256)
+        file = RemoteFile(blob_url(base, layer), PLAIN_FILE_NAME, layer.size_bytes, layer.sha256)
         yield Recipe(
             identity=layer.sha256,
             file_name=file.name,
@@ -45,12 +45,12 @@ def registry_recipe(name: OllamaName, report: Report) -> Iterator[Recipe]:
         )
 
 
-def _blob_url(base: str, layer: Layer) -> str:
+def blob_url(base: str, layer: Layer) -> str:
     return f"{base}/blobs/sha256:{layer.sha256}"
 
 
 def _read_blob(server: Server, base: str, layer: Layer) -> bytes:
-    data = server.read(_blob_url(base, layer))
+    data = server.read(blob_url(base, layer))
     if hashlib.sha256(data).hexdigest() != layer.sha256:
         raise DownloadError(
             f"The {layer.kind} layer of {server.subject} was damaged on the way. Try again."
@@ -67,7 +67,7 @@ def _explain(name: OllamaName, reply: httpx.Response) -> TenutoError | None:
     return None
 
 
-class _AnonymousToken(httpx.Auth):
+class AnonymousToken(httpx.Auth):
     """Answers a registry's challenge with the token that it gives to anybody."""
 
     def auth_flow(self, request: httpx.Request) -> Generator[httpx.Request, httpx.Response, None]:

@@ -133,7 +133,7 @@ class Store:
             with self._weights.provide(recipe, name, report) as path:
                 entry = ModelEntry(name, path, _UPLOADED, quant=quant)
                 if quant and not has_quantization(entry, quant):
-                    raise _fixed_quantization("A GGUF file")
+                    raise fixed_quantization("A GGUF file")
                 entry = self._save(definition.applied(entry, name), report)
             self.blobs.discard_stored(base)
             return entry
@@ -202,7 +202,7 @@ class Store:
             return None
         if quant and not has_quantization(entry, quant):
             if entry.owner == "user":
-                raise _fixed_quantization(entry.source)
+                raise fixed_quantization(entry.source)
             return None
         return entry if changed or quant or entry.created or entry.owner != "tenuto" else None
 
@@ -235,7 +235,7 @@ class Store:
                 return entry
             raise self.not_here(found.name)
         if found and (found.owner != "tenuto" or found.source == _UPLOADED):
-            raise _fixed_quantization(found.name)
+            raise fixed_quantization(found.name)
         if not found and self._names_only:
             check_host(base)
         source = _source_of(found) if found else base
@@ -344,7 +344,7 @@ def _recipe(
         raise SettingsError(f"{reference} and --quant {quant} disagree. Give only one of them.")
     named = reference.tag if isinstance(reference, OllamaName) else reference.file_name
     if quant and not names_quantization(named, quant):
-        raise _fixed_quantization(str(reference))
+        raise fixed_quantization(str(reference))
     if isinstance(reference, Url):
         from tenuto.store.url import url_recipe
 
@@ -358,7 +358,7 @@ def _default_name(reference: Url | Path) -> str:
     return name_from_file(reference.file_name if isinstance(reference, Url) else reference.name)
 
 
-def _fixed_quantization(source: str) -> SettingsError:
+def fixed_quantization(source: object) -> SettingsError:
     return SettingsError(
         f"{source} comes in one quantization, and --quant needs a hub repository or safetensors. "
         "Leave it out, or give the file or tag that has the quantization you want."

@@ -17,7 +17,7 @@ from tenuto.store.weights import Recipe
 def url_recipe(url: Url, report: Report) -> Iterator[Recipe]:
     names = shard_names(url.file_name)
     with closing(Server(url.file_name)) as server:
-        probes = [_probe(server, _shard_url(url, name), name) for name in names]
+        probes = [probe(server, shard_url(url, name), name) for name in names]
         files = [file for file, _ in probes]
         yield Recipe(
             identity=" ".join(version for _, version in probes),
@@ -26,14 +26,14 @@ def url_recipe(url: Url, report: Report) -> Iterator[Recipe]:
         )
 
 
-def _shard_url(url: Url, name: str) -> str:
+def shard_url(url: Url, name: str) -> str:
     if name == url.file_name:
         return url.url
     ending = len("-00001-of-00002.gguf")
     return url.url.replace(url.file_name[-ending:], name[-ending:])
 
 
-def _probe(server: Server, url: str, name: str) -> tuple[RemoteFile, str]:
+def probe(server: Server, url: str, name: str) -> tuple[RemoteFile, str]:
     """The file, and a text that changes when it does, so that two versions are never joined."""
     with server.stream(url, {"Range": "bytes=0-0"}) as reply:  # a signed URL may refuse HEAD
         headers = reply.headers
