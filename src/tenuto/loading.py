@@ -68,6 +68,7 @@ def plan_pool(
         capacity = planner.plan_capacity(header, footprint, options.context, budget_bytes, parallel)
         memory_bytes = planner.most_bytes(header, footprint, capacity, budget_bytes)
     _warn_of_context(header, options, capacity.context, report)
+    capacity = replace(capacity, paged=placement.mapped)
     return replace(plan, capacity=capacity, memory_bytes=memory_bytes)
 
 

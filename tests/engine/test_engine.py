@@ -174,3 +174,10 @@ def test_a_bug_in_the_engines_thread_leaves_nobody_waiting():
     rig.engine.run()
     assert "ZeroDivisionError" in str(events(job)[-1].error)
     assert stats.result(timeout=0).running == 0 and rig.engine.closed
+
+
+@pytest.mark.parametrize(("paged", "first_step"), [(False, 8), (True, 300)])
+def test_a_paged_model_reads_a_prompt_in_the_longest_steps(paged, first_step):
+    rig = Rig(ScriptedModel(Capacity(512, 2048, 8, paged=paged)))
+    rig.run([7] * 300)
+    assert len(rig.model.steps[0][0].tokens) == first_step

@@ -125,6 +125,8 @@ class Runner:
         limit = scheduler.step_tokens(
             self._ns_per_token, budget_ms, streaming, capacity.step_tokens
         )
+        if capacity.paged and not streaming:
+            limit = capacity.step_tokens
         return dict(zip(jobs, scheduler.allot(work, limit, capacity.step_rows), strict=True))
 
     def _span(self, job: Job, count: int) -> Span:

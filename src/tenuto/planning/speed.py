@@ -140,7 +140,7 @@ class Pace:
     computers: Mapping[str | None, Computer]
     cached_bytes: float = math.inf  # of the CPU's weights, what memory can hold
     disk_bandwidth: float = ASSUMED_DISK_BANDWIDTH
-    mapped_experts: bool = False  # those on the CPU are not packed, whatever the rest is
+    mapped: bool = False  # then the CPU's experts are not packed, and steps are not cut short
 
     def tokens_per_second(self, depth: float, conversations: int = 1) -> float:
         """Of all the conversations together, when each has `depth` tokens."""
@@ -153,7 +153,7 @@ class Pace:
     def prompt_step_tokens(self, length: int) -> int:
         """The engine cuts a prompt into steps of bounded time, and each reads the weights again."""
         most = tokens = min(length, Capacity(0, 0).step_tokens)
-        for _ in range(4):  # as the engine, which sizes a step by the last
+        for _ in range(0 if self.mapped else 4):  # as the engine, which sizes a step by the last
             nanoseconds = round(1e9 * self._prompt_token_seconds(tokens, length))
             tokens = step_tokens(nanoseconds, STEP_MS, 0, most)
         return tokens
@@ -194,7 +194,7 @@ class Pace:
         touched, name = _touched(kind.used_share, tokens), TENSOR_TYPES[kind.type].name
         reading = touched * _bytes(kind, weights) / computer.bandwidth
         products = weights * kind.used_share * tokens
-        is_mapped = self.mapped_experts and kind.device is None and kind.used_share < 1
+        is_mapped = self.mapped and kind.device is None and kind.used_share < 1
         if name in computer.arithmetic and not is_mapped:  # these kernels fetch as they multiply
             unpacking = UNPACKING_COLUMNS * touched * weights
             return max(reading, (products + unpacking) / computer.arithmetic[name])

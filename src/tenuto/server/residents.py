@@ -27,6 +27,7 @@ from tenuto.store import ModelEntry
 Key: TypeAlias = tuple[int, int, int]  # of a file's content: names that share it share the weights
 
 _UNLOAD_SECONDS = 30
+_SLOW_DISK = 50e6  # bytes a second
 
 
 @dataclass(eq=False)
@@ -57,6 +58,11 @@ class Resident:
         """For how long its current step has run."""
         began = self.model.engine.step_began if isinstance(self.model, Host) else None
         return 0 if began is None else monotonic() - began
+
+    def hangs(self, stall_seconds: float) -> bool:
+        """A step of a model that is larger than memory may read all of it from a slow disk."""
+        paged = isinstance(self.model, Host) and self.model.plan.capacity.paged
+        return self.step_seconds > stall_seconds + paged * self.header.size_bytes / _SLOW_DISK
 
     @property
     def is_dead(self) -> bool:

@@ -46,7 +46,7 @@ async def loaded_models(service: Served) -> Response:
 async def health(service: Served) -> Response:
     """503 while a step hangs, and while the server shuts down."""
     step_seconds = max((resident.step_seconds for resident in service.residents.all), default=0)
-    stalled = step_seconds > service.config.stall_seconds
+    stalled = any(r.hangs(service.config.stall_seconds) for r in service.residents.all)
     status = "stalled" if stalled else "stopping" if service.tickets.stopping else "ok"
     body = {"status": status, "step_seconds": round(step_seconds, 3), **_counts(service)}
     return Json(body | {"models": len(service.residents.all)}, 200 if status == "ok" else 503)

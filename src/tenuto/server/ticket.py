@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from time import monotonic
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from tenuto.control import Control
 from tenuto.engine.job import Pause
@@ -235,7 +235,8 @@ class Ticket:
     async def _unless_stopped(self, work: "asyncio.Future[_T]") -> _T | None:
         """An engine that hangs never answers, but the watchdog then ends the task."""
         if self._task:
-            await asyncio.wait([work, self._task], return_when=asyncio.FIRST_COMPLETED)
+            either: list[asyncio.Future[Any]] = [work, self._task]
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         return work.result() if work.done() and self._task else None
 
     def _rest(self) -> None:

@@ -131,5 +131,5 @@ class Tickets:
         self._watchdog = None
 
     def _hangs(self, ticket: Ticket) -> bool:
-        step_seconds = ticket.launch.lease.resident.step_seconds if ticket.launch else 0
-        return step_seconds > self._config.stall_seconds
+        launch = ticket.launch
+        return launch is not None and launch.lease.resident.hangs(self._config.stall_seconds)

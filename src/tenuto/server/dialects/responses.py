@@ -17,7 +17,7 @@ _PARTS = {
     "message": ("content", "content_part", "output_text"),
     "reasoning": ("summary", "reasoning_summary_part", "reasoning_summary_text"),
 }
-_CONSTANT = {
+_CONSTANT: Object = {
     **dict.fromkeys(("previous_response_id", "max_tool_calls", "reasoning")),
     **dict.fromkeys(("prompt_cache_key", "safety_identifier")),
     "store": False,
