@@ -11,7 +11,7 @@ from support.servers import FileServer
 from support.serving import HELLO, eventually
 from tenuto.address import Address, parse_address
 from tenuto.errors import SettingsError
-from tenuto.server.config import MAX_BODY_BYTES, MAX_MESSAGES, Config
+from tenuto.server.config import MAX_BODY_BYTES, MAX_HEAD_BYTES, MAX_MESSAGES, Config
 from tenuto.server.run import Server
 
 
@@ -75,6 +75,15 @@ def test_limits_refuse_before_a_model_is_loaded(server):
     for content in (b"", b"{", b"[]", b"\xff", b"[" * 100_000, b'{"model":"\\ud800"}'):
         assert server.http.post("/api/chat", content=content).status_code == 400, content[:20]
     assert not server.loaded()
+
+
+def test_headers_without_end_are_cut_off(server):
+    address = parse_address(server.url)
+    with socket.create_connection((address.host, address.port), 60) as connection:
+        connection.sendall(b"GET / HTTP/1.1\r\nHost: localhost\r\nX-Long: ")
+        with pytest.raises(ConnectionError):
+            connection.sendall(b"x" * 64 * MAX_HEAD_BYTES)
+    assert server.http.get("/").status_code == 200
 
 
 def test_wrong_methods_and_routes(server):

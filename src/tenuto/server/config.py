@@ -11,6 +11,7 @@ from tenuto.errors import SettingsError
 from tenuto.options import Limits, LoadOptions
 from tenuto.server.durations import parse_duration
 
+MAX_HEAD_BYTES = 2**20
 MAX_BODY_BYTES = 8 * 2**20
 MAX_MESSAGES = 4096
 MAX_CHOICES = 64

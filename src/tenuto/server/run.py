@@ -7,14 +7,36 @@ from types import FrameType
 
 import httpx
 import uvicorn
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from tenuto.address import Address
 from tenuto.errors import SettingsError
 from tenuto.server.app import create_app
-from tenuto.server.config import Config
+from tenuto.server.config import MAX_HEAD_BYTES, Config
 from tenuto.server.errors import log
 from tenuto.server.service import Service
 from tenuto.text.sandbox import SANDBOX
+
+
+class _Http(HttpToolsProtocol):
+    """It sends a chunk for less of the processor than h11 does, but takes headers of any size."""
+
+    _head_bytes: int | None = None  # while a request's head is arriving
+
+    def on_message_begin(self) -> None:
+        self._head_bytes = 0
+        super().on_message_begin()
+
+    def on_headers_complete(self) -> None:
+        self._head_bytes = None
+        super().on_headers_complete()
+
+    def data_received(self, data: bytes) -> None:
+        super().data_received(data)
+        if self._head_bytes is not None:
+            self._head_bytes += len(data)
+            if self._head_bytes > MAX_HEAD_BYTES:
+                self.send_400_response("The request's headers are too large.")
 
 
 class Server(uvicorn.Server):
@@ -26,8 +48,7 @@ class Server(uvicorn.Server):
         self.service = Service(config)
         settings = uvicorn.Config(
             create_app(self.service),
-            loop="asyncio",
-            http="h11",
+            http=_Http,
             ws="none",
             lifespan="off",
             log_config=None,
