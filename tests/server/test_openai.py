@@ -15,6 +15,9 @@ WEATHER = {"name": "weather"}
 ENDLESS = {"ignore_eos": True}
 
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of /completions
+
+
 class Verdict(BaseModel):
     answer: Literal["yes", "no"]
 
