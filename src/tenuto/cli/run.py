@@ -12,7 +12,6 @@ from typer import Argument, Exit, Option
 from tenuto import checks
 from tenuto.cli import options
 from tenuto.cli.source import Source, Talker
-from tenuto.cli.source import load_showing_progress as load_showing_progress
 from tenuto.errors import SettingsError
 from tenuto.files import encoding_of, expand, read_text
 from tenuto.options import LoadOptions

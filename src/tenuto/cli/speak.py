@@ -13,9 +13,9 @@ from tenuto.cli.run import (
     System,
     Temperature,
     Template,
-    load_showing_progress,
     read_question,
 )
+from tenuto.cli.source import load_showing_progress
 from tenuto.options import LoadOptions
 from tenuto.settings import Settings, SettingsChanges
 

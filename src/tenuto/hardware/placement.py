@@ -15,12 +15,10 @@ from itertools import accumulate
 from typing import Literal
 
 from tenuto.errors import SettingsError
-from tenuto.hardware.planner import scratch_bytes
+from tenuto.hardware.planner import EXPERTS, scratch_bytes
 from tenuto.header import Header
 from tenuto.options import LoadOptions
 from tenuto.units import format_bytes
-
-EXPERTS = r"ffn_(gate|up|down|gate_up)_(ch)?exps"
 
 _LAYER = re.compile(rf"blk\.(\d+)\.(?P<expert>{EXPERTS})?")
 _OUTPUT = re.compile(r"output|cls")

@@ -1,5 +1,6 @@
 """Divides a memory budget between the weights and the KV pool."""
 
+import re
 from dataclasses import dataclass, replace
 
 from tenuto.errors import MemoryLimitError
@@ -7,6 +8,7 @@ from tenuto.header import Header
 from tenuto.model import Capacity
 from tenuto.units import format_bytes
 
+EXPERTS = r"ffn_(gate|up|down|gate_up)_(ch)?exps"
 DEFAULT_CONTEXT = 8192
 MEMORY_SHARE = 0.8  # of what is available
 LEAST_CONTEXT = 512  # below this, a default is no use to anybody
@@ -34,7 +36,8 @@ def weights_fit(header: Header, budget_bytes: int) -> bool:
 
 def without_experts(header: Header) -> Header:
     """The weights that every token needs."""
-    return replace(header, tensors=tuple(t for t in header.tensors if "_exps." not in t.name))
+    shared = tuple(tensor for tensor in header.tensors if not re.search(EXPERTS, tensor.name))
+    return replace(header, tensors=shared)
 
 
 def shared_weights_fit(header: Header, budget_bytes: int) -> bool:

@@ -17,7 +17,8 @@ from tenuto.engine.runner import STEP_MS
 from tenuto.engine.scheduler import step_tokens
 from tenuto.hardware.machine import TUNED, UNTUNED, Machine
 from tenuto.hardware.numa import Choice
-from tenuto.hardware.placement import EXPERTS, Device, Split
+from tenuto.hardware.placement import Device, Split
+from tenuto.hardware.planner import EXPERTS
 from tenuto.header import TENSOR_TYPES, Header
 from tenuto.model import Capacity
 from tenuto.planning.gauge import UNPACKING_COLUMNS

@@ -15,6 +15,7 @@ from tenuto.checks import INT32_MAX
 from tenuto.embedder import Embedder, embeds, memory_needed
 from tenuto.errors import ModelFileError, ModelNotFoundError
 from tenuto.events import Notice, Progress
+from tenuto.hardware.planner import weights_fit
 from tenuto.header import Header, read_header
 from tenuto.host import Host
 from tenuto.loading import memory_budget
@@ -193,7 +194,7 @@ class Residents:
         if former:
             former.leaving = True
             self._settle()
-        await self._make_room(former, lambda room: shares.holds(header, room))  # for its trial run
+        await self._make_room(former, partial(weights_fit, header))  # for its trial run
         wish = await asyncio.to_thread(
             shares.wish, header, options, limits, context, old.plan if old else None
         )

@@ -27,7 +27,7 @@ class Wish:
 
     def fits(self, share_bytes: int) -> bool:
         """Whether it would keep its context, and its weights where they are."""
-        if not holds(self.header, share_bytes):
+        if not planner.weights_fit(self.header, share_bytes):
             return False
         try:
             plan_pool(self.header, self.plan, self._within(share_bytes), ignore, self._parallel)
@@ -44,10 +44,6 @@ class Wish:
 
     def _within(self, share_bytes: int) -> LoadOptions:
         return replace(self._options, memory_limit=share_bytes)
-
-
-def holds(header: Header, room_bytes: int) -> bool:
-    return planner.weights_fit(header, room_bytes)
 
 
 def wish(
