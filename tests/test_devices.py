@@ -229,17 +229,18 @@ def test_a_lost_worker_fails_its_answers_and_nothing_else(tiny):
 @pytest.mark.parametrize("architecture", ["llama", "qwen3next"])
 def test_a_worker_may_be_lost_at_any_request(tiny, worker, architecture, monkeypatch):
     """From the greeting, through loading and steps, to freeing: each kind of request in turn."""
-    send, commands, fatal = relay.Relay._send, [], None
+    send, commands, fatal, former = relay.Relay._send, [], None, set()
 
     def send_or_break(self, connection, data):
-        commands.append(data[0])
-        if len(commands) == fatal:
-            connection.shutdown(socket.SHUT_RDWR)
+        if self not in former:  # whose last requests need no answer, and may still be on their way
+            commands.append(data[0])
+            if len(commands) == fatal:
+                connection.shutdown(socket.SHUT_RDWR)
         send(self, connection, data)
 
     def use():
+        former.add(devices._relays.pop(worker, None))
         commands.clear()
-        devices._relays.pop(worker, None)
         with placed(tiny(architecture), **on(worker)) as (model, _):
             logits(model)
             model.adopt(1, model.export(0))
