@@ -30,6 +30,7 @@ if TYPE_CHECKING:
         Failed,
         Logprob,
         Notice,
+        Preview,
         Progress,
         PromptProgress,
         Result,
@@ -44,9 +45,11 @@ if TYPE_CHECKING:
     from tenuto.reply import Reply
     from tenuto.runtime import load, paused, restore
     from tenuto.settings import Settings
+    from tenuto.team import Cascade, Specialist, Step, Team
 
 __version__ = "0.1.0"
 __all__ = [
+    "Cascade",
     "ContextOverflowError",
     "Done",
     "DownloadError",
@@ -63,6 +66,7 @@ __all__ = [
     "ModelFileError",
     "ModelNotFoundError",
     "Notice",
+    "Preview",
     "Progress",
     "PromptProgress",
     "Reply",
@@ -70,8 +74,11 @@ __all__ = [
     "ServerError",
     "Settings",
     "SettingsError",
+    "Specialist",
     "Stats",
+    "Step",
     "StorageError",
+    "Team",
     "TemplateError",
     "TenutoError",
     "Text",
@@ -86,7 +93,17 @@ __all__ = [
 ]
 
 # Lightest first. They are imported on demand, so that `tenuto --help` need not wait for NumPy.
-_MODULES = ("errors", "events", "messages", "settings", "remote", "reply", "runtime", "embedder")
+_MODULES = (
+    "errors",
+    "events",
+    "messages",
+    "team",
+    "settings",
+    "remote",
+    "reply",
+    "runtime",
+    "embedder",
+)
 
 if not TYPE_CHECKING:
 

@@ -1,11 +1,11 @@
 """What Tenuto tells its callers, as typed, immutable values.
 
-A generation emits any number of `Notice`, `PromptProgress` and `Text` events, and then exactly one
-`Done` or `Failed`. Getting and loading a model report `Progress` and `Notice`.
+A generation emits any number of `Notice`, `PromptProgress`, `Text` and `Preview` events, and then
+exactly one `Done` or `Failed`. Getting and loading a model report `Progress` and `Notice`.
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
 from tenuto.errors import TenutoError
@@ -48,6 +48,7 @@ class Logprob:
     piece: bytes
     logprob: float
     top: tuple["Logprob", ...] = ()
+    model: str = ""  # of a team: the one that wrote it, and whose distribution this is
 
     @property
     def text(self) -> str:
@@ -75,11 +76,26 @@ class Text:
     logprobs: tuple[Logprob, ...] = ()
     thinking: str = ""
     tool_calls: tuple[ToolCall, ...] = ()
+    model: str = ""  # of a team: the one that wrote the tokens
+
+
+@dataclass(frozen=True, slots=True)
+class Preview:
+    """A guess at the text that follows what is committed. Each replaces the last."""
+
+    text: str
+
+    def after(self, committed: str) -> "Preview":
+        """What is left of it when a `Text` has come: its rest if it was right, else nothing."""
+        return Preview(self.text[len(committed) :] if self.text.startswith(committed) else "")
 
 
 @dataclass(frozen=True, slots=True)
 class Timings:
-    """In llama-server's terms: the prompt is `cache_n` cached plus `prompt_n` computed tokens."""
+    """In llama-server's terms: the prompt is `cache_n` cached plus `prompt_n` computed tokens.
+
+    Of `draft_n` tokens that were guessed or written provisionally, `draft_n_accepted` stood.
+    """
 
     cache_n: int
     prompt_n: int
@@ -88,6 +104,8 @@ class Timings:
     predicted_n: int
     predicted_ms: float
     predicted_per_second: float
+    draft_n: int = 0
+    draft_n_accepted: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,6 +122,7 @@ class Result:
     truncated_messages: int = 0
     thinking: str = ""
     tool_calls: tuple[ToolCall, ...] = ()
+    tokens_by_model: Mapping[str, int] = field(default_factory=dict, hash=False)  # of a team
 
 
 @dataclass(frozen=True, slots=True)
@@ -128,7 +147,7 @@ class Stats:
     tokens_computed: int  # since it was loaded
 
 
-Event: TypeAlias = Notice | PromptProgress | Text | Done | Failed
+Event: TypeAlias = Notice | PromptProgress | Text | Preview | Done | Failed
 Report: TypeAlias = Callable[[Progress | Notice], None]
 
 

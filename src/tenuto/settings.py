@@ -7,9 +7,10 @@ from dataclasses import dataclass, field, fields, replace
 from types import MappingProxyType
 from typing import Any, Literal, Self, TypedDict
 
-from tenuto import checks
+from tenuto import checks, team
 from tenuto.errors import SettingsError
 from tenuto.messages import json_value
+from tenuto.team import Cascade, Specialist
 
 MAX_TOP_LOGPROBS = 20
 MAX_STOP_STRINGS = 256
@@ -42,6 +43,10 @@ class SettingsChanges(TypedDict, total=False):
     priority: int | None
     cache_salt: str | None
     format: str | Mapping[str, Any] | type | None
+    draft: team.Reference | None
+    cascade: Cascade | Mapping[str, Any] | Literal[False] | None
+    specialists: Iterable[Specialist | Mapping[str, Any]] | None
+    preview: bool | None
 
 
 @dataclass(frozen=True)
@@ -66,6 +71,10 @@ class Settings:
     priority: int = 0  # lower goes first, as in vLLM
     cache_salt: str | None = None  # only generations with the same salt share cached tokens
     format: Literal["json"] | Mapping[str, Any] | None = None  # any JSON object, or a JSON schema
+    draft: str = "auto"  # who guesses ahead, which changes no text: a model, "ngram" or "off"
+    cascade: Cascade | None = None
+    specialists: tuple[Specialist, ...] = ()
+    preview: bool = False  # whether guesses are shown, as `Preview` events
 
     def __post_init__(self) -> None:
         checks.store(
@@ -87,9 +96,20 @@ class Settings:
             logprobs=checks.flag("logprobs", self.logprobs) or self.top_logprobs > 0,
             priority=checks.integer("priority", self.priority, -checks.INT32_MAX),
             format=_format(self.format),
+            draft=team.reference("draft", self.draft),
+            cascade=team.cascade_of(self.cascade),
+            specialists=team.specialists_of(self.specialists),
+            preview=checks.flag("preview", self.preview),
         )
         if not isinstance(self.cache_salt, str | None):
             raise checks.invalid("cache_salt", self.cache_salt, "a string")
+
+    @property
+    def partners(self) -> tuple[str, ...]:
+        """The other models that it names."""
+        drafts = () if self.draft in team.DRAFT_MODES else (self.draft,)
+        small = self.cascade.small if self.cascade else ()
+        return tuple(dict.fromkeys((*drafts, *small, *(one.model for one in self.specialists))))
 
     def updated(self, changes: Mapping[str, Any]) -> Self:
         """A copy with `changes`, of which those that are None change nothing."""

@@ -11,6 +11,7 @@ from tenuto.events import (
     Failed,
     Logprob,
     Notice,
+    Preview,
     PromptProgress,
     Result,
     Text,
@@ -30,6 +31,8 @@ def decode(record: Mapping[str, Any]) -> Event:
     match record["event"]:
         case "Text":
             return Text(**_arguments(Text, record))
+        case "Preview":
+            return Preview(str(record["text"]))
         case "PromptProgress":
             return PromptProgress(**_arguments(PromptProgress, record))
         case "Done":

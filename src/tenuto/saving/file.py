@@ -24,6 +24,7 @@ from tenuto.options import LoadOptions
 from tenuto.saving.origin import Origin
 from tenuto.sequence import Segment, Sequence, Shape, Thinking
 from tenuto.settings import Settings
+from tenuto.team import as_json
 from tenuto.text.dialects import DIALECTS
 
 VERSION = 2  # 1 had no `shape`, and no setting `format`
@@ -121,7 +122,7 @@ def _sequence_record(sequence: Sequence) -> dict[str, Any]:
     settings = sequence.settings
     return {
         "prompt": sequence.prompt,
-        "settings": vars(settings) | {"logit_bias": dict(settings.logit_bias)},
+        "settings": as_json(vars(settings)),
         "seed": sequence.seed,
         "max_tokens": sequence.max_tokens,
         "messages": [message.as_dict() for message in sequence.messages],
