@@ -1,15 +1,10 @@
 """A machine as a TOML file. docs/hardware.md lists the keys."""
 
-import difflib
-import json
-import tomllib
-from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from tenuto import checks
-from tenuto.errors import SettingsError
-from tenuto.files import StrPath, read_text
+from tenuto import checks, toml
+from tenuto.files import StrPath
 from tenuto.hardware.machine import TUNED, TYPICAL_ARITHMETIC, UNTUNED, Machine, Rates
 from tenuto.hardware.memory import Memory
 from tenuto.hardware.numa import Node
@@ -28,25 +23,14 @@ _USUALLY_AVAILABLE = 0.85
 
 
 def read_machine(path: StrPath) -> Machine:
-    try:
-        values = tomllib.loads(read_text(path))
-    except (ValueError, RecursionError) as error:
-        raise SettingsError(
-            f"{path} is not TOML: {error}. `tenuto plan --describe` prints an example."
-        ) from None
-    try:
-        version = next((value for key, value in values.items() if key.lower() == "version"), 1)
-        if checks.integer("version", version, 1) > VERSION:
-            raise SettingsError(f"version {version} needs a newer Tenuto. Upgrade it.")
+    with toml.reading(path, VERSION, "`tenuto plan --describe` prints an example.") as values:
         return _machine(_Table("a machine", values, _KEYS))
-    except SettingsError as error:
-        raise SettingsError(f"{path}: {error}") from None
 
 
 def describe_machine(machine: Machine) -> str:
     """What `read_machine` reads. Workers are left out: they are machines of their own."""
     rates = machine.rates
-    lines = _assign(
+    lines = toml.assign(
         version=VERSION,
         name=machine.name,
         cores=machine.cores,
@@ -62,12 +46,12 @@ def describe_machine(machine: Machine) -> str:
         disk_bandwidth=_size(machine.disk_bandwidth, "/s"),
     )
     lines += ["", "[arithmetic]  # billions of multiply-adds a second, on one core"]
-    lines += _assign(
+    lines += toml.assign(
         **{kind: float(f"{rate / 1e9:.3g}") for kind, rate in rates.arithmetic.items()}
     )
     for gpu in (device for device in machine.devices if device.kind == "gpu"):
         lines += ["", "[[gpu]]"]
-        lines += _assign(
+        lines += toml.assign(
             name=gpu.description,
             memory=_size(gpu.total_bytes),
             available=_size(gpu.free_bytes),
@@ -76,33 +60,7 @@ def describe_machine(machine: Machine) -> str:
     return "\n".join(lines)
 
 
-class _Table:
-    """Keys match in any letter case, and with hyphens for underscores."""
-
-    def __init__(self, subject: str, values: object, known: Iterable[str]) -> None:
-        if not isinstance(values, Mapping):
-            raise checks.invalid(subject, values, "a table")
-        spellings = {key.lower(): key for key in known}
-        self._subject = subject
-        self.values: dict[str, Any] = {}
-        for written, value in values.items():
-            key = spellings.get(written.lower().replace("-", "_"))
-            if key is None:
-                close = difflib.get_close_matches(written.lower(), spellings, n=1)
-                hint = f"Did you mean {close[0]}?" if close else f"Use: {', '.join(known)}."
-                raise SettingsError(f"{subject} has no key {written!r:.60}. {hint}")
-            if key in self.values:
-                raise SettingsError(f"{key} is given twice. Remove one.")
-            self.values[key] = value
-
-    def require(self, **examples: object) -> None:
-        for key, example in examples.items():
-            if key not in self.values:
-                raise SettingsError(f"{self._subject} needs {_assign(**{key: example})[0]}, or so.")
-
-    def number(self, key: str, low: float, high: float) -> float | None:
-        return checks.number(key, self.values[key], low, high) if key in self.values else None
-
+class _Table(toml.Table):
     def size(self, key: str, default: float = 0, *, least: int = 10**6) -> int:
         """`least` catches a number whose unit was left out."""
         if key not in self.values:
@@ -131,7 +89,7 @@ def _machine(table: _Table) -> Machine:
     vector = str(table.values.get("vector", "avx2")).lower().replace("-", "")
     checks.choice("vector", vector, tuple(TYPICAL_ARITHMETIC))
     total_bytes, available_bytes = table.memory(_USUALLY_AVAILABLE)
-    gpus = _gpus(table.values.get("gpu", []))
+    gpus = _gpus(table.listed("gpu"))
     return Machine(
         name=str(table.values.get("name", "a described machine")),
         vector=vector,
@@ -159,9 +117,8 @@ def _rates(table: _Table, vector: str) -> Rates:
     )
 
 
-def _gpus(listed: object) -> dict[Device, int]:
+def _gpus(entries: list[Any]) -> dict[Device, int]:
     """With their bandwidths, or 0."""
-    entries = listed if isinstance(listed, list) else [listed]  # [gpu] for [[gpu]]
     checks.integer("the number of GPUs", len(entries), 0, MAX_DEVICES)
     gpus = {}
     for index, entry in enumerate(entries):
@@ -170,11 +127,6 @@ def _gpus(listed: object) -> dict[Device, int]:
         name = str(table.values.get("name", "a GPU"))
         gpus[Device(f"GPU{index}", name, "gpu", *table.memory(1))] = table.size("bandwidth")
     return gpus
-
-
-def _assign(**values: object) -> list[str]:
-    given = {key: value for key, value in values.items() if value is not None}
-    return [f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in given.items()]
 
 
 def _size(size_bytes: float | None, suffix: str = "") -> str | None:

@@ -55,6 +55,7 @@ class Definition:
             base,
             name=name,
             created=True,
+            team_file=None,
             context=parameters.pop("num_ctx", base.context),
             parameters=parameters,
             system=base.system if self.system is None else self.system or None,

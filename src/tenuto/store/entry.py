@@ -25,3 +25,4 @@ class ModelEntry:
     license: str | None = None
     created: bool = False  # by the user, so that no pull may bring it "up to date"
     parent: str | None = None  # the name of the model that it was created from
+    team_file: str | None = None  # the path of the file that made a team of it

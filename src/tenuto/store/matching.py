@@ -1,12 +1,13 @@
 """Finding a model that has no record under the very name asked for."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 
 from tenuto.errors import TenutoError
 from tenuto.events import Notice, Report, ignore
 from tenuto.header import read_header
-from tenuto.store import lmstudio, ollama
+from tenuto.store import lmstudio, ollama, teams
 from tenuto.store.builds import names_quantization, quantization_in, rank
 from tenuto.store.entry import ModelEntry
 from tenuto.store.references import OLLAMA_HOST, HubName, Name
@@ -32,6 +33,20 @@ def best_match(name: Name, own: Iterable[ModelEntry]) -> ModelEntry | None:
     spellings = (str(name).lower(), f"{OLLAMA_HOST}/{name}".lower())  # Ollama says user/model
     exact = (entry for entry in others if entry.name.lower() in spellings)
     return next(exact, None) or _best_build(name, others)
+
+
+def smallest(entries: Iterable[ModelEntry], limit_bytes: int) -> list[ModelEntry]:
+    """One entry for each sound file within the limit, smallest first, and none of a team."""
+    sized: dict[tuple[int, int], tuple[int, ModelEntry]] = {}
+    for entry in sorted(entries, key=lambda entry: entry.created):  # a plain name is preferred
+        with suppress(OSError, TenutoError):
+            stat = entry.path.stat()
+            file = (stat.st_dev, stat.st_ino)
+            if stat.st_size <= limit_bytes and file not in sized and not teams.is_team(entry):
+                shards = read_header(entry.path).paths
+                sized[file] = (sum(path.stat().st_size for path in shards), entry)
+    ordered = sorted(sized.values(), key=lambda pair: pair[0])
+    return [entry for size_bytes, entry in ordered if size_bytes <= limit_bytes]
 
 
 def has_quantization(entry: ModelEntry, quant: str) -> bool:

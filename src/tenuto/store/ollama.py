@@ -15,6 +15,7 @@ from tenuto.files import expand
 from tenuto.messages import Message
 from tenuto.options import LoadOptions
 from tenuto.settings import Settings
+from tenuto.store import teams
 from tenuto.store.entry import ModelEntry
 from tenuto.store.references import parse_name
 
@@ -125,14 +126,17 @@ def _layer(layer: dict[str, Any]) -> Layer:
 
 
 def _parameters(options: dict[str, Any]) -> dict[str, Any]:
-    """Those of Ollama's options that are valid settings here. `num_gpu` and the like are not."""
+    """Those of Ollama's options that are valid settings here. `num_gpu` and the like are not.
+
+    Nor is a team's: a stranger's manifest must not make this machine open a path or a URL.
+    """
     parameters: dict[str, Any] = {}
     for option, value in options.items():
         change = {SETTING_NAMES.get(option, option): value}
         with suppress(SettingsError):
             Settings().updated(change)
             parameters |= change
-    return parameters
+    return {name: value for name, value in parameters.items() if name not in teams.SETTINGS}
 
 
 def _context(options: dict[str, Any]) -> int | None:

@@ -95,7 +95,8 @@ class Records:
         entry = ModelEntry(**known)
         texts = (entry.name, entry.source, entry.owner)
         optional = (entry.quant, entry.system, entry.template, entry.license, entry.parent)
-        if not all(isinstance(text, str) for text in (*texts, *filter(None, optional))):
+        given = filter(None, (*optional, entry.team_file))
+        if not all(isinstance(text, str) for text in (*texts, *given)):
             raise SettingsError("A field that must be text is not.")
         Settings().updated(dict(entry.parameters))
         if messages:

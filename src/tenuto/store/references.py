@@ -8,7 +8,7 @@ import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeAlias
+from typing import TypeAlias, TypeGuard
 from urllib.parse import unquote
 
 from tenuto.errors import ModelNotFoundError, SettingsError
@@ -21,6 +21,7 @@ BUILT_IN = {
 }
 OLLAMA_HOST = "ollama.com"
 
+_FILE_SUFFIXES = (".gguf", ".toml")  # what ends so is no name
 _MAX_NAME_LENGTH = 200  # a name must fit in a file name
 _PART = r"[a-z0-9_][a-z0-9_.-]*"
 _FILE = rf"(?:{_PART}/){{0,4}}{_PART}\.gguf"
@@ -54,7 +55,7 @@ class HubName:
     alias: str | None = None  # the built-in name that stands for it
 
     def __str__(self) -> str:
-        host = "hf.co/" if self.repo.lower().endswith(".gguf") else ""  # or it would be a file
+        host = "hf.co/" if self.repo.lower().endswith(_FILE_SUFFIXES) else ""
         revision = f"@{self.revision}" if self.revision != "main" else ""
         return self.alias or host + self.repo + revision + (f":{self.tag}" if self.tag else "")
 
@@ -91,25 +92,33 @@ Name: TypeAlias = HubName | OllamaName
 Reference: TypeAlias = Name | Url | Path
 
 
-def parse_reference(ref: StrPath) -> Reference:
-    """A file or a model's folder that exists wins over a name that is spelled the same."""
+def parse_reference(ref: StrPath, folder: Path | None = None) -> Reference:
+    """A file or a model's folder that exists wins over a name that is spelled the same.
+
+    A relative path in a text starts at `folder`, if there is one.
+    """
     if isinstance(ref, os.PathLike):
         return expand(ref)
     if not isinstance(ref, str):
         raise SettingsError(f"A model is given as a name or a path, not {ref!r:.80}.")
     text = ref.strip()
-    if text and _holds_model(expand(text)):
-        return expand(text)
+    path = expand(folder / text if folder and not text.startswith("~") else text)
+    if text and _holds_model(path):
+        return path
     if name := parse_name(text):
         return name
     if text.lower().startswith(("http://", "https://")):
         return Url(text)
-    if text.startswith((".", "~")) or text.lower().endswith(".gguf") or os.sep in text:
-        return expand(text)
+    if text.startswith((".", "~")) or text.lower().endswith(_FILE_SUFFIXES) or os.sep in text:
+        return path
     raise ModelNotFoundError(
         f"{text!r:.80} is not a model reference. Give a name such as smollm2:360m, "
-        "a repository such as org/repo, a GGUF file, a folder or a URL."
+        "a repository such as org/repo, a GGUF or team file, a folder or a URL."
     )
+
+
+def is_team_file(reference: Reference) -> TypeGuard[Path]:
+    return isinstance(reference, Path) and reference.suffix.lower() == ".toml"
 
 
 def parse_name(text: str) -> Name | None:
@@ -120,11 +129,11 @@ def parse_name(text: str) -> Name | None:
     if prefix := _OLLAMA_PREFIX.match(text):
         return _ollama_name(text[prefix.end() :])
     if match := _HUB_URL.fullmatch(text) or _HUB_NAME.fullmatch(text):
-        if match["repo"].lower().endswith(".gguf") and not match["host"]:
+        if match["repo"].lower().endswith(_FILE_SUFFIXES) and not match["host"]:
             return None
         tag = None if match["tag"] == "latest" else match["tag"]
         return HubName(match["repo"], tag, match["revision"] or "main")
-    return None if text.lower().endswith(".gguf") else _ollama_name(text)
+    return None if text.lower().endswith(_FILE_SUFFIXES) else _ollama_name(text)
 
 
 def only_name(ref: StrPath) -> Name:
@@ -157,7 +166,7 @@ def checked_name(text: str) -> str:
 
 def name_from_file(file_name: str) -> str:
     """A valid name for a model that has only a file's or a folder's."""
-    stem = re.sub(r"(-\d{5}-of-\d{5})?(\.gguf)+$", "", file_name, flags=re.IGNORECASE)
+    stem = re.sub(r"(-\d{5}-of-\d{5})?(\.gguf|\.toml)+$", "", file_name, flags=re.IGNORECASE)
     return re.sub(r"[^\w.-]+", "-", stem, flags=re.ASCII).strip(".-")[:100] or "model"
 
 

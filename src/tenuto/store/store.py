@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from tenuto import files
 from tenuto.errors import (
@@ -22,12 +23,12 @@ from tenuto.errors import (
 )
 from tenuto.events import Notice, Report, ignore
 from tenuto.files import StrPath
-from tenuto.store import local
+from tenuto.store import local, teams
 from tenuto.store.blobs import Blobs
 from tenuto.store.builds import names_quantization
 from tenuto.store.definition import Definition
 from tenuto.store.entry import OTHER_PROGRAMS, ModelEntry
-from tenuto.store.matching import best_match, has_quantization, in_other_programs
+from tenuto.store.matching import best_match, has_quantization, in_other_programs, smallest
 from tenuto.store.records import NewerRecordError, Records
 from tenuto.store.references import (
     BUILT_IN,
@@ -38,12 +39,15 @@ from tenuto.store.references import (
     Url,
     check_host,
     checked_name,
+    is_team_file,
     name_from_file,
     only_name,
     parse_name,
     parse_reference,
 )
+from tenuto.store.team_file import read_team
 from tenuto.store.weights import Recipe, Weights, is_whole
+from tenuto.team import Team, as_json
 
 _UPLOADED = "an upload"  # in place of a source
 
@@ -63,8 +67,18 @@ class Store:
         self.blobs = Blobs(self.home)
 
     def resolve(self, ref: StrPath, report: Report = ignore) -> ModelEntry:
-        """The model, which is pulled first if it is not here."""
+        """The model, which is pulled first if it is not here. Of a team, only its main model is."""
+        if is_team_file(path := self._parse(ref)):
+            team = read_team(path)
+            return _from_file(self.resolve(team.model, report), as_json(team.settings), path)
         return self.find(ref) or self.pull(ref, report=report)
+
+    def resolve_team(
+        self, team: Team, report: Report = ignore, name: str | None = None
+    ) -> ModelEntry:
+        """As `resolve`, with the team's own objects as parameters. It is not for storing."""
+        main = self.resolve(team.model, report)
+        return teams.led_by(main, team.settings, name or main.name)
 
     def find(self, ref: StrPath) -> ModelEntry | None:
         """The model if it is ready to load. Never uses the network, and changes nothing."""
@@ -147,6 +161,10 @@ class Store:
             entries.setdefault(entry.name.lower(), entry)
         return builtins.list(entries.values())
 
+    def smaller_than(self, size_bytes: int) -> builtins.list[ModelEntry]:
+        """The models here of at most that size, smallest first: each file once, and no team."""
+        return smallest(self.list(), size_bytes)
+
     def remove(self, ref: StrPath) -> None:
         """Forgets a name, and deletes its weights if they are Tenuto's and have no other name."""
         removed = False
@@ -174,6 +192,10 @@ class Store:
         )
 
     def _find(self, reference: Reference) -> ModelEntry | None:
+        if is_team_file(reference):
+            team = read_team(reference)
+            main = self.find(team.model)
+            return main and _from_file(main, as_json(team.settings), reference)
         if isinstance(reference, Path) and (entry := local.file_entry(reference)):
             return entry
         if isinstance(reference, Name):
@@ -322,6 +344,10 @@ class Store:
             return ""
         close = difflib.get_close_matches(text, known, n=1, cutoff=0.7)
         return f"\nDid you mean {close[0]}?" if close else ""
+
+
+def _from_file(main: ModelEntry, settings: Mapping[str, Any], path: Path) -> ModelEntry:
+    return replace(teams.led_by(main, settings, name_from_file(path.name)), team_file=str(path))
 
 
 def _source_of(entry: ModelEntry) -> Reference:

@@ -1,0 +1,56 @@
+"""A team is its main model's entry, with parameters that name the other models."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from tenuto.errors import SettingsError
+from tenuto.settings import Settings
+from tenuto.store.entry import ModelEntry
+from tenuto.team import DRAFT_MODES, EMBEDDER, as_json
+
+SETTINGS = ("draft", "cascade", "specialists")
+
+
+def led_by(main: ModelEntry, settings: Mapping[str, Any], name: str) -> ModelEntry:
+    parameters = {**main.parameters, **settings}
+    return replace(
+        main, name=name, parent=main.name, parameters=parameters, created=True, team_file=None
+    )
+
+
+def by_name(parameters: Mapping[str, Any], name_of: Callable[[str], str]) -> dict[str, Any]:
+    """`parameters` as a record holds them. `name_of` stores each model that they need."""
+    given = settings_of(parameters)
+    if given.cascade and given.cascade.route:
+        raise SettingsError("A route is code, and cannot be stored. Give it to `tenuto.load`.")
+    names = {model: name_of(model) for model in needs(parameters)}
+    named = {
+        "draft": given.draft if given.draft in DRAFT_MODES else names[given.draft],
+        "cascade": replace(given.cascade, small=tuple(map(names.__getitem__, given.cascade.small)))
+        if given.cascade
+        else False,
+        "specialists": [replace(one, model=names[one.model]) for one in given.specialists],
+    }
+    return {key: as_json(named.get(key, value)) for key, value in parameters.items()}
+
+
+def settings_of(parameters: Mapping[str, Any]) -> Settings:
+    return Settings().updated({key: parameters.get(key) for key in SETTINGS})
+
+
+def needs(parameters: Mapping[str, Any]) -> tuple[str, ...]:
+    """The models that a team loads beside its main one."""
+    settings = settings_of(parameters)
+    return (*settings.partners, *([EMBEDDER] if settings.specialists else []))
+
+
+def is_team(entry: ModelEntry) -> bool:
+    return bool(entry.team_file or needs(entry.parameters))
+
+
+def check_name(name: str, members: Iterable[str]) -> None:
+    if name.lower() in map(str.lower, members):
+        raise SettingsError(
+            f"{name} is one of this team's models, and would be lost. Give the team another name."
+        )
