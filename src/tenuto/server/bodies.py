@@ -1,9 +1,10 @@
 """What the bodies of requests have in common, in every API."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, BeforeValidator, Field, PlainValidator, model_validator
 
+from tenuto.errors import SettingsError
 from tenuto.server.config import MAX_MESSAGES
 from tenuto.server.durations import parse_duration
 from tenuto.server.terms import Chunking
@@ -33,6 +34,17 @@ class Body(BaseModel):
 
 def lenient(data: dict[str, Any]) -> dict[str, Any]:
     return {name.lower(): value for name, value in data.items() if value is not None}
+
+
+def check_team(cascade: object, specialists: object) -> None:
+    """Refuses the parts of a team that a request cannot bring."""
+    if isinstance(cascade, dict) and cascade.get("route") is not None:
+        raise SettingsError("A server runs no route of a client's. Give cascade a threshold.")
+    if specialists:
+        raise SettingsError(
+            "A request cannot name specialists. Store the team with `tenuto create`, "
+            "and ask for it by name."
+        )
 
 
 class Generating(Body):
@@ -66,9 +78,10 @@ class Generating(Body):
     cache_salt: str | None = None
     continue_final_message: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
-    draft: Literal["auto", "off"] | None = None
-    cascade: None = None
-    preview: Literal[False] = False
+    draft: str | None = None
+    cascade: Annotated[Any, Field(description="{small, threshold, plausibility}, or false")] = None
+    specialists: Annotated[Any, Field(description="Refused: only a stored team has them")] = None
+    preview: bool = False
 
     options: dict[str, Any] = {}
 
@@ -78,6 +91,13 @@ class Generating(Body):
         if isinstance(data, dict) and isinstance(options := lenient(data).get("options"), dict):
             return lenient(options) | lenient(data)
         return data
+
+    @model_validator(mode="after")
+    def _has_no_code_or_specialists(self) -> Self:
+        if isinstance(self.cascade, dict):
+            self.cascade = lenient(self.cascade)
+        check_team(self.cascade, self.specialists)
+        return self
 
     @model_validator(mode="after")
     def _pauses_a_stream(self) -> Self:
@@ -105,7 +125,14 @@ class Generating(Body):
             top_logprobs=self.top_logprobs,
             priority=self.priority,
             cache_salt=self.cache_salt,
+            draft=self.draft,
+            cascade=self.cascade,
+            preview=self.preview and self.stream,
         )
+
+    def details(self, **own: object) -> dict[str, Any]:
+        """What its dialect must remember."""
+        return own | ({"preview": True} if self.changes()["preview"] else {})
 
     def chat_options(self) -> dict[str, Any]:
         return self.model_dump(

@@ -8,7 +8,7 @@ from dataclasses import replace
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from tenuto.events import Notice, PromptProgress, Text
+from tenuto.events import Notice, Preview, PromptProgress, Text
 from tenuto.server.dialects import DIALECTS
 from tenuto.server.errors import Json
 from tenuto.server.terms import Entry
@@ -68,14 +68,16 @@ class Delivery(Response):
         yield dialect.opening()
         due = clock() + self._heartbeat_seconds
         while read < len(transcript.entries) or not transcript.ended:
-            if read == len(transcript.entries):
+            if read == len(transcript.entries) and dialect.previews == self._previews():
                 await self._wait(due - clock())
             entries = transcript.entries[read : read + 256]
             read += len(entries)
-            text = "".join(map(self._say, entries))
+            latest = read == len(transcript.entries)
+            text = self._say_latest(entries) if latest else "".join(map(self._say, entries))
             if text or clock() >= due:
                 yield text or dialect.heartbeat()
                 due = clock() + self._heartbeat_seconds
+        dialect.previews = [""] * len(dialect.previews)
         if transcript.error:
             yield dialect.failure(transcript.error)
         else:
@@ -85,8 +87,25 @@ class Delivery(Response):
         if not await self._ticket.transcript.changed.wait(seconds):
             self._ticket.check_on_disk()
 
-    def _say(self, entry: Entry) -> str:
-        choice, event = entry
+    def _previews(self) -> list[str]:
+        """There is none for a reader whose offset is still ahead of the text."""
+        both = zip(self._ticket.transcript.previews, self._unwanted, strict=True)
+        return ["" if unwanted else preview for preview, unwanted in both]
+
+    def _say_latest(self, entries: list[Entry]) -> str:
+        """The transcript's previews follow these entries, and ride on each choice's last chunk."""
+        transcript = self._ticket.transcript
+        last = {choice: n for n, (choice, event) in enumerate(entries) if isinstance(event, Text)}
+        text = "".join(
+            self._say(entry, transcript.previews[entry[0]] if last.get(entry[0]) == n else None)
+            for n, entry in enumerate(entries)
+        )
+        self._dialect.previews = self._previews()
+        return text if transcript.ended else text + self._dialect.new_previews()
+
+    def _say(self, entry: Entry, preview: str | None = None) -> str:
+        """Without a `preview`, a chunk carries what it leaves of the last one."""
+        (choice, event), previews = entry, self._dialect.previews
         if unwanted := self._unwanted[choice]:
             if not isinstance(event, Text):
                 return ""
@@ -96,6 +115,8 @@ class Delivery(Response):
             event = replace(event, text=event.text[unwanted:], thinking="")
         match event:
             case Text():
+                left = Preview(previews[choice]).after(event.text).text
+                previews[choice] = left if preview is None else preview
                 return self._dialect.text(choice, event)
             case PromptProgress() if self._ticket.terms.progress:
                 return self._dialect.progress(choice, event)

@@ -19,11 +19,12 @@ from tenuto.loaded import LoadedModel
 from tenuto.messages import json_value
 from tenuto.reply import Reply
 from tenuto.saving.file import read_saved, write_saved
-from tenuto.server.bodies import Body, Generating, KeepAlive, MessageList, Whole
+from tenuto.server.bodies import Body, Generating, KeepAlive, MessageList, Whole, check_team
 from tenuto.server.errors import HttpError, Json
 from tenuto.server.service import Served, Service
 from tenuto.server.ticket import Ticket
 from tenuto.settings import Settings, SettingsChanges
+from tenuto.team import as_json
 
 router = APIRouter(prefix="/api")
 
@@ -49,11 +50,17 @@ class Start(Generating):
     def _makes_sense(self) -> Self:
         if (self.prompt is None) == (self.messages is None):
             raise SettingsError("Give either messages or a prompt.")
+        check_team(self.settings.get("cascade"), self.settings.get("specialists"))
         Settings().updated(self.settings)
         return self
 
+    def changes(self, choice: int = 0) -> SettingsChanges:
+        given = {name: value for name, value in self.settings.items() if value is not None}
+        changes = super().changes() | cast(SettingsChanges, given)
+        return changes | SettingsChanges(preview=changes["preview"] and self.stream)
+
     def begin(self, model: LoadedModel) -> Reply:
-        changes = self.changes() | cast(SettingsChanges, self.settings)
+        changes = self.changes()
         if self.prompt is not None:
             return model.complete(self.prompt, **changes)
         return model.chat(
@@ -98,7 +105,7 @@ async def start(body: Start, service: Served) -> Response:
         return reply
 
     body.generation_id = body.generation_id or secrets.token_hex(16)
-    response = await service.answer(body, begin, "tenuto")
+    response = await service.answer(body, begin, "tenuto", body.details())
     _first_controls[await service.tickets.find(body.generation_id)] = controls
     return response
 
@@ -145,7 +152,7 @@ async def detokenize(body: Detokenize, service: Served) -> Response:
 
 def _description(model: LoadedModel) -> dict[str, Any]:
     names = ("name", "system", "context", "threads", "kernels", "exact")
-    defaults = json_value(vars(model.defaults), "The defaults")
+    defaults = json_value(as_json(vars(model.defaults)), "The defaults")
     return {name: getattr(model, name) for name in names} | {"defaults": defaults}
 
 

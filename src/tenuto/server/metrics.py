@@ -29,6 +29,7 @@ class Metrics:
         self.step_seconds = gauge("step_seconds", "For how long the current step has run", "model")
         self._ended = counter("generations_ended", "Requests that ended", "state")
         self._tokens = counter("tokens", "Tokens read, cached or written", "model", "kind")
+        self._guesses = counter("draft_tokens", "Tokens drafted, or accepted", "model", "kind")
         self._seconds = counter("compute_seconds", "Spent reading or writing", "model", "kind")
         self._first_token = Histogram(
             "first_token_seconds",
@@ -58,6 +59,8 @@ class Metrics:
             self._tokens.labels(model, "read").inc(timings.prompt_n)
             self._tokens.labels(model, "cached").inc(timings.cache_n)
             self._tokens.labels(model, "written").inc(timings.predicted_n)
+            self._guesses.labels(model, "drafted").inc(timings.draft_n)
+            self._guesses.labels(model, "accepted").inc(timings.draft_n_accepted)
             self._seconds.labels(model, "read").inc(timings.prompt_ms / 1000)
             self._seconds.labels(model, "written").inc(timings.predicted_ms / 1000)
             log.info(

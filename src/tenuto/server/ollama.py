@@ -89,14 +89,14 @@ class Generate(_Ollama):
 @router.post("/chat")
 async def chat(body: Chat, service: Served, request: Request) -> Response:
     if body.messages:
-        return await service.answer(body, body.begin, "ollama.chat")
+        return await service.answer(body, body.begin, "ollama.chat", body.details())
     return await _load(body, service, request, {"message": {"role": "assistant", "content": ""}})
 
 
 @router.post("/generate")
 async def generate(body: Generate, service: Served, request: Request) -> Response:
     if body.prompt or body.images:
-        return await service.answer(body, body.begin, "ollama.generate", {"raw": body.raw})
+        return await service.answer(body, body.begin, "ollama.generate", body.details(raw=body.raw))
     return await _load(body, service, request, {"response": ""})
 
 

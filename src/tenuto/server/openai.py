@@ -142,12 +142,12 @@ class Completion(_Completion):
 
 @router.post("/chat/completions")
 async def chat(body: Chat, service: Served) -> Response:
-    details = {"usage": body.stream_options.include_usage, "n": body.n}
+    details = body.details(usage=body.stream_options.include_usage, n=body.n)
     return await service.answer(body, body.begin, "openai.chat", details, body.n)
 
 
 @router.post("/completions")
 async def complete(body: Completion, service: Served) -> Response:
-    details = {"usage": body.stream_options.include_usage, "n": body.n}
+    details = body.details(usage=body.stream_options.include_usage, n=body.n)
     choices = body.n * len(body.prompts)
     return await service.answer(body, body.begin, "openai.completion", details, choices)

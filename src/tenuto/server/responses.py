@@ -86,7 +86,7 @@ async def respond(body: Responding, service: Served) -> Response:
     }
     details["text"] = {"format": {"type": body.text.format.type}}
     details["truncation"] = "auto" if body.truncate else "disabled"
-    return await service.answer(body, body.begin, "openai.response", details)
+    return await service.answer(body, body.begin, "openai.response", body.details(**details))
 
 
 def _function(tool: dict[str, Any]) -> dict[str, Any]:

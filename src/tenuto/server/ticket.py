@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 from tenuto.control import Control
 from tenuto.engine.job import Pause
 from tenuto.errors import TenutoError
-from tenuto.events import Done, Failed, GenerationState, Text
+from tenuto.events import Done, Failed, GenerationState, Preview, Text
 from tenuto.loaded import LoadedModel
 from tenuto.reply import Reply
 from tenuto.server import stubs
@@ -198,7 +198,8 @@ class Ticket:
 
     async def _pump(self, choice: int, control: Control) -> None:
         """A restored generation repeats its text from the start, and that much is passed over."""
-        chunker, generation = Chunker(self.terms.chunking), control.generation
+        chunker = Chunker(self.terms.chunking, previewing="preview" in self.terms.details)
+        generation = control.generation
         repeats, read, ended = len(list(self.transcript.chunks(choice))), 0, False
         while not ended:
             await self._going.wait()
@@ -209,6 +210,8 @@ class Ticket:
             read, ended = read + 1, isinstance(event, Done | Failed)
             for chunk in chunker.feed(event):
                 if isinstance(chunk, Text) and (repeats := repeats - 1) >= 0:
+                    continue
+                if isinstance(chunk, Preview) and repeats > 0:
                     continue
                 await self._going.wait()
                 if isinstance(chunk, Text) and chunk.text and not ended:
@@ -309,6 +312,7 @@ class Ticket:
         self._forget_rest()
         self._going.clear()
         self._task = self.launch = None
+        self.transcript.clear_previews()
         if self.transcript.ended:
             self._total_seconds = self._total_seconds or monotonic() - self.began
             if self.files and not self.transcript.error:

@@ -1,19 +1,24 @@
 """What one request has been given so far, for any number of readers."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from time import monotonic
 
 from tenuto.errors import TenutoError
-from tenuto.events import Done, Event, Failed, Result, Text, Timings
+from tenuto.events import Done, Event, Failed, Preview, Result, Text, Timings
 from tenuto.server.terms import Entry
 from tenuto.server.waiting import Signal
 
 
 class Transcript:
-    """It only grows. It has ended when every choice is done, or one has failed."""
+    """Its entries only grow. It has ended when every choice is done, or one has failed.
+
+    A preview is no entry: only each choice's latest is kept, so none is ever replayed or stored.
+    """
 
     def __init__(self, choices: int, entries: Iterable[Entry] = ()) -> None:
         self.entries: list[Entry] = []
+        self.previews = [""] * choices  # what may follow each choice's last chunk
         self.changed = Signal()
         self.results: dict[int, Result] = {}
         self.error: TenutoError | None = None
@@ -33,14 +38,22 @@ class Transcript:
     def add(self, choice: int, event: Event) -> None:
         if self.error or choice in self.results:
             return
-        self.entries.append((choice, event))
-        if isinstance(event, Text):
-            self.first_text_at = self.first_text_at or monotonic()
-        elif isinstance(event, Done):
-            self.results[choice] = event.result
-        elif isinstance(event, Failed):
-            self.error = event.error
+        if not isinstance(event, Preview):
+            self.entries.append((choice, event))
+        match event:
+            case Preview():
+                self.previews[choice] = event.text
+            case Text():
+                self.previews[choice] = Preview(self.previews[choice]).after(event.text).text
+                self.first_text_at = self.first_text_at or monotonic()
+            case Done():
+                self.previews[choice], self.results[choice] = "", event.result
+            case Failed():
+                self.error = event.error
         self.changed.send()
+
+    def clear_previews(self) -> None:
+        self.previews = [""] * self._choices
 
     def chunks(self, choice: int = 0) -> Iterator[Text]:
         return (event for n, event in self.entries if n == choice and isinstance(event, Text))
@@ -54,6 +67,7 @@ class Transcript:
         for choice in self.open_choices:
             chunks = list(self.chunks(choice))
             tokens = tuple(token for chunk in chunks for token in chunk.tokens)
+            writers = Counter(chunk.model for chunk in chunks if chunk.model for _ in chunk.tokens)
             result = Result(
                 "".join(chunk.text for chunk in chunks),
                 tokens,
@@ -64,5 +78,6 @@ class Transcript:
                 logprobs=tuple(entry for chunk in chunks for entry in chunk.logprobs),
                 thinking="".join(chunk.thinking for chunk in chunks),
                 tool_calls=tuple(call for chunk in chunks for call in chunk.tool_calls),
+                tokens_by_model=dict(writers),
             )
             self.add(choice, Done(result))

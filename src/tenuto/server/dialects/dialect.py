@@ -14,18 +14,28 @@ _LEAST_LOGPROB = -9999.0  # OpenAI's stand-in, since JSON has no infinity
 
 
 class Dialect(ABC):
-    """One reply. A stream is an opening, any number of chunks, and an ending or a failure."""
+    """One reply. A stream is an opening, any number of chunks, and an ending or a failure.
+
+    If the request asked for a preview, each chunk carries what `previews` then has for its choice.
+    """
 
     media_type: ClassVar[str]
 
     def __init__(self, terms: Terms) -> None:
         self.terms = terms
+        self.previews = [""] * terms.choices
+        self._told = self.previews.copy()  # what the client is showing
 
     def opening(self) -> str:
         return ""
 
     def notice(self, notice: Notice) -> str:
         return ""
+
+    def new_previews(self) -> str:
+        """A chunk without text for each preview that no other chunk has carried."""
+        stale = [n for n, told in enumerate(self._told) if told != self.previews[n]]
+        return "".join(map(self._preview_chunk, stale))
 
     @abstractmethod
     def text(self, choice: int, chunk: Text) -> str: ...
@@ -46,6 +56,14 @@ class Dialect(ABC):
     def whole(self, outcome: Outcome) -> Object:
         """The reply that is not streamed."""
 
+    @abstractmethod
+    def _preview_chunk(self, choice: int) -> str: ...
+
+    def _tell_preview(self, choice: int = 0) -> Object:
+        """The field for a chunk that is about to be sent."""
+        self._told[choice] = self.previews[choice]
+        return {"preview": self._told[choice]} if "preview" in self.terms.details else {}
+
 
 def says_something(chunk: Text) -> bool:
     return bool(chunk.text or chunk.thinking or chunk.tool_calls or chunk.logprobs)
@@ -57,8 +75,9 @@ def as_chunk(result: Result) -> Text:
 
 def extensions(result: Result) -> Object:
     """Tenuto's own fields in a last chunk."""
-    dropped = present(truncated_messages=result.truncated_messages)
-    return {"timings": asdict(result.timings), "exact": result.exact, **dropped}
+    return {"timings": asdict(result.timings), "exact": result.exact} | present(
+        truncated_messages=result.truncated_messages, tokens_by_model=dict(result.tokens_by_model)
+    )
 
 
 def present(**fields: object) -> Object:
@@ -71,7 +90,12 @@ def logprob(entry: Logprob) -> Object:
 
 
 def logprobs(entries: tuple[Logprob, ...]) -> list[Object]:
-    return [logprob(entry) | {"top_logprobs": list(map(logprob, entry.top))} for entry in entries]
+    return [
+        logprob(entry)
+        | {"top_logprobs": list(map(logprob, entry.top))}
+        | present(model=entry.model)
+        for entry in entries
+    ]
 
 
 def finite(value: float) -> float:

@@ -50,13 +50,16 @@ class _Ollama(Dialect):
     @abstractmethod
     def _content(self, chunk: Text) -> Object: ...
 
+    def _preview_chunk(self, choice: int) -> str:
+        return _line(self._object(_NOTHING))
+
     def _object(self, chunk: Text) -> Object:
         head = {"model": self.terms.model, "created_at": timestamp(), **self._content(chunk)}
         entries = [
             present(**entry) | {"token": entry["token"], "logprob": entry["logprob"]}
             for entry in logprobs(chunk.logprobs)
         ]
-        return head | {"done": False} | present(logprobs=entries)
+        return head | {"done": False} | present(logprobs=entries) | self._tell_preview()
 
     def _summary(self, outcome: Outcome) -> Object:
         """Clients divide by the durations, so none is zero."""

@@ -77,6 +77,9 @@ class _OpenAi(Dialect):
     def _delta(self, choice: int, chunk: Text) -> Object:
         return self._choice(choice, chunk)
 
+    def _preview_chunk(self, choice: int) -> str:
+        return self._event([self._delta(choice, _NOTHING)])
+
     def _head(self, kind: str) -> Object:
         return {
             "id": f"{self.prefix}-{self.terms.id}",
@@ -87,6 +90,8 @@ class _OpenAi(Dialect):
         }
 
     def _event(self, choices: list[Object], **more: object) -> str:
+        """Of one choice, or at the very end, of none."""
+        more |= self._tell_preview(choices[0]["index"] if choices else 0)
         return f"data: {dumps(self._head(self.chunk_kind) | {'choices': choices} | more)}\n\n"
 
     def _usage(self, outcome: Outcome) -> Object:
@@ -154,6 +159,7 @@ class Completion(_OpenAi):
                 {top.text: finite(top.logprob) for top in entry.top} for entry in entries
             ],
             "text_offset": offsets,
+            **present(models=[entry.model for entry in entries if entry.model]),
         }
         more = {"logprobs": table} if entries else {}
         return {"text": whole.text, "index": choice, **more, "finish_reason": None}

@@ -2,7 +2,7 @@
 
 from tenuto import wire
 from tenuto.errors import TenutoError
-from tenuto.events import Done, Event, Notice, PromptProgress, Text
+from tenuto.events import Done, Event, Notice, Preview, PromptProgress, Text
 from tenuto.server.dialects.dialect import Dialect, Object
 from tenuto.server.errors import dumps, own_error
 from tenuto.server.terms import Outcome
@@ -15,6 +15,7 @@ class Events(Dialect):
         return _line(notice)
 
     def text(self, choice: int, chunk: Text) -> str:
+        self._told[choice] = Preview(self._told[choice]).after(chunk.text).text
         return _line(chunk)
 
     def progress(self, choice: int, progress: PromptProgress) -> str:
@@ -31,6 +32,10 @@ class Events(Dialect):
 
     def whole(self, outcome: Outcome) -> Object:
         return wire.encode(Done(outcome.results[0]))
+
+    def _preview_chunk(self, choice: int) -> str:
+        self._told[choice] = self.previews[choice]
+        return _line(Preview(self._told[choice]))
 
 
 def _line(event: Event) -> str:

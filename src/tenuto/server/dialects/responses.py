@@ -47,8 +47,7 @@ class Responses(Dialect):
         return events + "".join(map(self._call, chunk.tool_calls))
 
     def progress(self, choice: int, progress: PromptProgress) -> str:
-        response: Object = self._response("in_progress") | {"output": []}
-        return self._event("in_progress", response=response, prompt_progress=asdict(progress))
+        return self._in_progress(prompt_progress=asdict(progress))
 
     def heartbeat(self) -> str:
         return HEARTBEAT
@@ -67,6 +66,14 @@ class Responses(Dialect):
         self.text(0, as_chunk(outcome.results[0]))
         self.ending(outcome)
         return self._summary(outcome)
+
+    def _preview_chunk(self, choice: int) -> str:
+        """An empty delta would have to open a message, and the answer may turn out to have none."""
+        return self._in_progress()
+
+    def _in_progress(self, **fields: object) -> str:
+        response: Object = self._response("in_progress") | {"output": []}
+        return self._event("in_progress", response=response, **fields)
 
     def _write(self, kind: str, delta: str, **more: list[Object]) -> str:
         events = "" if self._part and self._items[-1]["type"] == kind else self._open(kind)
@@ -126,6 +133,7 @@ class Responses(Dialect):
         return self._event(kind, **where, **fields)
 
     def _event(self, kind: str, **fields: object) -> str:
+        fields |= self._tell_preview()
         event = {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
         return f"event: {event['type']}\ndata: {dumps(event)}\n\n"
 
@@ -139,7 +147,7 @@ class Responses(Dialect):
             "output": self._items,
             **dict.fromkeys(("completed_at", "error", "incomplete_details", "usage")),
             **_CONSTANT,
-            **self.terms.details,
+            **{name: value for name, value in self.terms.details.items() if name != "preview"},
         }
 
     def _summary(self, outcome: Outcome) -> Object:
