@@ -26,13 +26,27 @@ def ps(generations: Generations = False, host: Host = None, as_json: Json = Fals
     server = Connection.to_tenuto(host, None) if generations else Connection(host)
     with server.failures():
         listed = {"models": server.call("GET", "/api/ps")["models"]}
-        tables = [
-            [("NAME", "SIZE", "PROCESSOR", "CONTEXT", "UNTIL"), *map(_model, listed["models"])]
-        ]
+        tables = [_models(listed["models"])]
         if generations:
             listed["generations"] = found = server.call("GET", "/api/generations")["generations"]
             tables.append([("ID", "MODEL", "STATE", "TOKENS", "AGE"), *map(_generation, found)])
     print(json.dumps(listed, indent=2) if as_json else "\n\n".join(map(_table, tables)))
+
+
+def _models(models: list[dict[str, Any]]) -> list[tuple[object, ...]]:
+    """A model's size includes its partners'."""
+    from tenuto.units import format_bytes
+
+    rows = [("NAME", "SIZE", "PROCESSOR", "CONTEXT", "UNTIL"), *map(_model, models)]
+    partners = [
+        ", ".join(
+            f"{one['name']} ({format_bytes(one['size'])})" for one in model.get("partners", ())
+        )
+        for model in models
+    ]
+    if not any(partners):
+        return rows
+    return [(*row, cell) for row, cell in zip(rows, ["PARTNERS", *partners], strict=True)]
 
 
 def _model(model: dict[str, Any]) -> tuple[object, ...]:

@@ -25,7 +25,8 @@ _DEFAULTS = {"top_p": 0.95, "min_p": 0.05, "top_k": 40, "repeat_penalty": 1.0}
 
 def load_keywords(model_kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """For `tenuto.load`."""
-    own = {"template", "progress", *LoadChanges.__annotations__, *LimitsChanges.__annotations__}
+    own = {"template", "progress", "draft", "cascade"}
+    own |= {*LoadChanges.__annotations__, *LimitsChanges.__annotations__}
     keywords: dict[str, Any] = {}
     for name, value in model_kwargs.items():
         if value is None or name in _TUNING or name in _SAMPLING:

@@ -46,7 +46,7 @@ __all__ = ["LlamaCPP", "Tenuto"]
 class Tenuto(LLM):
     """Without `messages_to_prompt`, chats use the model's own template.
 
-    `model_path` may be any reference that `tenuto.load` takes.
+    `model_path` may be any reference that `tenuto.load` takes, such as a team file.
     """
 
     model_url: str | None
@@ -226,6 +226,8 @@ def _response(result: Result, delta: str | None = None) -> CompletionResponse:
     usage = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
     raw = _raw(result.text if delta is None else delta, result.finish_reason)
     raw |= {"usage": usage, "timings": asdict(result.timings)}
+    if result.tokens_by_model:
+        raw["tokens_by_model"] = dict(result.tokens_by_model)
     return CompletionResponse(text=result.text, delta=delta, raw=raw)
 
 

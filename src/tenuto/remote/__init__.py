@@ -1,9 +1,11 @@
 """Models that a server runs. Its modules are imported on demand, since httpx is slow to import."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Literal
 
 from tenuto.errors import EngineError
 from tenuto.events import Report
+from tenuto.team import Cascade, Team
 
 if TYPE_CHECKING:
     from tenuto.remote.model import RemoteModel
@@ -15,21 +17,29 @@ class ServerError(EngineError):
 
 def connect(
     url: str | None = None,
-    model: str | None = None,
+    model: str | Team | None = None,
     *,
     api_key: str | None = None,
     progress: bool | Report = True,
     context: int | None = None,
     keep_alive: float | str | None = None,
+    draft: str | None = None,
+    cascade: Cascade | Mapping[str, Any] | Literal[False] | None = None,
 ) -> "RemoteModel":
     """Like `load`, but a Tenuto server loads the model, and pulls it first if need be.
 
     The defaults are TENUTO_HOST, TENUTO_API_KEY, and the model that the server has loaded, or else
     its only one. `keep_alive` is how long the server keeps the model after each use.
+    A team that has specialists must be stored on the server, and asked for by its name.
     """
     from tenuto.remote.connection import Connection
     from tenuto.remote.model import RemoteModel, obvious_model
 
+    team: dict[str, Any] = {} if draft is None else {"draft": draft}
+    if cascade is not None:
+        team["cascade"] = cascade
+    if isinstance(model, Team):
+        model, team = model.model, model.settings | team
     connection = Connection.to_tenuto(url, api_key)
     name = obvious_model(connection) if model is None else model
-    return RemoteModel(connection, name, progress, context, keep_alive)
+    return RemoteModel(connection, name, progress, context, keep_alive, team)

@@ -26,6 +26,11 @@ from tenuto.reply import Reply, showing
 from tenuto.settings import Settings, SettingsChanges
 
 _SILENCE_SECONDS = 600  # these servers say nothing while they read a prompt
+_WITHOUT_EFFECT: dict[str, list[object]] = {
+    "draft": ["auto", "off"],
+    "cascade": [False],
+    "specialists": [[]],
+}
 
 
 @dataclass(frozen=True)
@@ -54,7 +59,7 @@ class ForeignModel:
         opening = [{"role": "system", "content": system}] if system else []
         conversation = opening + [message.as_dict() for message in parse_messages(messages)]
         body = {"model": self.name, "messages": conversation, "stream": True}
-        body |= self.peer.fields(checked(changes), think)
+        body |= self.peer.fields(_without_team(checked(changes)), think)
         tally = _Tally(changes.get("seed"))
         response = self.connection.open("POST", self.peer.path, body, _SILENCE_SECONDS)
         return Reply(_Stream(self, response, tally), partial(showing, False))
@@ -146,6 +151,19 @@ class _Stream:
             yield from self._tally.add(model.peer.read(record))
         if self._tally.finish_reason:
             yield self._tally.done(self._tally.finish_reason)
+
+
+def _without_team(settings: dict[str, Any]) -> dict[str, Any]:
+    """Refuses what would need a Tenuto server, since another would ignore it without a word."""
+    if settings.pop("preview", False):
+        raise SettingsError(
+            "Only a Tenuto server sends a preview. For any other, a small model here can write "
+            "one: see tenuto.preview."
+        )
+    for name, harmless in _WITHOUT_EFFECT.items():
+        if settings.pop(name, harmless[0]) not in harmless:
+            raise SettingsError(f"Only a Tenuto server takes {name}. Leave it out.")
+    return settings
 
 
 def _only_tenuto(verb: str) -> NoReturn:

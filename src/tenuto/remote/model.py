@@ -19,6 +19,7 @@ from tenuto.remote.connection import CHECK_SECONDS, Connection
 from tenuto.remote.steering import RemoteControl
 from tenuto.reply import Reply, showing
 from tenuto.settings import Settings, SettingsChanges
+from tenuto.team import as_json
 from tenuto.text.tools import parse_offer
 
 _Controls = weakref.WeakValueDictionary[str | None, RemoteControl]
@@ -34,7 +35,10 @@ class RemoteModel:
         progress: bool | Report,
         context: int | None = None,
         keep_alive: float | str | None = None,
+        team: Mapping[str, Any] | None = None,
     ) -> None:
+        """`team` holds settings that each answer gets, over those that the server has stored."""
+        self._team = _for_tenuto(team or {})
         if not isinstance(name, str):
             raise checks.invalid("model", name, "the name of a model on the server")
         self.url = connection.url
@@ -49,9 +53,12 @@ class RemoteModel:
         weakref.finalize(connection, _close_all, self._controls)
         with showing(progress) as report, connection.failures():
             described = self._load(name, report)
+            for partner in Settings().updated(self._team).partners:
+                _pull_if_absent(connection, partner, report)
             self.name: str = described["name"]
             self.system: str | None = described["system"]
-            self.defaults = Settings().updated(_known(Settings, described["defaults"]))
+            stored = _known(Settings, described["defaults"])
+            self.defaults = Settings().updated(stored | self._team)
             self.context: int = described["context"]
             self.threads: int = described["threads"]
             self.kernels: str = described["kernels"]
@@ -135,7 +142,7 @@ class RemoteModel:
         return self._connection.call("POST", f"/api/loaded/{question}", self._body(fields))
 
     def _start(self, request: dict[str, Any], changes: Mapping[str, Any]) -> Reply:
-        body = self._body(request | {"settings": checked(changes)})
+        body = self._body(request | {"settings": self._team | _for_tenuto(changes)})
         response = self._connection.open("POST", "/api/generations", body)
         with self._connection.failures():
             control = RemoteControl(self._connection, response)
@@ -151,8 +158,13 @@ class RemoteModel:
 def checked(changes: Mapping[str, Any]) -> dict[str, Any]:
     """The settings that were given, as JSON."""
     settings = Settings().updated(changes)
+    if settings.cascade and settings.cascade.route:
+        raise SettingsError(
+            "A route is a Python function, which no server runs. Use tenuto.load, or a threshold."
+        )
+    values = vars(settings) | {"cascade": settings.cascade or False}
     given = (name for name, value in changes.items() if value is not None)
-    return {name: json_value(getattr(settings, name), name) for name in given}
+    return {name: json_value(as_json(values[name]), name) for name in given}
 
 
 def obvious_model(connection: Connection) -> str:
@@ -166,6 +178,22 @@ def obvious_model(connection: Connection) -> str:
         f"The server at {connection.url} has {', '.join(sorted(names)) or 'no models'}. "
         f'Name one: tenuto.connect(url, "{min(names, default="smollm2:360m")}").'
     )
+
+
+def _for_tenuto(changes: Mapping[str, Any]) -> dict[str, Any]:
+    if (settings := checked(changes)).get("specialists"):
+        raise SettingsError(
+            "A server takes specialists only in a stored team. Store yours there with "
+            "`tenuto create`, and connect to it by name."
+        )
+    return settings
+
+
+def _pull_if_absent(connection: Connection, name: str, report: Report) -> None:
+    try:
+        connection.call("POST", "/api/show", {"model": name})
+    except ModelNotFoundError:
+        _pull(connection, name, report)
 
 
 def _pull(connection: Connection, name: str, report: Report) -> None:
