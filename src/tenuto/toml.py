@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import re
 import tomllib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -15,13 +16,16 @@ from tenuto.files import StrPath, read_text
 @contextmanager
 def reading(path: StrPath, version: int, advice: str) -> Iterator[dict[str, Any]]:
     """The values of a file of at most `version`. A `SettingsError` in the block names the file."""
+    text = read_text(path).replace("\r", "\n")
     try:
-        values = tomllib.loads(read_text(path))
+        values = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
-        raise SettingsError(f"{path} is not TOML: {error}. {advice}") from None
+        raise SettingsError(
+            f"{path} is not TOML: {error}{_quotation(text, error)}. {advice}"
+        ) from None
     try:
         found = next((value for key, value in values.items() if key.lower() == "version"), 1)
-        if checks.integer("version", found, 1) > version:
+        if checks.integer("version", 1 if found == "1" else found, 1) > version:
             raise SettingsError(f"version {found} needs a newer Tenuto. Upgrade it.")
         yield values
     except SettingsError as error:
@@ -64,6 +68,13 @@ class Table:
 def assign(**values: object) -> list[str]:
     """A line for each text, finite number or list of those. None gives no line."""
     return [f"{key} = {_literal(value)}" for key, value in values.items() if value is not None]
+
+
+def _quotation(text: str, error: Exception) -> str:
+    """The line that `error` is about, in which a no-break space or the like can be seen."""
+    place = re.search(r"at line (\d+), column \d+\)$", str(error))
+    lines = text.split("\n")
+    return f" in {lines[int(place[1]) - 1]!r:.80}" if place else ""
 
 
 def _literal(value: object) -> str:

@@ -55,6 +55,18 @@ def test_openais_list(server, client):
         models.retrieve("other")
 
 
+def test_a_team_is_created_by_names_and_shown(server, tiny):
+    def create(draft):
+        fields = {"from": "tiny", "parameters": {"draft": draft}, "stream": False}
+        return server.post("/api/create", model="duo", **fields)
+
+    assert create(str(tiny())).status_code == 400
+    assert create("tiny:latest").status_code == 200
+    shown = server.post("/api/show", model="duo").json()
+    assert shown["team"] == {"partners": ["tiny"], "draft": "tiny"}
+    assert shown["modelfile"] == "FROM duo:latest\nPARAMETER draft tiny\n"
+
+
 def test_create_copy_and_delete(server, client):
     messages = [{"role": "user", "content": "Hi"}]
     fields = {"system": "Sé.", "parameters": {"stop": ["a b"]}, "license": ["A", "B"]}

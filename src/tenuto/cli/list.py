@@ -35,13 +35,17 @@ def _print_table(models: list[dict[str, Any]]) -> None:
     from tenuto.display import printable
     from tenuto.units import format_bytes
 
-    rows = [("NAME", "PARAMETERS", "QUANTIZATION", "SIZE", "MODIFIED", "OWNER")]
+    heading = "TEAM" if any(model["team"] for model in models) else ""
+    rows = [("NAME", "PARAMETERS", "QUANTIZATION", "SIZE", "MODIFIED", "OWNER", heading)]
     for model in models:
         name, size = printable(model["name"]), format_bytes(model["size_bytes"])
         day = model["modified_at"].partition("T")[0]
-        rows.append(
-            (name, model["parameter_size"], model["quantization"], size, day, model["owner"])
-        )
+        kind = (model["parameter_size"], model["quantization"])
+        rows.append((name, *kind, size, day, model["owner"], printable(_company(model["team"]))))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         print("   ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def _company(team: dict[str, Any] | None) -> str:
+    return f"with {', '.join(team['partners']) or 'no other model'}" if team else ""

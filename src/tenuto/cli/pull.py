@@ -11,7 +11,7 @@ def pull(
         Argument(
             metavar="REF",
             help="A name such as smollm2:360m, a repository such as org/repo:Q4_K_M, "
-            "a GGUF file or URL, or a folder of safetensors.",
+            "a GGUF file or URL, a folder of safetensors, or a team file.",
         ),
     ],
     quant: Annotated[
@@ -28,7 +28,7 @@ def pull(
         ),
     ] = None,
 ) -> None:
-    """Download, convert or register a model."""
+    """Download, convert or register a model or a team."""
     from tenuto.display import Display, printable
     from tenuto.header import read_header
     from tenuto.store import Store
@@ -41,4 +41,6 @@ def pull(
         entry = Store().pull(ref, quant=quant, name=name, template=source, report=display)
     facts = summarize(entry, read_header(entry.path))
     size = format_bytes(facts["size_bytes"])
-    print(printable(f"Ready ({facts['quantization']}, {size}): tenuto run {entry.name}"))
+    partners = ", ".join(facts["team"]["partners"]) if facts["team"] else ""
+    company = f", with {partners}" if partners else ""
+    print(printable(f"Ready ({facts['quantization']}, {size}{company}): tenuto run {entry.name}"))

@@ -9,10 +9,11 @@ def rm(
     models: Annotated[list[str], Argument(metavar="MODEL...", help="Names from `tenuto list`.")],
 ) -> None:
     """Remove models. Your own files, and Ollama's and LM Studio's, are never deleted."""
-    from tenuto.display import printable
+    from tenuto.display import Display, printable
     from tenuto.store import Store
 
     store = Store()
     for model in models:
-        store.remove(model)
+        with Display() as display:
+            store.remove(model, display)
         print(printable(f"Removed {model}."))

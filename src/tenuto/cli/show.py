@@ -1,11 +1,14 @@
 """`tenuto show`."""
 
 import json
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 from tenuto.cli.options import Json
+
+if TYPE_CHECKING:
+    from tenuto.team import Specialist
 
 
 def show(
@@ -36,11 +39,12 @@ def show(
     facts = describe(entry, read_header(entry.path))
     if template and not facts["template"] and not as_json:
         raise TemplateError(f"{entry.name} has no template. Add one with `tenuto pull --template`.")
-    is_file = entry.owner == "user" and store.find(entry.name) != entry
+    is_file = bool(entry.owner == "user" or entry.team_file) and store.find(entry.name) != entry
+    base = (entry.team_file or entry.source) if is_file else entry.name
     parts = [
         (as_json, json.dumps(facts, indent=2)),
         (template, str(facts["template"])),
-        (modelfile, write_modelfile(entry, entry.source if is_file else entry.name).rstrip("\n")),
+        (modelfile, write_modelfile(entry, base).rstrip("\n")),
         (parameters, write_parameters(entry)),
         (system, entry.system),
         (terms, entry.license),
@@ -63,6 +67,7 @@ def _as_text(facts: dict[str, Any]) -> str:
         "template": facts["template_source"] or "none",
         "system": facts["system"],
         **{name: json.dumps(value) for name, value in facts["parameters"].items()},
+        **(_team_lines(facts) if facts["team"] else {}),
         "source": facts["source"],
         "path": "\n".join(facts["paths"]),
     }
@@ -72,3 +77,24 @@ def _as_text(facts: dict[str, Any]) -> str:
         for label, value in lines.items()
         if value is not None
     )
+
+
+def _team_lines(facts: dict[str, Any]) -> dict[str, str | None]:
+    from tenuto.store.teams import settings_of
+
+    team = settings_of(facts["team"])
+    rule = team.cascade
+    return {
+        "draft": facts["team"].get("draft"),
+        "cascade": rule
+        and f"{', '.join(rule.small)} "
+        f"(threshold {rule.threshold:g}, plausibility {rule.plausibility:g})",
+        "specialists": "\n".join(map(_specialty, team.specialists)) or None,
+        "made from": facts["parent"],
+        "team file": facts["team_file"],
+    }
+
+
+def _specialty(one: "Specialist") -> str:
+    examples = f" (examples: {len(one.examples)})" if one.examples else ""
+    return f"{one.model} for {one.topic or 'a topic of its own'}{examples}"

@@ -17,7 +17,7 @@ from tenuto.header import TENSOR_TYPES, Header, read_header
 from tenuto.server.bodies import Body, lenient
 from tenuto.server.errors import Json
 from tenuto.server.service import Served
-from tenuto.store import ModelEntry, Store
+from tenuto.store import ModelEntry, Store, teams
 from tenuto.store.modelfile import write_modelfile, write_parameters
 from tenuto.store.summary import finite
 from tenuto.text.capabilities import capabilities
@@ -60,6 +60,7 @@ def show(body: Named, service: Served) -> Response:
         "template": _template(entry, header),
         "system": entry.system,
         "messages": entry.messages,
+        "team": teams.as_data(entry),
         "model_info": _model_info(header),
         "tensors": [
             {"name": tensor.name, "type": TENSOR_TYPES[tensor.type].name, "shape": tensor.shape}

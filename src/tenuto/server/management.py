@@ -70,7 +70,10 @@ async def create(body: Create, service: Served) -> Response:
     if body.adapters:
         raise UnsupportedModelError(NO_ADAPTERS)
     if body.draft_files:
-        raise UnsupportedModelError("Tenuto cannot store a draft model. Leave out draft_files.")
+        raise UnsupportedModelError(
+            "Tenuto takes no draft_files. Create a model of them, and give its name as the "
+            "parameter 'draft'."
+        )
     if bool(body.base) == bool(body.files):
         raise SettingsError("Give either 'from', a model's name, or 'files', its uploaded blobs.")
 

@@ -44,7 +44,7 @@ def parse_modelfile(text: str) -> Modelfile:
             case "PARAMETER" if key == "stop":
                 found.parameters.setdefault(key, []).append(value)
             case "PARAMETER" if key and value:
-                found.parameters[key] = _typed(value)
+                found.parameters[key] = value if key == "draft" else _typed(value)
             case "MESSAGE" if key:
                 found.messages.append({"role": key, "content": value})
             case "PARAMETER" | "MESSAGE":
@@ -129,7 +129,8 @@ def _options(entry: ModelEntry) -> Iterator[tuple[str, str]]:
         if name == "stop":
             yield from (("stop", text) for text in ([value] if isinstance(value, str) else value))
         else:
-            yield _OPTION_NAMES.get(name, name), json.dumps(value).strip('"')
+            text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+            yield _OPTION_NAMES.get(name, name), text
 
 
 def _quoted(value: str) -> str:

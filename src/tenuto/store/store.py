@@ -7,8 +7,9 @@ when it is needed, because every start of the program passes through this module
 import builtins
 import difflib
 import itertools
-from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext, suppress
+import os
+from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,6 @@ from tenuto.events import Notice, Report, ignore
 from tenuto.files import StrPath
 from tenuto.store import local, teams
 from tenuto.store.blobs import Blobs
-from tenuto.store.builds import names_quantization
 from tenuto.store.definition import Definition
 from tenuto.store.entry import OTHER_PROGRAMS, ModelEntry
 from tenuto.store.matching import best_match, has_quantization, in_other_programs, smallest
@@ -40,14 +40,16 @@ from tenuto.store.references import (
     check_host,
     checked_name,
     is_team_file,
-    name_from_file,
     only_name,
     parse_name,
     parse_reference,
 )
+from tenuto.store.sources import default_name, fixed_quantization, recipe_for, source_of
 from tenuto.store.team_file import read_team
-from tenuto.store.weights import Recipe, Weights, is_whole
-from tenuto.team import Team, as_json
+from tenuto.store.weights import Weights, is_whole
+from tenuto.team import Team
+
+__all__ = ["Store", "fixed_quantization"]
 
 _UPLOADED = "an upload"  # in place of a source
 
@@ -70,7 +72,7 @@ class Store:
         """The model, which is pulled first if it is not here. Of a team, only its main model is."""
         if is_team_file(path := self._parse(ref)):
             team = read_team(path)
-            return _from_file(self.resolve(team.model, report), as_json(team.settings), path)
+            return teams.from_file(self.resolve(team.model, report), team.settings, path)
         return self.find(ref) or self.pull(ref, report=report)
 
     def resolve_team(
@@ -98,7 +100,7 @@ class Store:
         template: str | None = None,
         report: Report = ignore,
     ) -> ModelEntry:
-        """Downloads, converts or registers a model, or brings it up to date.
+        """Downloads, converts or registers a model or a team, or brings it up to date.
 
         It is stored as `name`, in place of whatever had that name. `template` is Jinja source.
         A model keeps its quantization and template until a pull asks for others.
@@ -107,6 +109,15 @@ class Store:
         if name:
             self._record(name)  # a newer format is refused before the work, not after
         reference = self._parse(ref)
+        if not (name or quant or template) and (team := self._team_with_file(reference)):
+            name, reference = team
+        if is_team_file(reference):
+            if quant or template:
+                raise SettingsError(
+                    "--quant and --template are for one model. Pull that one with them, and then "
+                    "the team without."
+                )
+            return self._pull_team(reference, name, report)
         entry = self._reusable(reference, quant, changed=bool(name or template))
         if entry and isinstance(reference, Path):
             name = name or self._free_name(entry.name, entry.source)
@@ -119,6 +130,8 @@ class Store:
         """Gives a model that is here a second name, in place of whatever had that name."""
         name = checked_name(name)
         entry = self.find(ref)
+        if entry and is_team_file(path := self._parse(ref)):
+            return self._pull_team(path, name, report)
         entry = entry and self._keep(replace(entry, name=name), report)
         if entry is None:
             raise self.not_here(ref)
@@ -140,6 +153,7 @@ class Store:
         """
         name, definition = checked_name(name), definition.checked(report)
         self._record(name)  # a newer format is refused before the work, not after
+        definition = replace(definition, parameters=self._by_name(definition.parameters, report))
         try:
             if not isinstance(base, Mapping):
                 return self._create_from(name, self._parse(base), definition, quant, report)
@@ -165,27 +179,32 @@ class Store:
         """The models here of at most that size, smallest first: each file once, and no team."""
         return smallest(self.list(), size_bytes)
 
-    def remove(self, ref: StrPath) -> None:
+    def remove(self, ref: StrPath, report: Report = ignore) -> None:
         """Forgets a name, and deletes its weights if they are Tenuto's and have no other name."""
         removed = False
         for name in self._names_of(ref):
             self._record(name)  # refuses a newer format
-            removed |= self._records.delete(name) | self._weights.discard_partial(name)
+            forgotten = self._records.delete(name)
+            removed |= forgotten | self._weights.discard_partial(name)
+            for team in teams.in_need_of(name, self._records.all()) if forgotten else ():
+                report(Notice(f"The team {team} needs {name}. Pull it again to use the team."))
         self._sweep()
         if removed:
             return
         entry = self.find(ref)
         if entry is None:
             raise self.not_here(ref)
+        if isinstance(path := self._parse(ref), Path):
+            raise StorageError(f"{path} is a file, not a stored name. See `tenuto list`.")
         if entry.owner in OTHER_PROGRAMS:
             program = OTHER_PROGRAMS[entry.owner]
             raise StorageError(f"{entry.name} is in {program}'s store. Remove it with {program}.")
-        if isinstance(self._parse(ref), Path):
-            raise StorageError(f"{entry.path} is a file, not a stored name. See `tenuto list`.")
         raise ModelNotFoundError(f"{ref} is stored as {entry.name}. Run `tenuto rm {entry.name}`.")
 
     def not_here(self, ref: StrPath) -> ModelNotFoundError:
         """The error for a reference that `find` does not find."""
+        if is_team_file(path := self._parse(ref)):
+            ref = read_team(path).model
         return ModelNotFoundError(
             f"{ref} is not on this machine. See `tenuto list`, or get it with `tenuto pull`."
             + self._suggestion(str(ref))
@@ -195,7 +214,7 @@ class Store:
         if is_team_file(reference):
             team = read_team(reference)
             main = self.find(team.model)
-            return main and _from_file(main, as_json(team.settings), reference)
+            return main and teams.from_file(main, team.settings, reference)
         if isinstance(reference, Path) and (entry := local.file_entry(reference)):
             return entry
         if isinstance(reference, Name):
@@ -209,7 +228,7 @@ class Store:
         state = local.fingerprint(source) if isinstance(source, Path) else None
         pulled = (entry for entry in self._records.all() if not entry.created)
         made = [e for e in pulled if (e.source, e.fingerprint) == (str(source), state)]
-        own = [entry for entry in made if entry.name.startswith(_default_name(source))]
+        own = [entry for entry in made if entry.name.startswith(default_name(source))]
         plain = [entry for entry in made if not (entry.quant or entry.template)]
         return min(own or plain, key=lambda entry: len(entry.name), default=None)
 
@@ -239,6 +258,45 @@ class Store:
         entry = replace(entry, name=name or entry.name, template=template or entry.template)
         return self._keep(entry, report)
 
+    def _team_with_file(self, reference: Reference) -> tuple[str, Path] | None:
+        """The name and the file of a stored team, if that is still there to be read again."""
+        if self._names_only or not isinstance(reference, Name):
+            return None
+        entry = self._record(str(reference))
+        if entry and entry.team_file and os.access(entry.team_file, os.R_OK):
+            return entry.name, Path(entry.team_file)
+        return None
+
+    def _pull_team(self, path: Path, name: str | None, report: Report) -> ModelEntry:
+        team = self._gathered(path, report)
+        members = [str(team.parent), *teams.needs(team.parameters)]
+        name = name or self._free_name(team.name, teams.location(path), taken=members)
+        teams.check_name(name, members)
+        if not (entry := self._keep(replace(team, name=name), report)):
+            raise self.not_here(members[0])
+        self._sweep()
+        return entry
+
+    def _gathered(self, path: Path, report: Report) -> ModelEntry:
+        """The team of a file, once each of its models is here and has a name."""
+        team = read_team(path)
+        main = self._member(team.model, report)
+        return teams.from_file(main, self._by_name(team.settings, report), path)
+
+    def _by_name(self, parameters: Mapping[str, Any], report: Report) -> dict[str, Any]:
+        return teams.by_name(parameters, lambda model: self._member(model, report).name)
+
+    def _member(self, ref: str, report: Report) -> ModelEntry:
+        """As `resolve`, but a file gets a name, unless it has one."""
+        if is_team_file(reference := self._parse(ref)):
+            return self._member(read_team(reference).model, report)
+        entry = self.resolve(ref, report)
+        if entry.owner != "user" or isinstance(reference, Name):
+            return entry
+        pulled = (other for other in self._records.all() if not other.created)
+        same = (other for other in pulled if other.path.resolve() == entry.path.resolve())
+        return next(same, None) or self.pull(ref, report=report)
+
     def _keep(self, entry: ModelEntry, report: Report) -> ModelEntry | None:
         with self._weights.hold(entry.path, report):
             return self._save(entry, report) if entry.path.exists() else None
@@ -247,7 +305,7 @@ class Store:
         self, name: str, base: Reference, definition: Definition, quant: str | None, report: Report
     ) -> ModelEntry:
         """Another quantization is made for the new model alone: `base` stays as it is."""
-        found = self._find(base)
+        found = self._gathered(base, report) if is_team_file(base) else self._find(base)
         if not found and not quant and isinstance(base, Name):
             found = self._fetch(base, None, None, None, report)
         if found and isinstance(base, Name):
@@ -260,9 +318,9 @@ class Store:
             raise fixed_quantization(found.name)
         if not found and self._names_only:
             check_host(base)
-        source = _source_of(found) if found else base
+        source = source_of(found) if found else base
         with (
-            _recipe(source, quant, report) as recipe,
+            recipe_for(source, quant, report) as recipe,
             self._weights.provide(recipe, name, report) as path,
         ):
             entry = found or replace(ModelEntry(name, path, str(source)), **recipe.details)
@@ -283,19 +341,19 @@ class Store:
     ) -> ModelEntry:
         own_name = str(reference)
         if not isinstance(reference, Name):
-            own_name = self._free_name(_default_name(reference), str(reference))
+            own_name = self._free_name(default_name(reference), str(reference))
         if former := self._record(own_name):  # a name that the user chose leads on to its source
             if former.created:
                 raise SettingsError(f"{former.name} was created, not pulled. Create it again.")
             own_name, quant = former.name, quant or former.quant
             template = template or former.template
-            reference = _source_of(former)
+            reference = source_of(former)
         elif self._names_only:
             check_host(reference)
         name = name or own_name
         try:
             with (
-                _recipe(reference, quant, report) as recipe,
+                recipe_for(reference, quant, report) as recipe,
                 self._weights.provide(recipe, name, report) as path,
             ):
                 entry = ModelEntry(name, path, str(reference), quant=quant, template=template)
@@ -306,6 +364,7 @@ class Store:
             raise
 
     def _save(self, entry: ModelEntry, report: Report) -> ModelEntry:
+        teams.check_name(entry.name, teams.needs(entry.parameters))
         former = self._record(entry.name)
         self._records.write(entry)
         if former and former.path != entry.path:
@@ -321,12 +380,13 @@ class Store:
         except StorageError:
             return None
 
-    def _free_name(self, wanted: str, source: str) -> str:
+    def _free_name(self, wanted: str, source: str, taken: Collection[str] = ()) -> str:
         """Many files are called model.gguf, and one must not push out another unasked."""
         for number in itertools.count(1):
             name = wanted if number == 1 else f"{wanted}-{number}"
             holder = self._record(name)
-            if holder is None or (holder.source == source and not holder.created):
+            origin = holder and (holder.team_file if holder.created else holder.source)
+            if (holder is None or origin == source) and name.lower() not in map(str.lower, taken):
                 break
         return name
 
@@ -336,7 +396,8 @@ class Store:
         reference = name if name and not self._names_only else self._parse(ref)
         if isinstance(reference, Name):
             return [str(reference)]
-        return [entry.name for entry in self._records.all() if entry.source == str(reference)]
+        source = teams.location(reference) if is_team_file(reference) else str(reference)
+        return [one.name for one in self._records.all() if (one.team_file or one.source) == source]
 
     def _suggestion(self, text: str) -> str:
         known = {*BUILT_IN, *(entry.name for entry in self.list())}
@@ -344,48 +405,3 @@ class Store:
             return ""
         close = difflib.get_close_matches(text, known, n=1, cutoff=0.7)
         return f"\nDid you mean {close[0]}?" if close else ""
-
-
-def _from_file(main: ModelEntry, settings: Mapping[str, Any], path: Path) -> ModelEntry:
-    return replace(teams.led_by(main, settings, name_from_file(path.name)), team_file=str(path))
-
-
-def _source_of(entry: ModelEntry) -> Reference:
-    source = parse_name(entry.source) or parse_reference(entry.source)
-    if isinstance(source, Path):
-        local.file_entry(source)  # says so if it is gone or damaged
-    return source
-
-
-def _recipe(
-    reference: Reference, quant: str | None, report: Report
-) -> AbstractContextManager[Recipe]:
-    if isinstance(reference, Path):
-        return nullcontext(local.folder_recipe(reference, quant, report))
-    if isinstance(reference, HubName):
-        from tenuto.store.hub import hub_recipe
-
-        if not (quant and reference.tag) or names_quantization(reference.tag, quant):
-            return hub_recipe(reference, quant, report)
-        raise SettingsError(f"{reference} and --quant {quant} disagree. Give only one of them.")
-    named = reference.tag if isinstance(reference, OllamaName) else reference.file_name
-    if quant and not names_quantization(named, quant):
-        raise fixed_quantization(str(reference))
-    if isinstance(reference, Url):
-        from tenuto.store.url import url_recipe
-
-        return url_recipe(reference, report)
-    from tenuto.store.registry import registry_recipe
-
-    return registry_recipe(reference, report)
-
-
-def _default_name(reference: Url | Path) -> str:
-    return name_from_file(reference.file_name if isinstance(reference, Url) else reference.name)
-
-
-def fixed_quantization(source: object) -> SettingsError:
-    return SettingsError(
-        f"{source} comes in one quantization, and --quant needs a hub repository or safetensors. "
-        "Leave it out, or give the file or tag that has the quantization you want."
-    )

@@ -5,6 +5,7 @@ from datetime import datetime
 from typing import Any
 
 from tenuto.header import Header
+from tenuto.store import teams
 from tenuto.store.entry import ModelEntry
 
 
@@ -23,6 +24,7 @@ def summarize(entry: ModelEntry, header: Header) -> dict[str, Any]:
         "quantization": header.quantization,
         "size_bytes": sum(stat.st_size for stat in stats),
         "modified_at": modified.isoformat(timespec="seconds"),
+        "team": teams.as_data(entry),
     }
 
 
@@ -32,6 +34,8 @@ def describe(entry: ModelEntry, header: Header) -> dict[str, Any]:
     return summarize(entry, header) | {
         "paths": [str(path) for path in header.paths],
         "context_length": finite(header.get("context_length")),
+        "parent": entry.parent,
+        "team_file": entry.team_file,
         "context": entry.context,
         "system": entry.system,
         "parameters": dict(entry.parameters),

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from tenuto.errors import SettingsError
 from tenuto.settings import Settings
 from tenuto.store.entry import ModelEntry
+from tenuto.store.references import name_from_file
 from tenuto.team import DRAFT_MODES, EMBEDDER, as_json
 
 SETTINGS = ("draft", "cascade", "specialists")
@@ -17,6 +19,16 @@ def led_by(main: ModelEntry, settings: Mapping[str, Any], name: str) -> ModelEnt
     return replace(
         main, name=name, parent=main.name, parameters=parameters, created=True, team_file=None
     )
+
+
+def from_file(main: ModelEntry, settings: Mapping[str, Any], path: Path) -> ModelEntry:
+    entry = led_by(main, as_json(settings), name_from_file(path.name))
+    return replace(entry, team_file=location(path))
+
+
+def location(path: Path) -> str:
+    """The same from whichever folder the file is named."""
+    return str(path.parent.resolve() / path.name)
 
 
 def by_name(parameters: Mapping[str, Any], name_of: Callable[[str], str]) -> dict[str, Any]:
@@ -47,6 +59,16 @@ def needs(parameters: Mapping[str, Any]) -> tuple[str, ...]:
 
 def is_team(entry: ModelEntry) -> bool:
     return bool(entry.team_file or needs(entry.parameters))
+
+
+def as_data(entry: ModelEntry) -> dict[str, Any] | None:
+    """What makes it a team, if it is one."""
+    settings = {key: as_json(value) for key in SETTINGS if (value := entry.parameters.get(key))}
+    return {"partners": list(needs(settings)), **settings} if is_team(entry) else None
+
+
+def in_need_of(name: str, entries: Iterable[ModelEntry]) -> list[str]:
+    return [one.name for one in entries if name.lower() in map(str.lower, needs(one.parameters))]
 
 
 def check_name(name: str, members: Iterable[str]) -> None:
