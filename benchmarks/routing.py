@@ -16,8 +16,8 @@ from pathlib import Path
 
 import tasks
 
-import tenuto
 from tenuto.decoding.topics import Embed, Topics
+from tenuto.embedder import load_embedder
 from tenuto.team import EMBEDDER, Specialist
 
 BUILT_IN = [Specialist("math", "math"), Specialist("code", "code")]
@@ -192,7 +192,7 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("--answers", type=Path)
     arguments = parser.parse_args()
-    with tenuto.load_embedder(EMBEDDER) as embedder:
+    with load_embedder(EMBEDDER) as embedder:
 
         def embed(texts):
             return embedder.embed(texts).vectors
