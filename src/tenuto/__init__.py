@@ -41,6 +41,7 @@ if TYPE_CHECKING:
     )
     from tenuto.loaded import LoadedModel
     from tenuto.messages import Message
+    from tenuto.previewing import preview
     from tenuto.remote import ServerError, connect
     from tenuto.reply import Reply
     from tenuto.runtime import load, paused, restore
@@ -89,6 +90,7 @@ __all__ = [
     "load",
     "load_embedder",
     "paused",
+    "preview",
     "restore",
 ]
 
@@ -101,6 +103,7 @@ _MODULES = (
     "settings",
     "remote",
     "reply",
+    "previewing",
     "runtime",
     "embedder",
 )

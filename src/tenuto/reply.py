@@ -21,6 +21,7 @@ from tenuto.events import (
     Failed,
     GenerationState,
     Notice,
+    Preview,
     Progress,
     PromptProgress,
     Report,
@@ -38,6 +39,7 @@ Show: TypeAlias = Callable[[Progress | Notice | PromptProgress], None]
 
 WARN_AFTER_SECONDS = 10.0
 _STILL_PAUSED = "This reply is paused, and reading it waits until resume() is called."
+_BEFORE_THE_ANSWER = (Notice, PromptProgress, Preview)
 
 
 class Steering(Protocol):
@@ -239,12 +241,12 @@ class Reply:
         """Shows notices and progress until the answer starts."""
         self._shown = max(self._shown, self._read)
         with self._display() as show:
-            while isinstance(event := self._wait(self._shown, deadline), Notice | PromptProgress):
+            while isinstance(event := self._wait(self._shown, deadline), _BEFORE_THE_ANSWER):
                 self._shown += 1
                 self._reached(self._shown)
                 if isinstance(event, Notice):
                     self._tell([event])
-                else:
+                elif isinstance(event, PromptProgress):
                     show(event)
 
     def _tell(self, events: list[Event]) -> None:

@@ -2,65 +2,98 @@
 
 import dataclasses
 import json
-import sys
-from typing import TYPE_CHECKING
+from collections.abc import Iterator
+from typing import Protocol
 
 import typer
 
+from tenuto.cli.screen import Screen, can_preview, write
 from tenuto.display import Display, printable
-from tenuto.events import Failed, Notice, PromptProgress, Result, Text
-
-if TYPE_CHECKING:
-    from tenuto.reply import Reply
+from tenuto.events import Event, Failed, Notice, Preview, PromptProgress, Result, Text
 
 
-class _Thoughts:
+class Answer(Protocol):
+    """What is needed of a `Reply` to show it."""
+
+    def __enter__(self) -> object: ...
+
+    def __exit__(self, *_: object) -> None: ...
+
+    def events(self) -> Iterator[Event]: ...
+
+    def result(self) -> Result: ...
+
+    def cancel(self) -> None: ...
+
+
+class _View:
     """Thinking is not the answer: it goes to standard error, dimmed, and ends its own line."""
 
-    def __init__(self) -> None:
-        self._open = False
+    def __init__(self, display: Display, told: set[str]) -> None:
+        self.shown = ""
+        self._display, self._told = display, told
+        self._screen, self._preview = Screen(), Preview("")
+        self._thinking = False
 
-    def show(self, event: Text) -> None:
-        if event.thinking:
-            typer.secho(printable(event.thinking), dim=True, err=True, nl=False)
-            self._open = True
-        if event.text:
-            self.end()
+    def show(self, event: Event) -> None:
+        match event:
+            case Notice(text) if text not in self._told:
+                self._told.add(text)
+                self._screen.show()
+                self._display(event)
+                self._screen.lose_column()
+            case PromptProgress() if not self._screen.previewing:  # its bar needs the same line
+                self._display(event)
+            case Preview(text) if can_preview() and not self._thinking:
+                self._preview = event
+                if text:
+                    self._display.clear()
+                self._screen.show(preview=text)
+            case Text(text):
+                self._display.clear()
+                self._think(event)
+                self.shown += text
+                self._preview = self._preview.after(text)
+                self._screen.show(text, self._preview.text)
 
     def end(self) -> None:
-        if self._open:
+        self._screen.show()
+        self._end_thinking()
+
+    def _think(self, event: Text) -> None:
+        if event.thinking:
+            self._preview, self._thinking = Preview(""), True
+            self._screen.show()
+            typer.secho(printable(event.thinking), dim=True, err=True, nl=False)
+            self._screen.lose_column()
+        if event.text:
+            self._end_thinking()
+
+    def _end_thinking(self) -> None:
+        if self._thinking:
             say("\n")
-            self._open = False
+            self._thinking = False
 
 
-def stream(reply: "Reply", *, show_text: bool = True, told: set[str] | None = None) -> Result:
+def stream(reply: Answer, *, show_text: bool = True, told: set[str] | None = None) -> Result:
     """Follows `reply` to its end, or cancels it at Ctrl-C. Notices in `told` are not repeated."""
-    told = set() if told is None else told
-    shown, thoughts = "", _Thoughts()
     with reply, Display(enabled=True) as display:
+        view = _View(display, set() if told is None else told)
         try:
             for event in reply.events():
-                match event:
-                    case Notice(text) if text not in told:
-                        told.add(text)
-                        display(event)
-                    case PromptProgress():
-                        display(event)
-                    case Text(text) if show_text:
-                        display.clear()
-                        thoughts.show(event)
-                        shown += text
-                        write(text)
-                    case Failed(error):
-                        thoughts.end()
-                        write("\n" if shown else "")
-                        raise error
+                if isinstance(event, Failed):
+                    view.end()
+                    write("\n" if view.shown else "")
+                    raise event.error
+                if show_text or not isinstance(event, Text | Preview):
+                    view.show(event)
         except KeyboardInterrupt:
             reply.cancel()
+        finally:
+            view.end()
         result = reply.result()
-    thoughts.end()
     if show_text:
-        write(result.text[len(shown) :] + ("" if result.text.endswith("\n") else "\n"))
+        write(result.text[len(view.shown) :] + ("" if result.text.endswith("\n") else "\n"))
     return result
 
 
@@ -68,6 +101,7 @@ def print_json(model_name: str, result: Result) -> None:
     fields = {field.name: getattr(result, field.name) for field in dataclasses.fields(result)}
     del fields["logprobs"]  # the command line cannot ask for them
     fields["timings"] = dataclasses.asdict(result.timings)
+    fields["tokens_by_model"] = dict(result.tokens_by_model)
     fields["tool_calls"] = [
         {"id": call.id, "name": call.name, "arguments": dict(call.arguments)}
         for call in result.tool_calls
@@ -89,14 +123,20 @@ def print_speed(result: Result) -> None:
         "length": "Hit max_tokens or the context. ",
         "cancelled": "Stopped. ",
     }[result.finish_reason]
-    typer.secho(f"{ending}{speed}{prompt}{cached}", dim=True, err=True)
+    typer.secho(f"{ending}{speed}{prompt}{cached}{_teamwork(result)}", dim=True, err=True)
+
+
+def _teamwork(result: Result) -> str:
+    timings, written = result.timings, result.tokens_by_model
+    if total := sum(written.values()):
+        shares = ", ".join(f"{name} {count / total:.0%}" for name, count in written.items())
+        return printable(f"; written by {shares}")
+    if timings.draft_n:
+        share = timings.draft_n_accepted / timings.draft_n
+        return f"; {share:.0%} of {timings.draft_n} guessed tokens accepted"
+    return ""
 
 
 def say(text: str) -> None:
     """Tells the user something that is not part of an answer."""
     typer.echo(printable(text), err=True)
-
-
-def write(text: str) -> None:
-    at_terminal = sys.stdout is not None and sys.stdout.isatty()
-    print(printable(text) if at_terminal else text, end="", flush=True)

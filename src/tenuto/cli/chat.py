@@ -10,8 +10,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import fields
 from typing import Any
 
-from tenuto.cli.answer import print_speed, say, stream
+from tenuto import team
+from tenuto.cli.answer import Answer, print_speed, say, stream
 from tenuto.cli.editor import unquoted
+from tenuto.cli.partners import CASCADE_FIELDS, adjusted
 from tenuto.cli.source import Talker
 from tenuto.cli.transcript import Transcript, saved_names
 from tenuto.errors import SettingsError, TenutoError
@@ -22,6 +24,7 @@ HELP = '''\
 /clear              Forget the conversation; keep the system prompt and the settings
 /system [TEXT]      Show or set the system prompt; /system "" removes it
 /set [NAME [VALUE]] Show the settings, or change one; with no value, restore its default
+/set small MODEL    Let a smaller model write what it is sure of; /set cascade off ends that
 /set [no]think      Let a model that can think do so first, or not
 /save NAME          Save the chat under a name, or to a path
 /load [NAME]        Go on with a saved chat, or list them
@@ -34,8 +37,16 @@ _COMMAND = re.compile(r"/([a-z?]+)(?:\s+(.*))?", re.DOTALL)
 
 
 class Chat:
-    def __init__(self, model: Talker, transcript: Transcript, think: bool | None = None) -> None:
+    def __init__(
+        self,
+        model: Talker,
+        transcript: Transcript,
+        think: bool | None = None,
+        start: Callable[..., Answer] | None = None,
+    ) -> None:
+        """`start` stands in for `model.chat`."""
         self._model = model
+        self._answer = start or model.chat
         self._transcript = transcript
         self._think = think
         self._last: Result | None = None
@@ -77,7 +88,7 @@ class Chat:
         transcript = self._transcript
         messages = (*transcript.messages, Message("user", text))
         think: dict[str, Any] = {} if self._think is None else {"think": self._think}
-        reply = self._model.chat(messages, system=transcript.system, **think, **transcript.settings)
+        reply = self._answer(messages, system=transcript.system, **think, **transcript.settings)
         self._last = result = stream(reply, told=self._told)
         if result.text or result.finish_reason != "cancelled":
             transcript.messages = (*messages, Message("assistant", result.text))
@@ -106,11 +117,23 @@ class Chat:
             say(f"think = {json.dumps(self._think)}")
             return
         name = {"num_predict": "max_tokens"}.get(name, name.replace("-", "_"))
-        changes = self._transcript.settings | ({name: _parse(name, value)} if name else {})
+        changes = self._transcript.settings
+        if name in CASCADE_FIELDS:
+            name, changes = "cascade", changes | {"cascade": self._cascade_with(name, value)}
+        elif name:
+            changes = changes | {name: _parse(name, value)}
         settings = self._model.defaults.updated(changes)
         self._transcript.settings = {k: v for k, v in changes.items() if v is not None}
         for shown in [name] if name else [setting.name for setting in fields(settings)]:
-            say(f"{shown} = {json.dumps(getattr(settings, shown), default=dict)}")
+            say(f"{shown} = {json.dumps(team.as_json(getattr(settings, shown)))}")
+
+    def _cascade_with(self, name: str, text: str) -> dict[str, Any] | None:
+        own = self._model.defaults.cascade
+        cascade = self._model.defaults.updated(self._transcript.settings).cascade or own
+        if not text and name == "small":
+            return None
+        value = _parse(name, text) if text else getattr(own or team.Cascade, name)
+        return adjusted(cascade, {name: value}, way_out="/set small MODEL")
 
     def _save(self, name: str) -> None:
         if not name:
@@ -156,6 +179,8 @@ def _parse(name: str, text: str) -> object:
     """A setting's value: JSON, or else the text itself. None restores the default."""
     if name == "stop" and not text.startswith(('"', "[")):
         return text or None
+    if name == "cascade" and text == "off":
+        return False
     for convert in (json.loads, float):
         try:
             return convert(text)

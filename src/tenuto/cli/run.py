@@ -4,21 +4,27 @@ import json
 import os
 import select
 import sys
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Exit, Option
 
 from tenuto import checks
 from tenuto.cli import options
+from tenuto.cli.partners import Partners
 from tenuto.cli.source import Source, Talker
 from tenuto.errors import SettingsError
 from tenuto.files import encoding_of, expand, read_text
 from tenuto.options import LoadOptions
 from tenuto.settings import Settings, SettingsChanges, json_schema
 
+if TYPE_CHECKING:
+    from tenuto.cli.answer import Answer
+
 Model = Annotated[
-    str, Argument(metavar="MODEL", help="A name such as smollm2:360m, a repository, file or URL.")
+    str,
+    Argument(metavar="MODEL", help="A name such as smollm2:360m, a repository, file, URL or team."),
 ]
 Prompt = Annotated[
     list[str] | None, Argument(metavar="PROMPT", help="Piped input is put before it.")
@@ -50,6 +56,27 @@ Format = Annotated[
 ]
 Think = Annotated[
     bool | None, Option("--think/--no-think", help="Whether a model that can think does so first.")
+]
+Draft = Annotated[
+    str | None,
+    Option(metavar="MODEL|ngram|auto|off", help="Who guesses ahead. It changes only the speed."),
+]
+Small = Annotated[
+    list[str] | None,
+    Option(metavar="MODEL", help="Writes what it is sure of. May be repeated, smallest first."),
+]
+Threshold = Annotated[
+    float | None, Option(help="The confidence that --small needs. 0: it writes all, 1: nothing.")
+]
+Plausibility = Annotated[
+    float | None,
+    Option(help="The share of the larger model's top probability that such a token needs."),
+]
+PreviewWith = Annotated[
+    str | None,
+    Option(
+        "--preview", metavar="SMALL", help="Show this model's guess at what comes next, dimmed."
+    ),
 ]
 Host = Annotated[
     str | None, Option(metavar="URL", help="Use this Tenuto, Ollama or OpenAI server.")
@@ -85,6 +112,11 @@ def run(
     frequency_penalty: FrequencyPenalty = None,
     answer_format: Format = None,
     think: Think = None,
+    draft: Draft = None,
+    small: Small = None,
+    threshold: Threshold = None,
+    plausibility: Plausibility = None,
+    preview: PreviewWith = None,
     host: Host = None,
     local: Local = False,
     keep_alive: KeepAlive = None,
@@ -93,6 +125,9 @@ def run(
     as_json: options.Json = False,
 ) -> None:
     """Answer a prompt, or chat if there is none."""
+    from tenuto.cli.previewer import Previewer
+    from tenuto.cli.screen import can_preview
+
     changes = SettingsChanges(
         temperature=temperature, seed=seed, max_tokens=max_tokens, stop=stop or None,
         top_k=top_k, top_p=top_p, min_p=min_p, format=_read_format(answer_format),
@@ -100,15 +135,18 @@ def run(
         presence_penalty=presence_penalty, frequency_penalty=frequency_penalty,
     )  # fmt: skip
     Settings().updated(changes)  # a mistake should not wait for a download
-    source = Source(model, template, load_options, host, local, keep_alive)
+    preview = preview if can_preview() and not as_json else None
+    partners = Partners(draft, tuple(small or ()), threshold, plausibility, preview)
+    source = Source(model, template, load_options, host, local, keep_alive, partners)
     question = None if _at_terminal() and not (prompt or as_json) else read_question(prompt)
-    with source.open() as loaded:
+    with source.open() as loaded, Previewer(loaded, preview, load_options) as previewer:
+        settings = {name: value for name, value in changes.items() if value is not None}
+        settings |= partners.settings(loaded.defaults.cascade)
         if question is None:
-            _chat(loaded, system, think, changes)
+            _chat(loaded, previewer.chat, system, think, settings)
         else:
-            _answer(
-                loaded, question, {"system": system, "think": think, **changes}, as_json=as_json
-            )
+            reply = previewer.chat(question, system=system, think=think, **settings)
+            _answer(loaded, reply, as_json=as_json)
 
 
 def read_question(words: list[str] | None) -> str:
@@ -153,10 +191,10 @@ def _read_format(text: str | None) -> str | dict[str, Any] | None:
     return json_schema("The schema of --format", schema)
 
 
-def _answer(model: Talker, question: str, arguments: dict[str, Any], *, as_json: bool) -> None:
+def _answer(model: Talker, reply: "Answer", *, as_json: bool) -> None:
     from tenuto.cli.answer import print_json, print_speed, stream
 
-    result = stream(model.chat(question, **arguments), show_text=not as_json)
+    result = stream(reply, show_text=not as_json)
     if as_json:
         print_json(model.name, result)
     else:
@@ -165,10 +203,15 @@ def _answer(model: Talker, question: str, arguments: dict[str, Any], *, as_json:
         raise Exit(130)
 
 
-def _chat(model: Talker, system: str | None, think: bool | None, changes: SettingsChanges) -> None:
+def _chat(
+    model: Talker,
+    start: Callable[..., "Answer"],
+    system: str | None,
+    think: bool | None,
+    settings: dict[str, Any],
+) -> None:
     from tenuto.cli.chat import Chat
     from tenuto.cli.editor import typed_entries
     from tenuto.cli.transcript import Transcript
 
-    settings = {name: value for name, value in changes.items() if value is not None}
-    Chat(model, Transcript(system, settings), think).run(typed_entries())
+    Chat(model, Transcript(system, settings), think, start).run(typed_entries())

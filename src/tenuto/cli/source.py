@@ -1,11 +1,13 @@
 """Where `tenuto run` gets its model: from the server that is named, one that runs, or a file."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol, Unpack
 
-from tenuto.errors import SettingsError, TenutoError
+from tenuto.cli.partners import Partners
+from tenuto.errors import SettingsError, TenutoError, UnsupportedModelError
 from tenuto.messages import Messages
 from tenuto.options import LoadOptions
 from tenuto.settings import Settings, SettingsChanges
@@ -48,6 +50,7 @@ class Source:
     host: str | None = None
     local: bool = False
     keep_alive: str | None = None
+    partners: Partners = field(default_factory=Partners)
 
     def __post_init__(self) -> None:
         if self.host is not None and self.local:
@@ -64,9 +67,18 @@ class Source:
         if not (self.local or self._decides_how_to_load):
             from tenuto.remote.probe import running_server
 
-            if (url := running_server()) and _is_name(self.model):
+            partners = Settings().updated(self.partners.to_load).partners
+            if (url := running_server()) and all(map(is_name, (self.model, *partners))):
                 return self._at_found(url)
-        return load_showing_progress(self.model, self.template, self.options)
+        return self._here()
+
+    def _here(self) -> "LoadedModel":
+        load = partial(load_showing_progress, self.model, self.template, self.options)
+        partners = self.partners
+        if partners.preview and not (partners.draft or partners.small):
+            with suppress(UnsupportedModelError):  # with another tokenizer, it can only preview
+                return load(draft=partners.preview)
+        return load(**partners.to_load)
 
     @property
     def _decides_how_to_load(self) -> bool:
@@ -90,7 +102,8 @@ class Source:
         greeting = connection.greeting()
         if VERSION_HEADER in greeting.headers:
             with Display(enabled=True) as display:
-                return RemoteModel(connection, self.model, display, context, self._keep_alive)
+                team = self.partners.to_load
+                return RemoteModel(connection, self.model, display, context, self._keep_alive, team)
         if greeting.content == b"Ollama is running":
             peer = Ollama(context, self._keep_alive)
             return nullcontext(ForeignModel(connection, peer, self.model, context))
@@ -112,7 +125,7 @@ class Source:
 
 
 def load_showing_progress(
-    model: str, template: str | None, load_options: LoadOptions
+    model: str, template: str | None, load_options: LoadOptions, **partners: Any
 ) -> "LoadedModel":
     from tenuto.display import Display
     from tenuto.runtime import load
@@ -120,10 +133,10 @@ def load_showing_progress(
 
     with Display(enabled=True) as display:
         source = None if template is None else read_template(template).source
-        return load(model, template=source, progress=display, **vars(load_options))
+        return load(model, template=source, progress=display, **vars(load_options), **partners)
 
 
-def _is_name(model: str) -> bool:
+def is_name(model: str) -> bool:
     """Whether a server takes it, and would mean the same by it."""
     from tenuto.store.references import check_host, only_name, parse_reference
 

@@ -5,7 +5,9 @@ from typing import Annotated
 from typer import Option
 
 from tenuto.cli import options
+from tenuto.cli.partners import Partners
 from tenuto.cli.run import (
+    Draft,
     MaxTokens,
     Model,
     Prompt,
@@ -34,18 +36,22 @@ def speak(
     temperature: Temperature = None,
     seed: Seed = None,
     max_tokens: MaxTokens = None,
+    draft: Draft = None,
     *,
     load_options: LoadOptions,
 ) -> None:
     """Speak the answer to a prompt, phrase by phrase."""
-    from tenuto.cli.answer import print_speed, write
+    from tenuto.cli.answer import print_speed
+    from tenuto.cli.screen import write
     from tenuto.display import Display
     from tenuto.hardware.cpu import default_threads
     from tenuto.store.voices import resolve_voice
     from tenuto.voice.output import loudspeaker, wav_file
     from tenuto.voice.synthesizer import Synthesizer, require_piper
 
-    changes = SettingsChanges(temperature=temperature, seed=seed, max_tokens=max_tokens)
+    changes = SettingsChanges(
+        temperature=temperature, seed=seed, max_tokens=max_tokens, draft=draft
+    )
     Settings().updated(changes)  # a mistake should not wait for a download
     question = read_question(prompt)
     require_piper()
@@ -56,7 +62,7 @@ def speak(
     rate = synthesize.sample_rate
     with (
         loudspeaker(rate) if output is None else wav_file(output, rate) as play,
-        load_showing_progress(model, template, load_options) as loaded,
+        load_showing_progress(model, template, load_options, **Partners(draft).to_load) as loaded,
         loaded.chat(question, system=system, **changes) as reply,
     ):
         for phrase in reply.phrases(pause=True):
