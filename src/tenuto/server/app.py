@@ -19,6 +19,7 @@ from tenuto.server import (
     management,
     ollama,
     openai,
+    page,
     responses,
     status,
 )
@@ -36,6 +37,7 @@ _ROUTERS = (
     catalog.router,
     management.router,
     embeddings.router,
+    page.router,
 )
 
 

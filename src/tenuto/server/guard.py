@@ -11,6 +11,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tenuto.address import Address
+from tenuto.server import page
 from tenuto.server.config import MAX_BODY_BYTES, Config
 from tenuto.server.errors import HttpError, error_response
 
@@ -20,7 +21,7 @@ _LOCAL_ORIGINS = (
 )
 _LOCAL_NAMES = ("localhost", "*.localhost", "*.local", "*.internal")
 _HOST = re.compile(r"\[(?P<v6>[0-9a-f:.]+)\](:\d*)?|(?P<name>[^:]*?)\.?(:\d*)?")
-_OPEN_PATHS = ("/", "/health")
+_OPEN_PATHS = {"/", "/health", *page.PATHS}
 _NO_KEY = "This server needs its API key. Send `Authorization: Bearer KEY`."
 _TOO_LARGE = f"The request is larger than {MAX_BODY_BYTES // 2**20} MiB. Send less at a time."
 
@@ -37,8 +38,8 @@ class Doorman:
         self._app = app
         self._origins = re.compile(origin_pattern(config))
         names = (*_LOCAL_NAMES, socket.gethostname(), *config.hosts)
-        checks_host = config.hosts or Address(config.host).is_loopback
-        self._hosts = re.compile("|".join(_wildcards(names)), re.I) if checks_host else None
+        self._hosts = re.compile("|".join(_wildcards(names)), re.I)
+        self._checks_host = bool(config.hosts) or Address(config.host).is_loopback
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         refusal = self._refusal(Headers(scope=scope))
@@ -46,21 +47,24 @@ class Doorman:
         await app(scope, receive, send)
 
     def _refusal(self, headers: Headers) -> str | None:
-        if not self._knows_host(host := headers.get("host", "")):
+        host, origin = headers.get("host", ""), headers.get("origin")
+        if self._checks_host and not self._knows_host(host):
             return (
                 f"This server does not answer to the name {host!r:.80}. "
                 "Start it with --allow-host, or set TENUTO_ALLOWED_HOSTS."
             )
-        if (origin := headers.get("origin")) is not None and not self._origins.fullmatch(origin):
+        if not (origin is None or self._origins.fullmatch(origin) or self._is_own(origin, host)):
             return (
                 f"Pages from {origin!r:.80} may not use this server. "
                 "Start it with --allow-origin, or set OLLAMA_ORIGINS."
             )
         return None
 
+    def _is_own(self, origin: str, host: str) -> bool:
+        """The page at /ui. Under a name that we do not know, it may be anybody's."""
+        return origin in (f"http://{host}", f"https://{host}") and self._knows_host(host)
+
     def _knows_host(self, host: str) -> bool:
-        if not self._hosts:
-            return True
         if not (match := _HOST.fullmatch(host.lower())):
             return False
         try:

@@ -1,0 +1,41 @@
+"""The page at /ui: the files beside this one, which use the same routes as any other client."""
+
+from pathlib import Path
+
+from fastapi import APIRouter
+from starlette.responses import Response
+
+from tenuto.server.errors import HttpError
+from tenuto.team import THRESHOLD
+
+_FOLDER = Path(__file__).parent
+_TYPES = {".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+_FILES = {f"/ui/{path.name}": path for path in _FOLDER.iterdir() if path.suffix in _TYPES}
+_POLICY = (
+    "default-src 'none'",
+    *(f"{kind}-src 'self'" for kind in ("script", "style", "img", "connect")),
+    *(f"{use} 'none'" for use in ("base-uri", "form-action", "frame-ancestors", "trusted-types")),
+    "require-trusted-types-for 'script'",  # the browser then refuses to parse any string as markup
+)
+_HEADERS = {
+    "Content-Security-Policy": "; ".join(_POLICY),
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-cache",
+}
+
+PATHS = frozenset(("/ui", "/ui/", *_FILES))  # none holds anything that a key should guard
+
+router = APIRouter(prefix="/ui", include_in_schema=False)
+
+
+@router.get("")
+def index() -> Response:
+    html = (_FOLDER / "index.html").read_text("utf-8").replace("$THRESHOLD", str(THRESHOLD))
+    return Response(html, headers=_HEADERS, media_type="text/html")
+
+
+@router.get("/{name}")
+def file(name: str) -> Response:
+    if not (path := _FILES.get(f"/ui/{name}")):
+        raise HttpError(404, "The page has no such file. Open /ui.")
+    return Response(path.read_bytes(), headers=_HEADERS, media_type=_TYPES[path.suffix])

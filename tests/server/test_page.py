@@ -1,0 +1,231 @@
+"""The page at /ui, in headless Chromium. Each test waits for what it expects, never for a time."""
+
+import math
+import os
+import re
+import shutil
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from support.checkpoints import write_bert
+from support.serving import HELLO, eventually
+from tenuto import team
+from tenuto.backend.llama import LlamaModel
+from tenuto.errors import EngineError
+from tenuto.server.config import Config
+from tenuto.server.guard import Doorman
+from tenuto.store import Store
+
+PATIENCE_MS = 60_000
+QUIET = ["--disable-gpu", "--disable-quic"]  # Playwright turns off background networking itself
+MARKUP = "<img src=x onerror=alert(1)><b>&amp;"
+THINKER = "{% for m in messages %}{{ m.content.split('</think>')[-1] }}{% endfor %}"
+STORY = "Jackdaws love my big sphinx of quartz."
+
+expect.set_options(timeout=PATIENCE_MS)
+
+
+@pytest.fixture(scope="module")
+def browser(tmp_path_factory):
+    path = shutil.which("chromium") or shutil.which("chromium-browser")
+    if not path:
+        give_up = pytest.fail if os.environ.get("CI") else pytest.skip
+        give_up("The page's tests need `chromium` on PATH. On Debian: apt install chromium")
+    environment = os.environ | {"HOME": str(tmp_path_factory.mktemp("browser"))}
+    with sync_playwright() as driver:
+        yield driver.chromium.launch(executable_path=path, args=QUIET, env=environment)
+
+
+@pytest.fixture
+def visit(browser):
+    """`visit(server)` is its page, which must neither throw nor break its security policy."""
+    faults, contexts = [], []
+
+    def note(message):  # a refused request is logged too, and the page deals with those
+        if message.type == "error" and not message.text.startswith("Failed to load resource"):
+            faults.append(message.text)
+
+    def opened(server, **device):
+        contexts.append(context := browser.new_context(reduced_motion="reduce", **device))
+        context.set_default_timeout(PATIENCE_MS)
+        page = context.new_page()
+        page.on("pageerror", lambda error: faults.append(error))
+        page.on("console", note)
+        page.goto(f"{server.url}/ui")
+        return page
+
+    yield opened
+    for context in contexts:
+        context.close()
+    assert not faults
+
+
+def ask(page, question):
+    """The body of the request that it makes."""
+    expect(page.locator("#send")).to_be_enabled()
+    page.locator("#message").fill(question)
+    with page.expect_request("**/api/chat") as sent:
+        page.keyboard.press("Enter")
+    return sent.value.post_data_json
+
+
+def reach(page, state):
+    """The last turn, once it is in that state."""
+    turn = page.locator(".turn").last
+    expect(turn).to_have_attribute("data-state", state)
+    return turn
+
+
+def states(server):
+    return [listed["state"] for listed in server.http.get("/api/generations").json()["generations"]]
+
+
+def test_its_files_need_no_key_and_nothing_else_is_served(serve):
+    http = serve(api_key="secret").http
+    index = http.get("/ui/", follow_redirects=True)
+    assert f'value="{team.THRESHOLD}"' in index.text
+    assert "default-src 'none'" in index.headers["content-security-policy"]
+    assert http.get("/ui/main.js").headers["content-type"].startswith("text/javascript")
+    for path in ("/ui/__init__.py", "/ui/..%2fapp.py", "/ui/index.html"):
+        assert http.get(path).status_code == 401
+        assert http.get(path, headers={"x-api-key": "secret"}).status_code == 404
+
+
+@pytest.mark.parametrize("listening", ["127.0.0.1", "0.0.0.0"])
+def test_it_may_call_its_own_server_but_not_under_a_strangers_name(listening):
+    def admits(host, origin, **config):
+        doorman = Doorman(None, Config(host=listening, **config))
+        return doorman._refusal({"host": host, "origin": origin}) is None
+
+    assert admits("192.0.2.7:11434", "http://192.0.2.7:11434")
+    assert admits("pi.local:11434", "http://pi.local:11434")
+    assert admits("llm.example", "https://llm.example", hosts=("llm.example",))
+    assert not admits("llm.example", "https://llm.example")
+    assert not admits("192.0.2.7:11434", "http://192.0.2.7:8080")
+
+
+def test_a_chat_shows_exactly_what_was_said_and_explains_each_token(visit, server, puppet, tiny):
+    Store().pull(tiny(), name="thinker", template=THINKER)
+    thought, answer = "think <é>", f"<{MARKUP}\n\n  🎉 \ufeff京\u2028```\nend "
+    puppet.says(f"<think>\n{thought}\n</think>\n\n{answer}")
+    page = visit(server)
+    page.get_by_label("Model", exact=True).select_option("thinker")
+    page.get_by_label("System prompt").fill("Be brief.")
+    page.get_by_label("Temperature").fill("0")
+    page.get_by_label("Seed").fill("7")
+    first = ask(page, MARKUP)
+    assert first["options"] == {"temperature": 0, "seed": 7}
+
+    turn = reach(page, "done")
+    assert turn.locator(".question").text_content() == MARKUP
+    assert turn.locator(".thinking .token").all_text_contents() == list(thought)
+    assert turn.locator(".answer").text_content() == answer
+    assert turn.locator(".answer .token").all_text_contents() == list(answer)
+    expect(turn.locator(".status")).to_contain_text(re.compile(r"\d+ tokens · .* tokens a second"))
+    expect(page.locator("#loaded")).to_contain_text("thinker")
+
+    whole = server.post("/api/chat", **first | {"stream": False}).json()
+    entry = whole["logprobs"][len(f"<think>\n{thought}\n</think>\n\n".encode())]
+    token, tip = turn.locator(".answer .token").first, page.get_by_role("tooltip")
+    doubt = token.evaluate("span => span.style.getPropertyValue('--doubt')")
+    assert float(doubt) == pytest.approx(1 - math.exp(entry["logprob"]), abs=0.006)
+    token.hover()
+    expect(tip.locator(".chosen td").first).to_have_text("<")
+    best = float(tip.locator("tr td").nth(1).text_content().rstrip("%")) / 100
+    assert best == pytest.approx(math.exp(entry["top_logprobs"][0]["logprob"]), abs=0.006)
+    turn.get_by_text("🎉").hover()
+    expect(tip.locator(".chosen td:first-child")).to_have_text([r"\xf0", r"\x9f", r"\x8e", r"\x89"])
+
+    page.mouse.move(0, 0)
+    turn.locator("summary").focus()
+    for key in ("Tab", "End", "ArrowLeft"):
+        page.keyboard.press(key)
+    expect(tip.locator(".chosen td").first).to_have_text("d")
+    expect(page.get_by_role("status")).to_contain_text("sure")
+    page.keyboard.press("Escape")
+    expect(tip).to_be_hidden()
+
+    assert ask(page, "And?")["messages"] == [
+        {"role": "system", "content": "Be brief."},
+        {"role": "user", "content": MARKUP},
+        {"role": "assistant", "content": answer},
+        {"role": "user", "content": "And?"},
+    ]
+    reach(page, "done")
+    assert page.locator("main :is(img, b)").count() == 0
+
+
+def test_pause_resume_stop_and_a_new_chat(visit, server, puppet):
+    puppet.says(STORY)
+    page = visit(server)
+    page.get_by_label("Draft").select_option("off")
+    server.post("/api/chat", model="tiny", messages=HELLO)
+
+    def begin(question):
+        puppet.allow(0)
+        body = ask(page, question)
+        turn = reach(page, "running")
+        expect(turn.locator(".status")).to_contain_text("Reading the prompt")
+        puppet.allow(8)
+        expect(turn.locator(".content")).to_contain_text("Jack")
+        expect(turn.locator(".status")).to_contain_text("tokens a second")
+        page.get_by_role("button", name="Pause").click()
+        eventually(lambda: states(server) == ["paused"])
+        puppet.free()
+        return body
+
+    begin("One")
+    assert reach(page, "paused").locator(".content").text_content() != STORY
+    page.get_by_role("button", name="Resume").click()
+    assert reach(page, "done").locator(".answer").text_content() == STORY
+
+    begin("Two")
+    page.get_by_role("button", name="Stop").click()
+    assert STORY.startswith(reach(page, "cancelled").locator(".answer").text_content())
+    eventually(lambda: not states(server))
+
+    assert len(begin("Three")["messages"]) == 5
+    page.get_by_role("button", name="New chat").click()
+    expect(page.locator(".turn")).to_have_count(0)
+    eventually(lambda: not states(server))
+
+
+def test_a_newcomer_on_a_phone_is_led_past_each_obstacle(
+    visit, serve, puppet, tiny, tmp_path, monkeypatch
+):
+    Store().remove("tiny")
+    Store().pull(write_bert(tmp_path / "bert").folder)
+    puppet.says(STORY)
+    server = serve(api_key="sécret")
+    page = visit(server, viewport={"width": 360, "height": 640}, is_mobile=True, has_touch=True)
+    for key, reply in (("wrong", "refused that key"), ("sécret", "no chat model yet")):
+        page.get_by_label("API key").fill(key)
+        page.get_by_role("button", name="Unlock").tap()
+        expect(page.get_by_text(reply)).to_be_visible()
+    expect(page.locator("#send")).to_be_disabled()
+
+    Store().pull(tiny(), name="late")
+    page.dispatch_event("html", "visibilitychange")
+    expect(page.locator("#model option")).to_have_text(["late"])
+
+    def fail(*_):
+        raise EngineError(MARKUP)
+
+    with monkeypatch.context() as broken:
+        broken.setattr(LlamaModel, "forward", fail)
+        ask(page, "Hi")
+        expect(reach(page, "failed").get_by_role("alert")).to_contain_text(MARKUP)
+    page.get_by_role("button", name="Try again").tap()
+    reach(page, "done").locator(".token").last.tap()
+    expect(page.locator("#tip .chosen td").first).to_have_text(".")
+    box = page.locator("#tip").bounding_box()
+    assert 0 <= box["x"] <= 360 - box["width"]
+    assert page.evaluate("document.documentElement.scrollWidth") == 360
+
+    page.get_by_role("button", name="Settings").tap()
+    expect(page.locator("#loaded")).to_contain_text("late")
+    page.get_by_role("button", name="Done").tap()
+    server.stop()
+    ask(page, "Hello?")
+    expect(reach(page, "failed").get_by_role("alert")).to_contain_text("cannot be reached")
