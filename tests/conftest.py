@@ -2,17 +2,46 @@
 
 import math
 import os
+import ssl
 from functools import cache
 from pathlib import Path
 
 import pytest
-from hypothesis import settings
+from hypothesis import HealthCheck, settings
 
 from support.servers import closed_address
 
 os.environ["TENUTO_DEVICE"] = "cpu"  # only there are results exact
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+ssl.create_default_context = cache(ssl.create_default_context)  # slow, and in every HTTP client
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=[HealthCheck.too_slow],
+)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _shared_home(tmp_path_factory):
+    """For fixtures that outlive a test, and for memos: a file's trial takes a process, so each is
+    run once. A test that wants to see a trial writes a file of its own."""
+    folder = tmp_path_factory.mktemp("shared")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TENUTO_HOME", str(folder))
+        patch.setattr("tenuto.memo.home", lambda: folder)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _untimed():
+    """However slow a step is, it causes no notice, and does not shorten the next."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("tenuto.planning.lookout.PATIENCE_SECONDS", math.inf)
+        for name in ("STEP_MS", "SHARED_STEP_MS"):  # only now: forecasts have imported theirs
+            patch.setattr(f"tenuto.engine.runner.{name}", 10**9)
+        yield
 
 
 @pytest.fixture(autouse=True)
@@ -26,7 +55,6 @@ def home(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("TENUTO_HOST", closed_address())
     for name in ("OLLAMA_HOST", "TENUTO_API_KEY"):
         monkeypatch.delenv(name, raising=False)
-    monkeypatch.setattr("tenuto.planning.lookout.PATIENCE_SECONDS", math.inf)  # tests are not timed
     return user / "tenuto"
 
 

@@ -20,11 +20,8 @@ ENDLESS = {"ignore_eos": True}
 
 
 @pytest.fixture(scope="module")
-def model(tiny, tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("TENUTO_HOME", str(tmp_path_factory.mktemp("home")))
-        loaded = tenuto.load(tiny(), context=20_000)
-    with loaded:
+def model(tiny):
+    with tenuto.load(tiny(), context=20_000) as loaded:
         yield loaded
 
 

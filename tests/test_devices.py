@@ -7,7 +7,7 @@ import socket
 import subprocess
 import sys
 import threading
-from collections import Counter
+from collections import Counter, defaultdict
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from itertools import pairwise
@@ -35,10 +35,8 @@ needs_gpu = pytest.mark.skipif(not devices.local_gpus(), reason="llama.cpp finds
 
 
 @pytest.fixture(autouse=True)
-def _gpus_allowed(monkeypatch, tmp_path_factory):
-    """These tests share a home, and so their trials."""
+def _gpus_allowed(monkeypatch):
     monkeypatch.delenv("TENUTO_DEVICE", raising=False)
-    monkeypatch.setenv("TENUTO_HOME", str(tmp_path_factory.getbasetemp() / "devices"))
 
 
 @pytest.fixture(scope="module")
@@ -228,29 +226,26 @@ def test_a_lost_worker_fails_its_answers_and_nothing_else(tiny):
 
 @pytest.mark.parametrize("architecture", ["llama", "qwen3next"])
 def test_a_worker_may_be_lost_at_any_request(tiny, worker, architecture, monkeypatch):
-    """From the greeting, through loading and steps, to freeing: each kind of request in turn."""
-    send, commands, fatal, former = relay.Relay._send, [], None, set()
+    """From the greeting to the last step: each kind of request, after each kind that it follows."""
+    send, sent, fatal = relay.Relay._send, defaultdict(lambda: [relay._HELLO]), None
 
     def send_or_break(self, connection, data):
-        if self not in former:  # whose last requests need no answer, and may still be on their way
-            commands.append(data[0])
-            if len(commands) == fatal:
-                connection.shutdown(socket.SHUT_RDWR)
+        commands = sent[self]  # a former relay may still be passing on what needs no answer
+        commands.append(data[0])
+        if tuple(commands[-2:]) == fatal and not self.failure:
+            connection.shutdown(socket.SHUT_RDWR)
         send(self, connection, data)
 
     def use():
-        former.add(devices._relays.pop(worker, None))
-        commands.clear()
+        devices._relays.pop(worker, None)
         with placed(tiny(architecture), **on(worker)) as (model, _):
             logits(model)
             model.adopt(1, model.export(0))
             model.forward([Span(1, len(TOKENS), [7], 1)])
+            return sent[devices._relays[worker]].copy()
 
     monkeypatch.setattr(relay.Relay, "_send", send_or_break)
-    use()
-    firsts = {pair: at for at, pair in reversed(list(enumerate(pairwise(commands), 2)))}
-    last_needed = max(at for at, command in enumerate(commands, 1) if command == 8)
-    for fatal in [1, *(at for at in firsts.values() if at <= last_needed)]:  # noqa: B007
+    for fatal in dict.fromkeys(pairwise(use())):  # noqa: B007
         with pytest.raises(tenuto.EngineError, match="Lost the worker"):
             use()
 

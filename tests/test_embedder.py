@@ -23,10 +23,7 @@ def bert(tmp_path_factory):
     folder = tmp_path_factory.mktemp("bert")
     checkpoint = write_bert(folder / "checkpoint")
     convert.convert(checkpoint.folder, folder / "bert.gguf", None, lambda event: None)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("TENUTO_HOME", str(folder))
-        model = tenuto.load_embedder(folder / "bert.gguf", threads=1)
-    with model:
+    with tenuto.load_embedder(folder / "bert.gguf", threads=1) as model:
         yield model, checkpoint
 
 

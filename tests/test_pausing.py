@@ -6,6 +6,7 @@ import stat
 import subprocess
 import sys
 import time
+from itertools import count
 from pathlib import Path
 
 import pytest
@@ -85,11 +86,16 @@ def test_another_process_finishes_it(tiny, architecture, tmp_path):
 
 
 def test_it_outlives_the_process_that_paused_it(tiny, model):
-    program = (
-        f"import tenuto; reply = tenuto.load({str(tiny())!r}, context=9000).complete('a', seed=1, "
-        "ignore_eos=True, max_tokens=8000); reply.pause('memory')"
-    )
-    subprocess.run([sys.executable, "-c", program], check=True, capture_output=True)
+    program = """if True:
+        import sys, tenuto
+        model = tenuto.load(sys.argv[1], context=9000)
+        def start():  # as in midway
+            reply = model.complete("a", seed=1, ignore_eos=True, max_tokens=8000)
+            reply._generation.reader_reached(1)
+            return reply
+        model._host.engine.call(start).result().pause("memory")
+    """
+    subprocess.run([sys.executable, "-c", program, tiny()], check=True, capture_output=True)
     [path] = files_on_shelf()
     tenuto.restore(path).pause()  # dropped unfinished, which must not lose the file
     assert files_on_shelf() == [path]
@@ -214,8 +220,9 @@ def test_an_expired_file_is_deleted_with_a_notice(model):
 def test_reading_a_paused_reply_waits_and_warns_once(model, monkeypatch, caplog):
     monkeypatch.setattr(reply_module, "WARN_AFTER_SECONDS", 0.001)
     reply = midway(model)
+    monkeypatch.setattr(reply_module, "monotonic", count().__next__)  # a second at each look
     with pytest.raises(TimeoutError, match="still paused"):
-        reply.result(timeout=0.5)
+        reply.result(timeout=20)
     assert caplog.text.count("resume()") == 1
 
 
@@ -241,8 +248,12 @@ def test_sixteen_neighbours_in_a_small_pool_change_nothing(tiny):
     with tenuto.load(tiny(), memory_limit="10.5MB", parallel=4) as model:
         assert model.stats().cells < 2500
         expected, paused = whole(model), midway(model)
-        others = [model.complete(f"Visitor {n}" * 9, **REQUEST) for n in range(16)]
-        among_them = model.complete(PROMPT, **REQUEST, cache_salt="cold")
+
+        def crowd():  # between two steps, so that none has ended before the last has come
+            others = [model.complete(f"Visitor {n}" * 9, **REQUEST) for n in range(16)]
+            return others, model.complete(PROMPT, **REQUEST, cache_salt="cold")
+
+        others, among_them = model._host.engine.call(crowd).result()
         assert all(other.result().finish_reason == "length" for other in others)
         assert len(files_on_shelf()) == 1
         paused.resume()

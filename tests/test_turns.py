@@ -5,15 +5,19 @@ from tenuto.turns import turn
 
 
 def test_steps_never_overlap_and_a_model_alone_keeps_its_workers():
-    rests, inside, start = [], [], threading.Barrier(4)
+    rests, inside, met = [], [], threading.Event()
     with turn(lambda: rests.append("alone")):
         pass
 
+    def rest():
+        rests.append("shared")
+        met.set()
+
     def steps(_):
-        start.wait()
         for _ in range(50):
-            with turn(lambda: rests.append("shared")):
+            with turn(rest):
                 inside.append(None)
+                assert met.wait(60)
                 threading.Event().wait(0.0002)
                 assert len(inside) == 1
                 inside.pop()

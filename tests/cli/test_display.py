@@ -66,17 +66,19 @@ def test_a_library_without_a_terminal_draws_nothing(enabled, logged, capsys, cap
 
 def test_displays_share_a_terminal_and_the_last_one_restores_it(monkeypatch):
     monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("COLUMNS", "80")
     monkeypatch.setattr(display, "BAR_DELAY_SECONDS", 0)
     monkeypatch.setattr(sys, "stderr", terminal := Terminal())
     with Display() as first:
         first(Progress("Loading [bold]one", 1000, 4000))
+        assert terminal.shows("Loading [bold]one") and terminal.shows("1.0 KB of 4.0 KB")
         with Display() as second:
             second(Progress("Loading two", 0, 1))
             second(Notice("[red]Mind\x1b[2J this."))
             assert terminal.shows("Loading two")
-        assert terminal.shows("Loading [bold]one")
+        first(Progress("Loading [bold]one", 2000, 4000))
+        assert terminal.shows("2.0 KB of 4.0 KB")
         assert SHOW_CURSOR not in terminal.getvalue()
-    assert terminal.shows("1.0 KB of 4.0 KB")
     assert terminal.shows(r"[red]Mind\x1b[2J this.")
     assert terminal.getvalue().count(HIDE_CURSOR) == terminal.getvalue().count(SHOW_CURSOR) == 1
 

@@ -6,6 +6,7 @@ import pytest
 
 from support.machines import example, write_shape
 from tenuto.cli import main
+from tenuto.hardware.activity import Activity
 
 
 @pytest.fixture
@@ -52,7 +53,10 @@ def test_mistakes(tenuto, arguments, message):
     assert message in tenuto("plan", *arguments, status=1)
 
 
-def test_the_doctor_gives_evidence_and_a_fix(tenuto):
+def test_the_doctor_gives_evidence_and_a_fix(tenuto, monkeypatch):
+    """On a quiet machine with no quota, where no other finding can be the costliest."""
+    monkeypatch.setattr("tenuto.doctor.examination.glance", Activity)
+    monkeypatch.setattr("tenuto.hardware.cpu.read_quota", lambda *_: None)
     text = tenuto("doctor", "--kernels", "stock")
     assert "kernels are not in use (about 2.0 times as slow)" in text
     assert "   --kernels is stock.\n   Fix: Leave --kernels out." in text

@@ -4,10 +4,13 @@ import mmap
 import subprocess
 import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
+import psutil
 import pytest
 
 from support.machines import GB, allow_cpus, laptop, two_sockets, workstation, write_tree
+from support.serving import eventually
 from tenuto.doctor import setup
 from tenuto.doctor.examination import examine, share_out
 from tenuto.errors import ModelNotFoundError
@@ -172,12 +175,23 @@ def test_a_measured_gap_is_shared_among_its_causes():
     assert share_out([], 1.5) == [] and share_out([], 5)[0].cause == "unknown"
 
 
-def test_a_real_neighbour_is_seen():
+def test_a_real_neighbour_is_seen(monkeypatch):
+    """The glance is timed by the neighbour's own clock, so other programs cannot crowd it out."""
     spin = [sys.executable, "-c", "print(flush=True)\nwhile True: pass"]
+
+    def spent():
+        return sum(psutil.Process(child.pid).cpu_times()[:2])
+
+    def sleep(seconds):
+        end = spent() + seconds
+        eventually(lambda: spent() >= end)
+
+    monkeypatch.setattr("tenuto.hardware.activity.monotonic", spent)
+    monkeypatch.setattr("tenuto.planning.watch.time", SimpleNamespace(sleep=sleep))
     with subprocess.Popen(spin, stdout=subprocess.PIPE) as child:
         try:
             child.stdout.readline()
-            assert child.pid in [neighbour.pid for neighbour in glance(0.5).neighbours]
+            assert child.pid in [neighbour.pid for neighbour in glance(0.2).neighbours]
         finally:
             child.kill()
 

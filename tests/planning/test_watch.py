@@ -91,6 +91,7 @@ def test_a_shortfall_names_its_likely_cause(expect, shape, monkeypatch):
     expectation, _ = expect(shape("phi-3.5-mini"))
     busy = Activity(1, others_cores=500, neighbours=(Neighbour(42, "ffmpeg", 500),))
     monkeypatch.setattr(watch, "glance", lambda _: busy)
+    monkeypatch.setattr(watch, "read_counters", lambda: expectation.counters)  # none has grown
     assert watch.shortfall(expectation, 0.7 * expectation.tokens_per_second) is None
     assert watch.shortfall(expectation, 0) is None  # nothing was timed
     slow = 0.3 * expectation.tokens_per_second

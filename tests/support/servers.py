@@ -6,6 +6,7 @@ import re
 import socket
 import threading
 from dataclasses import dataclass, field
+from functools import cache
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, unquote, urlsplit
 
@@ -34,9 +35,16 @@ def json_reply(value, **headers):
 
 
 def closed_address():
-    """An address on loopback where nothing listens."""
+    """An address on loopback where nothing listens, and no later server will."""
+    return f"http://127.0.0.1:{_idle_connection()[0].getsockname()[1]}"
+
+
+@cache
+def _idle_connection():
+    """Both ends. The system gives the caller's port to nobody else, and refuses calls to it."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        return f"http://127.0.0.1:{listener.getsockname()[1]}"
+        caller = socket.create_connection(listener.getsockname(), source_address=("127.0.0.1", 0))
+        return caller, listener.accept()[0]
 
 
 class FileServer:
