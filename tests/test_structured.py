@@ -11,7 +11,7 @@ import pydantic
 import pytest
 
 import tenuto
-from support.scripted import END_TOKEN, ByteVocabulary, Rig, ScriptedModel, events, result
+from support.scripted import END_TOKEN, ByteVocabulary, Rig, ScriptedModel, events, result, writer
 from tenuto.decoding.grammar import Grammars
 from tenuto.decoding.plain import PlainDecoder
 from tenuto.errors import SettingsError
@@ -65,7 +65,7 @@ def run(sequence, vocabulary=PLAIN, wish="", likes=""):
         return logits
 
     rig = Rig(ScriptedModel(script=script))
-    job = rig.restore(sequence, decoder=PlainDecoder("scripted", rig.model, vocabulary, True))
+    job = rig.restore(sequence, decoder=PlainDecoder(writer(rig.model, vocabulary)))
     rig.finish()
     return job
 

@@ -6,7 +6,7 @@ from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Protocol, Self
+from typing import Any, Protocol, Self
 
 from tenuto.decoding.decoder import Decoder
 from tenuto.engine.engine import Engine
@@ -25,7 +25,6 @@ class Host(Protocol):
     """A loaded model. It stays loaded for as long as a `Control` refers to it, or until closed."""
 
     engine: Engine
-    decoder: Decoder
 
     def origin(self) -> Origin: ...
 
@@ -40,16 +39,19 @@ class Control:
         self,
         host: Host,
         sequence: Sequence,
+        decoder_on: Callable[[Any], Decoder],
         generation: Generation,
         state: State | None = None,
         shelf_path: Path | None = None,
     ) -> None:
+        """`decoder_on` makes the sequence's decoder for this host, or for its successor."""
         self.generation = generation
+        self._decoder_on = decoder_on
         self.prompt = sequence.prompt
         self._host = host
         origin = partial(_origin, host, sequence)
         self._shelf = DiskShelf(origin, host.engine.limits, generation.emit, shelf_path)
-        self._job = Job(sequence, host.decoder, generation, self._shelf, state)
+        self._job = Job(sequence, decoder_on(host), generation, self._shelf, state)
         self._moving = threading.Lock()
         host.engine.submit(self._job)
 
@@ -95,8 +97,7 @@ class Control:
         with self._moving:
             while not self.lift(Pause.USER, Pause.PHRASE, Pause.READER).result():
                 host = self._host.reopened()
-                host.decoder.prepare(self._job.sequence)
-                self._job.decoder = host.decoder
+                self._job.decoder = self._decoder_on(host)
                 self._shelf.origin = partial(_origin, host, self._job.sequence)
                 host.engine.submit(self._job)
                 self._host = host

@@ -1,40 +1,44 @@
-"""A model in memory, wired to its engine."""
+"""A model in memory, with its partners, wired to one engine."""
 
 import threading
 import weakref
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import Self
 
-from tenuto import __version__
+from tenuto import __version__, seating
 from tenuto.backend.kernels import PINNED_VERSION
-from tenuto.backend.llama import LlamaModel
 from tenuto.backend.weights import Weights
-from tenuto.decoding.decoder import Decoder
-from tenuto.decoding.plain import PlainDecoder
+from tenuto.cast import Cast, Key, key_of
+from tenuto.decoding.topics import Topics
+from tenuto.embedder import Embedder
 from tenuto.engine.engine import Engine
 from tenuto.engine.thread import EngineThread
-from tenuto.errors import ModelFileError
+from tenuto.errors import MemoryLimitError, ModelFileError
 from tenuto.events import Report, ignore
 from tenuto.hardware.planner import has_long_rope
 from tenuto.header import Header, read_header
+from tenuto.lineup import Lineup, line_up
 from tenuto.loading import LoadPlan, plan_load, plan_pool
+from tenuto.member import Member
 from tenuto.options import Limits, LoadOptions
 from tenuto.planning.lookout import Lookout
 from tenuto.planning.watch import expect, placed
 from tenuto.saving.origin import Origin, WeightsDigest
+from tenuto.seating import Seat
 from tenuto.store import ModelEntry
+from tenuto.team import Specialist
 
 ARITHMETIC = 1  # raise it with any change to the kernels that changes a result
+_KEPT_TOPICS = 8
 
 
 class _SharedWeights:
     """Freed when the last pool over them has been."""
 
     def __init__(self, weights: Weights) -> None:
-        self.digest = WeightsDigest(weights.header.paths)
         self.weights = weights
         self._users = 0
         self._lock = threading.Lock()
@@ -52,7 +56,12 @@ class _SharedWeights:
 
 
 class Host:
-    """It is closed by `close`, or when nothing refers to it any more."""
+    """It is closed by `close`, or when nothing refers to it any more.
+
+    Use its members and their vocabularies inside `borrow()`.
+    """
+
+    _members: dict[Key, Member]  # replaced and never changed, since any thread may look
 
     def __init__(
         self,
@@ -61,52 +70,84 @@ class Host:
         limits: Limits,
         report: Report = ignore,
         former: "Host | None" = None,
+        cast: Cast | None = None,
     ) -> None:
         """`former` is closed, and hands its weights over to a pool with the new `options`."""
-        self.entry = entry
+        self.entry, self.cast = entry, cast or Cast()
         self.header: Header = former.header if former else read_header(entry.path)
-        self.plan: LoadPlan = (
+        alone = (
             plan_pool(self.header, former.plan, options, report, limits.parallel)
             if former
             else plan_load(self.header, options, report, limits.parallel)
         )
+        main = Seat(entry, key_of(entry), self.header, alone)
+        lineup = line_up(main, self.cast, options, report, limits.parallel)
+        self.plan: LoadPlan = lineup.seats[0].plan
+        self.in_turn = lineup.in_turn
         self._options = replace(options, context=self.plan.capacity.context)
-        self._reopening = threading.Lock()
+        self._digest: WeightsDigest = former._digest if former else WeightsDigest(self.header.paths)
+        self._lock = threading.Lock()
         self._successor: Callable[[], Self | None] = lambda: None
         expectation = expect(self.header, self.plan, options, report)
-        with placed(expectation) as threads:
+        with placed(expectation) as threads, ExitStack() as on_failure:
             self.plan = replace(self.plan, threads=threads)
-            self._shared: _SharedWeights = (
-                former._shared
-                if former
-                else _SharedWeights(Weights(self.header, self.plan.placement, report))
-            )
-            thread = self._start(former, limits, Lookout(expectation))
+            self._owned = on_failure.enter_context(ExitStack())
+            self._load(lineup, former, report)
+            lookout = None if self.in_turn else Lookout(expectation)
+            self.engine = Engine(limits, lookout, in_turn=self.in_turn)
+            for member in self._members.values():
+                self.engine.add(member.model, member.writer.pace)
+            thread = EngineThread(self.engine, self._owned)
+            on_failure.pop_all()
         self.borrow = thread.borrow
         self.close: Callable[[], object] = weakref.finalize(self, thread.end)
 
-    def _start(self, former: "Host | None", limits: Limits, lookout: Lookout) -> EngineThread:
-        plan = self.plan
-        with ExitStack() as owned:
-            weights = owned.enter_context(self._shared)
-            if former:
-                former.close()
-            model = LlamaModel(weights, plan.capacity, plan.threads, self._options.cache_type)
-            owned.callback(model.close)
-            self.vocabulary = vocabulary = weights.vocabulary  # use it inside `borrow()`
-            self.decoder: Decoder = PlainDecoder(self.entry.name, model, vocabulary, plan.exact)
-            self.engine = Engine([model], limits, lookout)
-            return EngineThread(self.engine, owned.pop_all())
+    @property
+    def partners(self) -> list[Member]:
+        return [member for member in self._members.values() if member is not self.main]
+
+    @property
+    def memory_bytes(self) -> int:
+        """Once its pools are full."""
+        sizes = [member.seat.plan.memory_bytes for member in self._members.values()]
+        embedder_bytes = self._embedder.memory_bytes if self._embedder else 0
+        return (max(sizes) if self.in_turn else sum(sizes)) + embedder_bytes
 
     @property
     def is_dead(self) -> bool:
         """It has been closed, or has lost a worker."""
-        return self.engine.closed or bool(self._shared.weights.failure)
+        return self.engine.closed or bool(self._shared and self._shared.weights.failure)
 
     def serves(self, context: int) -> bool:
         """Whether its pool can hold a conversation of that length, and computes it rightly."""
         capacity, long_rope = self.plan.capacity, partial(has_long_rope, self.header)
         return context <= capacity.cells and long_rope(context) == long_rope(capacity.context)
+
+    def has(self, cast: Cast) -> bool:
+        """A drafter for which there was no room counts, or it would be tried again and again."""
+        return not self._missing(cast) and bool(self._embedder or not cast.embedder)
+
+    def member(self, entry: ModelEntry) -> Member | None:
+        return self._members.get(key_of(entry))
+
+    def invite(self, cast: Cast) -> None:
+        """Loads partners that were not named at the start, into the memory that is free now."""
+        with self._lock:
+            if self.has(cast):
+                return
+            if self._options.memory_limit:
+                raise MemoryLimitError(
+                    "The memory limit was divided when this model was loaded, and leaves nothing "
+                    "for others. Name them to tenuto.load, as draft, cascade or specialists."
+                )
+            context, parallel = self.plan.capacity.context, self.engine.limits.parallel
+            for entry in self._missing(cast):
+                seat = seating.partner(entry, context, self._options, ignore, parallel)
+                member = self._partner(seat, ignore)
+                self.engine.call(partial(self.engine.add, member.model, member.writer.pace))
+                self._members = self._members | {seat.key: member}
+            self._load_embedder(cast, ignore)
+            self.cast |= cast
 
     def origin(self) -> Origin:
         """Reads all the weights, the first time that it is asked about a file."""
@@ -118,7 +159,7 @@ class Host:
         return Origin(
             self.entry.name,
             str(self.entry.path),
-            self._shared.digest(),
+            self._digest(),
             context,
             self._options.kernels,
             self._options.cache_type,
@@ -127,16 +168,61 @@ class Host:
 
     def reopened(self) -> Self:
         """One new copy serves all the generations that have outlived this one."""
-        with self._reopening:
+        with self._lock:
             if (host := self._successor()) is None:
-                host = type(self)(self.entry, self._options, self.engine.limits)
+                host = type(self)(self.entry, self._options, self.engine.limits, cast=self.cast)
                 host.check_made(self.origin())
                 self._successor = weakref.ref(host)
             return host
 
     def check_made(self, origin: Origin) -> None:
-        if origin.sha256 != self._shared.digest():
+        if origin.sha256 != self._digest():
             raise ModelFileError(
                 f"This generation was made with other weights ({origin.name}, SHA-256 "
                 f"{origin.sha256:.12}) than those in {self.entry.path}. Restore it with that model."
             )
+
+    def _load(self, lineup: Lineup, former: "Host | None", report: Report) -> None:
+        seat, cache_type = replace(lineup.seats[0], plan=self.plan), self._options.cache_type
+        self._shared: _SharedWeights | None = (
+            former._shared if former and not self.in_turn else None
+        )
+        weights = self._owned.enter_context(self._shared) if self._shared else None
+        if former:
+            former.close()
+        if self.in_turn:
+            self.main = Member.in_turn(seat, cache_type, self._owned)
+        else:
+            if weights is None:
+                self._shared = _SharedWeights(Weights(self.header, self.plan.placement, report))
+                weights = self._owned.enter_context(self._shared)
+            self.main = Member.resident(seat, weights, cache_type, self._owned)
+        self.vocabulary = self.main.vocabulary
+        self._members = {seat.key: self.main}
+        self._members |= {seat.key: self._partner(seat, report) for seat in lineup.seats[1:]}
+        self._declined = set(map(key_of, self.cast.drafters)) - self._members.keys()
+        self.understudy = lineup.understudy and self.member(lineup.understudy)
+        self._embedder: Embedder | None = None
+        self._load_embedder(self.cast, report)
+
+    def _partner(self, seat: Seat, report: Report) -> Member:
+        seat = replace(seat, plan=replace(seat.plan, threads=self.plan.threads))
+        if self.in_turn:
+            return Member.in_turn(seat, self._options.cache_type, self._owned)
+        weights = Weights(seat.header, seat.plan.placement, report)
+        self._owned.enter_context(closing(weights))
+        return Member.resident(seat, weights, self._options.cache_type, self._owned)
+
+    def _load_embedder(self, cast: Cast, report: Report) -> None:
+        if cast.embedder and not self._embedder:
+            embedder = Embedder(cast.embedder, self.plan.threads, report)
+            self._embedder = self._owned.enter_context(embedder)
+            self.topics = lru_cache(_KEPT_TOPICS)(partial(_topics, embedder))
+
+    def _missing(self, cast: Cast) -> list[ModelEntry]:
+        drafters = [entry for entry in cast.drafters if key_of(entry) not in self._declined]
+        return [entry for entry in (*cast.writers, *drafters) if not self.member(entry)]
+
+
+def _topics(embedder: Embedder, specialists: tuple[Specialist, ...]) -> Topics:
+    return Topics(specialists, lambda texts: embedder.embed(texts).vectors)

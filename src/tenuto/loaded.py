@@ -3,12 +3,16 @@
 import secrets
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from functools import partial
+from dataclasses import replace
+from functools import cache, partial
 from numbers import Integral
 from typing import Any, Self, Unpack
 
+from tenuto.cast import Cast, Find, cast_of
 from tenuto.control import Control
+from tenuto.decoding.decoder import Decoder
 from tenuto.engine.generation import Generation
+from tenuto.ensemble import Ensemble
 from tenuto.errors import ContextOverflowError, SettingsError
 from tenuto.events import Notice, Report, Stats
 from tenuto.files import StrPath
@@ -17,9 +21,10 @@ from tenuto.host import Host
 from tenuto.messages import Message, Messages, parse_messages, valid_text
 from tenuto.reply import Reply, showing
 from tenuto.saving import shelf
-from tenuto.saving.file import Saved, read_saved
+from tenuto.saving.file import Saved, read_saved, unsaved
 from tenuto.sequence import Sequence, Shape
 from tenuto.settings import Settings, SettingsChanges
+from tenuto.soloists import Render, chat_alone, complete_alone, own_prompts
 from tenuto.store import ModelEntry
 from tenuto.text.prompt import Prompt, chat_prompt, completion_prompt, following
 from tenuto.text.shape import shape_of
@@ -45,10 +50,12 @@ class LoadedModel:
         host: Host,
         template: Template,
         progress: bool | Report,
+        find: Find,
         entry: ModelEntry | None = None,
         context: int | None = None,
     ) -> None:
-        """A host can serve any `entry` that has its weights, and other contexts than its own."""
+        """A host can serve any `entry` that has its weights, and other contexts than its own.
+        `find` gives the other models that settings name."""
         entry = entry or host.entry
         self.name = entry.name
         self.path = entry.path
@@ -58,8 +65,10 @@ class LoadedModel:
         self.context = context or host.plan.capacity.context
         self.threads = host.plan.threads
         self.kernels = host.plan.placement.instruction_set or "stock"
-        self.exact = host.plan.exact
+        self.exact = all(member.writer.exact for member in (host.main, *host.partners))
         self._host = host
+        self._find = cache(find)
+        self._lead = (self.defaults.partners and entry.parent) or entry.name
         self._examples = parse_messages(entry.messages) if entry.messages else ()
         self._vocabulary = host.vocabulary
         self._template = template
@@ -117,7 +126,8 @@ class LoadedModel:
             bos = prompt.tokens[:1] if self._vocabulary.wants_bos else ()
             prompt = following(earlier, prompt, bos, self.context, budget)
         shape = shape_of(prompt, markers, settings.format, offer, may_think=think is not False)
-        return self._start(prompt, settings, shape)
+        alone = partial(chat_alone, prompt, shape, continue_final_message)
+        return self._start(prompt, settings, shape, None if earlier else alone)
 
     def complete(self, prompt: str | Iterable[int], **changes: Unpack[SettingsChanges]) -> Reply:
         """Starts to continue raw text or token ids, with no template, and returns at once."""
@@ -130,7 +140,8 @@ class LoadedModel:
         if len(tokens) >= self.context:
             raise ContextOverflowError(len(tokens), self.context)
         raw = Prompt(tokens, ())
-        return self._start(raw, settings, shape_of(raw, {}, settings.format))
+        alone = partial(complete_alone, partial(self.detokenize, tokens))
+        return self._start(raw, settings, shape_of(raw, {}, settings.format), alone)
 
     def restore(self, path: StrPath) -> Reply:
         """Goes on with a saved generation, which must have been made with these weights."""
@@ -150,6 +161,14 @@ class LoadedModel:
         with self._host.borrow():
             pieces = map(self._vocabulary.piece, self._token_ids(tokens, "tokens"))
             return b"".join(pieces).decode(errors="replace")
+
+    def _rehearse(self) -> None:
+        """Finds what is wrong with a team, and reads its topics' examples, before any request."""
+        with self._host.borrow():
+            cast = cast_of(self.defaults, self._find)
+            Ensemble(self._host, self.defaults, cast, self._lead, self.context)
+            if self.defaults.specialists:
+                self._host.topics(self.defaults.specialists)
 
     def _introduced(self, given: tuple[Message, ...], system: str | None) -> tuple[Message, ...]:
         """The system prompt comes first, and then the examples that the model was created with."""
@@ -172,7 +191,14 @@ class LoadedModel:
             raise SettingsError(f"{name} must hold token ids from 0 to {size - 1}: {values!r:.80}.")
         return tuple(map(int, tokens))
 
-    def _start(self, prompt: Prompt, settings: Settings, shape: Shape) -> Reply:
+    def _start(
+        self, prompt: Prompt, settings: Settings, shape: Shape, alone: Render | None
+    ) -> Reply:
+        """`alone` writes the prompt of another model."""
+        cast, lead = cast_of(settings, self._find), self._lead if settings.partners else ""
+        with self._host.borrow():
+            ensemble = Ensemble(self._host, settings, cast, lead, self.context)
+            prompts, absences = own_prompts(ensemble.soloists(), alone)
         room = self.context - len(prompt.tokens)
         sequence = Sequence(
             prompt.tokens,
@@ -182,32 +208,45 @@ class LoadedModel:
             messages=prompt.messages,
             truncated_messages=prompt.truncated_messages,
             shape=shape,
+            lead=lead,
+            prompts=prompts,
         )
-        self._prepare(sequence)
         generation = Generation()
-        for text in prompt.notices:
+        for text in (*prompt.notices, *ensemble.notices(), *absences):
             generation.emit(Notice(text))
-        return self._reply(Control(self._host, sequence, generation))
+        decoder_on = partial(_decoder, sequence, cast, self.context)
+        return self._reply(Control(self._host, sequence, decoder_on, generation))
 
     def _restore(self, saved: Saved) -> Reply:
         generation = Generation()
         self._host.check_made(saved.origin)
         sequence = saved.sequence
-        self._token_ids([*sequence.tokens, *sequence.settings.logit_bias], str(saved.path))
+        self._token_ids([*sequence.prompt, *sequence.settings.logit_bias], str(saved.path))
+        sequence.settings = self._with_route(sequence.settings)
         if not 0 < len(sequence.tokens) <= self.context:
             raise ContextOverflowError(len(sequence.tokens), self.context)
         sequence.max_tokens = min(sequence.max_tokens, self.context - len(sequence.prompt))
-        self._prepare(sequence)
+        decoder_on = partial(
+            _decoder, sequence, cast_of(sequence.settings, self._find), self.context
+        )
         state = shelf.usable_state(saved, self._host.origin(), generation.emit)
         shelved_at = saved.path if saved.path.parent == shelf.folder() else None
-        return self._reply(Control(self._host, sequence, generation, state, shelved_at))
+        return self._reply(Control(self._host, sequence, decoder_on, generation, state, shelved_at))
 
-    def _prepare(self, sequence: Sequence) -> None:
-        with self._host.borrow():
-            self._host.decoder.prepare(sequence)
+    def _with_route(self, settings: Settings) -> Settings:
+        """A saved team's route function can only be this team's."""
+        if not (settings.cascade and settings.cascade.route):
+            return settings
+        route = (self.defaults.cascade and self.defaults.cascade.route) or unsaved(None)
+        return replace(settings, cascade=replace(settings.cascade, route=route))
 
     def _reply(self, control: Control) -> Reply:
         return Reply(control, partial(showing, self._progress))
+
+
+def _decoder(sequence: Sequence, cast: Cast, context: int, host: Host) -> Decoder:
+    with host.borrow():
+        return Ensemble(host, sequence.settings, cast, sequence.lead, context).decoder(sequence)
 
 
 def _recommended(header: Header) -> dict[str, Any]:

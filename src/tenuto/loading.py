@@ -31,6 +31,11 @@ class LoadPlan:
     def exact(self) -> bool:
         return self.verdict.exact
 
+    @property
+    def rewinds(self) -> bool:
+        """Whether the last few tokens can always be taken back. A sliding window still has them."""
+        return self.verdict.rewinds or (self.verdict.window > 0 and not self.verdict.slot_bytes)
+
 
 def plan_load(header: Header, options: LoadOptions, report: Report, parallel: int = 1) -> LoadPlan:
     """Reports each choice that will make the model slower or worse than the user may expect."""

@@ -1,10 +1,13 @@
 """The public API: loading a model, and restoring a saved generation."""
 
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import fields, replace
+from functools import partial
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Any, Literal, Unpack
 
+from tenuto.cast import Cast, cast_of
 from tenuto.display import Display
 from tenuto.errors import ModelNotFoundError
 from tenuto.events import Report
@@ -15,46 +18,63 @@ from tenuto.options import Limits, LimitsChanges, LoadChanges, LoadOptions
 from tenuto.reply import Reply, showing
 from tenuto.saving import shelf
 from tenuto.saving.file import Saved, read_saved
-from tenuto.store import Store
+from tenuto.settings import Settings
+from tenuto.store import ModelEntry, Store
+from tenuto.team import Cascade, Reference, Specialist, Team
 from tenuto.text.sandbox import SANDBOX
 from tenuto.text.template import choose_template
 
+_TEAM = ("draft", "cascade", "specialists")
+
 
 class _Keywords(LoadChanges, LimitsChanges, total=False):
-    pass
+    draft: Reference | None
+    cascade: Cascade | Mapping[str, Any] | Literal[False] | None
+    specialists: Iterable[Specialist | Mapping[str, Any]] | None
 
 
 def load(
-    model: StrPath,
+    model: StrPath | Team,
     *,
     template: StrPath | None = None,
     progress: bool | Report = True,
     **keywords: Unpack[_Keywords],
 ) -> LoadedModel:
-    """Loads a model by name, path or URL, and pulls it first if need be.
+    """Loads a model or a team by name, path or URL, and pulls it first if need be.
 
     `template` is a built-in's name, a file, or Jinja source. `progress` shows on standard error if
     that is a terminal; False is silent, and a function is given the `Progress` and `Notice` events.
+    `draft`, `cascade` and `specialists` become its default settings, and their models are loaded.
     The other keywords are the fields of `LoadOptions` and of `Limits`.
     """
     given: dict[str, Any] = dict(keywords)
     limits = Limits(**{f.name: given.pop(f.name) for f in fields(Limits) if f.name in given})
-    options = LoadOptions(**given)
+    team = {name: value for name in _TEAM if (value := given.pop(name, None)) is not None}
+    Settings().updated(team)  # a mistake should not wait for a download
+    options, store = LoadOptions(**given), Store()
     SANDBOX.warm_up()
     with showing(progress) as report, ExitStack() as on_failure:
-        entry = Store().resolve(model, report)
+        entry = (
+            store.resolve_team(model, report)
+            if isinstance(model, Team)
+            else store.resolve(model, report)
+        )
+        entry = replace(entry, parameters={**entry.parameters, **team})
+        cast = cast_of(Settings().updated(entry.parameters), partial(store.resolve, report=report))
         options = replace(options, context=options.context or entry.context)
-        host = Host(entry, options, limits, report)
+        host = Host(entry, options, limits, report, cast=cast)
         on_failure.callback(host.close)
         metadata, requested = host.header.metadata, template or entry.template
         chosen = choose_template(requested, metadata, host.vocabulary, report)
+        loaded = LoadedModel(host, chosen, progress, partial(_find, cast, progress))
+        loaded._rehearse()
         on_failure.pop_all()
-    return LoadedModel(host, chosen, progress)
+    return loaded
 
 
 def restore(
     path: StrPath,
-    model: StrPath | LoadedModel | None = None,
+    model: StrPath | Team | LoadedModel | None = None,
     *,
     progress: bool | Report = True,
     **options: Unpack[LoadChanges],
@@ -69,7 +89,9 @@ def restore(
     saved = read_saved(path)
     origin = saved.origin
     then = LoadChanges(context=origin.context, kernels=origin.kernels, cache_type=origin.cache_type)
-    loaded = load(model or _weights_of(saved), progress=progress, **(then | options))
+    team = {} if model else {name: getattr(saved.sequence.settings, name) for name in _TEAM}
+    keywords: dict[str, Any] = {**team, **then, **options}
+    loaded = load(model or _weights_of(saved), progress=progress, **keywords)
     return loaded._restore(saved)
 
 
@@ -77,6 +99,14 @@ def paused() -> list[Saved]:
     """The generations that were paused to disk and have not ended, oldest first."""
     with Display() as report:
         return shelf.paused(report)
+
+
+def _find(loaded: Cast, progress: bool | Report, reference: str) -> ModelEntry:
+    """What was loaded under a name stays that, whatever has been pulled since."""
+    if entry := loaded.named.get(reference):
+        return entry
+    with showing(progress) as report:
+        return Store().resolve(reference, report)
 
 
 def _weights_of(saved: Saved) -> Path:

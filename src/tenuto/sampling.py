@@ -3,6 +3,7 @@
 There is no generator state: the randomness is a function of (seed, position, token id).
 """
 
+import math
 from collections.abc import Callable, Collection
 
 import numpy as np
@@ -72,12 +73,23 @@ def adjusted(logits: Row, sequence: Sequence, end_tokens: Collection[int]) -> Ro
     return logits
 
 
-def logprob(logits: Row, token: int, alternatives: int, piece: Callable[[int], bytes]) -> Logprob:
+def probability(logits: Row, token: int) -> float:
     """Under the model's own distribution, whatever the settings."""
+    return math.exp(float(logits[token]) - _log_total(logits))
+
+
+def logprob(
+    logits: Row, token: int, alternatives: int, piece: Callable[[int], bytes], model: str = ""
+) -> Logprob:
+    """Under the model's own distribution, whatever the settings."""
+    log_total = _log_total(logits)
+
+    def entry(token: int, top: tuple[Logprob, ...] = (), model: str = "") -> Logprob:
+        return Logprob(token, piece(token), float(logits[token]) - log_total, top, model)
+
+    return entry(token, tuple(map(entry, _native.likeliest(logits, alternatives))), model)
+
+
+def _log_total(logits: Row) -> float:
     largest = logits.max()
-    log_total = float(largest) + float(np.log(np.exp(logits - largest).sum(dtype=np.float64)))
-
-    def entry(token: int, top: tuple[Logprob, ...] = ()) -> Logprob:
-        return Logprob(token, piece(token), float(logits[token]) - log_total, top)
-
-    return entry(token, tuple(map(entry, _native.likeliest(logits, alternatives))))
+    return float(largest) + float(np.log(np.exp(logits - largest).sum(dtype=np.float64)))

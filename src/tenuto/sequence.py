@@ -13,11 +13,13 @@ from tenuto.settings import Settings
 class Segment:
     """Tokens that one model wrote, and their bytes. `ends`: it then chose to stop."""
 
-    model: str
+    model: str  # its name in a team
     tokens: tuple[int, ...]
     data: bytes
     logprobs: tuple[Logprob, ...] = ()
     ends: bool = False
+    specialist: int | None = None  # as which of a team's it wrote
+    confidence: float = field(default=1.0, compare=False)  # only wanted before it is committed
 
 
 class Thinking(NamedTuple):
@@ -52,8 +54,12 @@ class Sequence:
     messages: tuple[Message, ...] = ()
     truncated_messages: int = 0
     shape: Shape = field(default_factory=Shape)
+    lead: str = ""  # the name of a team's main model, whose prompt that is
+    prompts: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # of others, by name
     segments: list[Segment] = field(default_factory=list, init=False)
-    tokens: list[int] = field(init=False)  # the prompt's and the answer's
+    tokens: list[int] = field(init=False)  # the prompt's and the answer's, each in its writer's ids
+    trunk: "Sequence | None" = field(default=None, init=False)  # that this one only derives from
+    _settled: int | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
         self.tokens = list(self.prompt)
@@ -63,6 +69,15 @@ class Sequence:
         return self.tokens[len(self.prompt) :]
 
     @property
+    def text(self) -> str:
+        return b"".join(segment.data for segment in self.segments).decode(errors="ignore")
+
+    @property
+    def tentative(self) -> int:
+        """How many tokens a branch has beyond what is committed."""
+        return 0 if self._settled is None else len(self.tokens) - self._settled
+
+    @property
     def tokens_left(self) -> int:
         return self.max_tokens - (len(self.tokens) - len(self.prompt))
 
@@ -70,6 +85,12 @@ class Sequence:
         copy = replace(self)
         copy.segments, copy.tokens = self.segments.copy(), self.tokens.copy()
         return copy
+
+    def branch(self) -> "Sequence":
+        """A copy for a decoder to write ahead in."""
+        branch = self.copy()
+        branch.trunk, branch._settled = self.trunk or self, len(self.tokens) - self.tentative
+        return branch
 
     def append(self, segment: Segment) -> None:
         self.segments.append(segment)

@@ -7,14 +7,13 @@ from typing import Any, TypeAlias, TypeVar
 
 from tenuto import checks
 from tenuto.errors import SettingsError
-from tenuto.events import Logprob
 
 DRAFT_MODES = ("auto", "ngram", "off")  # any other `draft` names a model
 TOPICS = ("math", "code")
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 
-THRESHOLD = 0.3
-PLAUSIBILITY = 0.2
+THRESHOLD = 0.2
+PLAUSIBILITY = 0.1
 
 MAX_TIERS = 8
 MAX_EXAMPLES = 1000
@@ -31,7 +30,7 @@ class Step:
     text: str  # the answer so far
     position: int  # how many tokens that is
     writer: str | None  # the model that wrote the last of them
-    proposal: Logprob  # what the smallest model would write, with its `top` alternatives
+    proposal: str  # what the smallest model would write; "" to end the answer
     confidence: float  # the probability that it gives to that
 
 

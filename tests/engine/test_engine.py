@@ -121,7 +121,7 @@ def test_a_decoder_may_look_ahead_and_be_rolled_back():
         def round(self, sequence):
             rows = yield Need(rig.model, [*sequence.tokens, 1, 2, 3], rows=4)
             token = int(rows[0].argmax())
-            return Segment("guessing", (token,), piece(token))
+            return [Segment("guessing", (token,), piece(token))]
 
     rig = Rig()
     assert rig.run(b"abc", decoder=Guessing()).tokens == solo(b"abc", temperature=0)

@@ -6,7 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tenuto.decoding.grammar import Grammars
+from tenuto.decoding.pace import Pace
 from tenuto.decoding.plain import PlainDecoder
+from tenuto.decoding.writer import Writer
 from tenuto.engine.engine import Engine
 from tenuto.engine.generation import END, Generation
 from tenuto.engine.job import Job, Pause
@@ -142,11 +145,17 @@ class MemoryShelf:
 class Rig:
     """An engine that the test steps itself, so it may also run the engine's commands itself."""
 
-    def __init__(self, model=None, **limits):
+    def __init__(self, model=None, in_turn=False, **limits):
         self.model = model or ScriptedModel()
-        self.engine = Engine([self.model], Limits(**limits))
+        self.engine = Engine(Limits(**limits), in_turn=in_turn)
+        self.writer = self.add(self.model)
         self.cache = self.engine.runners[self.model].cache
-        self.decoder = PlainDecoder("scripted", self.model, ByteVocabulary(), exact=True)
+        self.decoder = PlainDecoder(self.writer)
+
+    def add(self, model, vocabulary=None, **fields):
+        added = writer(model, vocabulary, **fields)
+        self.engine.add(model, Pace())  # not the writer's, so that no test depends on timing
+        return added
 
     def submit(self, prompt, max_tokens=8, seed=0, decoder=None, **settings):
         return self.restore(
@@ -178,6 +187,11 @@ class Rig:
         job = self.submit(*arguments, **settings)
         self.finish()
         return result(job)
+
+
+def writer(model, vocabulary=None, **fields):
+    vocabulary = vocabulary or ByteVocabulary()
+    return Writer(model, vocabulary, Grammars(vocabulary), **fields)
 
 
 def piece(token):

@@ -1,12 +1,18 @@
 """A model's tokenizer. It holds no mutable state, so any thread may use it."""
 
 import ctypes
+import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import cached_property
 from itertools import repeat
+from pathlib import Path
 
 import llama_cpp
+
+from tenuto.backend import library
+from tenuto.errors import ModelFileError
 
 _CONTROL = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
 _SPECIAL = _CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_USER_DEFINED
@@ -132,3 +138,20 @@ class Vocabulary:
     def _check(self, token: int) -> None:
         if self._known(token) is None:  # libllama would end the process
             raise IndexError(f"There is no token {token} in a vocabulary of {self.size}.")
+
+
+@contextmanager
+def read_vocabulary(path: Path) -> Iterator[Vocabulary]:
+    """Without the weights, of a file that has passed its trial."""
+    params = llama_cpp.llama_model_default_params()
+    params.vocab_only = True
+    with library.logged_errors() as errors:
+        model = llama_cpp.llama_model_load_from_file(os.fsencode(path), params)
+    if not model:
+        raise ModelFileError(f"Cannot load {path}: {' '.join(errors[:1])}. Get the file again.")
+    try:
+        pointer = llama_cpp.llama_model_get_vocab(model)
+        assert pointer
+        yield Vocabulary(pointer)
+    finally:
+        llama_cpp.llama_model_free(model)

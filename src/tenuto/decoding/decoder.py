@@ -15,11 +15,15 @@ class Need:
     model: Model
     tokens: list[int]
     rows: int = 1
+    tentative: int = 0  # of the last tokens, which may yet be taken back
+    aside: bool = False  # it only assists another model, so it is no part of reading the prompt
+    preview: bytes = b""  # what will probably be committed, to show meanwhile
 
 
-# Yields what it needs, is sent the logits, and returns what to commit. The logits are valid until
-# the next yield. A round changes nothing outside itself, so it can be dropped at any point.
-Round: TypeAlias = Generator[Need, Logits, Segment]
+# Yields what it needs, is sent the logits, and returns what to commit: a segment for each token.
+# The logits are valid until the next yield. A round changes nothing that decides a token, so it
+# can be dropped at any point. What it returns may depend on timing in its length alone.
+Round: TypeAlias = Generator[Need, Logits, list[Segment]]
 
 
 class Decoder(Protocol):
@@ -31,4 +35,4 @@ class Decoder(Protocol):
         """Does on the caller's thread the slow work that would else fall to the first round."""
 
     def round(self, sequence: Sequence) -> Round:
-        """Chooses at least one token and at most `sequence.tokens_left`, or ends the answer."""
+        """Chooses at most `sequence.tokens_left` tokens, and none only if its context is full."""

@@ -86,9 +86,9 @@ class Grammars:
         """The first call for a Sequence compiles its grammar, which may be slow or be refused."""
         if (grammar := sequence.shape.grammar) is None:
             return None
-        if sequence not in self._masks:
-            self._masks[sequence] = self._compile(grammar, sequence)
-        return self._masks[sequence]
+        if (trunk := sequence.trunk or sequence) not in self._masks:
+            self._masks[trunk] = self._compile(grammar, sequence)
+        return self._masks[trunk]
 
     def _compile(self, grammar: str, sequence: Sequence) -> Mask:
         from llguidance import LLMatcher, LLParserLimits

@@ -76,8 +76,17 @@ class Cache:
             working = sum(len(other.tokens) for other in self._all if other not in self._idle)
             self._evict_down_to(working + max(capacity.context, capacity.cells // _IDLE_SHARE))
         else:
-            self._evict_down_to(0)
-            self._model.shrink()
+            self.clear()
+
+    def clear(self) -> None:
+        """Gives the pool's memory back. No slot is leased."""
+        self._evict_down_to(0)
+        self._model.shrink()
+
+    def protect(self, lease: Lease, length: int) -> None:
+        """Says that the lease may be cut back to `length` soon. A window always survives that."""
+        if not self._model.capacity.window:
+            self._mark(lease, length)
 
     def align(self, lease: Lease, tokens: list[int], rows: int) -> int:
         """Cuts the lease to a start of `tokens` that leaves at least `rows`. Returns its length."""

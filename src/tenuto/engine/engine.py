@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
@@ -10,6 +10,7 @@ from queue import Empty, SimpleQueue
 from time import monotonic
 from typing import TypeAlias, TypeVar
 
+from tenuto.decoding.pace import Pace
 from tenuto.engine import scheduler
 from tenuto.engine.job import Job, Pause
 from tenuto.engine.runner import Runner
@@ -32,12 +33,15 @@ class Engine:
 
     `submit`, `post`, `call` and `close` are for any thread. The other methods are commands: they
     run between steps, through `post` or `call`, and are harmless for a job that has ended.
+
+    The first model that is added is the main one. `in_turn`: only one at a time may hold memory.
     """
 
     def __init__(
-        self, models: Iterable[Model], limits: Limits, lookout: Lookout | None = None
+        self, limits: Limits, lookout: Lookout | None = None, *, in_turn: bool = False
     ) -> None:
-        self.runners = {model: Runner(model) for model in models}
+        self.runners: dict[Model, Runner] = {}
+        self._in_turn = in_turn
         self.closed = False
         self.limits = limits
         self._lookout = lookout
@@ -105,22 +109,30 @@ class Engine:
                 self.obey()
                 self._abandon_all()
 
+    def add(self, model: Model, pace: Pace) -> None:
+        """`pace` is told of the model's steps."""
+        runner = Runner(model, pace, main=not self.runners)
+        self.runners = self.runners | {model: runner}  # other threads may be reading the old one
+
     def obey(self) -> None:
         while not self._commands.empty():
             self._commands.get()()
 
     def step(self) -> bool:
-        """Obeys the commands, then computes one step of the model that the first job needs."""
+        """Obeys the commands, then computes one step of one model."""
         self.obey()
         self._shelve_overdue()
         if not self._ready:
             return False
 
         jobs = self._by_precedence()
-        runner = self.runners[jobs[0].need.model]
+        runner = self._next_runner(jobs)
         involved = [job for job in jobs if job.need.model is runner.model]
         try:
-            plan = runner.plan(self._admit(runner, involved))
+            for other in self.runners.values() if self._in_turn else ():
+                if other is not runner:
+                    other.vacate()
+            plan = runner.plan(self._admit(runner, jobs))
             involved = list(plan)
             results = runner.forward(plan)
         except Exception as error:
@@ -128,9 +140,10 @@ class Engine:
                 self._fail(job, error)
             return True
 
-        self._tell_lookout(plan, runner.step_seconds)
+        if runner is self._main:
+            self._tell_lookout(plan, runner.step_seconds)
         for job in jobs:
-            job.waited_steps += job not in plan
+            job.waited_steps += job not in plan and job.need.model is runner.model
         for (job, span), logits in zip(plan.items(), results, strict=True):
             self._advance(job, partial(job.advance, span, logits))
             if job.generation.reader_fell_behind():
@@ -184,8 +197,8 @@ class Engine:
             self._release(job, keep=False)
 
     def snapshot(self, job: Job) -> tuple[Sequence, State | None]:
-        """With the state, if that is in memory."""
-        state = next(filter(None, (runner.export(job) for runner in self.runners.values())), None)
+        """With the main model's state, if that is in memory."""
+        state = self._main.export(job) if self.runners else None
         return job.sequence.copy(), state or job.state
 
     def cancel(self, job: Job) -> None:
@@ -206,15 +219,19 @@ class Engine:
             running=running,
             queued=len(self._ready) - running,
             paused=len(self._paused),
-            cells_used=self.cells_used,
+            cells_used=sum(runner.cache.cells_used for runner in runners),
             cells=sum(model.capacity.cells for model in self.runners),
             tokens_computed=sum(runner.tokens_computed for runner in runners),
         )
 
-    @property
-    def cells_used(self) -> int:
+    def cells_used(self, model: Model) -> int:
         """Any thread may look."""
-        return sum(runner.cache.cells_used for runner in self.runners.values())
+        runner = self.runners.get(model)
+        return runner.cache.cells_used if runner else 0
+
+    @property
+    def _main(self) -> Runner:
+        return next(iter(self.runners.values()))
 
     @property
     def _jobs(self) -> dict[Job, int]:
@@ -268,21 +285,34 @@ class Engine:
         claims = [scheduler.Claim(job.sequence.settings.priority, job.waited_steps) for job in jobs]
         return [jobs[index] for index in scheduler.precedence(claims)]
 
+    def _next_runner(self, jobs: list[Job]) -> Runner:
+        """The models that are wanted get equal shares of the time, unless a change costs a load."""
+        first = self.runners[jobs[0].need.model]
+        if self._in_turn or len(self.runners) == 1:
+            return first
+        wanted = [runner for runner in self.runners.values() if runner.has_work(jobs)]
+        chosen = min(wanted, key=lambda runner: runner.lead_ns)
+        least_ns = chosen.lead_ns
+        for runner in self.runners.values():
+            runner.lead_ns = max(0, runner.lead_ns - least_ns) if runner in wanted else 0
+        return chosen
+
     def _admit(self, runner: Runner, jobs: list[Job]) -> list[Job]:
         """Who must give up cells catches up later: from the shelf if paused, else by computing."""
-        wanting = set(jobs)
-        others = [job for job in runner.leases if job not in wanting]
-        others.sort(key=lambda job: -job.paused_at)
-        served = runner.admit(jobs)
+        claimants = runner.claimants(jobs)
+        paused = sorted(
+            filter(self._paused.__contains__, runner.leases), key=lambda j: -j.paused_at
+        )
+        served = runner.admit(claimants)
         admitted = set(served)
-        if others:
-            admitted.update(runner.admit(served + others))
+        if paused:
+            admitted.update(runner.admit(served + paused))
         for job in [job for job in runner.leases if job not in admitted]:
             self.shelve(job)
             runner.release(job)
-        for job in (*jobs, *others):
-            job.running = job in admitted
-        return served
+        for job in claimants:
+            job.admit(job in admitted)
+        return [job for job in served if job.need.model is runner.model]
 
     def _shelve_overdue(self) -> float | None:
         """Returns the seconds until the next one is."""

@@ -1,7 +1,9 @@
 """The engine's end of a generation: runs its decoder's rounds, and turns commits into events."""
 
+from collections import Counter
 from collections.abc import Callable
 from enum import Enum, auto
+from itertools import takewhile
 from time import monotonic
 from typing import Protocol
 
@@ -9,7 +11,7 @@ from tenuto.decoding.decoder import Decoder, Need
 from tenuto.engine.generation import Generation
 from tenuto.engine.meter import Meter
 from tenuto.errors import TenutoError
-from tenuto.events import Done, Failed, FinishReason, Result, Text
+from tenuto.events import Done, Failed, FinishReason, Preview, Result, Text
 from tenuto.model import Logits, Span, State
 from tenuto.sequence import Segment, Sequence
 from tenuto.text.answer import AnswerParser
@@ -53,7 +55,7 @@ class Job:
         self.decoder = decoder
         self.generation = generation
         self.shelf = shelf
-        self.state = state  # to be put into its next lease
+        self.state = state  # to be put into its next lease of the main model
         self.pauses: frozenset[Pause] = frozenset()
         self.paused_at = 0.0
         self.shelved = False  # its state is on the shelf
@@ -65,7 +67,10 @@ class Job:
         self._parser = AnswerParser(sequence)
         self._texts: list[Text] = []
         self._meter = Meter()
-        self._reading = False
+        self._reading = False  # its need is a prompt, or a catch-up after an eviction
+        self._has_read = False  # in this round
+        self._drafted = 0  # likewise
+        self._preview = Preview("")
         for segment in sequence.segments:
             self._publish(segment)
 
@@ -83,36 +88,44 @@ class Job:
             self._meter.start()
         self.pauses -= reasons
 
+    def admit(self, admitted: bool) -> None:
+        if admitted and not self.running:
+            self._meter.start()
+        self.running = admitted
+
     def start_round(self) -> None:
         sequence = self.sequence
-        if self._parser.stopped or (sequence.segments and sequence.segments[-1].ends):
+        if self._has_ended:
             self.finish("stop")
         elif sequence.tokens_left <= 0:
             self.finish("length")
         else:
             self._round = self.decoder.round(sequence)
-            self.need = next(self._round)
+            self._has_read, self._drafted = False, 0
+            self._go_on(None)
 
     def found_cached(self, count: int) -> None:
         """The job has new cells, in which `count` of its need's tokens are computed already."""
-        total = len(self.need.tokens)
-        self._reading = not self.sequence.segments or total - count > self.need.rows
-        self._meter.start()
-        self._meter.found_cached(count)
+        need, total = self.need, len(self.need.tokens) - self.need.tentative
+        if need.aside:
+            return
+        self._meter.found_cached(min(count, total))
+        self._reading = not self.sequence.segments or total - count > 1
         if self._reading:
-            self.generation.emit(self._meter.progress(total, count))
+            self.generation.emit(self._meter.progress(total, min(count, total)))
 
     def advance(self, span: Span, logits: Logits) -> None:
-        self._meter.step(len(span.tokens), reading=self._reading)
+        need, total = self.need, len(self.need.tokens) - self.need.tentative
+        processed = min(span.start + len(span.tokens), total)
+        read = max(0, processed - span.start) if self._reading else 0
+        self._meter.step(read, reading=self._reading or not self.sequence.segments)
         if self._reading:
-            processed = span.start + len(span.tokens)
-            self.generation.emit(self._meter.progress(len(self.need.tokens), processed))
-        if not span.rows:
-            return
-        try:
-            self.need = self._round.send(logits)
-        except StopIteration as end:
-            self._commit(end.value)
+            self.generation.emit(self._meter.progress(total, processed))
+        if span.rows:
+            self._has_read |= self._reading or not self.sequence.segments
+            self._reading = False
+            self._drafted += 0 if need.aside else span.rows - 1
+            self._go_on(logits)
 
     def finish(self, reason: FinishReason) -> None:
         if (rest := self._parser.flush()) != Text("", ()):
@@ -129,19 +142,46 @@ class Job:
             truncated_messages=sequence.truncated_messages,
             thinking="".join(event.thinking for event in self._texts),
             tool_calls=tuple(call for event in self._texts for call in event.tool_calls),
+            tokens_by_model=dict(
+                Counter(s.model for s in sequence.segments if s.model and s.tokens)
+            ),
         )
         self.generation.emit(Done(result))
 
     def fail(self, error: TenutoError) -> None:
         self.generation.emit(Failed(error))
 
-    def _commit(self, segment: Segment) -> None:
-        # Choosing to end takes a step too.
-        self._meter.committed(len(segment.tokens) or 1, reading=self._reading)
-        self._reading = False
-        self.sequence.append(segment)
-        self._publish(segment)
+    @property
+    def _has_ended(self) -> bool:
+        segments = self.sequence.segments
+        return self._parser.stopped or bool(segments and segments[-1].ends)
+
+    def _go_on(self, logits: Logits | None) -> None:
+        try:
+            self.need = next(self._round) if logits is None else self._round.send(logits)
+        except StopIteration as end:
+            self._commit(end.value)
+        else:
+            if self.sequence.settings.preview and not self.need.aside:
+                self._show(Preview(self._parser.peek(self.need.preview)))
+
+    def _commit(self, segments: list[Segment]) -> None:
+        """One by one, since a stop string may end the answer before the round's end."""
+        if not segments:
+            self.finish("length")
+            return
+        before = len(self.sequence.segments)
+        for segment in takewhile(lambda _: not self._has_ended, segments):
+            self.sequence.append(segment)
+            self._publish(segment)
+        count = len(self.sequence.segments) - before  # choosing to end takes a step too
+        self._meter.committed(count, self._drafted, reading=self._has_read)
         self.start_round()
+
+    def _show(self, preview: Preview) -> None:
+        if preview != self._preview:
+            self._preview = preview
+            self.generation.emit(preview)
 
     def _publish(self, segment: Segment) -> None:
         if segment.tokens:
@@ -149,6 +189,7 @@ class Job:
 
     def _emit_text(self, event: Text) -> None:
         self._texts.append(event)
+        self._preview = self._preview.after(event.text)
         if self.phrase_ends and self.phrase_ends(event.text):
             self.phrase_ends, self.at_phrase_end = None, True
         self.generation.emit(event)

@@ -7,7 +7,7 @@ from tenuto.events import PromptProgress, Timings
 
 class Meter:
     def __init__(self) -> None:
-        self._cached = self._read = self._written = 0
+        self._cached = self._read = self._written = self._drafted = self._accepted = 0
         self._reading_s = self._writing_s = 0.0
         self._answering = False
         self._since = perf_counter()
@@ -28,10 +28,12 @@ class Meter:
         else:
             self._writing_s += self._since - before
 
-    def committed(self, tokens: int, *, reading: bool) -> None:
+    def committed(self, tokens: int, drafted: int, *, reading: bool) -> None:
         """A token that came with a prompt's last step is no measure of the speed of writing."""
         self._answering = True
         self._written += 0 if reading else tokens
+        self._drafted += drafted
+        self._accepted += min(tokens - 1, drafted)
 
     def progress(self, total: int, processed: int) -> PromptProgress:
         return PromptProgress(
@@ -47,4 +49,6 @@ class Meter:
             predicted_n=predicted_n,
             predicted_ms=self._writing_s * 1000,
             predicted_per_second=self._written / self._writing_s if self._written else 0.0,
+            draft_n=self._drafted,
+            draft_n_accepted=self._accepted,
         )

@@ -2,6 +2,7 @@
 
 from time import perf_counter_ns
 
+from tenuto.decoding.pace import Pace
 from tenuto.engine import scheduler
 from tenuto.engine.cache import Cache, Lease
 from tenuto.engine.job import Job
@@ -15,21 +16,41 @@ _PACE_TOKENS = 8  # smaller steps are bound by memory, and say little about larg
 
 
 class Runner:
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, pace: Pace, *, main: bool) -> None:
         self.model = model
+        self._pace = pace
+        self.lead_ns = 0  # of computing, over the other models that are wanted
         self.cache = Cache(model)
         self.leases: dict[Job, Lease] = {}
         self.tokens_computed = 0
         self.step_seconds = 0.0  # of the latest, without the wait for its turn
         self._ns_per_token = 0
+        self._main = main  # only its state goes to the shelf
+        self._parked: dict[Job, State | None] = {}  # while another model has the memory
 
     def release(self, job: Job, *, keep: bool = True) -> None:
+        self._parked.pop(job, None)
         if lease := self.leases.pop(job, None):
             self.cache.release(lease, keep=keep)
 
     def export(self, job: Job) -> State | None:
         lease = self.leases.get(job)
-        return self.cache.export(lease) if lease and job.need.model is self.model else None
+        return self.cache.export(lease) if lease else self._parked.get(job)
+
+    def vacate(self) -> None:
+        """Empties the model, and keeps a copy of each job's state for its next step here."""
+        for job in list(self.leases):
+            state = self.export(job)
+            self.release(job)
+            self._parked[job] = state
+        self.cache.clear()
+
+    def claimants(self, jobs: list[Job]) -> list[Job]:
+        """One who is busy with another model keeps its place here, or newcomers would oust it."""
+        return [job for job in jobs if job.need.model is self.model or job in self.leases]
+
+    def has_work(self, jobs: list[Job]) -> bool:
+        return any(job.need.model is self.model for job in self.admit(self.claimants(jobs)))
 
     def admit(self, jobs: list[Job]) -> list[Job]:
         """Those of `jobs`, which are in order of precedence, that may hold cells."""
@@ -64,6 +85,8 @@ class Runner:
         tokens = sum(len(span.tokens) for span in plan.values())
         self.tokens_computed += tokens
         self.step_seconds = elapsed_ns / 1e9
+        self.lead_ns += elapsed_ns
+        self._pace.record([len(span.tokens) for span in plan.values()], self.step_seconds)
         if tokens >= _PACE_TOKENS:
             self._ns_per_token = elapsed_ns // tokens
         return logits
@@ -79,7 +102,8 @@ class Runner:
     def _keeps_its_cells(self, job: Job) -> bool:
         """One who may yet be cut, or borrow a neighbour's, may not go on sharing them."""
         need = job.need
-        return job in self.leases and self.leases[job].tokens == need.tokens[: -need.rows]
+        wanted = job in self.leases and need.model is self.model
+        return wanted and self.leases[job].tokens == need.tokens[: -need.rows]
 
     def _length(self, job: Job) -> int:
         held = len(self.leases[job].tokens) if job in self.leases else 0
@@ -91,10 +115,13 @@ class Runner:
     def _align(self, job: Job) -> None:
         need, is_new = job.need, job not in self.leases
         if is_new:
-            salt = job.sequence.settings.cache_salt
-            self.leases[job] = self.cache.lease(need.tokens, salt, job.state)
-            job.state = None
+            salt, state = job.sequence.settings.cache_salt, self._parked.pop(job, None)
+            if self._main:
+                state, job.state = state or job.state, None
+            self.leases[job] = self.cache.lease(need.tokens, salt, state)
         cached = self.cache.align(self.leases[job], need.tokens, need.rows)
+        if need.tentative:
+            self.cache.protect(self.leases[job], len(need.tokens) - max(need.tentative, need.rows))
         if is_new and not self._borrow(job):
             job.found_cached(cached)
 

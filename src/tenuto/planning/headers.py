@@ -22,7 +22,7 @@ from tenuto.store.http import Server
 from tenuto.store.matching import has_quantization
 from tenuto.store.ollama import Manifest
 from tenuto.store.references import HubName, OllamaName, Url, parse_name, parse_reference
-from tenuto.store.store import fixed_quantization
+from tenuto.store.sources import fixed_quantization
 
 _FIRST_BYTES = 2**18
 _MOST_BYTES = 2**27

@@ -11,11 +11,11 @@ import operator
 import os
 import struct
 import zlib
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
-from tenuto.errors import StorageError
+from tenuto.errors import SettingsError, StorageError
 from tenuto.events import Logprob
 from tenuto.files import StrPath, atomic_write, expand
 from tenuto.messages import parse_messages
@@ -27,7 +27,7 @@ from tenuto.settings import Settings
 from tenuto.team import as_json
 from tenuto.text.dialects import DIALECTS
 
-VERSION = 2  # 1 had no `shape`, and no setting `format`
+VERSION = 2  # 1 had no `shape`, no setting `format`, and nothing of teams
 
 _MAGIC = b"TENUTOGN"
 _HEAD = struct.Struct("<8sIQI")
@@ -53,7 +53,7 @@ class Saved:
     @property
     def text(self) -> str:
         """The answer so far."""
-        return b"".join(segment.data for segment in self.sequence.segments).decode(errors="ignore")
+        return self.sequence.text
 
     @property
     def has_state(self) -> bool:
@@ -128,16 +128,18 @@ def _sequence_record(sequence: Sequence) -> dict[str, Any]:
         "messages": [message.as_dict() for message in sequence.messages],
         "truncated_messages": sequence.truncated_messages,
         "shape": asdict(sequence.shape),
-        "segments": [
-            [s.model, s.tokens, s.data.hex(), list(map(_logprob_record, s.logprobs)), s.ends]
-            for s in sequence.segments
-        ],
+        "lead": sequence.lead,
+        "prompts": dict(sequence.prompts),
+        "routed": bool(settings.cascade and settings.cascade.route),
+        "segments": list(map(_segment_record, sequence.segments)),
     }
 
 
 def _sequence(record: dict[str, Any]) -> Sequence:
     settings = Settings(**record["settings"])
     settings.updated({"seed": int(record["seed"])})  # checks its range
+    if record.get("routed"):
+        settings = settings.updated({"cascade": record["settings"]["cascade"] | {"route": unsaved}})
     sequence = Sequence(
         _tokens(record["prompt"]),
         settings,
@@ -146,11 +148,34 @@ def _sequence(record: dict[str, Any]) -> Sequence:
         parse_messages(record["messages"]) if record["messages"] else (),
         int(record["truncated_messages"]),
         _shape(record["shape"]) if "shape" in record else Shape(),
+        str(record.get("lead", "")),
+        {str(name): _tokens(prompt) for name, prompt in record.get("prompts", {}).items()},
     )
-    for model, tokens, data, logprobs, ends in record["segments"]:
-        entries = tuple(map(_logprob, logprobs))
-        sequence.append(Segment(model, _tokens(tokens), bytes.fromhex(data), entries, bool(ends)))
+    for segment in record["segments"]:
+        sequence.append(_segment(segment, in_team=bool(sequence.lead)))
     return sequence
+
+
+def unsaved(_: object) -> NoReturn:
+    """Stands for a team's `route`, since no file can hold a function."""
+    raise SettingsError(
+        "This generation's team has a route function, which is not saved. "
+        "Give the team again: tenuto.restore(path, team)."
+    )
+
+
+def _segment_record(segment: Segment) -> list[Any]:
+    logprobs = list(map(_logprob_record, segment.logprobs))
+    data = segment.data.hex()
+    return [segment.model, segment.tokens, data, logprobs, segment.ends, segment.specialist]
+
+
+def _segment(record: list[Any], *, in_team: bool) -> Segment:
+    model, tokens, data, logprobs, ends, *rest = record
+    model = str(model) if in_team else ""
+    entries = tuple(replace(_logprob(entry), model=model) for entry in logprobs)
+    specialist = operator.index(rest[0]) if rest and rest[0] is not None else None
+    return Segment(model, _tokens(tokens), bytes.fromhex(data), entries, bool(ends), specialist)
 
 
 def _shape(record: dict[str, Any]) -> Shape:

@@ -1,13 +1,14 @@
 """Gets a request its model, and starts its generations there."""
 
 import asyncio
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from time import monotonic
-from typing import TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
+from tenuto.cast import Cast, cast_of
 from tenuto.errors import ModelNotFoundError, UnsupportedModelError
 from tenuto.events import ignore
 from tenuto.host import Host
@@ -15,6 +16,7 @@ from tenuto.loaded import LoadedModel
 from tenuto.reply import Reply
 from tenuto.server.residents import Lease, Residents
 from tenuto.server.terms import Terms
+from tenuto.settings import Settings
 from tenuto.store import ModelEntry, Store
 from tenuto.text.template import choose_template
 
@@ -39,9 +41,7 @@ class Launcher:
         self._writers = ThreadPoolExecutor(4, "tenuto-prompt")
 
     async def find(self, name: str) -> ModelEntry:
-        if entry := await asyncio.to_thread(self._store.find, name):
-            return entry
-        raise ModelNotFoundError(f"model '{name:.200}' not found")  # Ollama's very words
+        return await asyncio.to_thread(self._find, name)
 
     async def using(
         self,
@@ -51,16 +51,17 @@ class Launcher:
         context: int | None = None,
     ) -> _T:
         """Runs `work` in a thread, with the model held in memory."""
-        entry = await self.find(name)
-        with await self._residents.lease(entry, keep_alive, context) as lease:
-            return await self._in_thread(lease, entry, context, work)
+        entry, cast = await asyncio.to_thread(self._find_team, name, {})
+        with await self._residents.lease(entry, keep_alive, context, cast) as lease:
+            return await self._in_thread(lease, entry, cast, context, work)
 
     async def launch(
         self, terms: Terms, begin: Begin, choices: Iterable[int], keep_alive: float | None
     ) -> Launch:
-        began, entry = monotonic(), await self.find(terms.model)
+        began = monotonic()
+        entry, cast = await asyncio.to_thread(self._find_team, terms.model, terms.team)
         with ExitStack() as on_failure:
-            lease = await self._residents.lease(entry, keep_alive, terms.context)
+            lease = await self._residents.lease(entry, keep_alive, terms.context, cast)
             on_failure.enter_context(lease)
             load_seconds = monotonic() - began
 
@@ -68,14 +69,27 @@ class Launcher:
                 replies = _start_all(model, begin, choices)
                 return Launch(entry.name, lease, replies, model.context, load_seconds)
 
-            launch = await self._in_thread(lease, entry, terms.context, start)
+            launch = await self._in_thread(lease, entry, cast, terms.context, start)
             on_failure.pop_all()
         return launch
+
+    def _find(self, name: str) -> ModelEntry:
+        if entry := self._store.find(name):
+            return entry
+        raise ModelNotFoundError(f"model '{name:.200}' not found")  # Ollama's very words
+
+    def _find_team(self, name: str, changes: Mapping[str, Any]) -> tuple[ModelEntry, Cast]:
+        """Whether a drafter is looked for is the model's affair, and not its first request's."""
+        entry = self._find(name)
+        defaults = Settings().updated(entry.parameters)
+        cast = cast_of(defaults.updated(changes), self._find)
+        return entry, replace(cast, auto=defaults.draft == "auto" and not defaults.cascade)
 
     async def _in_thread(
         self,
         lease: Lease,
         entry: ModelEntry,
+        cast: Cast,
         context: int | None,
         work: Callable[[LoadedModel], _T],
     ) -> _T:
@@ -85,11 +99,14 @@ class Launcher:
                 f"{entry.name} is an embedding model, and writes no text. Choose a chat model."
             )
 
+        def find(name: str) -> ModelEntry:
+            return cast.named.get(name) or self._find(name)
+
         def run() -> _T:
             with host.borrow():
                 metadata = host.header.metadata
                 template = choose_template(entry.template, metadata, host.vocabulary, ignore)
-            return work(LoadedModel(host, template, False, entry, context))
+            return work(LoadedModel(host, template, False, find, entry, context))
 
         return await asyncio.wrap_future(self._writers.submit(run))
 

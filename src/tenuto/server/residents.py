@@ -9,11 +9,12 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from time import monotonic
-from typing import Self, TypeAlias
+from typing import Self
 
+from tenuto.cast import Cast, Key, key_of
 from tenuto.checks import INT32_MAX
 from tenuto.embedder import Embedder, embeds, memory_needed
-from tenuto.errors import ModelFileError, ModelNotFoundError
+from tenuto.errors import ModelFileError
 from tenuto.events import Notice, Progress
 from tenuto.hardware.planner import weights_fit
 from tenuto.header import Header, read_header
@@ -24,8 +25,6 @@ from tenuto.server.config import Config
 from tenuto.server.errors import log
 from tenuto.server.waiting import Signal, in_daemon, uninterrupted
 from tenuto.store import ModelEntry
-
-Key: TypeAlias = tuple[int, int, int]  # of a file's content: names that share it share the weights
 
 _UNLOAD_SECONDS = 30
 _SLOW_DISK = 50e6  # bytes a second
@@ -47,8 +46,7 @@ class Resident:
 
     @property
     def memory_bytes(self) -> int:
-        model = self.model
-        return model.plan.memory_bytes if isinstance(model, Host) else model.memory_bytes
+        return self.model.memory_bytes
 
     @property
     def seconds_left(self) -> float:
@@ -72,11 +70,11 @@ class Resident:
     def context_for(self, wanted: int | None) -> int:
         return shares.allowed(self.header, wanted, self.context)
 
-    def serves(self, wanted: int | None) -> bool:
+    def serves(self, wanted: int | None, cast: Cast) -> bool:
         model = self.model
         if self.leaving or not isinstance(model, Host):
             return not self.leaving
-        return not model.is_dead and model.serves(self.context_for(wanted))
+        return not model.is_dead and model.serves(self.context_for(wanted)) and model.has(cast)
 
 
 class Lease:
@@ -112,18 +110,22 @@ class Residents:
         self._unloading: dict[Resident, asyncio.Task[None]] = {}
 
     async def lease(
-        self, entry: ModelEntry, keep_alive: float | None = None, context: int | None = None
+        self,
+        entry: ModelEntry,
+        keep_alive: float | None = None,
+        context: int | None = None,
+        cast: Cast | None = None,
     ) -> Lease:
         """Waits for the model to be loaded, and if need be, for others to make room."""
-        key, context = _key(entry), context or entry.context
+        key, context, cast = key_of(entry), context or entry.context, cast or Cast()
         try:
-            while not ((resident := self._find(key)) and resident.serves(context)):
+            while not ((resident := self._find(key)) and resident.serves(context, cast)):
                 if self._loading:
                     await self._changed.wait()
                     continue
                 self._loading = True
                 try:
-                    await self._load(key, entry, context)
+                    await self._load(key, entry, context, cast)
                 finally:
                     self._loading = False
             resident.entry, resident.latest_context = entry, resident.context_for(context)
@@ -137,7 +139,7 @@ class Residents:
 
     async def stop(self, entry: ModelEntry) -> None:
         """Unloads a model now if nothing is running on it, and otherwise as soon as that is so."""
-        if resident := self._find(_key(entry)):
+        if resident := self._find(key_of(entry)):
             resident.keep_alive = 0
             if resident.leaving:  # whoever marked it may be handing its weights on
                 return
@@ -162,7 +164,7 @@ class Residents:
                 resident.timer = loop.call_later(resident.seconds_left, self._unload, resident)
         self._changed.send()
 
-    async def _load(self, key: Key, entry: ModelEntry, context: int | None) -> None:
+    async def _load(self, key: Key, entry: ModelEntry, context: int | None, cast: Cast) -> None:
         header = await asyncio.to_thread(read_header, entry.path)
         if (former := self._find(key)) and (former.is_dead or former in self._unloading):
             await self._evict(former)
@@ -173,7 +175,7 @@ class Residents:
             await uninterrupted(self._admit(key, entry, header, embedder, None))
         else:
             try:
-                await self._load_host(key, entry, header, context, former)
+                await self._load_host(key, entry, header, context, cast, former)
             finally:
                 if former:
                     former.leaving = former in self._unloading
@@ -184,9 +186,10 @@ class Residents:
         entry: ModelEntry,
         header: Header,
         context: int | None,
+        cast: Cast,
         former: Resident | None,
     ) -> None:
-        """A pool that cannot serve `context` is replaced, and hands its weights to the new one."""
+        """A host that lacks the context or a partner is replaced, and hands its weights on."""
         options = replace(self._config.options, memory_limit=self.budget_bytes)
         limits = replace(self._config.limits, max_paused=INT32_MAX)  # the server counts those
         old = former.model if former else None
@@ -196,13 +199,13 @@ class Residents:
             self._settle()
         await self._make_room(former, partial(weights_fit, header))  # for its trial run
         wish = await asyncio.to_thread(
-            shares.wish, header, options, limits, context, old.plan if old else None
+            shares.wish, entry, header, options, limits, context, cast, old
         )
         room_bytes = await self._make_room(former, wish.fits)
         if former:
             await self._vacate(former)
         options = wish.options(room_bytes, sharing=self._config.max_models > 1)
-        host = partial(Host, entry, options, limits, _log_notice, old)
+        host = partial(Host, entry, options, limits, _log_notice, old, wish.cast)
         await uninterrupted(self._admit(key, entry, header, host, wish.usual_context))
 
     async def _admit(
@@ -282,14 +285,6 @@ class Residents:
                 resident.timer.cancel()
             del self._unloading[resident]
             self._settle()
-
-
-def _key(entry: ModelEntry) -> Key:
-    try:
-        stat = entry.path.stat()
-    except OSError as error:
-        raise ModelNotFoundError(f"The file of {entry.name} is gone. Pull it again.") from error
-    return stat.st_dev, stat.st_ino, stat.st_mtime_ns
 
 
 def _log_notice(event: Progress | Notice) -> None:

@@ -17,7 +17,7 @@ from tenuto.server.residents import Residents
 from tenuto.server.terms import Terms
 from tenuto.server.tickets import Tickets
 from tenuto.settings import Settings
-from tenuto.store import Store
+from tenuto.store import Store, teams
 
 
 class Service:
@@ -40,7 +40,8 @@ class Service:
         """Starts the generations of a request, and returns what will deliver them."""
         if body.pause_after_chunk and choices > 1:
             raise SettingsError("pause_after_chunk needs a single choice. Leave out n.")
-        Settings().updated(body.changes())  # a mistake should not wait for a model to load
+        changes: Mapping[str, Any] = body.changes()
+        Settings().updated(changes)  # a mistake should not wait for a model to load
         terms = Terms(
             id=body.generation_id or secrets.token_hex(16),
             model=body.model,
@@ -51,6 +52,7 @@ class Service:
             pause_after_chunk=body.pause_after_chunk,
             progress=body.return_progress,
             context=body.num_ctx or None,
+            team={name: changes[name] for name in teams.SETTINGS if name in changes},
         )
         named = body.generation_id is not None
         ticket = await self.tickets.start(terms, begin, body.keep_alive, named=named)

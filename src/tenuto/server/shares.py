@@ -7,36 +7,50 @@ sum never exceeds the budget, however busy all models become, and there is room 
 from dataclasses import dataclass, replace
 from functools import partial
 
+from tenuto import seating
+from tenuto.cast import Cast, distinct, key_of
 from tenuto.errors import MemoryLimitError
 from tenuto.events import ignore
 from tenuto.hardware import planner
 from tenuto.header import Header
-from tenuto.loading import LoadPlan, plan_load, plan_pool
+from tenuto.host import Host
+from tenuto.lineup import embedder_bytes
+from tenuto.loading import memory_budget, plan_load, plan_pool
 from tenuto.options import Limits, LoadOptions
+from tenuto.seating import Seat
+from tenuto.store import ModelEntry
 
 
 @dataclass(frozen=True, slots=True)
 class Wish:
-    """A model as it would be loaded if it had the whole budget."""
+    """A model and its partners as they would be loaded if they had the whole budget."""
 
-    header: Header
-    plan: LoadPlan
+    cast: Cast
     usual_context: int
+    _seats: list[Seat]  # the model's own first
     _options: LoadOptions
     _parallel: int
 
     def fits(self, share_bytes: int) -> bool:
         """Whether it would keep its context, and its weights where they are."""
-        if not planner.weights_fit(self.header, share_bytes):
+        main, options = self._seats[0], self._within(share_bytes)
+        if len(self._seats) > 1:
+            share_bytes -= embedder_bytes(self.cast)
+            return bool(seating.together(self._seats, options, share_bytes, self._parallel))
+        if not planner.weights_fit(main.header, share_bytes):
             return False
         try:
-            plan_pool(self.header, self.plan, self._within(share_bytes), ignore, self._parallel)
+            plan_pool(main.header, main.plan, options, ignore, self._parallel)
         except MemoryLimitError:
             return False
         return True
 
     def options(self, room_bytes: int, *, sharing: bool) -> LoadOptions:
-        least_bytes = plan_pool(self.header, self.plan, self._options, ignore, 1).memory_bytes
+        main, *partners = self._seats
+        alone = plan_pool(main.header, main.plan, self._options, ignore, 1)
+        least_bytes = alone.memory_bytes + sum(
+            seat.least_bytes(seat.plan.capacity.context, room_bytes) for seat in partners
+        )
         half = (least_bytes + room_bytes) // 2
         return self._within(
             half if sharing and half < room_bytes and self.fits(half) else room_bytes
@@ -47,17 +61,39 @@ class Wish:
 
 
 def wish(
-    header: Header, options: LoadOptions, limits: Limits, context: int | None, plan: LoadPlan | None
+    entry: ModelEntry,
+    header: Header,
+    options: LoadOptions,
+    limits: Limits,
+    context: int | None,
+    cast: Cast,
+    former: Host | None,
 ) -> Wish:
-    """`plan` is that of the weights, if they are loaded. Raises if `context` can never fit."""
-    plan = plan or plan_load(header, options, ignore, limits.parallel)
-    usual = plan_pool(header, plan, options, ignore, limits.parallel).capacity.context
+    """Raises if `context` can never fit. The `former` host's partners stay, if there is room."""
+    plan = former.plan if former else plan_load(header, options, ignore, limits.parallel)
+    main = Seat(
+        entry, key_of(entry), header, plan_pool(header, plan, options, ignore, limits.parallel)
+    )
+    if former and (former.cast.writers or former.cast.drafters):
+        both = _wish(main, options, limits.parallel, context, cast | former.cast)
+        if both.fits(memory_budget(options)):
+            return both
+    return _wish(main, options, limits.parallel, context, cast)
+
+
+def _wish(main: Seat, options: LoadOptions, parallel: int, context: int | None, cast: Cast) -> Wish:
+    header, usual = main.header, main.plan.capacity.context
+    entries = distinct((*cast.writers, *cast.drafters), but=[main.entry])
+    partners = [seating.partner(entry, usual, options, ignore, parallel) for entry in entries]
+    budget_bytes = memory_budget(options) - embedder_bytes(cast)
+    if partners and (team := seating.together([main, *partners], options, budget_bytes, parallel)):
+        usual = team[0].plan.capacity.context
     context, long_rope = allowed(header, context, usual), partial(planner.has_long_rope, header)
     if context <= usual and long_rope(context) == long_rope(usual):
         context = usual
     options = replace(options, context=context)
-    plan = plan_pool(header, plan, options, ignore, limits.parallel)
-    return Wish(header, plan, usual, options, limits.parallel)
+    main = replace(main, plan=plan_pool(header, main.plan, options, ignore, parallel))
+    return Wish(cast, usual, [main, *partners], options, parallel)
 
 
 def allowed(header: Header, wanted: int | None, usual: int) -> int:

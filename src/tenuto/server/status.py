@@ -11,6 +11,7 @@ from starlette.responses import PlainTextResponse, Response
 
 from tenuto import __version__
 from tenuto.host import Host
+from tenuto.member import Member
 from tenuto.server.catalog import listing
 from tenuto.server.errors import Json
 from tenuto.server.residents import Resident
@@ -39,7 +40,8 @@ async def version() -> Response:
 @router.get("/api/ps")
 async def loaded_models(service: Served) -> Response:
     residents = sorted(service.residents.all, key=lambda resident: -resident.seconds_left)
-    return Json({"models": [_process(r) for r in residents if r.leases or not r.leaving]})
+    models = [_process(r) for r in residents if r.leases or not r.leaving]
+    return Json({"models": models, "memory_budget": service.residents.budget_bytes})
 
 
 @router.get("/health")
@@ -66,7 +68,7 @@ async def metrics(service: Served) -> Response:
         metrics.step_seconds.labels(name).set(resident.step_seconds)
         if isinstance(model, Host):
             metrics.cells.labels(name).set(model.plan.capacity.cells)
-            metrics.cells_used.labels(name).set(model.engine.cells_used)
+            metrics.cells_used.labels(name).set(model.engine.cells_used(model.main.model))
     return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
 
@@ -78,24 +80,39 @@ def _counts(service: Service) -> dict[str, int]:
 def _process(resident: Resident) -> dict[str, Any]:
     left = _FOREVER if resident.keep_alive == math.inf else timedelta(seconds=resident.seconds_left)
     in_ram_bytes, on_devices_bytes = _in_use(resident)
+    host = resident.model if isinstance(resident.model, Host) else None
+    partners = (
+        [
+            {"name": partner.seat.entry.name, "size": _held_bytes(host, partner)}
+            for partner in host.partners
+        ]
+        if host
+        else []
+    )
     listed = listing(resident.entry, resident.header)
     return {name: listed[name] for name in ("name", "model", "digest", "details")} | {
         "size": in_ram_bytes + on_devices_bytes,
         "expires_at": (datetime.now().astimezone() + left).isoformat(),
         "size_vram": on_devices_bytes,
         "context_length": resident.latest_context,
+        "partners": partners,
     }
 
 
 def _in_use(resident: Resident) -> tuple[int, int]:
-    """Bytes in RAM and on devices. A pool in RAM takes only as much as it holds."""
-    if not isinstance(model := resident.model, Host):
+    """Bytes in RAM and on devices."""
+    if not isinstance(host := resident.model, Host):
         return resident.memory_bytes, 0
-    plan = model.plan
-    if plan.split:
-        shares = (plan.split.shares[device.name] for device in plan.split.devices)
-        return plan.memory_bytes, sum(share.total_bytes for share in shares)
-    empty_cells = (
-        plan.capacity.cells - model.engine.cells_used if plan.placement.instruction_set else 0
-    )
-    return plan.memory_bytes - empty_cells * plan.verdict.cell_bytes, 0
+    held = [_held_bytes(host, member) for member in (host.main, *host.partners)]
+    split = host.plan.split
+    shares = [split.shares[device.name].total_bytes for device in split.devices] if split else []
+    return max(held) if host.in_turn else sum(held), sum(shares)
+
+
+def _held_bytes(host: Host, member: Member) -> int:
+    """A pool in RAM takes only as much as it holds."""
+    plan = member.seat.plan
+    if plan.split or not plan.placement.instruction_set:
+        return plan.memory_bytes
+    empty_cells = plan.capacity.cells - host.engine.cells_used(member.model)
+    return plan.memory_bytes - empty_cells * plan.verdict.cell_bytes

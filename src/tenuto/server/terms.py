@@ -24,6 +24,7 @@ class Terms:
     pause_after_chunk: bool = False
     progress: bool = False
     context: int | None = None
+    team: Mapping[str, Any] = field(default_factory=dict)  # settings that name other models
     created: float = field(default_factory=time)
 
 

@@ -7,6 +7,7 @@ which makes it content.
 
 import hashlib
 import re
+from copy import deepcopy
 from dataclasses import dataclass, field
 
 from tenuto.events import Text, ToolCall
@@ -35,6 +36,12 @@ class AnswerParser:
         """What `segment` makes certain."""
         return self._divide(self._stream.feed(segment.data), segment)
 
+    def peek(self, data: bytes) -> str:
+        """The text that `data` would make certain. The parser stays as it is."""
+        shared = (self._sequence, self._sequence.shape, *DIALECTS.values())
+        copy = deepcopy(self, {id(value): value for value in shared})
+        return copy.feed(Segment("", (), data)).text
+
     def flush(self) -> Text:
         """What was still held back when the answer ended."""
         return self._divide(self._stream.flush(), None)
@@ -46,7 +53,8 @@ class AnswerParser:
         if self._calls:
             text, calls = self._calls.feed(text, final=not segment)
         tokens, logprobs = (segment.tokens, segment.logprobs) if segment else ((), ())
-        return Text(text, tokens, logprobs, thinking, tuple(map(self._identified, calls)))
+        identified = tuple(map(self._identified, calls))
+        return Text(text, tokens, logprobs, thinking, identified, segment.model if segment else "")
 
     def _identified(self, call: Call) -> ToolCall:
         """A restored generation gives the same ids, and another turn has another prompt."""

@@ -1,0 +1,84 @@
+"""How far ahead it pays to guess. Nothing here decides a token, so all of it may depend on time."""
+
+import re
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+from tenuto.decoding.pace import Pace
+
+MAX_GUESSES = 24
+SHOWN_CHANCE = 0.4  # below this, a guess is left out of the preview
+
+_MEMORY = 32  # guesses of one kind that its chance rests on
+_MARGIN = 1.1  # a guess must be worth more than it costs, since both are estimates
+_WHOLE_WORDS = re.compile(rb".*\S(?=\s)", re.DOTALL)
+
+
+class Kind(NamedTuple):
+    """Guesses that are thought to be equally good."""
+
+    key: Hashable
+    prior: float
+
+
+class Odds:
+    """How often each kind of guess has come true lately."""
+
+    def __init__(self) -> None:
+        self._chances: dict[Hashable, float] = {}
+
+    def chance(self, kind: Kind) -> float:
+        return self._chances.get(kind.key, kind.prior)
+
+    def learn(self, kind: Kind, outcome: float, weight: float = 1) -> None:
+        chance = self.chance(kind)
+        self._chances[kind.key] = chance + (outcome - chance) * weight / _MEMORY
+
+
+def by_confidence(source: Hashable, confidence: float) -> Kind:
+    tenth = min(int(confidence * 10), 9)
+    return Kind((source, tenth), (tenth + 0.7) / 10)
+
+
+class Budget:
+    """One round's account. A guess is taken if it makes for more tokens a second in all, for every
+    generation in the step together. The fuller the step, the less there is to gain."""
+
+    def __init__(self, pace: Pace, most: int) -> None:
+        self.reaches: list[float] = []  # for each guess, the chance that all up to it come true
+        self._pace = pace
+        self._most = min(most, MAX_GUESSES)
+        self._step_tokens = pace.others + 1
+        self._expected_tokens = float(self._step_tokens)
+        self._spent_seconds = 0.0
+
+    def profit(self, chance: float, seconds: float = 0) -> float:
+        """In seconds, of one more guess that takes `seconds` to make. Not above 0 if none."""
+        if len(self.reaches) >= self._most:
+            return 0
+        step_seconds = self._pace.seconds(self._step_tokens)
+        token_seconds = (step_seconds + self._spent_seconds) / self._expected_tokens
+        checking_seconds = self._pace.seconds(self._step_tokens + 1) - step_seconds
+        return self._reach(chance) * token_seconds - _MARGIN * (checking_seconds + seconds)
+
+    def spend(self, seconds: float) -> None:
+        self._spent_seconds += seconds
+
+    def take(self, chance: float, seconds: float = 0, *, to_show: bool = False) -> bool:
+        """Whether it does. `to_show`: a reader is waiting, who wants any guess fit to be shown."""
+        reach = self._reach(chance)
+        shown = to_show and reach >= SHOWN_CHANCE and len(self.reaches) < self._most
+        if taken := shown or self.profit(chance, seconds) > 0:
+            self.reaches.append(reach)
+            self._expected_tokens += reach
+            self._step_tokens += 1
+        return taken
+
+    def preview(self, pieces: Sequence[bytes]) -> bytes:
+        """The whole words among those of the guesses that are likely enough."""
+        count = sum(reach >= SHOWN_CHANCE for reach in self.reaches)
+        words = _WHOLE_WORDS.match(b"".join(pieces[:count]) + b"".join(pieces[count:])[:1])
+        return words[0] if words else b""
+
+    def _reach(self, chance: float) -> float:
+        return chance * (self.reaches[-1] if self.reaches else 1)

@@ -1,0 +1,34 @@
+"""What a model's steps cost on this machine just now, learnt from the steps themselves."""
+
+import math
+
+_RATE = 0.15
+_MOST_ERROR = 0.5  # in logarithms: one interrupted step must not count for much
+_FIRST_GAIN = 4  # of a long step over single ones, until one has been measured
+
+
+class Pace:
+    """A step waits both for memory to deliver the weights and for each token's arithmetic. The two
+    overlap, and their hypotenuse fits measured steps well."""
+
+    def __init__(self) -> None:
+        self.others = 0  # tokens of other generations that the latest step had to compute
+        self.token_seconds = 0.0
+        self._weights_seconds = 0.0
+
+    def seconds(self, tokens: int) -> float:
+        """0 before the first step."""
+        return math.hypot(self._weights_seconds, tokens * self.token_seconds)
+
+    def record(self, spans: list[int], seconds: float) -> None:
+        """`spans`: the tokens of each generation in a step."""
+        tokens, seconds = sum(spans), max(seconds, 1e-9)
+        self.others = tokens - min(spans)
+        if not self.token_seconds:
+            self.token_seconds = seconds / math.hypot(_FIRST_GAIN, tokens)
+            self._weights_seconds = _FIRST_GAIN * self.token_seconds
+        expected = self.seconds(tokens)
+        error = _RATE * max(-_MOST_ERROR, min(math.log(seconds / expected), _MOST_ERROR))
+        arithmetic = (tokens * self.token_seconds / expected) ** 2
+        self.token_seconds *= math.exp(error * arithmetic)
+        self._weights_seconds *= math.exp(error * (1 - arithmetic))

@@ -1,0 +1,71 @@
+"""One model, as decoders use it."""
+
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field
+
+from tenuto import sampling
+from tenuto.decoding.decoder import Need
+from tenuto.decoding.grammar import Grammars, Vocabulary
+from tenuto.decoding.guessing import Budget, Odds
+from tenuto.decoding.pace import Pace
+from tenuto.model import Model
+from tenuto.sequence import Segment, Sequence
+
+
+@dataclass(frozen=True, eq=False)
+class Writer:
+    """A team's writers are copies of the loaded ones, with the last three fields changed."""
+
+    model: Model
+    vocabulary: Vocabulary
+    grammars: Grammars
+    exact: bool = True
+    rewinds: bool = True  # taking back a few tokens costs nothing
+    alphabet: Hashable = None  # equal for those whose token ids mean the same
+    pace: Pace = field(default_factory=Pace)
+    odds: Odds = field(default_factory=Odds)  # of guesses at its tokens
+    name: str = ""  # in its team
+    assists: bool = False  # what it writes goes to a larger model first
+    own_context: int | None = None  # of the conversation, if that is not the model's usual one
+
+    @property
+    def context(self) -> int:
+        return self.own_context or self.model.capacity.context
+
+    def can_read(self, sequence: Sequence) -> bool:
+        """A family's models differ in their contexts, and in how their vocabularies are padded."""
+        largest = max(max(sequence.tokens), max(sequence.settings.logit_bias, default=0))
+        return len(sequence.tokens) <= self.context and largest < self.vocabulary.size
+
+    def budget(self, sequence: Sequence) -> Budget:
+        capacity = self.model.capacity
+        rows = min(sequence.tokens_left, capacity.step_rows, capacity.step_tokens)
+        return Budget(self.pace, min(rows - 1, self.context - len(sequence.tokens)))
+
+    def spell(self, token: int, sequence: Sequence) -> bytes:
+        return sequence.shape.spellings.get(token, "").encode() or self.vocabulary.piece(token)
+
+    def need(self, sequence: Sequence, guesses: Iterable[int] = (), preview: bytes = b"") -> Need:
+        """For the row after `sequence`, and one after each of `guesses`."""
+        tokens = [*sequence.tokens, *guesses]
+        rows = 1 + len(tokens) - len(sequence.tokens)
+        tentative = sequence.tentative + rows - 1
+        return Need(self.model, tokens, rows, tentative, self.assists, preview)
+
+    def write(self, logits: sampling.Row, sequence: Sequence) -> Segment:
+        """The token that this model would write next, all by itself."""
+        mask, end_tokens = self.grammars.mask(sequence), self.vocabulary.end_tokens
+        allowed = mask.allowed(sequence.answer) if mask else None
+        token = sampling.choose(logits, sequence, end_tokens, allowed)
+        confidence = sampling.probability(logits, token) if self.name else 1.0
+        if token in end_tokens:
+            return Segment(self.name, (), b"", ends=True, confidence=confidence)
+        settings, piece = sequence.settings, self.vocabulary.piece
+        logprobs = (
+            (sampling.logprob(logits, token, settings.top_logprobs, piece, self.name),)
+            if settings.logprobs
+            else ()
+        )
+        data = self.spell(token, sequence)
+        ends = mask is not None and mask.is_complete([*sequence.answer, token])
+        return Segment(self.name, (token,), data, logprobs, ends, confidence=confidence)

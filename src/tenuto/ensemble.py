@@ -1,0 +1,166 @@
+"""From one generation's settings and its host's models to its decoder."""
+
+from collections.abc import Hashable, Iterator
+from dataclasses import replace
+from functools import partial
+
+from tenuto.cast import Cast, key_of
+from tenuto.decoding.cascade import CascadeDecoder
+from tenuto.decoding.decoder import Decoder
+from tenuto.decoding.handover import Handover
+from tenuto.decoding.plain import PlainDecoder
+from tenuto.decoding.routed import RoutedDecoder
+from tenuto.decoding.specialists import SpecialistDecoder
+from tenuto.decoding.speculative import SpeculativeDecoder
+from tenuto.decoding.writer import Writer
+from tenuto.errors import StorageError, UnsupportedModelError
+from tenuto.host import Host
+from tenuto.member import Member
+from tenuto.sequence import Sequence
+from tenuto.settings import Settings
+from tenuto.store import ModelEntry
+from tenuto.team import Cascade, Step
+
+
+class Ensemble:
+    """Use it inside the host's `borrow()`. `lead` names the main model, or is "" for no team."""
+
+    def __init__(self, host: Host, settings: Settings, cast: Cast, lead: str, context: int) -> None:
+        host.invite(cast)
+        self._host, self._settings, self._cast = host, settings, cast
+        alphabet = host.main.alphabet if cast.named or host.understudy else None
+        self._main = replace(host.main.writer, alphabet=alphabet, name=lead, own_context=context)
+        self._writers = dict(self._named_writers())
+        self._alphabets: dict[str, Hashable] = {
+            writer.name: writer.alphabet for writer in (self._main, *self._writers.values())
+        }
+        self._drafter = self._find_drafter()
+
+    def soloists(self) -> Iterator[tuple[str, ModelEntry, Member, bool]]:
+        """Those who read a prompt of their own: name, entry, model, and whether it is foreign."""
+        cascade = self._settings.cascade
+        routed = cascade.small if cascade and self._is_routed(cascade) else ()
+        for reference in dict.fromkeys((*routed, *(s.model for s in self._settings.specialists))):
+            entry, writer = self._cast.named[reference], self._writers[reference]
+            if writer.name != self._main.name and (member := self._host.member(entry)):
+                yield writer.name, entry, member, self._is_foreign(writer)
+
+    def notices(self) -> Iterator[str]:
+        settings, cascade = self._settings, self._settings.cascade
+        if cascade and not cascade.route and self._is_routed(cascade):
+            yield (
+                "These models have different tokenizers, so they hand over whole words, and the "
+                "large one checks nothing. Models of one family make a far better cascade."
+            )
+        if cascade and self._is_routed(cascade) and settings.draft not in ("auto", "off"):
+            yield "This team chooses a model for each token, so it makes no drafts."
+        if settings.preview and not self._previews():
+            yield (
+                "There will be little or no preview, since no smaller model writes ahead. "
+                "Name one as draft."
+            )
+
+    def decoder(self, sequence: Sequence) -> Decoder:
+        """Ready for its first round."""
+        self._check(sequence)
+        settings = self._settings
+        plain = self._general()
+        decoder: Decoder = plain
+        if settings.specialists:
+            general = plain if isinstance(plain, RoutedDecoder) else self._handed(plain)
+            writers = (self._writers[specialist.model] for specialist in settings.specialists)
+            specialists = [self._handed(self._alone(writer)) for writer in writers]
+            topics = self._host.topics(settings.specialists)
+            decoder = SpecialistDecoder(general, specialists, topics, self._question(sequence))
+        decoder.prepare(sequence)
+        return decoder
+
+    def _general(self) -> PlainDecoder | RoutedDecoder:
+        if not (cascade := self._settings.cascade):
+            return self._alone(self._main)
+        tiers = [*(self._writers[reference] for reference in cascade.small), self._main]
+        if self._is_routed(cascade):
+            decoders = {writer.name: self._handed(PlainDecoder(writer)) for writer in tiers}
+            route = cascade.route or partial(_by_confidence, cascade.threshold)
+            return RoutedDecoder(decoders, route, by_word=any(map(self._is_foreign, tiers)))
+        if cascade.threshold == 0:
+            return self._alone(tiers[0])
+        if cascade.threshold == 1:
+            return self._alone(self._main, replace(tiers[0], assists=True))
+        tiers[:-1] = [replace(tier, assists=cascade.plausibility > 0) for tier in tiers[:-1]]
+        decoder = self._alone(tiers[0])
+        for writer in tiers[1:]:
+            decoder = CascadeDecoder(writer, decoder, cascade)
+        return decoder
+
+    def _alone(self, writer: Writer, drafter: Writer | None = None) -> PlainDecoder:
+        """`auto` guesses only where that can change nothing, and a wrong guess costs little."""
+        mode, drafter = self._settings.draft, self._drafter or drafter
+        if mode == "off" or (mode == "auto" and not (writer.exact and writer.rewinds)):
+            return PlainDecoder(writer)
+        fits = drafter and drafter.alphabet == writer.alphabet and drafter.model is not writer.model
+        return SpeculativeDecoder(writer, drafter if fits and mode != "ngram" else None)
+
+    def _handed(self, decoder: PlainDecoder) -> Handover:
+        return Handover(decoder, self._alphabets)
+
+    def _named_writers(self) -> Iterator[tuple[str, Writer]]:
+        """Two files may have one name, and then the second goes by its reference."""
+        keys = {self._main.name: self._host.main.seat.key}
+        for reference, entry in self._cast.named.items():
+            if member := self._host.member(entry):
+                is_own = keys.setdefault(entry.name, key_of(entry)) == member.seat.key
+                yield reference, _writer(member, entry.name if is_own else reference)
+
+    def _find_drafter(self) -> Writer | None:
+        draft, understudy = self._settings.draft, self._host.understudy
+        if draft == "auto" and understudy:
+            return replace(_writer(understudy, understudy.seat.entry.name), assists=True)
+        if draft not in self._settings.partners or not (writer := self._writers.get(draft)):
+            return None
+        if self._is_foreign(writer):
+            raise UnsupportedModelError(
+                f"{writer.name} has another tokenizer, so it cannot make drafts for this model. "
+                "Choose a smaller model of the same family, or ngram."
+            )
+        return replace(writer, assists=True)
+
+    def _is_foreign(self, writer: Writer) -> bool:
+        return writer.alphabet != self._main.alphabet
+
+    def _is_routed(self, cascade: Cascade) -> bool:
+        foreign = (self._is_foreign(self._writers[reference]) for reference in cascade.small)
+        return cascade.route is not None or any(foreign)
+
+    def _previews(self) -> bool:
+        if cascade := self._settings.cascade:
+            return not self._is_routed(cascade) and cascade.threshold * cascade.plausibility > 0
+        return self._drafter is not None
+
+    def _question(self, sequence: Sequence) -> str:
+        asked = [message.content for message in sequence.messages if message.role == "user"]
+        pieces = map(self._main.vocabulary.piece, sequence.prompt)
+        return asked[-1] if asked else b"".join(pieces).decode(errors="ignore")
+
+    def _check(self, sequence: Sequence) -> None:
+        """A restored generation's tokens must be those of the models that now have its names."""
+        sizes = {w.name: w.vocabulary.size for w in (*self._writers.values(), self._main)}
+        written = [(segment.model, segment.tokens) for segment in sequence.segments]
+        numbers = (None, *range(len(self._settings.specialists)))
+        if not all(segment.specialist in numbers for segment in sequence.segments) or not all(
+            name in sizes and all(0 <= token < sizes[name] for token in tokens)
+            for name, tokens in (*sequence.prompts.items(), *written)
+        ):
+            raise StorageError(
+                "This generation has token ids that its models do not. "
+                "Restore it with the models that made it."
+            )
+
+
+def _writer(member: Member, name: str) -> Writer:
+    return replace(member.writer, alphabet=member.alphabet, name=name)
+
+
+def _by_confidence(threshold: float, step: Step) -> int:
+    sure = bool(step.proposal) and threshold <= step.confidence and threshold < 1
+    return 0 if sure or threshold == 0 else -1

@@ -1,0 +1,103 @@
+"""One of a host's models."""
+
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import ExitStack, closing
+from functools import cached_property, partial
+from typing import Self
+
+from tenuto.backend.llama import LlamaModel
+from tenuto.backend.vocabulary import Vocabulary, read_vocabulary
+from tenuto.backend.weights import Weights
+from tenuto.cast import key_of
+from tenuto.decoding.grammar import Grammars
+from tenuto.decoding.writer import Writer
+from tenuto.errors import ModelFileError
+from tenuto.model import Capacity, Checkpoint, Data, Logits, Model, Span
+from tenuto.options import CacheType
+from tenuto.seating import Seat
+
+_SAMPLE_STEP = 16
+_UNPADDED = 4096  # a family's vocabularies agree up to a multiple of this
+
+
+class Member:
+    def __init__(self, seat: Seat, model: Model, vocabulary: Vocabulary) -> None:
+        self.seat, self.model, self.vocabulary = seat, model, vocabulary
+        plan = seat.plan
+        self.writer = Writer(model, vocabulary, Grammars(vocabulary), plan.exact, plan.rewinds)
+
+    @classmethod
+    def resident(cls, seat: Seat, weights: Weights, cache: CacheType, owned: ExitStack) -> Self:
+        return cls(seat, _pool(seat, weights, cache, owned), weights.vocabulary)
+
+    @classmethod
+    def in_turn(cls, seat: Seat, cache: CacheType, owned: ExitStack) -> Self:
+        """Only its tokenizer stays in memory."""
+        model = _Intermittent(seat.plan.capacity, partial(_load_again, seat, cache))
+        owned.callback(model.shrink)
+        return cls(seat, model, owned.enter_context(read_vocabulary(seat.header.paths[0])))
+
+    @cached_property
+    def alphabet(self) -> Hashable:
+        """Equal for models whose token ids mean the same."""
+        vocabulary = self.vocabulary
+        end = vocabulary.size // _UNPADDED * _UNPADDED
+        sample = range(0, end, _SAMPLE_STEP) if end else range(vocabulary.size)
+        return hash((*map(vocabulary.spelling, sample), vocabulary.end_tokens))
+
+
+def _pool(seat: Seat, weights: Weights, cache: CacheType, owned: ExitStack) -> Model:
+    plan = seat.plan
+    return owned.enter_context(closing(LlamaModel(weights, plan.capacity, plan.threads, cache)))
+
+
+def _load_again(seat: Seat, cache: CacheType, owned: ExitStack) -> Model:
+    if key_of(seat.entry) != seat.key:
+        raise ModelFileError(f"The file of {seat.entry.name} has changed. Load the team again.")
+    weights = owned.enter_context(closing(Weights(seat.header, seat.plan.placement)))
+    return _pool(seat, weights, cache, owned)
+
+
+class _Intermittent:
+    """A model that is in memory only while it has cells: giving back its pool unloads it."""
+
+    def __init__(self, capacity: Capacity, load: Callable[[ExitStack], Model]) -> None:
+        self.capacity = capacity
+        self._load, self._owned = load, ExitStack()
+        self._model: Model | None = None
+
+    def forward(self, spans: Sequence[Span]) -> list[Logits]:
+        return self._loaded.forward(spans)
+
+    def can_rewind(self, slot: int, length: int) -> bool:
+        return self._model is not None and self._model.can_rewind(slot, length)
+
+    def rewind(self, slot: int, length: int, checkpoint: Checkpoint | None = None) -> int:
+        return self._model.rewind(slot, length, checkpoint) if self._model else 0
+
+    def checkpoint(self, slot: int) -> Data:
+        return self._loaded.checkpoint(slot)
+
+    def fork(self, source: int, target: int) -> None:
+        self._loaded.fork(source, target)
+
+    def export(self, slot: int) -> Data:
+        return self._loaded.export(slot)
+
+    def adopt(self, slot: int, data: Data) -> bool:
+        return self._loaded.adopt(slot, data)
+
+    def rest(self) -> None:
+        if self._model:
+            self._model.rest()
+
+    def shrink(self) -> None:
+        self._model = None
+        self._owned.close()
+
+    @property
+    def _loaded(self) -> Model:
+        if self._model is None:
+            self._owned.close()  # what a failed load has left
+            self._model = self._load(self._owned)
+        return self._model

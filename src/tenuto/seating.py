@@ -1,0 +1,93 @@
+"""Divides one memory budget among the models of a team."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from tenuto.cast import Key, key_of
+from tenuto.embedder import embeds
+from tenuto.errors import MemoryLimitError, UnsupportedModelError
+from tenuto.events import Progress, Report, ignore
+from tenuto.hardware import planner
+from tenuto.header import Header, read_header
+from tenuto.loading import LoadPlan, plan_load, plan_pool
+from tenuto.options import LoadOptions
+from tenuto.store import ModelEntry
+
+_LEAST_CONTEXT = 2048  # that a default is halved to, before the models must take turns
+_PAGED_SHARE = 0.8  # of the budget, for a model that is larger than all of it
+
+
+@dataclass(frozen=True, slots=True)
+class Seat:
+    entry: ModelEntry
+    key: Key
+    header: Header
+    plan: LoadPlan
+
+    def least_bytes(self, context: int, budget_bytes: int) -> int:
+        """For one conversation. Checkpoints and recurrent states take room beside its cells."""
+        plan, verdict = self.plan, self.plan.verdict
+        if plan.split or plan.placement.mapped:
+            return min(plan.memory_bytes, int(_PAGED_SHARE * budget_bytes))
+        state_bytes = (context + planner.CELL_PADDING) * verdict.cell_bytes + verdict.slot_bytes
+        fixed_bytes = self.header.size_bytes + 2 * planner.scratch_bytes(self.header)
+        return fixed_bytes + state_bytes * (1 if verdict.rewinds else 2)
+
+
+def partner(
+    entry: ModelEntry, context: int, options: LoadOptions, report: Report, parallel: int
+) -> Seat:
+    """As it would be loaded if it were alone. Partners stay on the CPU."""
+    key, header = key_of(entry), read_header(entry.path)
+    if embeds(header):
+        raise UnsupportedModelError(
+            f"{entry.name} is an embedding model, and writes no text. Choose a chat model."
+        )
+    options = replace(
+        options, context=_own_context(header, context), gpu_layers=0, tensor_split=None, rpc=()
+    )
+
+    def progress(event: object) -> None:  # the main model has given the notices
+        if isinstance(event, Progress):
+            report(event)
+
+    return Seat(entry, key, header, plan_load(header, options, progress, parallel))
+
+
+def together(
+    seats: Sequence[Seat], options: LoadOptions, budget_bytes: int, parallel: int
+) -> list[Seat] | None:
+    """With pools that fit side by side, or None. The first is the main model's. Its context is
+    halved if need be, unless the user chose it."""
+    context = seats[0].plan.capacity.context
+    while not (shared := _share(seats, replace(options, context=context), budget_bytes, parallel)):
+        if options.context or context <= _LEAST_CONTEXT:
+            return None
+        context = max(context // 2, _LEAST_CONTEXT)
+    return shared
+
+
+def _share(
+    seats: Sequence[Seat], options: LoadOptions, budget_bytes: int, parallel: int
+) -> list[Seat] | None:
+    """What is left over goes to equally many cells for each."""
+    assert options.context
+    contexts = [options.context, *(_own_context(s.header, options.context) for s in seats[1:])]
+    least = [s.least_bytes(n, budget_bytes) for s, n in zip(seats, contexts, strict=True)]
+    costs = [max(seat.plan.verdict.cell_bytes, 1) for seat in seats]
+    if (spare_bytes := budget_bytes - sum(least)) < 0:
+        return None
+    shared = []
+    for seat, context, least_bytes, cost in zip(seats, contexts, least, costs, strict=True):
+        limit_bytes = least_bytes + spare_bytes * cost // sum(costs)
+        own = replace(options, context=context, memory_limit=limit_bytes)
+        try:
+            plan = plan_pool(seat.header, seat.plan, own, ignore, parallel)
+        except MemoryLimitError:
+            return None
+        shared.append(replace(seat, plan=plan))
+    return shared
+
+
+def _own_context(header: Header, context: int) -> int:
+    return int(min(context, header.get("context_length") or context))
