@@ -10,6 +10,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from support.servers import closed_address
+from tenuto.decoding import guessing
 
 os.environ["TENUTO_DEVICE"] = "cpu"  # only there are results exact
 ssl.create_default_context = cache(ssl.create_default_context)  # slow, and in every HTTP client
@@ -31,6 +32,7 @@ def _shared_home(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TENUTO_HOME", str(folder))
         patch.setattr("tenuto.memo.home", lambda: folder)
+        patch.setattr(guessing, "MAX_GUESSES", 0)  # see `guesses`
         yield
 
 
@@ -56,6 +58,15 @@ def home(tmp_path_factory, monkeypatch):
     for name in ("OLLAMA_HOST", "TENUTO_API_KEY"):
         monkeypatch.delenv(name, raising=False)
     return user / "tenuto"
+
+
+@pytest.fixture
+def guesses(monkeypatch):
+    """How far a step reaches depends on measured times, so elsewhere each yields one token. Here
+    every guess pays, and a step takes up to four."""
+    monkeypatch.setattr(guessing, "MAX_GUESSES", 4)
+    monkeypatch.setattr(guessing, "_MARGIN", 0)
+    monkeypatch.setattr("tenuto.decoding.speculative._READING_SHARE", math.inf)
 
 
 @pytest.fixture(scope="session")

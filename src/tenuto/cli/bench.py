@@ -42,7 +42,7 @@ def bench(
     from tenuto.bench.suite import Suite, Workload
     from tenuto.display import Display
     from tenuto.files import read_text
-    from tenuto.store import Store
+    from tenuto.store import Store, teams
 
     if clients or against:
         from tenuto.bench.clients import Crowd
@@ -52,7 +52,8 @@ def bench(
     text = None if perplexity is None else read_text(perplexity)
     work = Workload(rounds, prompt, generate, depth, stock, text, windows)
     with Display() as display:
-        suite = Suite(Store().resolve(model, display), load_options, work, display)
+        entry = teams.main_alone(Store().resolve(model, display), display)
+        suite = Suite(entry, load_options, work, display)
         rows = list(suite.rows())
     return _print(suite.setup, rows, "stock" if stock else None, as_json)
 

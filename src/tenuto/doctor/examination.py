@@ -24,7 +24,7 @@ from tenuto.planning import survey
 from tenuto.planning.causes import Finding, Scene, find_causes, ranked
 from tenuto.planning.forecast import Forecast, forecast
 from tenuto.planning.watch import glance, scene_of
-from tenuto.store import Store
+from tenuto.store import Store, teams
 
 _GLANCE_SECONDS = 1
 _RUN_SECONDS = 3
@@ -46,6 +46,7 @@ def examine(model: str | None, options: LoadOptions, report: Report) -> Diagnosi
     entry = None if model is None else store.find(model)
     if model is not None and entry is None:
         raise store.not_here(model)
+    entry = entry and teams.main_alone(entry, report)
     machine = survey.this_machine(tuple(devices(options.rpc)), fresh_seconds=0)
     plan = None
     if entry:

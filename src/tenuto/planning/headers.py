@@ -14,15 +14,23 @@ from tenuto.errors import DownloadError, ModelFileError, UnsupportedModelError
 from tenuto.events import Progress, Report
 from tenuto.header import Header, read_header, shard_names
 from tenuto.planning.checkpoints import Shapes, header_after_conversion
-from tenuto.store import Store, convert, hub, registry, url
+from tenuto.store import Store, convert, hub, registry, teams, url
 from tenuto.store.builds import choose, names_quantization
 from tenuto.store.convert.checkpoint import Checkpoint
 from tenuto.store.download import RemoteFile
 from tenuto.store.http import Server
 from tenuto.store.matching import has_quantization
 from tenuto.store.ollama import Manifest
-from tenuto.store.references import HubName, OllamaName, Url, parse_name, parse_reference
+from tenuto.store.references import (
+    HubName,
+    OllamaName,
+    Url,
+    is_team_file,
+    parse_name,
+    parse_reference,
+)
 from tenuto.store.sources import fixed_quantization
+from tenuto.store.team_file import read_team
 
 _FIRST_BYTES = 2**18
 _MOST_BYTES = 2**27
@@ -41,7 +49,9 @@ class Subject:
 def find_subject(ref: str, quant: str | None, report: Report) -> Subject:
     reference, entry = parse_reference(ref), Store().find(ref)
     if entry and (not quant or has_quantization(entry, quant)):
-        return Subject(entry.name, read_header(entry.path), entry.context)
+        return Subject(entry.name, read_header(teams.main_alone(entry, report).path), entry.context)
+    if is_team_file(reference):
+        return find_subject(read_team(reference).model, quant, report)
     if entry and not isinstance(reference, Path):  # another quantization comes from its source
         reference = parse_name(entry.source) or parse_reference(entry.source)
     if isinstance(reference, HubName):

@@ -49,8 +49,6 @@ from tenuto.store.team_file import read_team
 from tenuto.store.weights import Weights, is_whole
 from tenuto.team import Team
 
-__all__ = ["Store", "fixed_quantization"]
-
 _UPLOADED = "an upload"  # in place of a source
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tenuto.errors import SettingsError
+from tenuto.events import Notice, Report
 from tenuto.settings import Settings
 from tenuto.store.entry import ModelEntry
 from tenuto.store.references import name_from_file
@@ -76,3 +77,10 @@ def check_name(name: str, members: Iterable[str]) -> None:
         raise SettingsError(
             f"{name} is one of this team's models, and would be lost. Give the team another name."
         )
+
+
+def main_alone(entry: ModelEntry, report: Report) -> ModelEntry:
+    """For commands that look at one model."""
+    if is_team(entry):
+        report(Notice(f"{entry.name} is a team. This is about its main model alone."))
+    return entry
