@@ -27,17 +27,27 @@ class Problem:
     prompt: str
     is_right: Callable[[str], bool]
     stop: tuple[str, ...] = ()
+    examples: tuple[dict, ...] = ()
+
+    @property
+    def messages(self) -> list[dict]:
+        return [*self.examples, {"role": "user", "content": self.prompt}]
 
 
 def records(path: Path) -> list[dict]:
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
-def gsm8k(path: Path) -> list[Problem]:
-    """The question as it is. An answer is right if its last number is."""
+def gsm8k(path: Path, shots: int = 0) -> list[Problem]:
+    """After the first `shots` with their solutions. An answer is right if its last number is."""
+    examples = tuple(
+        {"role": role, "content": re.sub("<<.*?>>", "", record[key])}
+        for record in records(path)[:shots]
+        for role, key in (("user", "question"), ("assistant", "answer"))
+    )
     return [
-        Problem(f"gsm8k/{number}", record["question"], partial(_ends_like, record["answer"]))
-        for number, record in enumerate(records(path))
+        Problem(f"gsm8k/{n}", one["question"], partial(_ends_like, one["answer"]), (), examples)
+        for n, one in enumerate(records(path))
     ]
 
 

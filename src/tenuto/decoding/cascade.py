@@ -6,6 +6,7 @@ the two models' logits at its own position alone, and not on when the larger one
 """
 
 import math
+import re
 from collections.abc import Generator
 
 from tenuto.decoding.decoder import Need, Round
@@ -16,6 +17,9 @@ from tenuto.model import Logits
 from tenuto.sampling import Row
 from tenuto.sequence import Segment, Sequence
 from tenuto.team import Cascade
+
+# Another word usually says the same thing, but another digit or sign never does.
+_FIGURE = re.compile(rb"[0-9+*/=%<>-]")
 
 
 class CascadeDecoder(PlainDecoder):
@@ -78,10 +82,10 @@ class CascadeDecoder(PlainDecoder):
         own = self.writer.write(row, sequence)
         if not self._is_sure(proposal):
             return own
-        share = math.exp(row[proposal.tokens[0]] - row.max())
-        return (
-            proposal if own.tokens == proposal.tokens or share >= self._rule.plausibility else own
-        )
+        if own.tokens == proposal.tokens:
+            return proposal
+        plausible = math.exp(row[proposal.tokens[0]] - row.max()) >= self._rule.plausibility
+        return proposal if plausible and not _FIGURE.search(own.data + proposal.data) else own
 
     def _is_sure(self, proposal: Segment) -> bool:
         """Only the largest model may end the answer."""
