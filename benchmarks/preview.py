@@ -121,7 +121,9 @@ def score(answer, timed):
             shown = event.text
         before, first = now, first or (now if (committed + shown).strip() else None)
     assert committed == whole, "the preview changed the answer"
-    tally.update({"taken back": len(shown), "final": len(whole), "pieces": index})
+    tally.update(
+        {"taken back": len(shown), "at the end": len(shown), "final": len(whole), "pieces": index}
+    )
     tally.update(seconds=before, first=first)
     return tally
 
@@ -136,12 +138,14 @@ def report(title, answers, play):
     print(title)
     for name, total in sorted(totals.items(), key=lambda item: item[0] == "all"):
         back, seconds = total["taken back"], total["seconds"]
+        earlier = back - total["at the end"]
         print(
             f"  {name:10} {total['answers']:3} answers; "
             f"first text after {total['first'] / total['answers']:.2f} s "
             f"(at most {max(firsts[name]):.2f}); "
             f"{total['ahead'] / seconds:.1f} words ahead, {total['right'] / seconds:.1f} right; "
-            f"taken back {back / (back + total['final']):.0%} of all characters, "
+            f"taken back {back / (back + total['final']):.0%} of all characters "
+            f"({earlier / (earlier + total['final']):.0%} before the end), "
             f"{back / max(1, back + total['confirmed']):.0%} of those previewed; "
             f"tokens {1000 * total['late'] / total['pieces']:.0f} ms late",
             flush=True,

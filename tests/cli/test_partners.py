@@ -8,12 +8,14 @@ import pytest
 from support.parrot import Parrot
 from support.piped import piped_reply, result_of
 from support.servers import FileServer
+from support.serving import Running
 from tenuto import Cascade, Done, Settings, Text, UnsupportedModelError
 from tenuto.cli import main
 from tenuto.cli.answer import print_json, print_speed
 from tenuto.cli.chat import Chat
 from tenuto.cli.source import Source
 from tenuto.cli.transcript import Transcript
+from tenuto.store import Store
 from tenuto.team import as_json
 
 TEAM = Settings(cascade=Cascade(("own",), 0.7, 0.6))
@@ -158,7 +160,24 @@ def test_the_speed_line_and_json_say_who_wrote(capsys):
     out, err = capsys.readouterr()
     assert [line.split("; ")[2:] for line in err.splitlines()] == [
         [],
-        ["75% of 8 guessed tokens accepted"],
-        ["written by a 90%, b\\x1b 10%"],
+        ["75% of 8 guesses accepted"],
+        ["written by a 90%, b\\x1b 10%", "75% of 8 guesses accepted"],
     ]
     assert json.loads(out)["tokens_by_model"] == shared.tokens_by_model
+
+
+def test_a_real_cascade_here_and_through_a_server(tiny, monkeypatch, capsys):
+    def answer(*options):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"Why?")))
+        with pytest.raises(SystemExit, match="0"):
+            main(["run", "big", "--small=small", "--max-tokens=4", "--seed=1", "--json", *options])
+        result = json.loads(capsys.readouterr().out)
+        return result["tokens"], {name: n for name, n in result["tokens_by_model"].items() if n}
+
+    for name, kind in [("big", "Q8_0"), ("small", "Q4_0")]:
+        Store().pull(tiny(kind=kind), name=name)
+    here = answer("--threshold=0")
+    assert here[1] == {"small": 4}
+    with Running() as server:
+        assert answer("--threshold=0", "--host", server.url) == here
+        assert answer("--threshold=1", "--host", server.url)[1] == {"big": 4}

@@ -127,14 +127,14 @@ def print_speed(result: Result) -> None:
 
 
 def _teamwork(result: Result) -> str:
-    timings, written = result.timings, result.tokens_by_model
+    timings, written, told = result.timings, result.tokens_by_model, ""
     if total := sum(written.values()):
         shares = ", ".join(f"{name} {count / total:.0%}" for name, count in written.items())
-        return printable(f"; written by {shares}")
+        told += printable(f"; written by {shares}")
     if timings.draft_n:
         share = timings.draft_n_accepted / timings.draft_n
-        return f"; {share:.0%} of {timings.draft_n} guessed tokens accepted"
-    return ""
+        told += f"; {share:.0%} of {timings.draft_n} guesses accepted"
+    return told
 
 
 def say(text: str) -> None:
