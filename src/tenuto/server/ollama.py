@@ -1,5 +1,6 @@
 """Ollama's routes for text: /api/chat and /api/generate."""
 
+import asyncio
 from typing import Any, Literal, Self
 
 from fastapi import APIRouter, Request
@@ -103,15 +104,19 @@ async def generate(body: Generate, service: Served, request: Request) -> Respons
 async def _load(
     body: _Ollama, service: Service, request: Request, empty: dict[str, Any]
 ) -> Response:
-    """A request without text loads its model, or with a `keep_alive` of 0, unloads it."""
-    entry, residents = await service.launcher.find(body.model), service.residents
+    """A request without text loads its model or team, or with a `keep_alive` of 0, unloads it."""
+    launcher, residents = service.launcher, service.residents
 
     async def load() -> None:
-        with await residents.lease(entry, body.keep_alive, body.num_ctx or None):
+        team = {"draft": body.draft, "cascade": body.cascade}
+        entry, cast = await asyncio.to_thread(launcher._find_team, body.model, team)
+        with await residents.lease(entry, body.keep_alive, body.num_ctx or None, cast):
             pass
 
-    unloading = body.keep_alive == 0
-    await (residents.stop(entry) if unloading else while_connected(request.receive, load()))
+    if unloading := body.keep_alive == 0:
+        await residents.stop(await launcher.find(body.model))
+    else:
+        await while_connected(request.receive, load())
     ending = {"done": True, "done_reason": "unload" if unloading else "load"}
     return Json({"model": body.model, "created_at": timestamp(), **empty, **ending})
 
