@@ -13,9 +13,11 @@ from support.serving import HELLO, eventually
 from tenuto import team
 from tenuto.backend.llama import LlamaModel
 from tenuto.errors import EngineError
+from tenuto.events import Preview, Text
 from tenuto.server.config import Config
 from tenuto.server.guard import Doorman
 from tenuto.store import Store
+from tenuto.units import format_bytes
 
 PATIENCE_MS = 60_000
 QUIET = ["--disable-gpu", "--disable-quic"]  # Playwright turns off background networking itself
@@ -79,6 +81,17 @@ def reach(page, state):
 
 def states(server):
     return [listed["state"] for listed in server.http.get("/api/generations").json()["generations"]]
+
+
+def write_until(text, server, puppet):
+    """The server's one generation, held where it has said `text`."""
+    puppet.wait_until_held()
+    (ticket,) = server.service.tickets.working
+    generation = ticket.launch.replies[0].control.generation
+    while text != "".join(event.text for event in generation.since(0) if isinstance(event, Text)):
+        puppet.allow(1)
+        puppet.wait_until_held()
+    return generation
 
 
 def test_its_files_need_no_key_and_nothing_else_is_served(serve):
@@ -156,9 +169,24 @@ def test_a_chat_shows_exactly_what_was_said_and_explains_each_token(visit, serve
     assert page.locator("main :is(img, b)").count() == 0
 
 
-def test_pause_resume_stop_and_a_new_chat(visit, server, puppet):
+def test_text_that_lags_goes_to_the_tokens_that_wrote_it(visit, server):
+    """As with the stop string "##!". Each pair is a token, and the text that came with it."""
+    chunks = [("a#", "a"), ("#", ""), ("#", "#"), (" b", "## b"), ("c", "not c")]
+    script = """async (chunks) => {
+        const aligner = new (await import("./ui/tokens.js")).Aligner();
+        return chunks.flatMap(([token, text], n) => {
+            aligner.add({ n, bytes: new TextEncoder().encode(token) });
+            return aligner.split(text, "content").map((p) => [p.text, ...p.tokens.map((t) => t.n)]);
+        });
+    }"""
+    pieces = visit(server).evaluate(script, [list(chunk) for chunk in chunks])
+    assert pieces == [["a", 0], ["#", 0], ["#", 1], ["#", 2], [" b", 3], ["not c"]]
+
+
+def test_preview_pause_resume_stop_and_a_new_chat(visit, server, puppet):
     puppet.says(STORY)
     page = visit(server)
+    page.clock.install()
     page.get_by_label("Draft").select_option("off")
     server.post("/api/chat", model="tiny", messages=HELLO)
 
@@ -167,9 +195,13 @@ def test_pause_resume_stop_and_a_new_chat(visit, server, puppet):
         body = ask(page, question)
         turn = reach(page, "running")
         expect(turn.locator(".status")).to_contain_text("Reading the prompt")
-        puppet.allow(8)
-        expect(turn.locator(".content")).to_contain_text("Jack")
-        expect(turn.locator(".status")).to_contain_text("tokens a second")
+        write_until("J", server, puppet)
+        expect(turn.locator(".content")).to_have_text("J")
+        page.clock.fast_forward(1000)
+        write_until("Jack", server, puppet).emit(Preview(MARKUP))
+        expect(turn.locator(".preview")).to_have_text(MARKUP)
+        expect(turn.locator(".content")).to_have_text("Jack")
+        expect(turn.locator(".status")).to_contain_text(re.compile(r"4 tokens · [0-4]\.\d tokens"))
         page.get_by_role("button", name="Pause").click()
         eventually(lambda: states(server) == ["paused"])
         puppet.free()
@@ -189,6 +221,36 @@ def test_pause_resume_stop_and_a_new_chat(visit, server, puppet):
     page.get_by_role("button", name="New chat").click()
     expect(page.locator(".turn")).to_have_count(0)
     eventually(lambda: not states(server))
+
+
+def test_a_cascade_marks_each_token_with_its_writer(visit, server, puppet, tiny):
+    Store().pull(tiny(kind="Q8_0"), name="large")
+    puppet.says(STORY)
+    page = visit(server)
+    page.get_by_label("Model", exact=True).select_option("large")
+    expect(page.locator("#small option")).to_have_text(["None", "tiny"])
+    page.get_by_label("Small model").select_option("tiny")
+    page.get_by_label("Threshold").fill("0.01")
+    body = ask(page, "Hi")
+    assert body["cascade"] == {"small": "tiny:latest", "threshold": 0.01}
+
+    turn = reach(page, "done")
+    whole = server.post("/api/chat", **body | {"stream": False}).json()
+    writers = [entry["model"].removesuffix(":latest") for entry in whole["logprobs"]]
+    lines = "spans => spans.map(span => getComputedStyle(span).textDecorationStyle)"
+    styles = {"large": "solid", "tiny": "dotted"}
+    assert turn.locator(".token").evaluate_all(lines) == [styles[name] for name in writers]
+    assert turn.locator(".legend .writer").evaluate_all(lines) == [*styles.values()]
+    for name, item in zip(styles, turn.get_by_role("listitem").all_text_contents(), strict=True):
+        share = float(item.removeprefix(name).rstrip("%")) / 100
+        assert share == pytest.approx(writers.count(name) / len(writers), abs=0.006)
+    expect(page.locator("#loaded .partner")).to_contain_text("tiny")
+    budget = format_bytes(server.service.residents.budget_bytes)
+    expect(page.locator("#memory-used")).to_contain_text(f"of {budget}")
+
+    page.reload()
+    expect(page.get_by_label("Small model")).to_have_value("tiny:latest")
+    expect(page.get_by_label("Threshold")).to_have_value("0.01")
 
 
 def test_a_newcomer_on_a_phone_is_led_past_each_obstacle(

@@ -1,20 +1,23 @@
 // How fast tokens arrive, not counting the time spent on the prompt or in a pause.
 
-const LEAST_MS = 100; // tokens can come in a burst
+const BURST_MS = 15; // tokens that come so soon after either were written during it
 
 export class Pace {
   tokens = 0;
+  #timedTokens = 0;
   #spentMs = 0;
-  #since = performance.now();
+  #startedAt = performance.now();
+  #countedTo = this.#startedAt;
   #paused = false;
 
+  /** 0 until it is known. */
   get perSecond() {
-    return (1000 * this.tokens) / Math.max(this.#spentMs, LEAST_MS);
+    return this.#timedTokens && (1000 * this.#timedTokens) / this.#spentMs;
   }
 
   /** The time until now does not count. */
   skip() {
-    this.#since = performance.now();
+    this.#startedAt = this.#countedTo = performance.now();
   }
 
   setPaused(paused) {
@@ -23,8 +26,11 @@ export class Pace {
   }
 
   add(tokens) {
+    const now = performance.now();
     this.tokens += tokens;
-    if (!this.#paused) this.#spentMs += performance.now() - this.#since;
-    this.skip();
+    if (this.#paused || now - this.#startedAt < BURST_MS) return;
+    this.#timedTokens += tokens;
+    this.#spentMs += now - this.#countedTo;
+    this.#countedTo = now;
   }
 }

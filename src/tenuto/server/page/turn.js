@@ -122,7 +122,7 @@ export class Turn {
 
   #facts() {
     const { tokens, perSecond } = this.#pace;
-    const sofar = [tokens && count(tokens, "token"), tokens > 1 && speed(perSecond)];
+    const sofar = [tokens && count(tokens, "token"), perSecond && speed(perSecond)];
     switch (this.#state) {
       case "loading":
         return [`Loading ${shortName(this.#model)}`];
