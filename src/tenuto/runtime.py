@@ -1,7 +1,7 @@
 """The public API: loading a model, and restoring a saved generation."""
 
 from collections.abc import Iterable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import fields, replace
 from functools import partial
 from pathlib import Path
@@ -9,7 +9,7 @@ from typing import Any, Literal, Unpack
 
 from tenuto.cast import Cast, cast_of
 from tenuto.display import Display
-from tenuto.errors import ModelNotFoundError
+from tenuto.errors import ModelNotFoundError, TenutoError
 from tenuto.events import Report
 from tenuto.files import StrPath
 from tenuto.host import Host
@@ -17,14 +17,12 @@ from tenuto.loaded import LoadedModel
 from tenuto.options import Limits, LimitsChanges, LoadChanges, LoadOptions
 from tenuto.reply import Reply, showing
 from tenuto.saving import shelf
-from tenuto.saving.file import Saved, read_saved
+from tenuto.saving.file import Saved, read_saved, unsaved
 from tenuto.settings import Settings
-from tenuto.store import ModelEntry, Store
-from tenuto.team import Cascade, Reference, Specialist, Team
+from tenuto.store import ModelEntry, Store, teams
+from tenuto.team import DRAFT_MODES, Cascade, Reference, Specialist, Team
 from tenuto.text.sandbox import SANDBOX
 from tenuto.text.template import choose_template
-
-_TEAM = ("draft", "cascade", "specialists")
 
 
 class _Keywords(LoadChanges, LimitsChanges, total=False):
@@ -49,7 +47,7 @@ def load(
     """
     given: dict[str, Any] = dict(keywords)
     limits = Limits(**{f.name: given.pop(f.name) for f in fields(Limits) if f.name in given})
-    team = {name: value for name in _TEAM if (value := given.pop(name, None)) is not None}
+    team = {name: value for name in teams.SETTINGS if (value := given.pop(name, None)) is not None}
     Settings().updated(team)  # a mistake should not wait for a download
     options, store = LoadOptions(**given), Store()
     SANDBOX.warm_up()
@@ -89,8 +87,7 @@ def restore(
     saved = read_saved(path)
     origin = saved.origin
     then = LoadChanges(context=origin.context, kernels=origin.kernels, cache_type=origin.cache_type)
-    team = {} if model else {name: getattr(saved.sequence.settings, name) for name in _TEAM}
-    keywords: dict[str, Any] = {**team, **then, **options}
+    keywords: dict[str, Any] = {**({} if model else _team_of(saved)), **then, **options}
     loaded = load(model or _weights_of(saved), progress=progress, **keywords)
     return loaded._restore(saved)
 
@@ -107,6 +104,22 @@ def _find(loaded: Cast, progress: bool | Report, reference: str) -> ModelEntry:
         return entry
     with showing(progress) as report:
         return Store().resolve(reference, report)
+
+
+def _team_of(saved: Saved) -> dict[str, Any]:
+    """A drafter changes no text, so the generation goes on without one that is gone."""
+    settings = saved.sequence.settings
+    if settings.cascade and settings.cascade.route:
+        unsaved(None)
+    if settings.draft not in DRAFT_MODES and not _is_here(settings.draft):
+        settings = saved.sequence.settings = replace(settings, draft="auto")
+    return {name: getattr(settings, name) for name in teams.SETTINGS}
+
+
+def _is_here(reference: str) -> bool:
+    with suppress(TenutoError):
+        return Store().find(reference) is not None
+    return False
 
 
 def _weights_of(saved: Saved) -> Path:

@@ -107,7 +107,7 @@ class ScriptedModel:
 def reciting(data, after=1):
     """A script that writes `data` after a prompt of `after` tokens, and then ends."""
     tokens = [*data, END_TOKEN]
-    return lambda seen: 100.0 * (np.arange(SIZE) == tokens[len(seen) - after])
+    return lambda seen: 100.0 * (np.arange(SIZE) == tokens[min(len(seen) - after, len(data))])
 
 
 class ByteVocabulary:

@@ -10,6 +10,7 @@ MAX_GUESSES = 24
 SHOWN_CHANCE = 0.4  # below this, a guess is left out of the preview
 
 _MEMORY = 32  # guesses of one kind that its chance rests on
+_PRIOR_WEIGHT = 6
 _MARGIN = 1.1  # a guess must be worth more than it costs, since both are estimates
 _WHOLE_WORDS = re.compile(rb".*\S(?=\s)", re.DOTALL)
 
@@ -25,14 +26,15 @@ class Odds:
     """How often each kind of guess has come true lately."""
 
     def __init__(self) -> None:
-        self._chances: dict[Hashable, float] = {}
+        self._known: dict[Hashable, tuple[float, float]] = {}  # a chance, and what it rests on
 
     def chance(self, kind: Kind) -> float:
-        return self._chances.get(kind.key, kind.prior)
+        return self._known.get(kind.key, (kind.prior,))[0]
 
     def learn(self, kind: Kind, outcome: float, weight: float = 1) -> None:
-        chance = self.chance(kind)
-        self._chances[kind.key] = chance + (outcome - chance) * weight / _MEMORY
+        chance, count = self._known.get(kind.key, (kind.prior, _PRIOR_WEIGHT))
+        count = min(count + weight, _MEMORY)
+        self._known[kind.key] = chance + (outcome - chance) * weight / count, count
 
 
 def by_confidence(source: Hashable, confidence: float) -> Kind:

@@ -1,0 +1,78 @@
+"""Lookup, and how far ahead it pays to guess."""
+
+import math
+import random
+
+import pytest
+
+from support.pairs import pace
+from tenuto.decoding import guessing
+from tenuto.decoding.guessing import Budget
+from tenuto.decoding.lookup import LONGEST, Lookup
+from tenuto.decoding.pace import Pace
+
+
+@pytest.fixture(autouse=True)
+def _far(monkeypatch):
+    monkeypatch.setattr(guessing, "MAX_GUESSES", 24)
+
+
+def taken(chance, seconds=0, others=0, most=99):
+    budget = Budget(pace(1, others), most)
+    while budget.take(chance, seconds):
+        budget.spend(seconds)
+    return len(budget.reaches)
+
+
+def test_lookup_finds_the_latest_of_the_longest_matches():
+    seeded = random.Random(0)
+    for _ in range(200):
+        alphabet = seeded.choice([[0, 1], [0xD800, 0xDC00, 0xFEFF, 200_000], range(40)])
+        tokens = seeded.choices(alphabet, k=seeded.randint(1, 60))
+        matches = [
+            (length, end)
+            for length in range(1, LONGEST + 1)
+            for end in range(length, len(tokens))
+            if tokens[end - length : end] == tokens[-length:]
+        ]
+        lookup = Lookup(tokens[:-1])
+        lookup.append(tokens[-1])
+        assert lookup.match() == ((tokens[max(matches)[1]], max(matches)[0]) if matches else None)
+
+
+def test_surer_guesses_reach_further():
+    reaches = [taken(chance) for chance in (0.05, 0.5, 0.8, 0.98)]
+    assert reaches[0] == 0 and reaches == sorted(set(reaches))
+    assert taken(0.98, most=2) == 2
+
+
+def test_a_drafter_must_repay_its_own_steps():
+    assert taken(0.7, seconds=0.1) > taken(0.7, seconds=0.4) > taken(0.7, seconds=0.7) == 0
+
+
+def test_a_busy_machine_gets_no_guesses():
+    reaches = [taken(0.95, others=others) for others in (0, 3, 16)]
+    assert reaches[0] > reaches[1] > reaches[2] == 0
+
+
+def test_nothing_is_guessed_before_a_step_has_been_timed():
+    assert not Budget(Pace(), 9).take(1)
+
+
+@pytest.mark.parametrize(("weights", "token"), [(0.065, 0.015), (0.01, 0.02), (1.0, 0.01)])
+def test_the_pace_learns_what_steps_cost_through_noise_and_interruptions(weights, token):
+    learnt, seeded = Pace(), random.Random(0)
+    for number in range(600):
+        tokens = seeded.choice([1, 1, 2, 5, 8, 200])
+        noise = 50 if number % 40 == 0 else seeded.uniform(0.9, 1.1)
+        learnt.record([tokens], math.hypot(weights, token * tokens) * noise)
+    for tokens in (1, 4, 16):
+        assert learnt.seconds(tokens) == pytest.approx(math.hypot(weights, token * tokens), rel=0.1)
+
+
+def test_a_preview_has_only_whole_and_likely_words():
+    budget = Budget(pace(1), 9)
+    assert all(budget.take(chance) for chance in (0.99, 0.99, 0.99))
+    assert budget.preview([b" one", b" tw", b"o", b" three"]) == b" one two"
+    assert budget.preview([b" one", b" tw", b"o", b"fold"]) == b" one"
+    assert budget.preview([b"wh", b"at", b"ever"]) == b""
