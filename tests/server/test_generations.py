@@ -35,11 +35,16 @@ def rest(server, offset=0):
     return list(lines(server.http.get(f"{OWN}/stream", params={"offset": offset})))
 
 
-def leave_paused(server, **more):
+def leave_paused(server, puppet, **more):
     """Reads the first chunk of an answer that pauses itself, and hangs up."""
     body = ASK | {"pause_after_chunk": True} | more
+    puppet.allow(0)
     with server.http.stream("POST", "/api/chat", json=body) as reply:
-        return next(filter(None, (said([chunk]) for chunk in lines(reply))))
+        state(server)  # by then the server has told the engine where a chunk ends
+        puppet.free()
+        first = next(filter(None, (said([chunk]) for chunk in lines(reply))))
+    server.wait_for_hang_up(ID)
+    return first
 
 
 def test_ollamas_client_hears_a_sentence_at_a_time(server, puppet):
@@ -69,7 +74,7 @@ def test_ollamas_client_hears_a_sentence_at_a_time(server, puppet):
 
 def test_nothing_is_computed_beyond_the_token_that_ends_a_chunk(server, puppet):
     puppet.says(STORY)
-    first = leave_paused(server)
+    first = leave_paused(server, puppet)
     (ticket,) = server.service.tickets.working
     control = ticket.launch.replies[0].control
     eventually(lambda: control._host.engine.step_began is None)
@@ -85,8 +90,7 @@ def test_a_pause_loses_nothing_and_a_stream_can_be_attached_again(server, puppet
         puppet.wait_until_held()
         with ThreadPoolExecutor() as pool:
             pausing = pool.submit(server.post, f"{OWN}/pause", release=release)
-            engine = server.service.residents.all[0].model.engine
-            eventually(lambda: not engine._commands.empty())
+            eventually(lambda: state(server) == "paused")
             assert not pausing.done()  # the step is not over
             puppet.free()
     steps, status = puppet.steps, pausing.result().json()
@@ -94,6 +98,7 @@ def test_a_pause_loses_nothing_and_a_stream_can_be_attached_again(server, puppet
     assert 0 < status["tokens"] <= 21
     assert puppet.steps == steps
 
+    server.wait_for_hang_up(ID)
     server.post(f"{OWN}/resume")
     assert expected[:5] + said(rest(server, 5)) == said(rest(server)) == expected
     eventually(lambda: not list(shelf.folder().rglob("*.*")))
@@ -169,7 +174,7 @@ def test_a_disconnect_cancels_one_that_waits_for_its_model(serve, puppet, tiny):
 @pytest.mark.parametrize("release", ["compute", "memory"])
 def test_cancelling_a_paused_one_ends_its_stream_and_frees_its_id(server, puppet, release):
     puppet.says(STORY)
-    first = leave_paused(server)
+    first = leave_paused(server, puppet)
     server.post(f"{OWN}/pause", release=release)
     assert server.post("/api/chat", **ASK).status_code == 409
     with server.http.stream("GET", f"{OWN}/stream") as reply:
@@ -186,7 +191,7 @@ def test_another_server_resumes_from_a_shared_folder(serve, puppet, monkeypatch,
     monkeypatch.setenv("TENUTO_PAUSED", str(tmp_path / "shared"))
     one, two = serve(), serve()
     puppet.says(STORY)
-    first = leave_paused(one, keep_alive=0)
+    first = leave_paused(one, puppet, keep_alive=0)
     one.post(f"{OWN}/pause", release="memory")
     eventually(lambda: not one.loaded())
     assert ID not in "".join(map(str, tmp_path.rglob("*")))
@@ -194,9 +199,11 @@ def test_another_server_resumes_from_a_shared_folder(serve, puppet, monkeypatch,
     (listed,) = two.http.get("/api/generations").json()["generations"]
     assert (listed["id"], listed["on_disk"]) == (ID[:6], True)
 
+    puppet.allow(0)
     two.post(f"{OWN}/resume")
     assert one.post(f"{OWN}/resume").status_code == 409
     two.post(f"{OWN}/resume", pause_after_chunk=False)
+    puppet.free()
     chunks = rest(two, len(first))
     assert (first + said(chunks), chunks[-1]["timings"]["prompt_n"]) == (STORY, 0)
     eventually(lambda: one.http.get(OWN).status_code == 404)
@@ -204,7 +211,7 @@ def test_another_server_resumes_from_a_shared_folder(serve, puppet, monkeypatch,
 
 def test_a_resume_that_fails_keeps_the_generation(server, puppet, tiny):
     puppet.says(STORY)
-    leave_paused(server)
+    leave_paused(server, puppet)
     server.post(f"{OWN}/pause", release="memory")
     Store().remove("tiny")
     assert server.post(f"{OWN}/resume").status_code == 404
@@ -217,7 +224,7 @@ def test_a_resume_that_fails_keeps_the_generation(server, puppet, tiny):
 def test_a_long_pause_moves_to_disk_and_lets_the_model_go(serve, puppet):
     server = serve(limits=Limits(pause_memory_seconds=0.05), keep_alive=0)
     puppet.says(STORY)
-    leave_paused(server)
+    leave_paused(server, puppet)
     eventually(lambda: not server.loaded())
     server.post(f"{OWN}/resume", pause_after_chunk=False)
     assert said(rest(server)) == STORY
@@ -256,7 +263,7 @@ def test_a_shutdown_lets_answers_end_or_puts_them_on_disk(serve, puppet, grace):
 
 def test_a_stub_of_format_1_opens(server, puppet):
     puppet.says(STORY)
-    leave_paused(server)
+    leave_paused(server, puppet)
     server.post(f"{OWN}/pause", release="memory")
     (stub,), (saved,) = shelf.folder().rglob("*.json"), shelf.folder().glob("*.tenuto")
     terms = {"id": ID, "model": "tiny", "dialect": "ollama.chat", "details": {}, "choices": 1}
@@ -326,8 +333,8 @@ def test_a_crowd_gets_its_own_answers_or_503(serve):
     answered = {n: r for n, r in enumerate(replies) if n % 5 > 1 and r.status_code != 503}
     assert answered
     assert all(text(reply) == expected[n % 20] for n, reply in answered.items())
-    eventually(lambda: not server.service.tickets.working)
-    assert not server.service.residents.all[0].leases
+    (resident,) = server.service.residents.all
+    eventually(lambda: not (server.service.tickets.working or resident.leases))
     for connection in replies[::5]:
         connection.close()
 

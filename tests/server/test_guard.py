@@ -149,6 +149,7 @@ def test_ollamas_variables_are_honoured_and_tenutos_come_first():
 
 
 def test_a_taken_port_names_its_holder(server):
+    server.http.get("/")  # it has started: a holder gets only a moment to answer
     with FileServer() as other:
         other.files["/"] = b"Ollama is running"
         for url, words in ((other.url, "Ollama holds port"), (server.url, "Tenuto is already")):

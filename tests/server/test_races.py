@@ -43,8 +43,12 @@ def stalled(monkeypatch, owner, name):
 def leave_paused(server, puppet, own_id=ID):
     puppet.says("One is here. Two is here. Three is too. End.")
     body = ASK | {"generation_id": own_id, "pause_after_chunk": True}
+    puppet.allow(0)
     with server.http.stream("POST", "/api/chat", json=body) as reply:
+        server.http.get("/")  # by then the server has told the engine where a chunk ends
+        puppet.free()
         any(chunk.get("message", {}).get("content") for chunk in lines(reply))
+    server.wait_for_hang_up(own_id)
     return reply.status_code
 
 
@@ -134,7 +138,9 @@ def test_one_server_does_not_cancel_or_wait_for_ever_on_anothers(serve, puppet):
     leave_paused(one, puppet)
     one.post(f"{OWN}/pause", release="memory")
     with one.http.stream("GET", f"{OWN}/stream") as waiting:
+        puppet.allow(0)
         two.post(f"{OWN}/resume")
         assert one.http.delete(OWN).status_code == 409
         two.post(f"{OWN}/resume", pause_after_chunk=False)
+        puppet.free()
         assert "ended on another server" in list(lines(waiting))[-1]["error"]

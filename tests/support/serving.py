@@ -39,6 +39,11 @@ class Running:
     def post(self, path, **body):
         return self.http.post(path, json=body)
 
+    def wait_for_hang_up(self, generation_id):
+        """One that is noticed only after a resume would cancel its generation."""
+        if ticket := self.service.tickets._by_id.get(generation_id):
+            eventually(lambda: not ticket._readers)
+
     def loaded(self):
         models = self.http.get("/api/ps").json()["models"]
         return [model["name"].removesuffix(":latest") for model in models]
