@@ -31,7 +31,7 @@ class Run(Contender):
     def __init__(self, path, context, kernels):
         super().__init__(path)
         self._model = tenuto.load(
-            path, context=context, kernels=kernels, parallel=1, progress=False
+            path, draft="off", context=context, kernels=kernels, parallel=1, progress=False
         )
         self._context, self._variants = context, itertools.count(1)
 

@@ -33,7 +33,9 @@ def main():
         for name, url in (server.split("=", 1) for server in given.servers)
     }
     if given.library:
-        sides["library"] = in_library(tenuto.load(given.model, progress=False), given.tokens)
+        sides["library"] = in_library(
+            tenuto.load(given.model, draft="off", progress=False), given.tokens
+        )
     for ask in sides.values():
         ask("Say only: yes.")
 

@@ -49,7 +49,7 @@ def main():
     arguments = parser.parse_args()
 
     runs = {way: [] for way in WAYS}
-    with tenuto.load(arguments.model) as model:
+    with tenuto.load(arguments.model, draft="off") as model:
         synthesize = Synthesizer(resolve_voice(arguments.voice, ignore), model.threads)
         model.chat("Hello", max_tokens=4).result()  # each run finds the system prompt cached
         for number, question in enumerate(QUESTIONS * arguments.rounds):

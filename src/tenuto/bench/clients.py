@@ -63,7 +63,7 @@ class Crowd:
 
     def rows(self, rounds: int) -> Iterator[Row]:
         with ExitStack() as stack:
-            model = stack.enter_context(load(self.model, **vars(self.options)))
+            model = stack.enter_context(load(self.model, draft="off", **vars(self.options)))
             sides = [in_library(model, self.max_tokens)]
             if self.url:
                 client = stack.enter_context(client_for(self.url))
@@ -114,11 +114,11 @@ def client_for(url: str) -> httpx.Client:
 
 
 def over_http(client: httpx.Client, model: str, max_tokens: int) -> Ask:
-    """Greedy, so that all servers write much the same. Tokens are counted by the server."""
+    """Greedy and with no guessing, so that all servers do much the same. They count the tokens."""
 
     def ask(prompt: str) -> Answer:
         body = {"model": model, "messages": [{"role": "user", "content": prompt}]}
-        limits = {"max_tokens": max_tokens, "temperature": 0}
+        limits = {"max_tokens": max_tokens, "temperature": 0, "draft": "off"}
         streaming = {"stream": True, "stream_options": {"include_usage": True}}
         asked, times, tokens = perf_counter(), [], 0
         for chunk in _chunks(client, body | limits | streaming):

@@ -55,7 +55,7 @@ class Api(Contender):
 
     def __init__(self, path: Path, options: LoadOptions) -> None:
         super().__init__(path)
-        self._model = runtime.load(path, progress=False, **asdict(options))
+        self._model = runtime.load(path, draft="off", progress=False, **asdict(options))
 
     def prompt(self, count: int) -> Sample:
         tokens = self._tokens(count, next(self._prompts))

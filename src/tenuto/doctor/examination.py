@@ -120,7 +120,9 @@ def _run(plan: Forecast, options: LoadOptions, report: Report) -> tuple[float, S
             report(event)
 
     with (
-        runtime.load(plan.header.paths[0], progress=progress_only, **asdict(options)) as model,
+        runtime.load(
+            plan.header.paths[0], draft="off", progress=progress_only, **asdict(options)
+        ) as model,
         model.complete([1], max_tokens=_RUN_TOKENS, ignore_eos=True, seed=0) as reply,
     ):
         events = (event for event in reply.events() if isinstance(event, Text) and event.tokens)

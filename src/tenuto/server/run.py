@@ -63,6 +63,7 @@ class Server(uvicorn.Server):
     def serve_forever(self) -> None:
         SANDBOX.warm_up()
         log.info("Listening on %s", self.address.url)
+        log.info("Chat at %s/ui", self.address.url)
         if not (self.address.is_loopback or self.service.config.api_key):
             log.warning("Anyone who can reach this port can use and delete models. See --api-key.")
         self.run([self._listener])
