@@ -39,7 +39,7 @@ def connect(
     if cascade is not None:
         team["cascade"] = cascade
     if isinstance(model, Team):
-        model, team = model.model, model.settings | team
+        team, model = model.settings | team, model.model
     connection = Connection.to_tenuto(url, api_key)
     name = obvious_model(connection) if model is None else model
     return RemoteModel(connection, name, progress, context, keep_alive, team)
