@@ -12,6 +12,7 @@ import typer
 from tenuto import __version__
 from tenuto.cli import (
     bench,
+    calibrate,
     cp,
     create,
     doctor,
@@ -48,6 +49,7 @@ app.command("stop")(stop.stop)
 app.command("plan")(plan.plan)
 app.command("doctor")(doctor.doctor)
 app.command("bench")(bench.bench)
+app.command("calibrate")(calibrate.calibrate)
 app.command("speak")(speak.speak)
 app.command("worker")(worker.worker)
 

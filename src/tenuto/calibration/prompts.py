@@ -1,0 +1,116 @@
+"""What a pair is asked, and whether an answer is the expected one."""
+
+import json
+import random
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from decimal import Decimal
+from itertools import dropwhile
+
+from tenuto.errors import SettingsError
+from tenuto.files import StrPath, expand, read_text
+from tenuto.messages import Message, parse_messages
+
+_FIELDS = ("messages", "prompt", "question", "turns")
+_NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:\d+(?:,\d{3}(?!\d))*(?:\.\d+)?|\.\d+)", re.ASCII)
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    messages: tuple[Message, ...]
+    answer: str | None = None
+
+    def is_answered_by(self, text: str) -> bool | None:
+        """A number must be the text's last. Other answers may be anywhere, as whole words."""
+        if self.answer is None:
+            return None
+        if _NUMBER.fullmatch(number := self.answer.strip("$%")):
+            return [_value(found) for found in _NUMBER.findall(text)[-1:]] == [_value(number)]
+        words = r"\s+".join(map(re.escape, self.answer.split()))
+        pattern = rf"(?<![a-z0-9]){words}(?![a-z0-9])"  # not \b: some scripts have no spaces
+        return bool(re.search(pattern, text, re.IGNORECASE))
+
+
+# Time may run out after a few, so the first few differ the most.
+BUILT_IN = tuple(
+    Prompt(parse_messages(text))
+    for text in (
+        "A ferry makes 6 crossings a day with 35 cars each. A car pays $12, and a crossing costs "
+        "$150 to run. What is the profit in 5 days? Work it out step by step.",
+        "Explain why bread dough rises, and what goes wrong if the kitchen is too cold.",
+        "Write a Python function that merges the overlapping ranges in a list of (start, end).",
+        "Write the opening of a story about a night porter who finds a door that is on no plan.",
+        "Correct this note, and give me all of it: Our libary will be close on Monday, becuase the "
+        "roof need repairs. Books that is due on that day can be returned untill Friday without a "
+        "fine. We are sorry for the trubble, and hopes to see you soon.",
+        "I have one weekend to learn to ride a bicycle. Give me a plan.",
+        "Ines has 3 times as many stamps as Tom. Together they have 148. How many must she give "
+        "him so that both have the same number? Show your work.",
+        "Write an SQL query for the five customers who spent the most last year, and explain it.",
+    )
+)
+
+
+def read_prompts(path: StrPath) -> list[Prompt]:
+    """In a fixed shuffle, since files are often sorted by subject and time may run out."""
+    prompts = []
+    for place, item in _items(read_text(path), path):
+        try:
+            prompts.append(_prompt(item))
+        except SettingsError as error:
+            raise SettingsError(f"{path}, {place}: {error}") from None
+    if not prompts:
+        raise SettingsError(f"{path} holds no prompts. Put one on each line.")
+    random.Random(0).shuffle(prompts)
+    return prompts
+
+
+def _items(text: str, path: StrPath) -> Iterator[tuple[str, object]]:
+    if isinstance(whole := _parsed(text), list | dict):
+        items = whole if isinstance(whole, list) else [whole]
+        yield from ((f"item {number}", item) for number, item in enumerate(items, 1))
+        return
+    named_json = expand(path).suffix.lower() in (".json", ".jsonl", ".ndjson")
+    is_json = named_json or re.match(r'\s*\{\s*"', text)
+    for number, line in enumerate(text.split("\n"), 1):
+        if not line.strip():
+            continue
+        if (item := _parsed(line) if is_json else line.strip()) is None:
+            raise SettingsError(
+                f'{path}, line {number}: this is not JSON. Write {{"prompt": "..."}} on each line.'
+            )
+        yield f"line {number}", item
+
+
+def _parsed(text: str) -> object:
+    with suppress(ValueError, RecursionError):
+        return json.loads(text)
+    return None
+
+
+def _prompt(item: object) -> Prompt:
+    fields = {k.lower(): v for k, v in item.items()} if isinstance(item, dict) else {"prompt": item}
+    asked = next((fields[name] for name in _FIELDS if fields.get(name)), None)
+    if isinstance(asked, list) and isinstance(asked[0], str):  # later turns need the first's answer
+        asked = asked[0]
+    if not (isinstance(asked, list) or (isinstance(asked, str) and asked.strip())):
+        raise SettingsError(f"there is no prompt. Give one of the fields {', '.join(_FIELDS)}.")
+    # A saved conversation ends with the answer that it got.
+    backwards = list(dropwhile(lambda one: one.role == "assistant", parse_messages(asked)[::-1]))
+    if not backwards:
+        raise SettingsError("only the assistant speaks. Add a message of the user's.")
+    return Prompt(tuple(backwards[::-1]), _expected(fields.get("answer")))
+
+
+def _expected(answer: object) -> str | None:
+    if answer is None:
+        return None
+    if not isinstance(answer, str | int | float):
+        raise SettingsError(f"answer must be a text or a number, not {answer!r:.80}.")
+    return str(answer).rpartition("####")[2].strip() or None  # GSM8K's working comes before that
+
+
+def _value(number: str) -> Decimal:
+    return Decimal(number.replace(",", ""))
