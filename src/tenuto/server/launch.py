@@ -43,6 +43,13 @@ class Launcher:
     async def find(self, name: str) -> ModelEntry:
         return await asyncio.to_thread(self._find, name)
 
+    def find_team(self, name: str, changes: Mapping[str, Any]) -> tuple[ModelEntry, Cast]:
+        """It blocks. Whether a drafter is looked for is up to the model, not its first request."""
+        entry = self._find(name)
+        defaults = Settings().updated(entry.parameters)
+        cast = cast_of(defaults.updated(changes), self._find)
+        return entry, replace(cast, auto=defaults.draft == "auto" and not defaults.cascade)
+
     async def using(
         self,
         name: str,
@@ -51,7 +58,7 @@ class Launcher:
         context: int | None = None,
     ) -> _T:
         """Runs `work` in a thread, with the model held in memory."""
-        entry, cast = await asyncio.to_thread(self._find_team, name, {})
+        entry, cast = await asyncio.to_thread(self.find_team, name, {})
         with await self._residents.lease(entry, keep_alive, context, cast) as lease:
             return await self._in_thread(lease, entry, cast, context, work)
 
@@ -59,7 +66,7 @@ class Launcher:
         self, terms: Terms, begin: Begin, choices: Iterable[int], keep_alive: float | None
     ) -> Launch:
         began = monotonic()
-        entry, cast = await asyncio.to_thread(self._find_team, terms.model, terms.team)
+        entry, cast = await asyncio.to_thread(self.find_team, terms.model, terms.team)
         with ExitStack() as on_failure:
             lease = await self._residents.lease(entry, keep_alive, terms.context, cast)
             on_failure.enter_context(lease)
@@ -77,13 +84,6 @@ class Launcher:
         if entry := self._store.find(name):
             return entry
         raise ModelNotFoundError(f"model '{name:.200}' not found")  # Ollama's very words
-
-    def _find_team(self, name: str, changes: Mapping[str, Any]) -> tuple[ModelEntry, Cast]:
-        """Whether a drafter is looked for is the model's affair, and not its first request's."""
-        entry = self._find(name)
-        defaults = Settings().updated(entry.parameters)
-        cast = cast_of(defaults.updated(changes), self._find)
-        return entry, replace(cast, auto=defaults.draft == "auto" and not defaults.cascade)
 
     async def _in_thread(
         self,

@@ -109,7 +109,7 @@ async def _load(
 
     async def load() -> None:
         team = {"draft": body.draft, "cascade": body.cascade}
-        entry, cast = await asyncio.to_thread(launcher._find_team, body.model, team)
+        entry, cast = await asyncio.to_thread(launcher.find_team, body.model, team)
         with await residents.lease(entry, body.keep_alive, body.num_ctx or None, cast):
             pass
 
