@@ -11,6 +11,7 @@ from hypothesis import HealthCheck, settings
 
 from support.servers import closed_address
 from tenuto.decoding import guessing
+from tenuto.decoding.speculative import SpeculativeDecoder
 
 os.environ["TENUTO_DEVICE"] = "cpu"  # only there are results exact
 ssl.create_default_context = cache(ssl.create_default_context)  # slow, and in every HTTP client
@@ -66,7 +67,7 @@ def guesses(monkeypatch):
     every guess pays, and a step takes up to four."""
     monkeypatch.setattr(guessing, "MAX_GUESSES", 4)
     monkeypatch.setattr(guessing, "_MARGIN", 0)
-    monkeypatch.setattr("tenuto.decoding.speculative._READING_SHARE", math.inf)
+    monkeypatch.setattr(SpeculativeDecoder, "_worth_waking", lambda *_: True)
 
 
 @pytest.fixture(scope="session")

@@ -76,7 +76,7 @@ def test_auto_finds_a_smaller_model_of_the_family(tiny, monkeypatch):
         Store().pull(path, name=name)
     for draft, partners in ((None, ["kin"]), ("ngram", [])):
         with tenuto.load(tiny(kind="F16"), draft=draft) as model:
-            assert [member.seat.entry.name for member in model._host.partners] == partners
+            assert [member.name for member in model._host.partners] == partners
             accepted = model.chat("Hi", **LONG).result().timings.draft_n_accepted
             assert (accepted > 8) == bool(partners)
 
@@ -133,6 +133,33 @@ def test_a_saved_answer_goes_on_without_a_drafter_that_is_gone(pair, tmp_path):
         paused_midway(model).save(tmp_path / "saved")
     Path(drafter).unlink()
     assert tenuto.restore(tmp_path / "saved").result().logprobs == whole.logprobs
+
+
+def test_a_loaded_team_needs_neither_its_files_nor_the_folder_it_was_named_in(
+    pair, tmp_path, monkeypatch
+):
+    small = Path(shutil.copy(pair[0], tmp_path))
+    monkeypatch.chdir(tmp_path)
+    with tenuto.load(pair[1], cascade={"small": f"./{small.name}", **EAGER}) as model:
+        monkeypatch.chdir("/")
+        paused_midway(model).save(tmp_path / "saved")
+        restored = tenuto.restore(tmp_path / "saved").result()
+        small.unlink()
+        assert model.chat("Hi", **LONG).result().logprobs == restored.logprobs
+
+
+def test_the_large_model_writes_beyond_the_small_ones_context_even_at_threshold_0(pair):
+    with tenuto.load(tenuto.Team(pair, threshold=0), context=1024, parallel=1) as model:
+        answer = model.complete([9] * 500, **LONG).result()
+    assert answer.tokens_by_model == {SMALL: 13, LARGE: 27} and answer.timings.prompt_n == 500
+
+
+def test_a_request_has_its_own_context_whatever_its_host_was_loaded_for(team, pair):
+    with tenuto.load(tenuto.Team(pair, **EAGER), context=64) as short:
+        longer = tenuto.LoadedModel(short._host, short._template, False, short._find, context=512)
+        assert short._host.serves(512)
+        answers = [model.complete([9] * 99, **LONG).result() for model in (longer, team)]
+    assert answers[0].logprobs == answers[1].logprobs
 
 
 def test_a_rule_chooses_each_token_and_must_be_given_again_to_restore(pair, tmp_path):
@@ -224,5 +251,6 @@ def test_another_tokenizer_and_template(smollm2, tiny, kept_home, monkeypatch):
         first = "".join(entry.text for entry in runs[0])
         assert len(runs) == 2 and own.startswith(first) and own[len(first)].isspace()
         assert answer.text == b"".join(e.piece for e in answer.logprobs).decode(errors="replace")
+        assert answer.mixed_ids
         tools = [{"function": {"name": "clock"}}]
         assert "takes no part" in notices(model.chat(asked, tools=tools, max_tokens=1))

@@ -1,16 +1,17 @@
 """Which models must be loaded beside the main one."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 from tenuto import team
 from tenuto.errors import ModelNotFoundError, TenutoError
+from tenuto.files import expand
 from tenuto.header import Header, read_header
 from tenuto.settings import Settings
 from tenuto.store import ModelEntry, Store
 
-Find: TypeAlias = Callable[[str], ModelEntry]
 Key: TypeAlias = tuple[int, int, int]  # of a file's content: names that share it share the weights
 
 _DRAFT_SHARE = 6  # a drafter that is not this many times smaller seldom repays its own steps
@@ -18,20 +19,54 @@ _MOST_PADDING = 512  # by which the vocabularies of one family differ
 _FAMILY = ("general.architecture", "tokenizer.ggml.pre", "tokenizer.ggml.eos_token_id")
 
 
+@dataclass(frozen=True, slots=True)
+class Part:
+    """A model, and its file as it was found. Once loaded, it does not need the file to stay."""
+
+    entry: ModelEntry
+    key: Key
+
+    @classmethod
+    def of(cls, entry: ModelEntry) -> "Part":
+        try:
+            stat = entry.path.stat()
+        except OSError as error:
+            raise ModelNotFoundError(f"The file of {entry.name} is gone. Pull it again.") from error
+        return cls(entry, (stat.st_dev, stat.st_ino, stat.st_mtime_ns))
+
+    @property
+    def is_current(self) -> bool:
+        with suppress(ModelNotFoundError):
+            return Part.of(self.entry).key == self.key
+        return False
+
+
+Find: TypeAlias = Callable[[str], Part]
+
+
 @dataclass(frozen=True)
 class Cast:
     """Drafters change no text, so they are left out if memory is short. Writers are not."""
 
-    writers: tuple[ModelEntry, ...] = ()
-    drafters: tuple[ModelEntry, ...] = ()
-    embedder: ModelEntry | None = None
+    writers: tuple[Part, ...] = ()
+    drafters: tuple[Part, ...] = ()
+    embedder: Part | None = None
     auto: bool = False  # a smaller model of the family is wanted too, if there is one
-    named: Mapping[str, ModelEntry] = field(default_factory=dict)  # by the settings' references
+    named: Mapping[str, Part] = field(default_factory=dict)  # by reference, the embedder included
 
     def __or__(self, other: "Cast") -> "Cast":
         writers = distinct((*self.writers, *other.writers))
         drafters = distinct((*self.drafters, *other.drafters), but=writers)
         return Cast(writers, drafters, self.embedder or other.embedder, self.auto or other.auto)
+
+    def current(self) -> "Cast":
+        """Those that could be loaded again."""
+        writers, drafters = (
+            tuple(part for part in parts if part.is_current)
+            for parts in (self.writers, self.drafters)
+        )
+        embedder = self.embedder if self.embedder and self.embedder.is_current else None
+        return Cast(writers, drafters, embedder, self.auto)
 
 
 def cast_of(settings: Settings, find: Find) -> Cast:
@@ -39,17 +74,39 @@ def cast_of(settings: Settings, find: Find) -> Cast:
     small = settings.cascade.small if settings.cascade else ()
     writing = (*small, *(specialist.model for specialist in settings.specialists))
     writers = distinct(named[reference] for reference in writing)
-    embedder = find(team.EMBEDDER) if settings.specialists else None
+    drafters = distinct(named.values(), but=writers)
+    if settings.specialists:
+        named[team.EMBEDDER] = find(team.EMBEDDER)
     auto = settings.draft == "auto" and not settings.cascade
-    return Cast(writers, distinct(named.values(), but=writers), embedder, auto, named)
+    return Cast(
+        writers, drafters, named.get(team.EMBEDDER) if settings.specialists else None, auto, named
+    )
 
 
-def understudy(header: Header) -> ModelEntry | None:
+def anchored(settings: Settings) -> Settings:
+    """With its models' files as absolute paths, for a generation that is restored elsewhere."""
+
+    def anchor(reference: str) -> str:
+        is_file = reference.lower().endswith(".gguf") and "://" not in reference
+        return str(expand(reference).absolute()) if is_file else reference
+
+    if all(anchor(reference) == reference for reference in settings.partners):
+        return settings
+    cascade = settings.cascade
+    return replace(
+        settings,
+        draft=anchor(settings.draft),
+        cascade=cascade and replace(cascade, small=tuple(map(anchor, cascade.small))),
+        specialists=tuple(replace(one, model=anchor(one.model)) for one in settings.specialists),
+    )
+
+
+def understudy(header: Header) -> Part | None:
     """The smallest model on this machine that looks like one of the same family."""
     size = header.metadata.get("tokenizer.ggml.tokens", 0)
     for entry in Store().smaller_than(header.size_bytes // _DRAFT_SHARE):
         try:
-            other = read_header(entry.path)
+            part, other = Part.of(entry), read_header(entry.path)
         except TenutoError:
             continue
         if (
@@ -57,21 +114,11 @@ def understudy(header: Header) -> ModelEntry | None:
             and abs(other.metadata.get("tokenizer.ggml.tokens", 0) - size) <= _MOST_PADDING
             and not other.get("pooling_type")
         ):
-            return entry
+            return part
     return None
 
 
-def distinct(
-    entries: Iterable[ModelEntry], but: Iterable[ModelEntry] = ()
-) -> tuple[ModelEntry, ...]:
+def distinct(parts: Iterable[Part], but: Iterable[Part] = ()) -> tuple[Part, ...]:
     """One for each file."""
-    taken = set(map(key_of, but))
-    return tuple({key: e for e in entries if (key := key_of(e)) not in taken}.values())
-
-
-def key_of(entry: ModelEntry) -> Key:
-    try:
-        stat = entry.path.stat()
-    except OSError as error:
-        raise ModelNotFoundError(f"The file of {entry.name} is gone. Pull it again.") from error
-    return stat.st_dev, stat.st_ino, stat.st_mtime_ns
+    taken = {part.key for part in but}
+    return tuple({part.key: part for part in parts if part.key not in taken}.values())

@@ -97,7 +97,7 @@ class Control:
         with self._moving:
             while not self.lift(Pause.USER, Pause.PHRASE, Pause.READER).result():
                 host = self._host.reopened()
-                self._job.decoder = self._decoder_on(host)
+                self._job.move(self._decoder_on(host))
                 self._shelf.origin = partial(_origin, host, self._job.sequence)
                 host.engine.submit(self._job)
                 self._host = host

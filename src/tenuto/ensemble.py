@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterator
 from dataclasses import replace
 from functools import partial
 
-from tenuto.cast import Cast, key_of
+from tenuto.cast import Cast
 from tenuto.decoding.cascade import CascadeDecoder
 from tenuto.decoding.decoder import Decoder
 from tenuto.decoding.handover import Handover
@@ -16,9 +16,10 @@ from tenuto.decoding.writer import Writer
 from tenuto.errors import StorageError, UnsupportedModelError
 from tenuto.host import Host
 from tenuto.member import Member
+from tenuto.seating import own_context
 from tenuto.sequence import Sequence
 from tenuto.settings import Settings
-from tenuto.store import ModelEntry
+from tenuto.soloists import Soloist
 from tenuto.team import Cascade, Step
 
 
@@ -27,7 +28,7 @@ class Ensemble:
 
     def __init__(self, host: Host, settings: Settings, cast: Cast, lead: str, context: int) -> None:
         host.invite(cast)
-        self._host, self._settings, self._cast = host, settings, cast
+        self._host, self._settings, self._cast, self._context = host, settings, cast, context
         alphabet = host.main.alphabet if cast.named or host.understudy else None
         self._main = replace(host.main.writer, alphabet=alphabet, name=lead, own_context=context)
         self._writers = dict(self._named_writers())
@@ -36,14 +37,14 @@ class Ensemble:
         }
         self._drafter = self._find_drafter()
 
-    def soloists(self) -> Iterator[tuple[str, ModelEntry, Member, bool]]:
-        """Those who read a prompt of their own: name, entry, model, and whether it is foreign."""
+    def soloists(self) -> Iterator[Soloist]:
+        """Those who read a prompt of their own."""
         cascade = self._settings.cascade
         routed = cascade.small if cascade and self._is_routed(cascade) else ()
         for reference in dict.fromkeys((*routed, *(s.model for s in self._settings.specialists))):
-            entry, writer = self._cast.named[reference], self._writers[reference]
-            if writer.name != self._main.name and (member := self._host.member(entry)):
-                yield writer.name, entry, member, self._is_foreign(writer)
+            part, writer = self._cast.named[reference], self._writers[reference]
+            if writer.name != self._main.name and (member := self._host.member(part)):
+                yield Soloist(part.entry, member, writer, self._is_foreign(writer))
 
     def notices(self) -> Iterator[str]:
         settings, cascade = self._settings, self._settings.cascade
@@ -83,11 +84,9 @@ class Ensemble:
             decoders = {writer.name: self._handed(PlainDecoder(writer)) for writer in tiers}
             route = cascade.route or partial(_by_confidence, cascade.threshold)
             return RoutedDecoder(decoders, route, by_word=any(map(self._is_foreign, tiers)))
-        if cascade.threshold == 0:
-            return self._alone(tiers[0])
         if cascade.threshold == 1:
             return self._alone(self._main, replace(tiers[0], assists=True))
-        tiers[:-1] = [replace(tier, assists=cascade.plausibility > 0) for tier in tiers[:-1]]
+        tiers[:-1] = [replace(tier, assists=_is_checked(cascade)) for tier in tiers[:-1]]
         decoder = self._alone(tiers[0])
         for writer in tiers[1:]:
             decoder = CascadeDecoder(writer, decoder, cascade)
@@ -99,23 +98,29 @@ class Ensemble:
         if mode == "off" or (mode == "auto" and not (writer.exact and writer.rewinds)):
             return PlainDecoder(writer)
         fits = drafter and drafter.alphabet == writer.alphabet and drafter.model is not writer.model
-        return SpeculativeDecoder(writer, drafter if fits and mode != "ngram" else None)
+        wanted = mode != "ngram" and not self._host.in_turn
+        return SpeculativeDecoder(writer, drafter if fits and wanted else None)
 
     def _handed(self, decoder: PlainDecoder) -> Handover:
         return Handover(decoder, self._alphabets)
 
     def _named_writers(self) -> Iterator[tuple[str, Writer]]:
         """Two files may have one name, and then the second goes by its reference."""
-        keys = {self._main.name: self._host.main.seat.key}
-        for reference, entry in self._cast.named.items():
-            if member := self._host.member(entry):
-                is_own = keys.setdefault(entry.name, key_of(entry)) == member.seat.key
-                yield reference, _writer(member, entry.name if is_own else reference)
+        keys = {self._main.name: self._host.main.seat.part.key}
+        for reference, part in self._cast.named.items():
+            if member := self._host.member(part):
+                is_own = keys.setdefault(part.entry.name, part.key) == part.key
+                yield reference, self._writer(member, part.entry.name if is_own else reference)
+
+    def _writer(self, member: Member, name: str) -> Writer:
+        """Only a drafter may have fewer cells than its context asks for."""
+        context = min(own_context(member.seat.header, self._context), member.model.capacity.cells)
+        return replace(member.writer, alphabet=member.alphabet, name=name, own_context=context)
 
     def _find_drafter(self) -> Writer | None:
         draft, understudy = self._settings.draft, self._host.understudy
         if draft == "auto" and understudy:
-            return replace(_writer(understudy, understudy.seat.entry.name), assists=True)
+            return replace(self._writer(understudy, understudy.name), assists=True)
         if draft not in self._settings.partners or not (writer := self._writers.get(draft)):
             return None
         if self._is_foreign(writer):
@@ -134,7 +139,7 @@ class Ensemble:
 
     def _previews(self) -> bool:
         if cascade := self._settings.cascade:
-            return not self._is_routed(cascade) and cascade.threshold * cascade.plausibility > 0
+            return not self._is_routed(cascade) and _is_checked(cascade)
         return self._drafter is not None
 
     def _question(self, sequence: Sequence) -> str:
@@ -157,8 +162,8 @@ class Ensemble:
             )
 
 
-def _writer(member: Member, name: str) -> Writer:
-    return replace(member.writer, alphabet=member.alphabet, name=name)
+def _is_checked(cascade: Cascade) -> bool:
+    return cascade.threshold > 0 and cascade.plausibility > 0
 
 
 def _by_confidence(threshold: float, step: Step) -> int:

@@ -123,6 +123,7 @@ class Result:
     thinking: str = ""
     tool_calls: tuple[ToolCall, ...] = ()
     tokens_by_model: Mapping[str, int] = field(default_factory=dict, hash=False)  # of a team
+    mixed_ids: bool = False  # some `tokens` may be ids of another tokenizer than the main model's
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,7 +11,7 @@ from typing import Self
 from tenuto import __version__, seating
 from tenuto.backend.kernels import PINNED_VERSION
 from tenuto.backend.weights import Weights
-from tenuto.cast import Cast, Key, key_of
+from tenuto.cast import Cast, Key, Part
 from tenuto.decoding.topics import Topics
 from tenuto.embedder import Embedder
 from tenuto.engine.engine import Engine
@@ -80,7 +80,7 @@ class Host:
             if former
             else plan_load(self.header, options, report, limits.parallel)
         )
-        main = Seat(entry, key_of(entry), self.header, alone)
+        main = Seat(Part.of(entry), self.header, alone)
         lineup = line_up(main, self.cast, options, report, limits.parallel)
         self.plan: LoadPlan = lineup.seats[0].plan
         self.in_turn = lineup.in_turn
@@ -110,8 +110,11 @@ class Host:
     def memory_bytes(self) -> int:
         """Once its pools are full."""
         sizes = [member.seat.plan.memory_bytes for member in self._members.values()]
-        embedder_bytes = self._embedder.memory_bytes if self._embedder else 0
-        return (max(sizes) if self.in_turn else sum(sizes)) + embedder_bytes
+        return (max(sizes) if self.in_turn else sum(sizes)) + self.embedder_bytes
+
+    @property
+    def embedder_bytes(self) -> int:
+        return self._embedder.memory_bytes if self._embedder else 0
 
     @property
     def is_dead(self) -> bool:
@@ -119,33 +122,35 @@ class Host:
         return self.engine.closed or bool(self._shared and self._shared.weights.failure)
 
     def serves(self, context: int) -> bool:
-        """Whether its pool can hold a conversation of that length, and computes it rightly."""
-        capacity, long_rope = self.plan.capacity, partial(has_long_rope, self.header)
-        return context <= capacity.cells and long_rope(context) == long_rope(capacity.context)
+        """Whether all its writers can go on with a conversation of that length."""
+        writers = [self._members[part.key] for part in self.cast.writers]
+        return self.main.holds(context) and all(
+            member.holds(seating.own_context(member.seat.header, context)) for member in writers
+        )
 
     def has(self, cast: Cast) -> bool:
         """A drafter for which there was no room counts, or it would be tried again and again."""
         return not self._missing(cast) and bool(self._embedder or not cast.embedder)
 
-    def member(self, entry: ModelEntry) -> Member | None:
-        return self._members.get(key_of(entry))
+    def member(self, part: Part) -> Member | None:
+        return self._members.get(part.key)
 
     def invite(self, cast: Cast) -> None:
         """Loads partners that were not named at the start, into the memory that is free now."""
+        if self.has(cast):
+            return
         with self._lock:
-            if self.has(cast):
-                return
             if self._options.memory_limit:
                 raise MemoryLimitError(
                     "The memory limit was divided when this model was loaded, and leaves nothing "
                     "for others. Name them to tenuto.load, as draft, cascade or specialists."
                 )
             context, parallel = self.plan.capacity.context, self.engine.limits.parallel
-            for entry in self._missing(cast):
-                seat = seating.partner(entry, context, self._options, ignore, parallel)
+            for part in self._missing(cast):
+                seat = seating.partner(part, context, self._options, ignore, parallel)
                 member = self._partner(seat, ignore)
                 self.engine.call(partial(self.engine.add, member.model, member.writer.pace))
-                self._members = self._members | {seat.key: member}
+                self._members = self._members | {seat.part.key: member}
             self._load_embedder(cast, ignore)
             self.cast |= cast
 
@@ -198,9 +203,9 @@ class Host:
                 weights = self._owned.enter_context(self._shared)
             self.main = Member.resident(seat, weights, cache_type, self._owned)
         self.vocabulary = self.main.vocabulary
-        self._members = {seat.key: self.main}
-        self._members |= {seat.key: self._partner(seat, report) for seat in lineup.seats[1:]}
-        self._declined = set(map(key_of, self.cast.drafters)) - self._members.keys()
+        self._members = {seat.part.key: self.main}
+        self._members |= {seat.part.key: self._partner(seat, report) for seat in lineup.seats[1:]}
+        self._declined = {part.key for part in self.cast.drafters} - self._members.keys()
         self.understudy = lineup.understudy and self.member(lineup.understudy)
         self._embedder: Embedder | None = None
         self._load_embedder(self.cast, report)
@@ -215,13 +220,13 @@ class Host:
 
     def _load_embedder(self, cast: Cast, report: Report) -> None:
         if cast.embedder and not self._embedder:
-            embedder = Embedder(cast.embedder, self.plan.threads, report)
+            embedder = Embedder(cast.embedder.entry, self.plan.threads, report)
             self._embedder = self._owned.enter_context(embedder)
             self.topics = lru_cache(_KEPT_TOPICS)(partial(_topics, embedder))
 
-    def _missing(self, cast: Cast) -> list[ModelEntry]:
-        drafters = [entry for entry in cast.drafters if key_of(entry) not in self._declined]
-        return [entry for entry in (*cast.writers, *drafters) if not self.member(entry)]
+    def _missing(self, cast: Cast) -> list[Part]:
+        drafters = [part for part in cast.drafters if part.key not in self._declined]
+        return [part for part in (*cast.writers, *drafters) if not self.member(part)]
 
 
 def _topics(embedder: Embedder, specialists: tuple[Specialist, ...]) -> Topics:

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from tenuto import seating
-from tenuto.cast import Cast, distinct, understudy
+from tenuto.cast import Cast, Part, distinct, understudy
 from tenuto.embedder import memory_needed
 from tenuto.errors import MemoryLimitError, TenutoError
 from tenuto.events import Notice, Report
@@ -13,7 +13,6 @@ from tenuto.header import read_header
 from tenuto.loading import memory_budget
 from tenuto.options import LoadOptions
 from tenuto.seating import Seat
-from tenuto.store import ModelEntry
 from tenuto.units import format_bytes
 
 
@@ -21,22 +20,22 @@ from tenuto.units import format_bytes
 class Lineup:
     seats: Sequence[Seat]  # the main model's first
     in_turn: bool = False  # only one at a time is in memory
-    understudy: ModelEntry | None = None
+    understudy: Part | None = None
 
 
 def line_up(main: Seat, cast: Cast, options: LoadOptions, report: Report, parallel: int) -> Lineup:
     """`main` is planned as if it were alone."""
     budget_bytes = memory_budget(options) - embedder_bytes(cast)
 
-    def joined(seats: Sequence[Seat], *entries: ModelEntry) -> list[Seat]:
-        context, new = seats[0].plan.capacity.context, distinct(entries, (s.entry for s in seats))
-        return [*seats, *(seating.partner(e, context, options, report, parallel) for e in new)]
+    def joined(seats: Sequence[Seat], *parts: Part) -> list[Seat]:
+        context, new = seats[0].plan.capacity.context, distinct(parts, (s.part for s in seats))
+        return [*seats, *(seating.partner(p, context, options, report, parallel) for p in new)]
 
-    def with_drafter(seats: Sequence[Seat], entry: ModelEntry) -> Sequence[Seat] | None:
+    def with_drafter(seats: Sequence[Seat], part: Part) -> Sequence[Seat] | None:
         """No context is given up for one."""
         with suppress(MemoryLimitError):
             fixed = replace(options, context=seats[0].plan.capacity.context)
-            return seating.together(joined(seats, entry), fixed, budget_bytes, parallel)
+            return seating.together(joined(seats, part), fixed, budget_bytes, parallel)
         return None
 
     seats: Sequence[Seat] = joined([main], *cast.writers)
@@ -47,10 +46,10 @@ def line_up(main: Seat, cast: Cast, options: LoadOptions, report: Report, parall
         seats = shared
         if (context := seats[0].plan.capacity.context) < main.plan.capacity.context:
             report(Notice(f"Memory allows this team a context of only {context} tokens."))
-    for entry in cast.drafters:
-        if not (more := with_drafter(seats, entry)):
+    for part in cast.drafters:
+        if not (more := with_drafter(seats, part)):
             way_out = "Choose a smaller --context, or raise --memory-limit."
-            report(Notice(f"There is no room for {entry.name}, so it makes no drafts. {way_out}"))
+            report(Notice(f"There is no room for {part.entry.name} to make drafts. {way_out}"))
         seats = more or seats
     if cast.auto and main.plan.exact and main.plan.rewinds and (found := understudy(main.header)):
         with suppress(TenutoError):  # nobody asked for it
@@ -60,14 +59,15 @@ def line_up(main: Seat, cast: Cast, options: LoadOptions, report: Report, parall
 
 
 def embedder_bytes(cast: Cast) -> int:
-    return memory_needed(cast.embedder, read_header(cast.embedder.path)) if cast.embedder else 0
+    entry = cast.embedder and cast.embedder.entry
+    return memory_needed(entry, read_header(entry.path)) if entry else 0
 
 
 def _warning_of_turns(seats: Sequence[Seat], budget_bytes: int) -> Notice:
     sizes = [seat.header.size_bytes for seat in seats]
     return Notice(
         f"This team does not fit in the {format_bytes(budget_bytes)} that may be used, so its "
-        f"models are loaded in turn. Each change of writer reads up to {format_bytes(max(sizes))} "
-        "again, which is slow. Choose smaller models or a smaller --context, or raise "
-        "--memory-limit."
+        "models are loaded in turn, and none makes drafts. Each change of writer reads up to "
+        f"{format_bytes(max(sizes))} again, which is slow. Choose smaller models or a smaller "
+        "--context, or raise --memory-limit."
     )

@@ -8,7 +8,7 @@ from functools import cache, partial
 from numbers import Integral
 from typing import Any, Self, Unpack
 
-from tenuto.cast import Cast, Find, cast_of
+from tenuto.cast import Cast, Find, anchored, cast_of
 from tenuto.control import Control
 from tenuto.decoding.decoder import Decoder
 from tenuto.engine.generation import Generation
@@ -61,11 +61,12 @@ class LoadedModel:
         self.path = entry.path
         self.system = entry.system
         self.recommended = _recommended(host.header) | dict(entry.parameters)
-        self.defaults = Settings().updated(self.recommended)
+        self.defaults = anchored(Settings().updated(self.recommended))
         self.context = context or host.plan.capacity.context
         self.threads = host.plan.threads
         self.kernels = host.plan.placement.instruction_set or "stock"
-        self.exact = all(member.writer.exact for member in (host.main, *host.partners))
+        writers = filter(None, map(host.member, host.cast.writers))
+        self.exact = all(member.writer.exact for member in (host.main, *writers))
         self._host = host
         self._find = cache(find)
         self._lead = (self.defaults.partners and entry.parent) or entry.name
@@ -179,7 +180,7 @@ class LoadedModel:
         return (*opening, *given[:start], *self._examples, *given[start:])
 
     def _settings(self, changes: Mapping[str, Any]) -> Settings:
-        settings = self.defaults.updated(changes)
+        settings = anchored(self.defaults.updated(changes))
         self._token_ids(settings.logit_bias, "logit_bias")
         return settings
 

@@ -8,10 +8,12 @@ from typing import Self
 from tenuto.backend.llama import LlamaModel
 from tenuto.backend.vocabulary import Vocabulary, read_vocabulary
 from tenuto.backend.weights import Weights
-from tenuto.cast import key_of
 from tenuto.decoding.grammar import Grammars
+from tenuto.decoding.pace import Pace
 from tenuto.decoding.writer import Writer
 from tenuto.errors import ModelFileError
+from tenuto.hardware.planner import has_long_rope, without_experts
+from tenuto.header import Header
 from tenuto.model import Capacity, Checkpoint, Data, Logits, Model, Span
 from tenuto.options import CacheType
 from tenuto.seating import Seat
@@ -24,7 +26,14 @@ class Member:
     def __init__(self, seat: Seat, model: Model, vocabulary: Vocabulary) -> None:
         self.seat, self.model, self.vocabulary = seat, model, vocabulary
         plan = seat.plan
-        self.writer = Writer(model, vocabulary, Grammars(vocabulary), plan.exact, plan.rewinds)
+        self.writer = Writer(
+            model,
+            vocabulary,
+            Grammars(vocabulary),
+            plan.exact,
+            plan.rewinds,
+            pace=_pace(seat.header),
+        )
 
     @classmethod
     def resident(cls, seat: Seat, weights: Weights, cache: CacheType, owned: ExitStack) -> Self:
@@ -37,6 +46,15 @@ class Member:
         owned.callback(model.shrink)
         return cls(seat, model, owned.enter_context(read_vocabulary(seat.header.paths[0])))
 
+    @property
+    def name(self) -> str:
+        return self.seat.part.entry.name
+
+    def holds(self, context: int) -> bool:
+        """Whether its pool can hold a conversation of that length, and computes it rightly."""
+        capacity, long_rope = self.seat.plan.capacity, partial(has_long_rope, self.seat.header)
+        return context <= capacity.cells and long_rope(context) == long_rope(capacity.context)
+
     @cached_property
     def alphabet(self) -> Hashable:
         """Equal for models whose token ids mean the same."""
@@ -46,14 +64,23 @@ class Member:
         return hash((*map(vocabulary.spelling, sample), vocabulary.end_tokens))
 
 
+def _pace(header: Header) -> Pace:
+    experts = 1 - without_experts(header).size_bytes / header.size_bytes
+    count, used = header.get("expert_count"), header.get("expert_used_count")
+    known = isinstance(count, int) and isinstance(used, int) and 0 < used <= count
+    return Pace(experts, used / count) if known else Pace()
+
+
 def _pool(seat: Seat, weights: Weights, cache: CacheType, owned: ExitStack) -> Model:
     plan = seat.plan
     return owned.enter_context(closing(LlamaModel(weights, plan.capacity, plan.threads, cache)))
 
 
 def _load_again(seat: Seat, cache: CacheType, owned: ExitStack) -> Model:
-    if key_of(seat.entry) != seat.key:
-        raise ModelFileError(f"The file of {seat.entry.name} has changed. Load the team again.")
+    if not seat.part.is_current:
+        raise ModelFileError(
+            f"The file of {seat.part.entry.name} has changed. Load the team again."
+        )
     weights = owned.enter_context(closing(Weights(seat.header, seat.plan.placement)))
     return _pool(seat, weights, cache, owned)
 

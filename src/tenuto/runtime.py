@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Unpack
 
-from tenuto.cast import Cast, cast_of
+from tenuto.cast import Cast, Part, anchored, cast_of
 from tenuto.display import Display
 from tenuto.errors import ModelNotFoundError, TenutoError
 from tenuto.events import Report
@@ -19,7 +19,7 @@ from tenuto.reply import Reply, showing
 from tenuto.saving import shelf
 from tenuto.saving.file import Saved, read_saved, unsaved
 from tenuto.settings import Settings
-from tenuto.store import ModelEntry, Store, teams
+from tenuto.store import Store, teams
 from tenuto.team import DRAFT_MODES, Cascade, Reference, Specialist, Team
 from tenuto.text.sandbox import SANDBOX
 from tenuto.text.template import choose_template
@@ -58,7 +58,8 @@ def load(
             else store.resolve(model, report)
         )
         entry = replace(entry, parameters={**entry.parameters, **team})
-        cast = cast_of(Settings().updated(entry.parameters), partial(store.resolve, report=report))
+        defaults = anchored(Settings().updated(entry.parameters))
+        cast = cast_of(defaults, lambda reference: Part.of(store.resolve(reference, report)))
         options = replace(options, context=options.context or entry.context)
         host = Host(entry, options, limits, report, cast=cast)
         on_failure.callback(host.close)
@@ -98,12 +99,12 @@ def paused() -> list[Saved]:
         return shelf.paused(report)
 
 
-def _find(loaded: Cast, progress: bool | Report, reference: str) -> ModelEntry:
+def _find(loaded: Cast, progress: bool | Report, reference: str) -> Part:
     """What was loaded under a name stays that, whatever has been pulled since."""
-    if entry := loaded.named.get(reference):
-        return entry
+    if part := loaded.named.get(reference):
+        return part
     with showing(progress) as report:
-        return Store().resolve(reference, report)
+        return Part.of(Store().resolve(reference, report))
 
 
 def _team_of(saved: Saved) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from tenuto.cast import Key, key_of
+from tenuto.cast import Part
 from tenuto.embedder import embeds
 from tenuto.errors import MemoryLimitError, UnsupportedModelError
 from tenuto.events import Progress, Report, ignore
@@ -11,7 +11,6 @@ from tenuto.hardware import planner
 from tenuto.header import Header, read_header
 from tenuto.loading import LoadPlan, plan_load, plan_pool
 from tenuto.options import LoadOptions
-from tenuto.store import ModelEntry
 
 _LEAST_CONTEXT = 2048  # that a default is halved to, before the models must take turns
 _PAGED_SHARE = 0.8  # of the budget, for a model that is larger than all of it
@@ -19,8 +18,7 @@ _PAGED_SHARE = 0.8  # of the budget, for a model that is larger than all of it
 
 @dataclass(frozen=True, slots=True)
 class Seat:
-    entry: ModelEntry
-    key: Key
+    part: Part
     header: Header
     plan: LoadPlan
 
@@ -34,24 +32,22 @@ class Seat:
         return fixed_bytes + state_bytes * (1 if verdict.rewinds else 2)
 
 
-def partner(
-    entry: ModelEntry, context: int, options: LoadOptions, report: Report, parallel: int
-) -> Seat:
+def partner(part: Part, context: int, options: LoadOptions, report: Report, parallel: int) -> Seat:
     """As it would be loaded if it were alone. Partners stay on the CPU."""
-    key, header = key_of(entry), read_header(entry.path)
+    header = read_header(part.entry.path)
     if embeds(header):
         raise UnsupportedModelError(
-            f"{entry.name} is an embedding model, and writes no text. Choose a chat model."
+            f"{part.entry.name} is an embedding model, and writes no text. Choose a chat model."
         )
     options = replace(
-        options, context=_own_context(header, context), gpu_layers=0, tensor_split=None, rpc=()
+        options, context=own_context(header, context), gpu_layers=0, tensor_split=None, rpc=()
     )
 
     def progress(event: object) -> None:  # the main model has given the notices
         if isinstance(event, Progress):
             report(event)
 
-    return Seat(entry, key, header, plan_load(header, options, progress, parallel))
+    return Seat(part, header, plan_load(header, options, progress, parallel))
 
 
 def together(
@@ -72,7 +68,7 @@ def _share(
 ) -> list[Seat] | None:
     """What is left over goes to equally many cells for each."""
     assert options.context
-    contexts = [options.context, *(_own_context(s.header, options.context) for s in seats[1:])]
+    contexts = [options.context, *(own_context(s.header, options.context) for s in seats[1:])]
     least = [s.least_bytes(n, budget_bytes) for s, n in zip(seats, contexts, strict=True)]
     costs = [max(seat.plan.verdict.cell_bytes, 1) for seat in seats]
     if (spare_bytes := budget_bytes - sum(least)) < 0:
@@ -89,5 +85,5 @@ def _share(
     return shared
 
 
-def _own_context(header: Header, context: int) -> int:
+def own_context(header: Header, context: int) -> int:
     return int(min(context, header.get("context_length") or context))

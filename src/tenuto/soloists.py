@@ -1,8 +1,9 @@
 """The prompts of a team's models that do not read the main model's."""
 
 from collections.abc import Callable, Iterable
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
+from tenuto.decoding.writer import Writer
 from tenuto.errors import ContextOverflowError, TemplateError
 from tenuto.events import ignore
 from tenuto.member import Member
@@ -13,49 +14,56 @@ from tenuto.text.prompt import Prompt, chat_prompt, completion_prompt
 from tenuto.text.template import choose_template
 
 Tokens: TypeAlias = tuple[int, ...]
-# None: this request can only be put in the main model's way. The flag: another tokenizer.
-Render: TypeAlias = Callable[[ModelEntry, Member, bool], Tokens | None]
+
+
+class Soloist(NamedTuple):
+    entry: ModelEntry
+    member: Member
+    writer: Writer
+    is_foreign: bool  # it has another tokenizer than the main model
+
+
+Render: TypeAlias = Callable[[Soloist], Tokens | None]  # None: only the main model's prompt will do
 
 
 def own_prompts(
-    soloists: Iterable[tuple[str, ModelEntry, Member, bool]], render: Render | None
+    soloists: Iterable[Soloist], render: Render | None
 ) -> tuple[dict[str, Tokens], list[str]]:
     """By name, and a notice for each model that must sit out. One without a prompt of its own reads
     the main model's, if it has the same tokenizer."""
     prompts, notices = {}, []
-    for name, entry, member, is_foreign in soloists:
+    for soloist in soloists:
+        name = soloist.writer.name
         reason = "It has another tokenizer, and this request needs the main model's own tokens."
         try:
-            if render and (tokens := render(entry, member, is_foreign)):
+            if render and (tokens := render(soloist)):
                 prompts[name] = tokens
         except (ContextOverflowError, TemplateError) as error:
             reason = str(error)
-        if is_foreign and name not in prompts:
+        if soloist.is_foreign and name not in prompts:
             notices.append(f"{name} takes no part in this answer. {reason}")
     return prompts, notices
 
 
 def chat_alone(
-    main: Prompt, shape: Shape, leave_open: bool | None, entry: ModelEntry, member: Member, _: bool
+    main: Prompt, shape: Shape, leave_open: bool | None, soloist: Soloist
 ) -> Tokens | None:
     """Tool calls, and thinking that has begun or is part of a grammar, are in the main's format."""
     if shape.dialect or (shape.thinking and (shape.thinking.begun or shape.grammar)):
         return None
-    messages, vocabulary = main.messages, member.vocabulary
+    messages, (entry, member, writer, _) = main.messages, soloist
     if entry.system and all(message.role != "system" for message in messages):
         messages = (Message("system", entry.system), *messages)
     return chat_prompt(
         messages,
-        choose_template(entry.template, member.seat.header.metadata, vocabulary, ignore),
-        vocabulary,
-        context=member.writer.context,
+        choose_template(entry.template, member.seat.header.metadata, member.vocabulary, ignore),
+        member.vocabulary,
+        context=writer.context,
         truncate=False,
         continue_final_message=leave_open,
         think=False,
     ).tokens
 
 
-def complete_alone(
-    text: Callable[[], str], _: ModelEntry, member: Member, is_foreign: bool
-) -> Tokens | None:
-    return completion_prompt(text(), member.vocabulary) if is_foreign else None
+def complete_alone(text: Callable[[], str], soloist: Soloist) -> Tokens | None:
+    return completion_prompt(text(), soloist.member.vocabulary) if soloist.is_foreign else None

@@ -18,11 +18,6 @@ from tenuto.settings import Settings
 PROMPT = b"abc abd "
 
 
-@pytest.fixture(autouse=True)
-def _far(monkeypatch):
-    monkeypatch.setattr(guessing, "MAX_GUESSES", 24)
-
-
 def defined(tiers, threshold, plausibility, end=-100):
     """Greedy, with every model asked at every position: (writer, token) for each."""
     seen, answer = list(PROMPT), []
@@ -142,6 +137,24 @@ def test_a_long_answer_on_one_model_does_not_hold_up_another_model():
     rig = Tiers()
     long = rig.submit(PROMPT, 400, decoder=PlainDecoder(rig.middle))
     short = rig.submit(PROMPT, 3, decoder=PlainDecoder(rig.large))
-    rig.engine.runners[rig.middle.model].lead_ns = 10**15
-    rig.steps(3)
-    assert short.finished and not long.sequence.segments
+    rig.steps(6)
+    assert short.finished and len(long.sequence.segments) == 3
+
+
+@pytest.mark.parametrize("kind", [Tiers.speculation, Tiers.cascade])
+def test_teams_that_share_a_prompt_share_its_cells(kind):
+    rig = Tiers(Capacity(512, 1400, slots=8))  # four, if they shared nothing
+    jobs = [rig.submit(PROMPT * 38, 24, seed, kind(rig)) for seed in range(8)]
+    holders = [rig.cache.leases for _ in iter(rig.engine.step, False)]
+    assert max(holders) == 8 and rig.model.computed < 304 + 8 * 24 * 3
+    assert all(len(result(job).tokens) == 24 for job in jobs)
+
+
+def test_a_model_that_fails_to_load_in_its_turn_loses_no_slot(monkeypatch):
+    rig = Tiers(Capacity(128, 128, slots=1), in_turn=True)
+    with monkeypatch.context() as patch:
+        patch.setattr(rig.small.model, "adopt", lambda *_: 1 / 0)
+        failed = rig.submit(PROMPT, 30, decoder=rig.cascade())
+        rig.finish()
+    assert failed.generation.final_state == "failed"
+    assert len(rig.run(PROMPT, 30, decoder=rig.cascade()).tokens) == 30

@@ -6,15 +6,9 @@ import random
 import pytest
 
 from support.pairs import pace
-from tenuto.decoding import guessing
 from tenuto.decoding.guessing import Budget
 from tenuto.decoding.lookup import LONGEST, Lookup
 from tenuto.decoding.pace import Pace
-
-
-@pytest.fixture(autouse=True)
-def _far(monkeypatch):
-    monkeypatch.setattr(guessing, "MAX_GUESSES", 24)
 
 
 def taken(chance, seconds=0, others=0, most=99):
@@ -53,6 +47,13 @@ def test_a_drafter_must_repay_its_own_steps():
 def test_a_busy_machine_gets_no_guesses():
     reaches = [taken(0.95, others=others) for others in (0, 3, 16)]
     assert reaches[0] > reaches[1] > reaches[2] == 0
+
+
+def test_a_mixture_of_experts_pays_more_for_each_guess():
+    sparse = Pace(experts=0.9, used=0.25)
+    sparse.record([1], 1)
+    assert sparse.seconds(1) == pytest.approx(1) and 1.5 < sparse.seconds(2) < 1.7
+    assert Budget(pace(1), 9).take(0.4) and not Budget(sparse, 9).take(0.4)
 
 
 def test_nothing_is_guessed_before_a_step_has_been_timed():

@@ -99,7 +99,7 @@ PARTS = [
 
 
 @pytest.mark.parametrize("kind", [PlainDecoder, SpeculativeDecoder])
-def test_a_specialist_takes_over_and_hands_back_at_the_ends_of_sentences(kind, guesses):
+def test_a_specialist_takes_over_and_hands_back_at_the_ends_of_sentences(kind):
     duet, topics = Duet(kind), BySum()
     assert duet.parts(duet.specialists(topics)) == PARTS
     assert [text[-3:] for text in dict.fromkeys(topics.asked)] == [

@@ -7,7 +7,6 @@ import pytest
 
 from support.pairs import Tiers, pace, resembling
 from support.scripted import ScriptedModel, events, reciting, result
-from tenuto.decoding import guessing
 from tenuto.decoding.plain import PlainDecoder
 from tenuto.decoding.speculative import SpeculativeDecoder
 from tenuto.events import Preview, PromptProgress, Text
@@ -22,11 +21,6 @@ SETTINGS = [
     {"repeat_penalty": 1.5, "frequency_penalty": 0.5},
     {"temperature": 0, "stop": ["b ", "ee"]},
 ]
-
-
-@pytest.fixture(autouse=True)
-def _far(monkeypatch):
-    monkeypatch.setattr(guessing, "MAX_GUESSES", 24)
 
 
 def written(rig, decoder, prompt=PROMPT, length=60, **settings):
@@ -63,6 +57,13 @@ def test_a_drafter_that_is_always_right_saves_most_steps_even_when_sampling():
     rig = Tiers(error=0)
     timings = written(rig, rig.speculation(), length=200, temperature=1)[1].timings
     assert len(rig.model.steps) < 200 / 3 and timings.draft_n_accepted > 130
+
+
+def test_a_drafter_that_computes_nan_is_dropped():
+    rig = Tiers()
+    broken = rig.add(ScriptedModel(script=lambda _: np.full(257, np.nan)), pace=pace(0.01))
+    assert written(rig, SpeculativeDecoder(rig.large, broken))[0] == plain()[0]
+    assert sum(span.rows for step in broken.model.steps for span in step) == 1
 
 
 def test_lookup_copies_from_the_prompt():
@@ -110,11 +111,14 @@ def test_a_drafter_with_a_shorter_context_drops_out():
 
 def test_a_drafter_does_not_read_a_long_prompt_for_a_short_answer():
     rig = Tiers()
-    decoder = SpeculativeDecoder(rig.large, replace(rig.small, pace=pace(0.2)))
-    written(rig, decoder, PROMPT * 20, 30)
-    assert not rig.small.model.steps
-    written(rig, decoder, PROMPT * 20, 150)
-    assert rig.small.model.steps
+    drafter = replace(rig.small, pace=pace(0.2))
+
+    def drafts(length):
+        before = len(drafter.model.steps)
+        written(rig, SpeculativeDecoder(rig.large, drafter), PROMPT * 20, length)
+        return len(drafter.model.steps) > before
+
+    assert [drafts(30), drafts(150), drafts(30)] == [False, True, True]  # it has the prompt by now
 
 
 def test_the_drafter_is_no_part_of_the_prompt_or_its_progress():

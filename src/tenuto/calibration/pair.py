@@ -13,7 +13,7 @@ from tenuto.calibration.conditions import Condition
 from tenuto.calibration.judge import DictatedDecoder, Judgement
 from tenuto.calibration.prompts import Prompt
 from tenuto.calibration.rows import Run
-from tenuto.cast import key_of
+from tenuto.cast import Part
 from tenuto.control import Control
 from tenuto.engine.generation import Generation
 from tenuto.errors import MemoryLimitError, SettingsError
@@ -72,8 +72,8 @@ class Pair:
             "think": False if self.foreign else None,  # each would think in a format of its own
             "truncate": False,
         }
-        reading = self._model.chat(messages, **settings | {"max_tokens": 1, "draft": "off"})
-        _finished(reading, deadline)
+        reading: dict[str, Any] = {**settings, "max_tokens": 1, "draft": "off"}
+        _finished(self._model.chat(messages, **reading), deadline)
         began = perf_counter()
         reply = self._model.chat(messages, **settings | condition.team.settings)
         result = _finished(reply, deadline)
@@ -115,7 +115,7 @@ class Pair:
 @contextmanager
 def load_pair(large: str, small: str, options: LoadOptions, report: Report) -> Iterator[Pair]:
     (large, main), (small, partner) = _resolve(large, report), _resolve(small, report)
-    if key_of(main) == key_of(partner):
+    if Part.of(main).key == Part.of(partner).key:
         raise SettingsError(
             f"{large} and {small} are the same model. Give a smaller one as --small."
         )

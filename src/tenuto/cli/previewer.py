@@ -96,7 +96,9 @@ class _Previewed:
 
     def cancel(self) -> None:
         self._events.close()
-        self._reply.add_done_callback(lambda done: done.exception() or done.result().cancel())
+        self._reply.add_done_callback(
+            lambda done: None if done.exception() else done.result().cancel()
+        )
 
 
 def _takes(model: Talker, small: str) -> bool:

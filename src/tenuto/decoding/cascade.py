@@ -37,6 +37,8 @@ class CascadeDecoder(PlainDecoder):
     def round(self, sequence: Sequence) -> Round:
         if not self._lower.writer.can_read(sequence):
             return (yield from super().round(sequence))
+        if not self._rule.threshold:
+            return (yield from self._lower.round(sequence))
         if self._rule.plausibility:
             return (yield from self._checked(sequence))
         proposals = yield from self._lower.round(sequence)

@@ -4,7 +4,7 @@ It reads its own prompt, and then the answer: the tokens that mean the same to i
 the text of the others as it would have tokenized it.
 """
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import replace
 from itertools import groupby
 
@@ -20,6 +20,7 @@ class Handover:
         self.exact = decoder.exact
         self.writer = decoder.writer
         self._decoder, self._alphabets = decoder, alphabets
+        self._translations: dict[bytes, Segment] = {}  # of the latest view
 
     def prepare(self, sequence: Sequence) -> None:
         if self._has_prompt(sequence):
@@ -44,8 +45,9 @@ class Handover:
             view.shape = replace(view.shape, spellings={})
             if view.settings.logit_bias:
                 view.settings = replace(view.settings, logit_bias={})
+        known, self._translations = self._translations, {}
         for understood, run in groupby(sequence.segments, lambda s: self._understands(s.model)):
-            for segment in run if understood else [self._translated(list(run))]:
+            for segment in run if understood else [self._translated(run, known)]:
                 view.append(segment)
         room = writer.context - len(view.prompt)
         view.max_tokens = min(len(view.answer) + sequence.tokens_left, room)
@@ -54,10 +56,12 @@ class Handover:
     def _understands(self, name: str) -> bool:
         return self._alphabets[name] == self.writer.alphabet
 
-    def _translated(self, run: list[Segment]) -> Segment:
+    def _translated(self, run: Iterable[Segment], known: dict[bytes, Segment]) -> Segment:
         data = b"".join(segment.data for segment in run)
-        tokens = self.writer.vocabulary.encode_continuation(data.decode(errors="replace"))
-        return Segment(self.writer.name, tuple(tokens), data)
+        if data not in known:
+            tokens = self.writer.vocabulary.encode_continuation(data.decode(errors="replace"))
+            known[data] = Segment(self.writer.name, tuple(tokens), data)
+        return self._translations.setdefault(data, known[data])
 
 
 def starts_word(sequence: Sequence, segment: Segment) -> bool:

@@ -5,7 +5,8 @@ only decide how many of those rows one step yields.
 """
 
 from collections.abc import Generator
-from itertools import zip_longest
+from itertools import takewhile, zip_longest
+from operator import eq
 from typing import NamedTuple
 
 from tenuto import sampling
@@ -14,11 +15,12 @@ from tenuto.decoding.guessing import Budget, Kind, by_confidence
 from tenuto.decoding.lookup import Lookup
 from tenuto.decoding.plain import PlainDecoder
 from tenuto.decoding.writer import Writer
+from tenuto.errors import EngineError
 from tenuto.model import Logits
 from tenuto.sequence import Segment, Sequence
 
-_LEAST_ANSWER = 32  # tokens that any answer is expected to go on for
-_READING_SHARE = 0.3  # of the time for those, that a drafter may spend on reading the prompt
+_LEAST_ANSWER = 48  # tokens that any answer is expected to go on for
+_PRIOR = 0.7  # that a drafter is right
 _RELENTING = 0.1  # so that a drafter that did badly is tried again after a while
 
 
@@ -28,11 +30,12 @@ class _Guess(NamedTuple):
 
 
 class SpeculativeDecoder(PlainDecoder):
-    """Guesses by lookup, and by a smaller `drafter` where that promises more."""
+    """For one generation. Guesses by lookup, or by a `drafter` where that promises more."""
 
     def __init__(self, writer: Writer, drafter: Writer | None = None) -> None:
         super().__init__(writer)
         self._drafter = drafter
+        self._unread: int | None = None  # of the prompt, by the drafter
 
     def round(self, sequence: Sequence) -> Round:
         writer, budget = self.writer, self.writer.budget(sequence)
@@ -59,7 +62,7 @@ class SpeculativeDecoder(PlainDecoder):
         if not (sequence.segments or to_show):  # nothing may delay the first token
             return []
         draft, lookup, guesses = sequence.branch(), Lookup(sequence.tokens), list[_Guess]()
-        drafter = self._drafter if to_show or self._worth_waking(sequence) else None
+        drafter = self._drafter if to_show or self._worth_waking(sequence, budget) else None
         while True:
             guess = self._looked_up(lookup, sequence)
             wanted = drafter and (to_show or self._drafting_pays(drafter, draft, budget, guess))
@@ -85,7 +88,11 @@ class SpeculativeDecoder(PlainDecoder):
     ) -> Generator[Need, Logits, _Guess | None]:
         """With the writer's noise, so that it guesses a sampled token too, but with no grammar."""
         row, vocabulary = (yield drafter.need(draft))[0], self.writer.vocabulary
-        token = sampling.choose(row, draft, vocabulary.end_tokens)
+        try:
+            token = sampling.choose(row, draft, vocabulary.end_tokens)
+        except EngineError:  # a damaged drafter is no reason to lose the answer
+            self._drafter = None
+            return None
         if token in vocabulary.end_tokens or token >= vocabulary.size:
             return None
         overall, seconded = _overall(drafter, draft), looked_up and looked_up.token == token
@@ -101,23 +108,29 @@ class SpeculativeDecoder(PlainDecoder):
         without = budget.profit(self._chance(looked_up)) if looked_up else 0
         return budget.profit(odds.chance(overall), drafter.pace.seconds(1)) > max(without, 0)
 
-    def _worth_waking(self, sequence: Sequence) -> bool:
+    def _worth_waking(self, sequence: Sequence, budget: Budget) -> bool:
         """A drafter must read the prompt first, which a short answer to a long one never repays.
         An answer is expected to go on for as long as it has."""
-        if not self._drafter:
-            return False
+        if not (drafter := self._drafter) or self._unread == 0:
+            return bool(drafter)
+        if self._unread is None:  # an earlier turn of this conversation may be in its cache
+            same = map(eq, drafter.pace.latest, sequence.prompt)
+            self._unread = len(sequence.prompt) - sum(takewhile(bool, same))
         written = len(sequence.tokens) - len(sequence.prompt)
-        expected = max(written, min(_LEAST_ANSWER, sequence.max_tokens))
-        token_seconds = self._drafter.pace.token_seconds or self.writer.pace.token_seconds / 8
-        affordable_seconds = _READING_SHARE * expected * self.writer.pace.seconds(1)
-        return len(sequence.prompt) * token_seconds <= affordable_seconds
+        rounds = max(written, min(_LEAST_ANSWER, sequence.max_tokens)) / 2
+        chance = self.writer.odds.chance(_overall(drafter, sequence))
+        token_seconds = drafter.pace.token_seconds or self.writer.pace.token_seconds / 8
+        profit = budget.profit(max(chance, _PRIOR), drafter.pace.seconds(1))
+        if self._unread * token_seconds <= rounds * profit:
+            self._unread, drafter.pace.latest = 0, sequence.prompt
+        return self._unread == 0
 
     def _chance(self, guess: _Guess) -> float:
         return self.writer.odds.chance(guess.kinds[0])
 
 
 def _overall(drafter: Writer, sequence: Sequence) -> Kind:
-    return Kind((drafter.name, _is_greedy(sequence)), 0.7)
+    return Kind((drafter.name, _is_greedy(sequence)), _PRIOR)
 
 
 def _is_greedy(sequence: Sequence) -> bool:

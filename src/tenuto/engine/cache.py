@@ -55,7 +55,6 @@ class Cache:
             return shared if shared >= len(lease.tokens) - min(shared, CHECKPOINT_MARGIN) else 0
 
         lease = max(self._idle, key=lambda lease: (continued(lease), not lease.tokens))
-        self._idle.remove(lease)
         if state or not continued(lease):
             self._cut(lease, 0)
         lease.salt, lease.marks = salt, set()
@@ -63,6 +62,7 @@ class Cache:
             self._make_room(len(state.tokens))
             if self._model.adopt(lease.slot, state.data):
                 self._record(lease, state.tokens)
+        self._idle.remove(lease)  # only now, since adopting may load the model, and fail
         self._mark(lease, len(tokens) - CHECKPOINT_MARGIN)
         return lease
 
@@ -114,12 +114,12 @@ class Cache:
         self._cut(lease, shared[donor])
         return len(lease.tokens) > have
 
-    def shared_cells(self, leases: Iterable[Lease]) -> Iterator[int]:
-        """For each lease, how many of its cells the ones before it hold too."""
+    def shared_cells(self, leases: Iterable[tuple[Lease, int]]) -> Iterator[int]:
+        """For each lease, how many of the cells that it will keep the ones before it keep too."""
         seen: set[int] = set()
-        for lease in leases:
-            shared = bisect_left(lease.cells, True, key=lambda cell: cell not in seen)
-            seen.update(lease.cells[shared:])
+        for lease, kept in leases:
+            shared = bisect_left(lease.cells, True, hi=kept, key=lambda cell: cell not in seen)
+            seen.update(lease.cells[shared:kept])
             yield shared
 
     def next_stop(self, lease: Lease) -> int | None:

@@ -143,7 +143,9 @@ class Engine:
         if runner is self._main:
             self._tell_lookout(plan, runner.step_seconds)
         for job in jobs:
-            job.waited_steps += job not in plan and job.need.model is runner.model
+            job.waited_steps += job not in plan and (
+                self._in_turn or job.need.model is runner.model
+            )
         for (job, span), logits in zip(plan.items(), results, strict=True):
             self._advance(job, partial(job.advance, span, logits))
             if job.generation.reader_fell_behind():

@@ -12,7 +12,7 @@ from tenuto.engine.generation import Generation
 from tenuto.engine.meter import Meter
 from tenuto.errors import TenutoError
 from tenuto.events import Done, Failed, FinishReason, Preview, Result, Text
-from tenuto.model import Logits, Span, State
+from tenuto.model import Logits, Model, Span, State
 from tenuto.sequence import Segment, Sequence
 from tenuto.text.answer import AnswerParser
 
@@ -68,6 +68,7 @@ class Job:
         self._texts: list[Text] = []
         self._meter = Meter()
         self._reading = False  # its need is a prompt, or a catch-up after an eviction
+        self._reader: Model | None = None  # of a team, only this one's reading is reported
         self._has_read = False  # in this round
         self._drafted = 0  # likewise
         self._preview = Preview("")
@@ -88,6 +89,10 @@ class Job:
             self._meter.start()
         self.pauses -= reasons
 
+    def move(self, decoder: Decoder) -> None:
+        """To another copy of its models."""
+        self.decoder, self._reader = decoder, None
+
     def admit(self, admitted: bool) -> None:
         if admitted and not self.running:
             self._meter.start()
@@ -107,7 +112,8 @@ class Job:
     def found_cached(self, count: int) -> None:
         """The job has new cells, in which `count` of its need's tokens are computed already."""
         need, total = self.need, len(self.need.tokens) - self.need.tentative
-        if need.aside:
+        self._reader = self._reader or (None if need.aside else need.model)
+        if need.model is not self._reader:
             return
         self._meter.found_cached(min(count, total))
         self._reading = not self.sequence.segments or total - count > 1
@@ -142,6 +148,7 @@ class Job:
             truncated_messages=sequence.truncated_messages,
             thinking="".join(event.thinking for event in self._texts),
             tool_calls=tuple(call for event in self._texts for call in event.tool_calls),
+            mixed_ids=any(segment.model in sequence.prompts for segment in sequence.segments),
             tokens_by_model=dict(
                 Counter(s.model for s in sequence.segments if s.model and s.tokens)
             ),

@@ -4,7 +4,7 @@ from time import perf_counter_ns
 
 from tenuto.decoding.pace import Pace
 from tenuto.engine import scheduler
-from tenuto.engine.cache import Cache, Lease
+from tenuto.engine.cache import Cache, Lease, common_prefix
 from tenuto.engine.job import Job
 from tenuto.model import Logits, Model, Span, State
 from tenuto.turns import turn
@@ -26,10 +26,12 @@ class Runner:
         self.step_seconds = 0.0  # of the latest, without the wait for its turn
         self._ns_per_token = 0
         self._main = main  # only its state goes to the shelf
+        self._settled: set[Job] = set()  # they have read their prompts, and borrow no more
         self._parked: dict[Job, State | None] = {}  # while another model has the memory
 
     def release(self, job: Job, *, keep: bool = True) -> None:
         self._parked.pop(job, None)
+        self._settled.discard(job)
         if lease := self.leases.pop(job, None):
             self.cache.release(lease, keep=keep)
 
@@ -38,9 +40,11 @@ class Runner:
         return self.cache.export(lease) if lease else self._parked.get(job)
 
     def vacate(self) -> None:
-        """Empties the model, and keeps a copy of each job's state for its next step here."""
-        for job in list(self.leases):
-            state = self.export(job)
+        """Empties the model. Copies of up to a context's state wait for the jobs' next steps."""
+        for job, lease in list(self.leases.items()):
+            parked = sum(len(state.tokens) for state in self._parked.values() if state)
+            fits = parked + len(lease.tokens) <= self.model.capacity.context
+            state = self.export(job) if fits else None
             self.release(job)
             self._parked[job] = state
         self.cache.clear()
@@ -57,9 +61,9 @@ class Runner:
         count = self._count_admitted(jobs, {})
         capacity = self.model.capacity
         if count < min(len(jobs), capacity.slots) and not capacity.window:  # worth a closer look
-            settled = [job for job in jobs if self._keeps_its_cells(job)]
-            shared = self.cache.shared_cells(self.leases[job] for job in settled)
-            count = self._count_admitted(jobs, dict(zip(settled, shared, strict=True)))
+            kept = {job: cells for job in jobs if (cells := self._cells_kept(job))}
+            shared = self.cache.shared_cells((self.leases[job], kept[job]) for job in kept)
+            count = self._count_admitted(jobs, dict(zip(kept, shared, strict=True)))
         return jobs[:count]
 
     def plan(self, jobs: list[Job]) -> dict[Job, Span]:
@@ -82,6 +86,7 @@ class Runner:
             for job in plan:
                 self.cache.forget(self.leases[job])
             raise
+        self._settled.update(job for job, span in plan.items() if span.rows)
         tokens = sum(len(span.tokens) for span in plan.values())
         self.tokens_computed += tokens
         self.step_seconds = elapsed_ns / 1e9
@@ -99,11 +104,18 @@ class Runner:
         ]
         return scheduler.admit(demands, capacity.cells, capacity.slots)
 
-    def _keeps_its_cells(self, job: Job) -> bool:
-        """One who may yet be cut, or borrow a neighbour's, may not go on sharing them."""
+    def _cells_kept(self, job: Job) -> int:
+        """How many it is sure to have after this step. One who may yet borrow a neighbour's, or go
+        back to a checkpoint, may not go on sharing any."""
+        if not (lease := self.leases.get(job)):
+            return 0
         need = job.need
-        wanted = job in self.leases and need.model is self.model
-        return wanted and self.leases[job].tokens == need.tokens[: -need.rows]
+        if need.model is not self.model:
+            return len(lease.tokens)
+        kept = min(common_prefix(lease.tokens, need.tokens), len(need.tokens) - need.rows)
+        stays = job in self._settled or kept == len(need.tokens) - need.rows
+        rewinds = kept == len(lease.tokens) or not self.model.capacity.checkpoint_bytes
+        return kept if stays and rewinds else 0
 
     def _length(self, job: Job) -> int:
         held = len(self.leases[job].tokens) if job in self.leases else 0
@@ -128,7 +140,8 @@ class Runner:
     def _borrow(self, job: Job) -> bool:
         """Tried before each part of a prompt, since a neighbour may have computed it meanwhile."""
         need, lease = job.need, self.leases[job]
-        if self._missing(job) > need.rows and self.cache.borrow(lease, need.tokens, need.rows):
+        reading = job not in self._settled and self._missing(job) > need.rows
+        if reading and self.cache.borrow(lease, need.tokens, need.rows):
             job.found_cached(len(lease.tokens))
             return True
         return False

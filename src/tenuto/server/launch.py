@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from time import monotonic
 from typing import Any, TypeAlias, TypeVar
 
-from tenuto.cast import Cast, cast_of
+from tenuto.cast import Cast, Part, cast_of
 from tenuto.errors import ModelNotFoundError, UnsupportedModelError
 from tenuto.events import ignore
 from tenuto.host import Host
@@ -47,7 +47,7 @@ class Launcher:
         """It blocks. Whether a drafter is looked for is up to the model, not its first request."""
         entry = self._find(name)
         defaults = Settings().updated(entry.parameters)
-        cast = cast_of(defaults.updated(changes), self._find)
+        cast = cast_of(defaults.updated(changes), lambda other: Part.of(self._find(other)))
         return entry, replace(cast, auto=defaults.draft == "auto" and not defaults.cascade)
 
     async def using(
@@ -99,8 +99,8 @@ class Launcher:
                 f"{entry.name} is an embedding model, and writes no text. Choose a chat model."
             )
 
-        def find(name: str) -> ModelEntry:
-            return cast.named.get(name) or self._find(name)
+        def find(name: str) -> Part:
+            return cast.named.get(name) or Part.of(self._find(name))
 
         def run() -> _T:
             with host.borrow():

@@ -11,7 +11,7 @@ from functools import partial
 from time import monotonic
 from typing import Self
 
-from tenuto.cast import Cast, Key, key_of
+from tenuto.cast import Cast, Key, Part
 from tenuto.checks import INT32_MAX
 from tenuto.embedder import Embedder, embeds, memory_needed
 from tenuto.errors import ModelFileError
@@ -117,7 +117,7 @@ class Residents:
         cast: Cast | None = None,
     ) -> Lease:
         """Waits for the model to be loaded, and if need be, for others to make room."""
-        key, context, cast = key_of(entry), context or entry.context, cast or Cast()
+        key, context, cast = Part.of(entry).key, context or entry.context, cast or Cast()
         try:
             while not ((resident := self._find(key)) and resident.serves(context, cast)):
                 if self._loading:
@@ -139,7 +139,7 @@ class Residents:
 
     async def stop(self, entry: ModelEntry) -> None:
         """Unloads a model now if nothing is running on it, and otherwise as soon as that is so."""
-        if resident := self._find(key_of(entry)):
+        if resident := self._find(Part.of(entry).key):
             resident.keep_alive = 0
             if resident.leaving:  # whoever marked it may be handing its weights on
                 return

@@ -4,17 +4,18 @@ It gets what one conversation needs, and half of what is free beyond that for mo
 sum never exceeds the budget, however busy all models become, and there is room for a next one.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
 from tenuto import seating
-from tenuto.cast import Cast, distinct, key_of
+from tenuto.cast import Cast, Part
 from tenuto.errors import MemoryLimitError
 from tenuto.events import ignore
 from tenuto.hardware import planner
 from tenuto.header import Header
 from tenuto.host import Host
-from tenuto.lineup import embedder_bytes
+from tenuto.lineup import embedder_bytes, line_up
 from tenuto.loading import memory_budget, plan_load, plan_pool
 from tenuto.options import Limits, LoadOptions
 from tenuto.seating import Seat
@@ -27,7 +28,7 @@ class Wish:
 
     cast: Cast
     usual_context: int
-    _seats: list[Seat]  # the model's own first
+    _seats: Sequence[Seat]  # the model's own first
     _options: LoadOptions
     _parallel: int
 
@@ -71,29 +72,26 @@ def wish(
 ) -> Wish:
     """Raises if `context` can never fit. The `former` host's partners stay, if there is room."""
     plan = former.plan if former else plan_load(header, options, ignore, limits.parallel)
-    main = Seat(
-        entry, key_of(entry), header, plan_pool(header, plan, options, ignore, limits.parallel)
-    )
+    main = Seat(Part.of(entry), header, plan)
     if former and (former.cast.writers or former.cast.drafters):
-        both = _wish(main, options, limits.parallel, context, cast | former.cast)
+        both = _wish(main, options, limits.parallel, context, cast | former.cast.current())
         if both.fits(memory_budget(options)):
             return both
     return _wish(main, options, limits.parallel, context, cast)
 
 
 def _wish(main: Seat, options: LoadOptions, parallel: int, context: int | None, cast: Cast) -> Wish:
-    header, usual = main.header, main.plan.capacity.context
-    entries = distinct((*cast.writers, *cast.drafters), but=[main.entry])
-    partners = [seating.partner(entry, usual, options, ignore, parallel) for entry in entries]
-    budget_bytes = memory_budget(options) - embedder_bytes(cast)
-    if partners and (team := seating.together([main, *partners], options, budget_bytes, parallel)):
-        usual = team[0].plan.capacity.context
+    def seats(options: LoadOptions) -> Sequence[Seat]:
+        """No room is made for a drafter that nobody has named."""
+        alone = replace(main, plan=plan_pool(main.header, main.plan, options, ignore, parallel))
+        return line_up(alone, replace(cast, auto=False), options, ignore, parallel).seats
+
+    header, usual = main.header, seats(options)[0].plan.capacity.context
     context, long_rope = allowed(header, context, usual), partial(planner.has_long_rope, header)
     if context <= usual and long_rope(context) == long_rope(usual):
         context = usual
     options = replace(options, context=context)
-    main = replace(main, plan=plan_pool(header, main.plan, options, ignore, parallel))
-    return Wish(cast, usual, [main, *partners], options, parallel)
+    return Wish(cast, usual, seats(options), options, parallel)
 
 
 def allowed(header: Header, wanted: int | None, usual: int) -> int:

@@ -82,10 +82,7 @@ def _process(resident: Resident) -> dict[str, Any]:
     in_ram_bytes, on_devices_bytes = _in_use(resident)
     host = resident.model if isinstance(resident.model, Host) else None
     partners = (
-        [
-            {"name": partner.seat.entry.name, "size": _held_bytes(host, partner)}
-            for partner in host.partners
-        ]
+        [{"name": partner.name, "size": _held_bytes(host, partner)} for partner in host.partners]
         if host
         else []
     )
@@ -106,7 +103,7 @@ def _in_use(resident: Resident) -> tuple[int, int]:
     held = [_held_bytes(host, member) for member in (host.main, *host.partners)]
     split = host.plan.split
     shares = [split.shares[device.name].total_bytes for device in split.devices] if split else []
-    return max(held) if host.in_turn else sum(held), sum(shares)
+    return (max(held) if host.in_turn else sum(held)) + host.embedder_bytes, sum(shares)
 
 
 def _held_bytes(host: Host, member: Member) -> int:

@@ -100,7 +100,12 @@ class Generate(_Ollama):
         return {"response": chunk.text, **present(thinking=chunk.thinking)}
 
     def _summary(self, outcome: Outcome) -> Object:
-        tokens = () if self.terms.details["raw"] else outcome.prompts[0] + outcome.results[0].tokens
+        result = outcome.results[0]
+        tokens = (
+            ()
+            if self.terms.details["raw"] or result.mixed_ids
+            else outcome.prompts[0] + result.tokens
+        )
         return super()._summary(outcome) | present(context=tokens)
 
 
