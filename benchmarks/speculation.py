@@ -57,7 +57,7 @@ def problem_sets(data: Path) -> dict[str, list[tasks.Problem]]:
 def ways(small: str) -> dict[str, dict]:
     lossless = zip(LOSSLESS, ("off", "ngram", small), strict=True)
     return {name: {"draft": draft} for name, draft in lossless} | {
-        name: team | {"draft": "ngram"}
+        name: team | {"draft": "auto"}
         for name, team in cascade.teams(small).items()
         if name != "large"
     }

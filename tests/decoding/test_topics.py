@@ -98,7 +98,15 @@ def test_fragments_change_nothing():
 
 def test_a_block_of_code_is_the_coders_whatever_it_says():
     parts = [TALE, "\n```python\n", SUMS + "\n", TALE * 500, "\n```\n", "tale.\n", TALE]
-    assert writers(Topics([MATHS, CODER], Words()), "tale", parts) == [None, None, *[1] * 5, None]
+    assert writers(Topics([MATHS, CODER], Words()), "tale", parts) == [
+        *(None, None, 1, 1, 1),
+        *(None, None, None),
+    ]
+
+
+def test_the_coder_stays_after_a_block_if_the_prose_was_about_code():
+    parts = [sentence(loop=16), "\n```\n", "x\n```\n"]
+    assert writers(Topics([CODER], Words()), "loop", parts) == [0] * 4
 
 
 def test_nobody_takes_over_inside_a_block():

@@ -63,11 +63,9 @@ class Topics:
         """
         if not answer:
             return self._best(_ends(question), None, 0.0)
-        start = _prose_start(answer)
-        if start is None:
+        if (recent := _recent_prose(answer)) is None:
             coder = self._coders[0]
             return current if coder is None or current in self._coders else coder
-        recent = answer[max(start, len(answer) - _MAX_PASSAGE) :]
         length = _MIN_PASSAGE if current is None else _SPECIALIST_PASSAGE
         return self._best(_passage(recent, length), current, _LOYALTY)
 
@@ -115,19 +113,19 @@ def _ends(text: str) -> str:
     return text if len(text) <= _HEAD + _TAIL else text[:_HEAD] + text[-_TAIL:]
 
 
-def _prose_start(answer: str) -> int | None:
-    """Where the text after the last block of code begins, or None inside such a block."""
-    start, opening = 0, ""
+def _recent_prose(answer: str) -> str | None:
+    """None inside a block of code. After one, the prose goes on from where it was before it."""
+    prose, start, opening = "", 0, ""
     for fence in _FENCE.finditer(answer):
         before = answer[max(0, fence.start() - _MAX_INDENT) : fence.start()]
         # Small models also open a block in mid-line, where only a language's name shows it.
         if not (_INDENT.fullmatch(before.rpartition("\n")[2]) or fence[2].isalnum()):
             continue
         if not opening:
-            opening = fence[1]
+            prose, opening = (prose + answer[start : fence.start()])[-_MAX_PASSAGE:], fence[1]
         elif len(fence[1]) >= len(opening) and not fence[2].strip():
             start, opening = fence.end(), ""
-    return None if opening else start
+    return None if opening else (prose + answer[start:])[-_MAX_PASSAGE:]
 
 
 def _passage(text: str, length: int) -> str:
