@@ -33,7 +33,7 @@ def path(tmp_path):
 
 
 def test_the_samples_are_what_their_names_say():
-    teams = {path.stem: read_team(path) for path in SAMPLES.iterdir()}
+    teams = {path.stem: read_team(path) for path in SAMPLES.glob("*.toml")}
     code, cooking = teams.pop("specialists").specialists
     assert (code.topic, cooking.topic, len(cooking.examples)) == ("code", None, 5)
     assert teams == {
