@@ -73,6 +73,8 @@ def test_the_judgement_is_the_large_models_own_and_only_its_reading_is_left_out(
     Store().pull(small, name="wee")
     with load_pair(str(tiny()), "wee", LoadOptions(threads=1), ignore) as pair:
         assert (pair.large, pair.small) == (str(tiny()), "wee")
+        # Where random weights end an answer depends on the processor's last bits.
+        pair._model.defaults = pair._model.defaults.updated({"ignore_eos": True})
         baseline, *_, alone = conditions(pair.large, pair.small, foreign=False, unchecked=False)
         judgement = pair.run(baseline, task, math.inf).judgement
         own = pair._model.chat("Why?", cascade=False, top_logprobs=1, **asked).result().logprobs

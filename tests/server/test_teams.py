@@ -105,7 +105,8 @@ def test_every_api_says_who_wrote_each_token(server):
 
     ask = {"model": "tiny", "cascade": CASCADE, "logprobs": True, "options": OPTIONS}
     *parts, last = lines(server.post("/api/chat", messages=HELLO, chunking="phrase", **ask))
-    assert [entry["model"] for part in parts for entry in part["logprobs"]] == writers
+    entries = [entry for part in parts for entry in part.get("logprobs", ())]  # or a heartbeat
+    assert [entry["model"] for entry in entries] == writers
     assert last["tokens_by_model"] == Counter(writers)
 
     more = {"model": "tiny", "extra_body": SETTINGS | {"cascade": CASCADE}}
