@@ -48,9 +48,7 @@ class CascadeDecoder(PlainDecoder):
     def _checked(self, sequence: Sequence) -> Round:
         writer, budget = self.writer, self.writer.budget(sequence)
         pending = yield from self._propose(sequence, budget)
-        preview = b""
-        if sequence.settings.preview and not writer.assists:
-            preview = budget.preview([proposal.data for proposal in pending])
+        preview = budget.preview([proposal.data for proposal in pending])
         logits = yield writer.need(sequence, (one.tokens[0] for one in pending[:-1]), preview)
 
         draft = sequence.branch()

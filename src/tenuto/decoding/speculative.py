@@ -41,9 +41,7 @@ class SpeculativeDecoder(PlainDecoder):
         writer, budget = self.writer, self.writer.budget(sequence)
         guesses = yield from self._guess(sequence, budget)
         tokens = [guess.token for guess in guesses]
-        preview = b""
-        if sequence.settings.preview and not writer.assists:
-            preview = budget.preview([writer.spell(token, sequence) for token in tokens])
+        preview = budget.preview([writer.spell(token, sequence) for token in tokens])
         logits = yield writer.need(sequence, tokens[: len(budget.reaches)], preview)
 
         draft = sequence.branch()
