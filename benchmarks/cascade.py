@@ -32,6 +32,7 @@ def teams(small: str) -> dict[str, dict]:
     return {
         "large": {"cascade": False, "draft": "off"},
         "cascade": {"cascade": tenuto.Cascade(small)},
+        "lenient": {"cascade": tenuto.Cascade(small, plausibility=0.01)},
         "random": {"cascade": tenuto.Cascade(small, route=at_random)},
         "small": {"cascade": tenuto.Cascade(small, threshold=0)},
     }
@@ -82,7 +83,7 @@ def gap_recovered(marks: np.ndarray) -> tuple[float, ...]:
     """From a row of (small, team, large) for each problem. The interval is a paired bootstrap's."""
     draws = np.random.default_rng(0).integers(len(marks), size=(10_000, len(marks)))
     small, team, large = np.concatenate([[marks.mean(axis=0)], marks[draws].mean(axis=1)]).T
-    shares = (team - small) / (large - small)
+    shares = (team - small) / np.maximum(large - small, 1 / len(marks))
     return shares[0], *np.percentile(shares[1:], [2.5, 97.5])
 
 
