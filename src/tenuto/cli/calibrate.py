@@ -30,7 +30,7 @@ def calibrate(
     temperature: Annotated[float, Option(metavar="T", help="Of the answers.")] = 0,
     quality: Annotated[
         float, Option(metavar="SHARE", help="The least that a cascade must keep, from 0 to 1.")
-    ] = 0.85,
+    ] = 0.9,
     output: Annotated[str | None, _file("The team file. Default: named after the models.")] = None,
     plot: Annotated[str | None, _file("Draw speed against quality, as PNG or SVG.")] = None,
     *,
