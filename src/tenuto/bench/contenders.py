@@ -3,6 +3,7 @@
 import itertools
 import math
 import sys
+from ctypes import c_int, c_void_p
 from dataclasses import asdict
 from pathlib import Path
 from time import perf_counter, process_time
@@ -11,15 +12,18 @@ from typing import NamedTuple
 import psutil
 
 from tenuto import runtime, sampling
+from tenuto.backend import library
 from tenuto.backend.llama import LlamaModel
 from tenuto.backend.weights import Placement, Weights
+from tenuto.errors import EngineError
 from tenuto.events import Text
 from tenuto.header import read_header
-from tenuto.model import Capacity, Span
+from tenuto.model import Capacity, Logits, Span
 from tenuto.options import LoadOptions
 
 SHORT_PROMPT = 32
 PERPLEXITY_WINDOW = 512
+_COPIED_CELLS = 256  # libllama rounds a context up to a multiple of this, so whole copies fit
 
 
 class Sample(NamedTuple):
@@ -73,6 +77,20 @@ class Api(Contender):
         return Sample(written, perf_counter() - started, process_time() - cpu_started)
 
 
+class _Repeating(LlamaModel):
+    def repeat(self, length: int, total: int) -> None:
+        """Copies the `length` cells of slot 0 to later positions, by way of slot 1, until there are
+        at least `total`. The next step rotates their keys to match."""
+        shift = library.function("llama_memory_seq_add", None, c_void_p, c_int, c_int, c_int, c_int)
+        cells = self.export(0)
+        for start in range(length, total, length):
+            if not self.adopt(1, cells):
+                raise EngineError(f"The cache has no room for {total} cells. Enlarge the context.")
+            shift(self._memory, 1, -1, -1, start)
+            self.fork(1, 0)
+            self.rewind(1, 0)
+
+
 class Bare(Contender):
     """Only the time inside llama_decode: no sampling, no text, and none of our Python."""
 
@@ -83,12 +101,16 @@ class Bare(Contender):
         placement: Placement,
         flash_attention: bool,
         op_offload: bool = False,
+        copies_cells: bool = False,
     ) -> None:
+        """With `copies_cells`, a deep cache is made of copies of its start, in far less time."""
         super().__init__(path)
         assert options.context and options.threads
         self._weights = Weights(self._header, placement)
-        capacity = Capacity(options.context, options.context, step_rows=PERPLEXITY_WINDOW // 2)
-        self._model = LlamaModel(
+        self._copies_cells = copies_cells and self._weights.remembered_tokens is None
+        slots, rows = 1 + self._copies_cells, PERPLEXITY_WINDOW // 2
+        capacity = Capacity(options.context, options.context, slots, step_rows=rows)
+        self._model = _Repeating(
             self._weights,
             capacity,
             options.threads,
@@ -109,27 +131,42 @@ class Bare(Contender):
         """`count` steps of `size` tokens, each token with its logits."""
         tokens = self._tokens(depth + size * count)
         if self._depth != depth or self._model.rewind(0, depth) != depth:
-            self._model.rewind(0, 0)
-            self._time(self._chunks(tokens[:depth], rows=1))
-            self._depth = depth
+            self._fill(tokens[:depth])
         starts = range(depth, len(tokens), size)
         return self._time([Span(0, start, tokens[start : start + size], size) for start in starts])
 
     def tokenize(self, text: str) -> list[int]:
         return self._weights.vocabulary.encode(text, markers=False)
 
-    def loss(self, window: list[int]) -> float:
-        """The mean negative log-probability of the window's second half, as llama.cpp takes it."""
+    def logits(self, window: list[int]) -> Logits:
+        """Those that predict the window's second half, as llama.cpp takes it for perplexity."""
         vocabulary, scored = self._weights.vocabulary, len(window) // 2
         if vocabulary.wants_bos and vocabulary.bos is not None:
             window = [vocabulary.bos, *window[1:]]
         self._depth = self._model.rewind(0, 0)
         rows = self._model.forward([Span(0, 0, window[:-1], scored - 1)])[0]
+        self._model.rest()
+        return rows
+
+    def loss(self, window: list[int]) -> float:
+        """The mean negative log-probability of the window's second half."""
+        rows = self.logits(window)
         entries = (
-            sampling.logprob(row, token, 0, vocabulary.piece)
+            sampling.logprob(row, token, 0, self._weights.vocabulary.piece)
             for row, token in zip(rows, window[-len(rows) :], strict=True)
         )
         return -math.fsum(entry.logprob for entry in entries) / len(rows)
+
+    def _fill(self, tokens: list[int]) -> None:
+        self._model.rewind(0, 0)
+        self._depth = len(tokens)
+        if not self._copies_cells or len(tokens) <= _COPIED_CELLS:
+            self._time(self._chunks(tokens, rows=1))
+            return
+        self._time(self._chunks(tokens[:_COPIED_CELLS], rows=1))
+        self._model.repeat(_COPIED_CELLS, len(tokens))
+        last = self._model.rewind(0, len(tokens) - 1)
+        self._time([Span(0, last, tokens[last:], 1)])
 
     def _chunks(self, tokens: list[int], rows: int) -> list[Span]:
         size = self._model.capacity.step_tokens
