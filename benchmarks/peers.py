@@ -1,8 +1,8 @@
 """Tenuto beside llama.cpp, ik_llama.cpp and the hardware's limit: python benchmarks/peers.py MODEL
 
 The contenders take turns, and a ratio is the median of the rounds' ratios. Tenuto's prompts and
-generation go through the public API; all else is bare calls. Stock is the pinned llama.cpp, with the
-better of flash attention on and off, and its deep cache is made of copies of 256 computed cells.
+generation go through the public API; all else is bare calls. Stock is the pinned llama.cpp, with
+the better of flash attention on and off, and its deep cache is copies of 256 computed cells.
 In a step of 4 or 8 the peer computes logits for the last token only, and the others for all.
 """
 
