@@ -10,10 +10,12 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from support.servers import closed_address
+from tenuto import _native
 from tenuto.decoding import guessing
 from tenuto.decoding.speculative import SpeculativeDecoder
 
 os.environ["TENUTO_DEVICE"] = "cpu"  # only there are results exact
+os.environ.setdefault("TENUTO_ISA", _native.instruction_sets()[0])  # so that no race decides
 ssl.create_default_context = cache(ssl.create_default_context)  # slow, and in every HTTP client
 settings.register_profile(
     "seeded",

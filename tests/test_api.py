@@ -168,7 +168,6 @@ def test_a_models_own_recommendation_is_the_default(tmp_path):
 
 def test_slow_or_risky_choices_are_announced(tiny, tmp_path):
     assert "trained for 512" in notices(tiny(), context=600)
-    assert "no tuned kernels" in notices(tiny("llama", "Q3_K"))
     assert "built-in" in notices(write_tiny(tmp_path / "m.gguf", template=None))
     assert "read from the file" in notices(tiny(), memory_limit="7.9MB", context=256)
 

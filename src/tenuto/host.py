@@ -84,7 +84,9 @@ class Host:
         lineup = line_up(main, self.cast, options, report, limits.parallel)
         self.plan: LoadPlan = lineup.seats[0].plan
         self.in_turn = lineup.in_turn
-        self._options = replace(options, context=self.plan.capacity.context)
+        self._options = replace(
+            options, context=self.plan.capacity.context, kernels=self.plan.kernels
+        )
         self._digest: WeightsDigest = former._digest if former else WeightsDigest(self.header.paths)
         self._lock = threading.Lock()
         self._successor: Callable[[], Self | None] = lambda: None

@@ -24,7 +24,8 @@ class Lineup:
 
 
 def line_up(main: Seat, cast: Cast, options: LoadOptions, report: Report, parallel: int) -> Lineup:
-    """`main` is planned as if it were alone."""
+    """`main` is planned as if it were alone. The others get its kernels."""
+    options = replace(options, kernels=main.plan.kernels)
     budget_bytes = memory_budget(options) - embedder_bytes(cast)
 
     def joined(seats: Sequence[Seat], *parts: Part) -> list[Seat]:

@@ -1,9 +1,10 @@
 """From a model's file and the user's options to a plan for running it on this machine."""
 
 import sys
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from tenuto.backend import devices, kernels
+from tenuto.backend import devices, kernels, race
 from tenuto.backend.probe import Verdict, probe
 from tenuto.backend.weights import Placement
 from tenuto.errors import EngineError, MemoryLimitError, ModelFileError, UnsupportedModelError
@@ -14,7 +15,7 @@ from tenuto.hardware.memory import available_bytes
 from tenuto.hardware.placement import Device, Layout, Split, place
 from tenuto.header import Header
 from tenuto.model import Capacity
-from tenuto.options import LoadOptions
+from tenuto.options import Kernels, LoadOptions
 from tenuto.units import format_bytes
 
 
@@ -32,6 +33,11 @@ class LoadPlan:
         return self.verdict.exact
 
     @property
+    def kernels(self) -> Kernels:
+        """The option that gives these kernels again, with no race."""
+        return "exact" if self.placement.instruction_set else "stock"
+
+    @property
     def rewinds(self) -> bool:
         """Whether the last few tokens can always be taken back. A sliding window still has them."""
         return self.verdict.rewinds or (self.verdict.window > 0 and not self.verdict.slot_bytes)
@@ -41,15 +47,13 @@ def plan_load(header: Header, options: LoadOptions, report: Report, parallel: in
     """Reports each choice that will make the model slower or worse than the user may expect."""
     threads = _threads(options, report)
     trials = _Trials(header, options, threads, _instruction_set(options, report), report)
-    plan = _on_devices(trials, report) or trials.try_out(None)
+    plan = _on_devices(trials, report) or _on_cpu(trials, report)
     placement = plan.placement
     on_cpu = plan.split.left_on_cpu(header) if plan.split else header
     if plan.split:
         report(Notice(f"Running {plan.split.description}."))
     if placement.mapped:
         _warn_of_paging(on_cpu, memory_budget(options), report)
-    elif placement.instruction_set and on_cpu.size_bytes > header.size_bytes / 2:
-        _warn_if_untuned(on_cpu, placement.instruction_set, report)
     if parallel > 1 and not plan.verdict.batches:
         report(Notice("llama.cpp cannot batch this model, so its conversations will take turns."))
     return plan_pool(header, plan, options, report, parallel)
@@ -123,6 +127,9 @@ class _Trials:
             self.instruction_set = None
         return LoadPlan(placement, Capacity(0, 0), self.threads, verdict, 0, split)
 
+    def on_stock(self) -> LoadPlan:
+        return replace(self, instruction_set=None).try_out(None)
+
     def _placement(self, split: Split | None) -> Placement:
         on_cpu = split.left_on_cpu(self.header) if split else self.header
         budget_bytes = memory_budget(self.options)
@@ -137,6 +144,28 @@ class _Trials:
             stand_in = replace(self._placement(None), instruction_set=placement.instruction_set)
             return replace(self._probe(stand_in), exact=False)
         return probe(self.header, placement, self.threads, self.options.cache_type, self.report)
+
+
+def _on_cpu(trials: _Trials, report: Report) -> LoadPlan:
+    """On our kernels, unless llama.cpp's are clearly faster. A mapped model waits for the disk."""
+    header, plan = trials.header, trials.try_out(None)
+    ours = plan.placement.instruction_set
+    may_race = trials.options.kernels == "auto" and not plan.placement.mapped
+    if not (ours and may_race and race.is_open(header)):
+        return plan
+    result = race.run(header, plan.threads, report)
+    if result and result.stock_won:
+        with suppress(ModelFileError, UnsupportedModelError):
+            plan = trials.on_stock()
+            report(Notice(result.consequence))
+    elif not (result or kernels.suit(header, ours)):
+        report(
+            Notice(
+                f"Tenuto has no tuned kernels for most of this {header.quantization} model on this "
+                "processor. --kernels stock may be faster, but gives up exact results."
+            )
+        )
+    return plan
 
 
 def _on_devices(trials: _Trials, report: Report) -> LoadPlan | None:
@@ -187,17 +216,6 @@ def _warn_of_paging(header: Header, budget_bytes: int, report: Report) -> None:
             "as needed, which is slow. A smaller quantization would be faster."
         )
     )
-
-
-def _warn_if_untuned(header: Header, instruction_set: str, report: Report) -> None:
-    tuned_bytes = sum(tensor.size_bytes for tensor in kernels.packable(header, instruction_set))
-    if tuned_bytes < header.size_bytes / 2:
-        report(
-            Notice(
-                f"Tenuto has no tuned kernels for most of this {header.quantization} model on this "
-                "processor. --kernels stock may be faster, but gives up exact results."
-            )
-        )
 
 
 def _warn_of_context(header: Header, options: LoadOptions, context: int, report: Report) -> None:

@@ -5,6 +5,7 @@ import json
 import os
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from tenuto.errors import StorageError
@@ -13,9 +14,7 @@ from tenuto.files import atomic_write, home
 
 def remembered(question: object, files: Iterable[os.stat_result], answer: Callable[[], Any]) -> Any:
     """`question` and the answer are JSON. A question names the version of the code that answers."""
-    identity = [(stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in files]
-    key = hashlib.sha256(json.dumps([question, identity]).encode()).hexdigest()
-    memo = home() / "memos" / f"{key[:32]}.json"
+    memo = _path(question, files)
     with suppress(OSError, ValueError):
         return json.loads(memo.read_bytes())
 
@@ -25,3 +24,16 @@ def remembered(question: object, files: Iterable[os.stat_result], answer: Callab
         with atomic_write(memo) as file:
             file.write(json.dumps(value).encode())
     return value
+
+
+def recalled(question: object, files: Iterable[os.stat_result]) -> Any:
+    """The answer that `remembered` has, or None."""
+    with suppress(OSError, ValueError):
+        return json.loads(_path(question, files).read_bytes())
+    return None
+
+
+def _path(question: object, files: Iterable[os.stat_result]) -> Path:
+    identity = [(stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in files]
+    key = hashlib.sha256(json.dumps([question, identity]).encode()).hexdigest()
+    return home() / "memos" / f"{key[:32]}.json"

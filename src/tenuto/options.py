@@ -8,7 +8,7 @@ from typing import Any, Literal, TypedDict, get_args
 from tenuto import checks
 from tenuto.units import parse_bytes
 
-Kernels = Literal["auto", "stock"]
+Kernels = Literal["auto", "exact", "stock"]
 CacheType = Literal["f16", "q8_0", "q4_0"]
 DeviceChoice = Literal["auto", "cpu"]
 Numa = Literal["auto", "off", "isolate", "interleave"]
@@ -44,7 +44,7 @@ class LoadOptions:
     context: int | None = None
     threads: int | None = None
     memory_limit: int | str | None = None  # bytes, or text such as "4GB"
-    kernels: Kernels = "auto"
+    kernels: Kernels = "auto"  # ours, unless llama.cpp's prove faster; "exact" is ours anyway
     cache_type: CacheType = "f16"
     device: DeviceChoice = "auto"  # "cpu" leaves this machine's GPUs alone
     gpu_layers: int | None = None  # on GPUs and workers; the output counts as the last

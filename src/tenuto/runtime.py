@@ -14,7 +14,7 @@ from tenuto.events import Report
 from tenuto.files import StrPath
 from tenuto.host import Host
 from tenuto.loaded import LoadedModel
-from tenuto.options import Limits, LimitsChanges, LoadChanges, LoadOptions
+from tenuto.options import Kernels, Limits, LimitsChanges, LoadChanges, LoadOptions
 from tenuto.reply import Reply, showing
 from tenuto.saving import shelf
 from tenuto.saving.file import Saved, read_saved, unsaved
@@ -87,7 +87,8 @@ def restore(
         return model.restore(path)
     saved = read_saved(path)
     origin = saved.origin
-    then = LoadChanges(context=origin.context, kernels=origin.kernels, cache_type=origin.cache_type)
+    kernels: Kernels = "stock" if origin.kernels == "stock" else "exact"  # whatever a race says now
+    then = LoadChanges(context=origin.context, kernels=kernels, cache_type=origin.cache_type)
     keywords: dict[str, Any] = {**({} if model else _team_of(saved)), **then, **options}
     loaded = load(model or _weights_of(saved), progress=progress, **keywords)
     return loaded._restore(saved)

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from support.machines import example, write_shape
+from tenuto import _native
 from tenuto.cli import main
 from tenuto.hardware.activity import Activity
 
@@ -57,6 +58,7 @@ def test_the_doctor_gives_evidence_and_a_fix(tenuto, monkeypatch):
     """On a quiet machine with no quota, where no other finding can be the costliest."""
     monkeypatch.setattr("tenuto.doctor.examination.glance", Activity)
     monkeypatch.setattr("tenuto.hardware.cpu.read_quota", lambda *_: None)
+    monkeypatch.setattr("tenuto.backend.kernels.TIMED", _native.instruction_sets())
     text = tenuto("doctor", "--kernels", "stock")
     assert "kernels are not in use (about 2.0 times as slow)" in text
     assert "   --kernels is stock.\n   Fix: Leave --kernels out." in text

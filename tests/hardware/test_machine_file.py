@@ -2,6 +2,7 @@ import pytest
 
 from support.machines import GB, example, laptop, workstation
 from tenuto.errors import SettingsError, StorageError
+from tenuto.hardware.machine import TUNED
 from tenuto.hardware.machine_file import describe_machine, read_machine
 
 LEAST = 'cores = 6\nmemory = "32 GB"\nbandwidth = "40 GB/s"\n'
@@ -20,7 +21,7 @@ def test_the_workstation():
     machine = workstation()
     assert [(node.cores, node.available_bytes) for node in machine.nodes] == [(14, 132.5 * GB)] * 2
     assert machine.rates.bandwidth == 50 * GB
-    assert machine.rates.arithmetic["Q8_0"] == 0.5 * 30e9
+    assert machine.rates.arithmetic["Q8_0"] == TUNED["Q8_0"] * 30e9
     assert machine.device_bandwidths == {machine.devices[0].name: 290 * GB}
 
 
@@ -42,7 +43,8 @@ def test_three_keys_are_enough(read):
     machine = read(LEAST + 'nodes = 4\nquota = 2.5\n[gpu]\nmemory = "8GB"')
     assert (machine.cores, machine.threads, len(machine.nodes)) == (6, 2, 4)
     assert machine.devices[0].free_bytes == 8 * GB
-    assert "Q4_0" not in read(LEAST + 'vector = "neon"').rates.arithmetic
+    assert "Q4_0" in read(LEAST + 'vector = "neon"').rates.arithmetic
+    assert "Q4_0" not in read(LEAST + 'vector = "none"').rates.arithmetic
 
 
 @pytest.mark.parametrize(

@@ -11,10 +11,14 @@ from tenuto.errors import ModelFileError, UnsupportedModelError
 from tenuto.events import Progress, Report
 from tenuto.header import Header
 
+_CHECKING = "Checking the model, this once"
 
-def run_trial(module: str, header: Header, request: str, report: Report) -> object:
+
+def run_trial(
+    module: str, header: Header, request: str, report: Report, task: str = _CHECKING
+) -> object:
     """Runs `python -m module request`, and returns its last verdict."""
-    task, total_bytes = "Checking the model, this once", header.size_bytes
+    total_bytes = header.size_bytes
     report(Progress(task, 0, total_bytes))
     outcome, complaints = {}, []
     with subprocess.Popen(

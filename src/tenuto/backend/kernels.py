@@ -15,6 +15,7 @@ from tenuto.errors import SettingsError
 from tenuto.header import Header, TensorInfo
 
 PINNED_VERSION = library.PINNED_VERSION
+TIMED = ("avx512",)  # faster than stock on processors whose best they are: see docs/performance.md
 
 # Weights that model graphs only multiply by, or look rows up in.
 _PACKABLE = re.compile(
@@ -24,7 +25,7 @@ _PACKABLE = re.compile(
     r"|ssm_(in|out)|shortconv\.(in|out)_proj"
     r"))\.weight"
 )
-_F32, _Q8_0 = 0, 8
+_F32, _F16, _Q8_0, _BF16 = 0, 1, 8, 30
 _attaching = threading.Lock()
 
 
@@ -39,6 +40,11 @@ def instruction_set() -> str:
     return name
 
 
+def is_chosen() -> bool:
+    """Whoever names an instruction set wants our kernels."""
+    return bool(os.environ.get("TENUTO_ISA"))
+
+
 def attach() -> str | None:
     """Why our kernels cannot be used, if so. They rely on internals of one version of ggml."""
     with _attaching:
@@ -47,7 +53,18 @@ def attach() -> str | None:
 
 def packable(header: Header, instruction_set: str) -> list[TensorInfo]:
     types = _native.Accelerator(instruction_set).tuned_types
-    return [t for t in header.tensors if t.type in types and _PACKABLE.fullmatch(t.name)]
+    return [
+        t
+        for t in header.tensors
+        if t.type in types and t.shape[0] % 32 == 0 and _PACKABLE.fullmatch(t.name)
+    ]
+
+
+def suit(header: Header, instruction_set: str) -> bool:
+    """Whether most of the weights have tuned kernels. Floats have wherever any type has."""
+    types = _native.Accelerator(instruction_set).tuned_types
+    tuned = {*types, _F32, _F16, _BF16} if types else set()
+    return sum(t.size_bytes for t in header.tensors if t.type in tuned) >= header.size_bytes / 2
 
 
 @cache

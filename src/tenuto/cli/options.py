@@ -29,7 +29,7 @@ MemoryLimit = Annotated[
 ]
 Kernels = Annotated[
     options.Kernels,
-    Option("--kernels", help="auto: Tenuto's where they apply. stock: only llama.cpp's."),
+    Option("--kernels", help="exact: Tenuto's. stock: llama.cpp's. auto: the faster."),
 ]
 CacheType = Annotated[
     options.CacheType, Option("--cache-type", help="How the KV cache stores its numbers.")

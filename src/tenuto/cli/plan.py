@@ -15,6 +15,7 @@ from tenuto.options import Limits, LoadOptions
 
 if TYPE_CHECKING:
     from tenuto.hardware.machine import Machine
+    from tenuto.planning.forecast import Forecast
 
 _FRESH_SECONDS = 600
 _WIDTH = 100
@@ -63,14 +64,25 @@ def plan(
     options = replace(load_options, context=load_options.context or subject.context)
     options = options if described else survey.respecting(options)
     result = forecast(subject.header, described or _this_machine(options), options, parallel)
-    if not described and result.pace.missing_bytes():
-        machine = survey.with_disk(result.machine, subject.header)
-        result = forecast(subject.header, machine, options, parallel)
-    advice = [*filter(None, [subject.obstacle]), *advise(result)]
+    result, remark = (result, None) if described else _as_loaded_here(result, parallel)
+    advice = [*filter(None, [subject.obstacle, remark]), *advise(result)]
     if as_json:
         print(json.dumps(summary.as_json(subject.name, result, advice), indent=2))
     else:
         print(printable(_as_text(summary.as_rows(subject.name, result), advice)))
+
+
+def _as_loaded_here(plan: "Forecast", parallel: int) -> tuple["Forecast", str | None]:
+    """With what is known of its file on this machine, and what that changes."""
+    from tenuto.planning import survey
+    from tenuto.planning.forecast import forecast
+
+    header, machine, options, remark = plan.header, plan.machine, plan.options, None
+    if plan.pace.missing_bytes():
+        machine = survey.with_disk(machine, header)
+    if options.kernels == "auto" and (race := survey.race_of(plan)) and race.stock_won:
+        options, remark = replace(options, kernels="stock"), race.consequence
+    return forecast(header, machine, options, parallel), remark
 
 
 def _this_machine(options: LoadOptions) -> "Machine":

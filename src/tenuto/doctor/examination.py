@@ -12,7 +12,7 @@ from tenuto import runtime
 from tenuto.backend.devices import devices
 from tenuto.doctor import setup
 from tenuto.errors import SettingsError
-from tenuto.events import Progress, Report, Text
+from tenuto.events import Notice, Progress, Report, Text
 from tenuto.hardware import numa
 from tenuto.hardware.activity import Activity, read_counters
 from tenuto.hardware.gpus import installed_cards
@@ -48,14 +48,18 @@ def examine(model: str | None, options: LoadOptions, report: Report) -> Diagnosi
         raise store.not_here(model)
     entry = entry and teams.main_alone(entry, report)
     machine = survey.this_machine(tuple(devices(options.rpc)), fresh_seconds=0)
-    plan = None
+    plan = race = None
     if entry:
         header = read_header(entry.path)
         machine = survey.with_disk(machine, header)
         options = replace(options, context=options.context or entry.context)
         plan = forecast(header, machine, survey.respecting(options))
-    findings = [
-        *setup.of_build(setup.Build.installed(), machine.vector, options),
+        race = survey.race_of(plan, report)
+    findings = list(setup.of_build(setup.Build.installed(), machine.vector, options, race))
+    if plan and race and race.stock_won and options.kernels == "auto":
+        report(Notice(race.consequence))
+        plan, options = plan.changed(kernels="stock"), replace(options, kernels="stock")
+    findings += [
         *setup.of_limits(machine, read_swap()[1], plan),
         *setup.of_gpus(installed_cards(), machine, options, plan),
         *(setup.of_model(plan) if plan else ()),

@@ -8,6 +8,7 @@ from typing import Self
 from tenuto import _native
 from tenuto.backend import kernels, library
 from tenuto.backend.devices import build_command
+from tenuto.backend.race import CLEARLY, Race
 from tenuto.hardware.gpus import Card
 from tenuto.hardware.machine import Machine
 from tenuto.hardware.memory import Memory
@@ -43,7 +44,9 @@ class Build:
         return cls(next(has, "none"), kernels.instruction_set(), best, kernels.attach())
 
 
-def of_build(build: Build, vector: str | None, options: LoadOptions) -> Iterator[Finding]:
+def of_build(
+    build: Build, vector: str | None, options: LoadOptions, race: Race | None = None
+) -> Iterator[Finding]:
     """ggml's own code does all but the products and attention, and with stock kernels those too."""
     stock = options.kernels == "stock" or build.problem
     if vector and _VECTOR_BITS[build.llama_vector] < min(_VECTOR_BITS[vector], 256):
@@ -54,18 +57,20 @@ def of_build(build: Build, vector: str | None, options: LoadOptions) -> Iterator
             f"Build it on this machine: {build_command('-DGGML_NATIVE=ON')}",
             5 if stock or build.kernels == "portable" else 1.3,
         )
-    if stock:
+    if race:
+        yield from _of_race(race, options)
+    elif stock:
         yield Finding(
             "kernels",
             "Tenuto's kernels are not in use",
             f"They cannot be used: {build.problem}." if build.problem else "--kernels is stock.",
             f"Reinstall it: {build_command()}" if build.problem else "Leave --kernels out.",
-            2,
+            2 if build.best_kernels in kernels.TIMED else None,
         )
     elif build.kernels != build.best_kernels:
         yield Finding(
             "kernels",
-            "Tenuto's kernels do not use this processor's vector instructions",
+            "Tenuto's kernels do not use this processor's best instructions",
             f"TENUTO_ISA asks for {build.kernels}, and the processor runs {build.best_kernels}.",
             "Unset TENUTO_ISA.",
             2 if build.kernels == "portable" else 1.2,
@@ -154,6 +159,16 @@ def of_model(plan: Forecast) -> Iterator[Finding]:
             f"--threads is {plan.threads}, and there are {plan.machine.threads} cores to use."
         )
         yield Finding("few_threads", "Too few threads", evidence, "Leave --threads out.", gain)
+
+
+def _of_race(race: Race, options: LoadOptions) -> Iterator[Finding]:
+    """Only an option keeps a model from the faster kernels."""
+    if options.kernels == "exact" and race.stock_won:
+        fix = "Leave --kernels out, unless you need exact answers."
+        yield Finding("kernels", "llama.cpp's kernels are faster", race.summary, fix, race.overall)
+    elif options.kernels == "stock" and (slowdown := 1 / race.overall) >= CLEARLY:
+        title = "Tenuto's kernels are not in use"
+        yield Finding("kernels", title, race.summary, "Leave --kernels out.", slowdown)
 
 
 def _more_memory(memory: Memory) -> str:

@@ -12,10 +12,12 @@ from tenuto.hardware.placement import Device
 # Each kind of arithmetic beside Q4_0 on our kernels, as on a Skylake Xeon.
 TUNED = {
     "Q4_0": 1.0, "Q4_1": 0.95, "Q4_K": 0.95, "Q5_0": 0.9, "Q5_1": 0.8, "Q5_K": 0.8, "Q6_K": 0.8,
-    "Q8_0": 0.5,
+    "Q8_0": 0.85, "Q3_K": 0.8, "Q2_K": 0.8, "IQ4_NL": 0.8, "IQ4_XS": 0.8, "MXFP4": 0.95,
+    "float": 0.45,
 }  # fmt: skip
 UNTUNED = {
-    "plain": 0.11,  # quantized weights that are not packed
+    "plain": 0.05,  # quantized weights that we have no tuned kernels for
+    "stock": 0.2,  # quantized weights on llama.cpp's kernels
     "float": 0.14,
     "attention": 0.14,
     "values": 0.011,  # norms, sums and activations, by the value
@@ -34,8 +36,8 @@ class Rates:
 
     @classmethod
     def typical(cls, vector: str | None, bandwidth: float, q4_0: float | None = None) -> Self:
-        """We have tuned kernels for x86 only."""
-        kinds = (TUNED if vector in ("avx2", "avx512") else {}) | UNTUNED
+        """We have tuned kernels for every kind of vector."""
+        kinds = UNTUNED if vector in (None, "none") else UNTUNED | TUNED
         q4_0 = q4_0 or TYPICAL_ARITHMETIC[vector or "none"]
         arithmetic = {kind: share * q4_0 for kind, share in kinds.items()}
         return cls(bandwidth, min(bandwidth, 10e9), arithmetic)

@@ -105,7 +105,7 @@ def _machine(table: _Table) -> Machine:
 
 
 def _rates(table: _Table, vector: str) -> Rates:
-    kinds = _Table("arithmetic", table.values.get("arithmetic", {}), [*TUNED, *UNTUNED])
+    kinds = _Table("arithmetic", table.values.get("arithmetic", {}), list(TUNED | UNTUNED))
     given = {k: 1e9 * checks.number(k, value, 1e-3, 1e4) for k, value in kinds.values.items()}
     typical = Rates.typical(vector, table.size("bandwidth"), given.get("Q4_0"))
     microseconds = table.number("operation_microseconds", 0.1, 1e5)

@@ -130,11 +130,11 @@ def forecast_division(
     forecasts = []
     for choice in [c for c in choices if c.cores >= (options.threads or 0)] or choices[-1:]:
         threads = options.threads or within_quota(choice.cores, machine.quota)
-        cpu = speed.cpu_computer(machine, choice, threads, packed=division.packed)
+        cpu = speed.cpu_computer(machine, choice, threads, ours=division.ours)
         computers: dict[str | None, speed.Computer] = {None: cpu}
         computers |= {d.name: speed.device_computer(machine, d, cpu) for d in split.devices}
         disk = machine.disk_bandwidth or speed.ASSUMED_DISK_BANDWIDTH
-        pace = Pace(work, computers, max(0, cached_bytes), disk, division.mapped)
+        pace = Pace(work, computers, max(0, cached_bytes), disk, division.mapped, division.packed)
         forecasts.append(Forecast(header, machine, options, division, choice, threads, pace))
     return max(forecasts, key=lambda forecast: forecast.tokens_per_second)
 
@@ -147,7 +147,7 @@ def _divide(
     header: Header, machine: Machine, options: LoadOptions, state: State, parallel: int
 ) -> Division:
     """As `loading.plan_load`, where the estimated state stands in for a trial's verdict."""
-    budget, ours = budget_bytes(machine, options), options.kernels == "auto"
+    budget, ours = budget_bytes(machine, options), options.kernels != "stock"
     context = options.context or planner.default_context(header)
     split = place(header, machine.devices, options, state.cell_bytes, context, state.slot_bytes)
     on_cpu = split.left_on_cpu(header)

@@ -14,7 +14,7 @@ from tenuto.turns import turn
 
 UNPACKING_COLUMNS = 1.5  # unpacking a weight costs as much as multiplying it by so many tokens
 
-_F32, _F16, _Q4_0 = 0, 1, 2
+_F32, _F16, _Q4_0, _IQ3_S = 0, 1, 2, 21
 _DEPTH = 2048
 _COLUMNS = 32
 _MATRIX_ROWS = 14336  # 16 MB in Q4_0
@@ -25,15 +25,19 @@ def measure(threads: int, sweep_bytes: int) -> Rates:
     """`sweep_bytes` of weights are read over and over, so they must overflow the caches."""
     accelerator = None if kernels.attach() else _native.Accelerator(kernels.instruction_set())
     tuned = accelerator.tuned_types if accelerator else []
+    scope = accelerator or nullcontext()
     try:
-        with turn(library.release_threads), accelerator or nullcontext():
-            with _bench(threads, tuned) as bench:
+        with turn(library.release_threads):
+            with scope, _bench(threads, tuned) as bench:
                 bandwidth, core_bandwidth = bench.bandwidths(sweep_bytes)
-            with _bench(threads, tuned) as bench:
+            with scope, _bench(threads, tuned) as bench:
                 rates = {TENSOR_TYPES[kind].name: bench.packed(kind) for kind in tuned}
-                rates |= {"plain": bench.plain(_Q4_0), "float": bench.plain(_F16)}
+                rates["float"] = bench.unpacked(_F16, 1024 if tuned else 128)
+                rates["plain"] = bench.unpacked(_IQ3_S if tuned else _Q4_0, 128)
                 rates |= {"attention": bench.attention(), "values": bench.values()}
                 operation_seconds = bench.operation_seconds()
+            with _bench(threads, []) as bench:
+                rates["stock"] = bench.unpacked(_Q4_0, 256)
     finally:
         library.release_threads()
     arithmetic = {kind: rate / threads for kind, rate in rates.items()}
@@ -74,8 +78,9 @@ class _Bench:
         seconds = self._seconds([product], budget_seconds=budget_seconds)
         return rows * _DEPTH * (_COLUMNS + UNPACKING_COLUMNS) / seconds
 
-    def plain(self, kind: int) -> float:
-        rows, columns = 128 * self._threads, self._tensor(_F32, _COLUMNS, _DEPTH)
+    def unpacked(self, kind: int, thread_rows: int) -> float:
+        rows = thread_rows * min(self._threads, 32)
+        columns = self._tensor(_F32, _COLUMNS, _DEPTH)
         product = self._graph.op("mul_mat", self._tensor(kind, rows, _DEPTH), columns)
         return rows * _DEPTH * _COLUMNS / self._seconds([product])
 

@@ -37,6 +37,7 @@ _HANDOVER_SECONDS = {"gpu": 50e-6, "rpc": 1e-3}
 
 # Operations that have no weights: rotations, cache writes, sums, routing, gates.
 _LAYER_OPERATIONS, _ROUTING_OPERATIONS, _RECURRENT_OPERATIONS = 8, 8, 16
+_PACKING_COLUMNS = 8  # packing a mapped weight as it is used costs as much as so many tokens
 _STATE_PASSES = 6  # over a recurrent state: fetched, updated and stored, each a read and a write
 _ENGINE_SECONDS, _LOGIT_SECONDS = 3e-4, 3e-9  # our Python for a token, and sampling from a logit
 
@@ -50,19 +51,20 @@ class Computer:
     """The CPU's threads together, or one device."""
 
     bandwidth: float
-    arithmetic: Mapping[str, float]  # a type that is here is packed
+    arithmetic: Mapping[str, float]  # a type that is here has tuned kernels
     operation_seconds: float
 
 
-def cpu_computer(machine: Machine, choice: Choice, threads: int, *, packed: bool) -> Computer:
+def cpu_computer(machine: Machine, choice: Choice, threads: int, *, ours: bool) -> Computer:
     """More threads than cores are no faster. How much slower they are is for the doctor."""
     rates, nodes = machine.rates, len(choice.nodes)
     cores = min(threads, choice.cores, machine.quota or threads)
     together = max(1, nodes * _INTERLEAVED_SHARE) if choice.policy == "interleave" else 1
-    kinds = rates.arithmetic.keys() if packed else UNTUNED
+    arithmetic = {kind: cores * rate for kind, rate in rates.arithmetic.items()}
+    stock = {kind: arithmetic[kind] for kind in UNTUNED} | {"plain": arithmetic["stock"]}
     return Computer(
         min(together * rates.bandwidth, cores * rates.core_bandwidth),
-        {kind: cores * rates.arithmetic[kind] for kind in kinds},
+        arithmetic if ours else stock,
         rates.operation_seconds * (_WAIT_ACROSS_NODES if nodes > 1 else 1),
     )
 
@@ -142,6 +144,7 @@ class Pace:
     cached_bytes: float = math.inf  # of the CPU's weights, what memory can hold
     disk_bandwidth: float = ASSUMED_DISK_BANDWIDTH
     mapped: bool = False  # then the CPU's experts are not packed, and steps are not cut short
+    packed: bool = True  # the CPU's other weights are
 
     def tokens_per_second(self, depth: float, conversations: int = 1) -> float:
         """Of all the conversations together, when each has `depth` tokens."""
@@ -195,11 +198,16 @@ class Pace:
         touched, name = _touched(kind.used_share, tokens), TENSOR_TYPES[kind.type].name
         reading = touched * _bytes(kind, weights) / computer.bandwidth
         products = weights * kind.used_share * tokens
-        is_mapped = self.mapped and kind.device is None and kind.used_share < 1
-        if name in computer.arithmetic and not is_mapped:  # these kernels fetch as they multiply
-            unpacking = UNPACKING_COLUMNS * touched * weights
-            return max(reading, (products + unpacking) / computer.arithmetic[name])
-        return reading + products / computer.arithmetic["float" if name in _FLOATS else "plain"]
+        rates = computer.arithmetic
+        if name in _FLOATS:
+            multiplying = products / rates["float"]
+            return max(reading, multiplying) if "Q4_0" in rates else reading + multiplying
+        if name not in rates:
+            return reading + products / rates["plain"]
+        is_mapped = kind.device is None and self.mapped and (kind.used_share < 1 or not self.packed)
+        columns = UNPACKING_COLUMNS + _PACKING_COLUMNS * is_mapped
+        multiplying = (products + columns * touched * weights) / rates[name]
+        return max(reading, multiplying)  # tuned kernels fetch as they multiply
 
     def _state_seconds(self, tokens: int, conversations: int, depth: float) -> float:
         state, seconds = self.work.state, 0.0

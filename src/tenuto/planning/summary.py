@@ -95,7 +95,7 @@ def _filling(plan: Forecast) -> str:
 
 def _lazy_bytes(plan: Forecast) -> int:
     """The part of the KV that takes memory only as it is used."""
-    return plan.usage[None].kv_bytes if plan.options.kernels == "auto" else 0
+    return plan.usage[None].kv_bytes if plan.division.ours else 0
 
 
 def _threads(plan: Forecast) -> str:

@@ -9,8 +9,9 @@ from dataclasses import asdict, dataclass, replace
 from statistics import median
 
 from tenuto import __version__
-from tenuto.backend import kernels
+from tenuto.backend import kernels, race
 from tenuto.errors import StorageError
+from tenuto.events import Report
 from tenuto.files import atomic_write, home
 from tenuto.hardware import cpu, disk, numa
 from tenuto.hardware.activity import read_counters
@@ -20,6 +21,7 @@ from tenuto.hardware.placement import Device
 from tenuto.header import Header
 from tenuto.options import LoadOptions
 from tenuto.planning import gauge
+from tenuto.planning.forecast import Forecast
 
 WEEK_SECONDS = 7 * 24 * 3600
 
@@ -64,6 +66,16 @@ def respecting(options: LoadOptions) -> LoadOptions:
     """A memory policy that this process was started with, as by numactl, is the user's choice."""
     chosen = options.numa == "auto" and numa.memory_policy()[0]
     return replace(options, numa="off") if chosen else options
+
+
+def race_of(plan: Forecast, report: Report | None = None) -> race.Race | None:
+    """What a load with `auto` kernels goes by. Without `report`, only if it has been run."""
+    header, division = plan.header, plan.division
+    on_cpu = not (division.split.devices or division.mapped or division.refusal)
+    if not (on_cpu and header.paths and race.is_open(header)):
+        return None
+    threads = plan.options.threads or cpu.default_threads()
+    return race.run(header, threads, report) if report else race.recall(header, threads)
 
 
 def _measured(machine: Machine, fresh_seconds: float) -> Machine:

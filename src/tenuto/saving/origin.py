@@ -20,7 +20,7 @@ class Origin:
     path: str
     sha256: str  # of the GGUF; of shards, one after the other
     context: int
-    kernels: Kernels
+    kernels: Kernels  # "auto", in older files, was always ours
     cache_type: CacheType
     build: str  # all else that decides the bits in a KV cell
 
