@@ -126,7 +126,7 @@ def limit(measure, header, tasks):
 def engines(arguments, tasks):
     """Ours and stock's: (contender, variant, what makes it)."""
     context = max(task.depth + task.tokens for task in tasks) + 8
-    options = LoadOptions(context=context, threads=arguments.threads, gpu_layers=0)
+    options = LoadOptions(context=context, threads=arguments.threads, kernels="exact", gpu_layers=0)
     deep = tasks[0].depth > SHORT_PROMPT
     bare = partial(Bare, arguments.model, options, copies_cells=deep)
     if arguments.bare or tasks[0].method == "steps":
