@@ -165,7 +165,7 @@ def _of_race(race: Race, options: LoadOptions) -> Iterator[Finding]:
     """Only an option keeps a model from the faster kernels."""
     if options.kernels == "exact" and race.stock_won:
         fix = "Leave --kernels out, unless you need exact answers."
-        yield Finding("kernels", "llama.cpp's kernels are faster", race.summary, fix, race.overall)
+        yield Finding("kernels", "The slower kernels are in use", race.summary, fix, race.overall)
     elif options.kernels == "stock" and (slowdown := 1 / race.overall) >= CLEARLY:
         title = "Tenuto's kernels are not in use"
         yield Finding("kernels", title, race.summary, "Leave --kernels out.", slowdown)

@@ -16,11 +16,13 @@ TUNED = {
     "float": 0.45,
 }  # fmt: skip
 UNTUNED = {
-    "plain": 0.05,  # quantized weights that we have no tuned kernels for
-    "stock": 0.2,  # quantized weights on llama.cpp's kernels
+    "plain": 0.04,  # quantized weights that we have no tuned kernels for
     "float": 0.14,
     "attention": 0.14,
     "values": 0.011,  # norms, sums and activations, by the value
+    "stock_plain": 0.22,  # on llama.cpp's kernels, for which every quantized type counts as plain
+    "stock_float": 0.35,
+    "stock_attention": 0.05,
 }
 TYPICAL_ARITHMETIC = {"avx512": 70e9, "avx2": 50e9, "neon": 70e9, "none": 10e9}
 

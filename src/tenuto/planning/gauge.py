@@ -37,7 +37,9 @@ def measure(threads: int, sweep_bytes: int) -> Rates:
                 rates |= {"attention": bench.attention(), "values": bench.values()}
                 operation_seconds = bench.operation_seconds()
             with _bench(threads, []) as bench:
-                rates["stock"] = bench.unpacked(_Q4_0, 256)
+                rates["stock_plain"] = bench.unpacked(_Q4_0, 256)
+                rates["stock_float"] = bench.unpacked(_F16, 256)
+                rates["stock_attention"] = bench.attention()
     finally:
         library.release_threads()
     arithmetic = {kind: rate / threads for kind, rate in rates.items()}

@@ -61,7 +61,7 @@ def cpu_computer(machine: Machine, choice: Choice, threads: int, *, ours: bool) 
     cores = min(threads, choice.cores, machine.quota or threads)
     together = max(1, nodes * _INTERLEAVED_SHARE) if choice.policy == "interleave" else 1
     arithmetic = {kind: cores * rate for kind, rate in rates.arithmetic.items()}
-    stock = {kind: arithmetic[kind] for kind in UNTUNED} | {"plain": arithmetic["stock"]}
+    stock = {kind: arithmetic.get(f"stock_{kind}", arithmetic[kind]) for kind in UNTUNED}
     return Computer(
         min(together * rates.bandwidth, cores * rates.core_bandwidth),
         arithmetic if ours else stock,
