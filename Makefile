@@ -6,6 +6,7 @@ PROMPT ?= Why is the sky blue?
 
 BIN := .venv/bin
 NATIVE := $(shell find csrc -name '*.cpp' -o -name '*.h')
+CXX_FILES := $(NATIVE) $(wildcard tests/kernels/*.cpp tests/kernels/*.h)
 
 # Builds only the parts of llama.cpp that Tenuto calls. Add your own flags through CMAKE_ARGS.
 LEAN := -DLLAVA_BUILD=OFF -DGGML_RPC=ON -DCMAKE_PROJECT_llama.cpp_INCLUDE='$(CURDIR)/cmake/llama-lean.cmake'
@@ -17,7 +18,7 @@ FOR_vulkan := -DGGML_VULKAN=ON
 FOR_metal := -DGGML_METAL=ON
 FOR_none := -DGGML_CUDA=OFF
 
-.PHONY: run install test lint format
+.PHONY: run install test test-emulated test-sanitized lint format
 
 run: install
 	$(BIN)/tenuto run "$(MODEL)" "$(PROMPT)"
@@ -27,17 +28,24 @@ install: .venv/has-tenuto
 test: .venv/has-tenuto .venv/has-test
 	$(BIN)/pytest
 
+# The kernels of other processors, through QEMU and SIMDe.
+test-emulated: .venv/has-tenuto .venv/has-test .venv/has-native
+	$(BIN)/pytest tests/kernels --emulated
+
+test-sanitized: .venv/has-tenuto .venv/has-test .venv/has-native
+	$(BIN)/python tests/kernels/sanitized.py tests/kernels tests/test_sampling.py
+
 lint: .venv/has-tenuto .venv/has-lint
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 
 format: .venv/has-lint
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
-	$(BIN)/clang-format -i $(NATIVE)
+	$(BIN)/clang-format -i $(CXX_FILES)
 
 .venv/has-pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Tenuto needs Python 3.11 or newer: make PYTHON=python3.12")'
@@ -58,6 +66,6 @@ format: .venv/has-lint
 	@rm -f .venv/for-*
 	@touch $@
 
-.venv/has-test .venv/has-lint: .venv/has-%: .venv/has-pip pyproject.toml
+.venv/has-test .venv/has-lint .venv/has-native: .venv/has-%: .venv/has-pip pyproject.toml
 	$(BIN)/pip install --quiet --group $*
 	@touch $@

@@ -1,14 +1,69 @@
-import pytest
+"""The same cases run on this processor, under emulation, and under sanitizers."""
 
+from functools import cache
+
+import pytest
 from tenuto import _native
 from tenuto.backend import kernels
 
+from kernels import builds
+from kernels.driver import Driver, qemu
 
-@pytest.fixture(params=_native.instruction_sets())
-def accelerator(request):
-    """Entered, for each instruction set that this processor runs."""
+# Each set on the oldest processor that should run it, or through SIMDe where QEMU has none.
+EMULATED = [
+    ("portable", "cortex-a53"),
+    ("neon", "neoverse-n1"),
+    ("portable", "qemu64"),
+    ("avx2", "Haswell"),
+    ("avxvnni", "simde"),
+    ("avx512", "simde"),
+    ("avx512vnni", "simde"),
+]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--emulated", action="store_true", help="see `make test-emulated`")
+    parser.addoption("--sanitized", action="store_true", help="see `make test-sanitized`")
+
+
+def pytest_sessionstart(session):
+    if session.config.option.emulated:
+        builds.emulated()
+
+
+def pytest_ignore_collect(collection_path, config):
+    return (collection_path.name == "test_dispatch.py" and not config.option.emulated) or None
+
+
+def pytest_generate_tests(metafunc):
+    if "accelerator" not in metafunc.fixturenames:
+        return
+    options = metafunc.config.option
+    places = ["ggml", "driver"] if options.sanitized else ["ggml"]
+    usable = [(name, place) for name in _native.instruction_sets() for place in places]
+    targets = EMULATED if options.emulated else usable
+    if hasattr(metafunc.module, "Matrix"):  # the portable set leaves its products to ggml
+        targets = [(name, at) for name, at in targets if name != "portable" or at == "ggml"]
+    metafunc.parametrize("accelerator", targets, indirect=True, ids="-".join)
+
+
+@pytest.fixture
+def accelerator(request, monkeypatch):
+    """Entered, for each instruction set."""
+    name, place = request.param
+    if place != "ggml":
+        driver = _driver(name, place)
+        driver.take_over(request.module, monkeypatch)
+        yield driver
+        return
     assert kernels.attach() is None
-    accelerator = _native.Accelerator(request.param)
-    with accelerator:
+    with (accelerator := _native.Accelerator(name)):
         yield accelerator
     assert not accelerator.declined
+
+
+@cache
+def _driver(name, place):
+    if place == "simde":
+        return Driver([builds.emulated()["x86_64"]], f"simde_{name}")
+    return Driver([builds.sanitized()] if place == "driver" else qemu(place), name)
