@@ -3,11 +3,11 @@
 from functools import cache
 
 import pytest
-from tenuto import _native
-from tenuto.backend import kernels
 
 from kernels import builds
 from kernels.driver import Driver, qemu
+from tenuto import _native
+from tenuto.backend import kernels
 
 # Each set on the oldest processor that should run it, or through SIMDe where QEMU has none.
 EMULATED = [

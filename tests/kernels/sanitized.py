@@ -7,6 +7,7 @@ from importlib.util import module_from_spec, spec_from_file_location
 
 import builds
 import pytest
+
 import tenuto
 
 MODULE = "TENUTO_SANITIZED_MODULE"
