@@ -19,9 +19,11 @@ nanobind_add_module(_native NOMINSIZE
   csrc/sampling.cpp
   csrc/bridge/accelerator.cpp
   csrc/bridge/buffers.cpp
+  csrc/bridge/chains.cpp
   csrc/bridge/ggml.cpp
   csrc/bridge/nodes.cpp
   csrc/bridge/pager.cpp
+  csrc/bridge/products.cpp
   csrc/kernels/dispatch.cpp
   csrc/kernels/layout.cpp
   csrc/kernels/plain.cpp)
@@ -41,12 +43,23 @@ function(add_kernel_set isa)
   target_compile_options(${isa} PRIVATE ${ARGN})
   target_link_libraries(${isa} PRIVATE conventions)
   target_link_libraries(_native PRIVATE ${isa})
+  set_property(SOURCE csrc/kernels/dispatch.cpp APPEND PROPERTY COMPILE_DEFINITIONS TENUTO_HAS_${isa})
 endfunction()
 
+include(CheckCXXCompilerFlag)
 add_kernel_set(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  add_kernel_set(avx2 -mavx2 -mfma -mf16c)
-  add_kernel_set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c)
+  set(avx2 -mavx2 -mfma -mf16c)
+  set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  add_kernel_set(avx2 ${avx2})
+  check_cxx_compiler_flag(-mavxvnni KNOWS_AVXVNNI)  # since GCC 11
+  if(KNOWS_AVXVNNI)
+    add_kernel_set(avxvnni ${avx2} -mavxvnni)
+  endif()
+  add_kernel_set(avx512 ${avx512})
+  add_kernel_set(avx512vnni ${avx512} -mavx512vnni)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  add_kernel_set(neon -march=armv8.2-a+dotprod)
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION tenuto)

@@ -4,12 +4,11 @@
 #include <utility>
 
 #include "bridge/buffers.h"
+#include "bridge/chains.h"
 #include "bridge/nodes.h"
 
 namespace tenuto {
 namespace {
-
-constexpr size_t kAlignment = 64;
 
 thread_local Accelerator* entered = nullptr;
 
@@ -22,18 +21,22 @@ class Hook final : public ggml::Extension, ggml::NodeHandler {
   bool work_size(int threads, const ggml::Tensor* node, size_t& bytes) override {
     if (!entered) return false;
     const std::optional<size_t> scratch = plan_node(*entered, *node, threads);
+    auto& marked = const_cast<ggml::Tensor&>(*node);
+    plan_chain(marked, scratch.has_value());
     if (!scratch) return false;
-    const_cast<ggml::Tensor*>(node)->extra = entered;
+    marked.extra = entered;
     bytes = *scratch + kAlignment;
     return true;
   }
 
   bool compute_forward(ggml::ComputeParams* params, ggml::Tensor* node) override {
+    if (params->ith == 0) end_chain();
+    if (compute_chain(*params, *node)) return true;
     if (!node->extra) return false;
     auto& accelerator = *static_cast<Accelerator*>(node->extra);
     const Team team{params->ith, params->nth, ggml::api.barrier, params->threadpool,
                     &accelerator.tickets};
-    std::byte* scratch = params->wdata + -uintptr_t(params->wdata) % kAlignment;
+    std::byte* scratch = aligned(params->wdata);
     compute_node(accelerator, *node, team, scratch);
     return true;
   }
@@ -54,6 +57,7 @@ void* lookup(ggml::Registry* registry, const char* name) {
 void Accelerator::enter() { entered = this; }
 void Accelerator::leave() {
   entered = nullptr;
+  end_chain();
   populating = {};
 }
 Accelerator* Accelerator::current() { return entered; }

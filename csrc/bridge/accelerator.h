@@ -10,6 +10,7 @@
 #include <future>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "bridge/ggml.h"
 #include "bridge/pager.h"
@@ -27,8 +28,10 @@ struct Accelerator {
   static Accelerator* current();  // of this thread, or null
 
   const KernelSet& kernels;
-  std::optional<Pager> pager;    // if its weights stay in a mapping of their file
-  std::future<void> populating;  // new memory for weights; over when the accelerator is left
+  std::optional<Pager> pager;      // if its weights stay in a mapping of their file
+  std::future<void> populating;    // new memory for weights; over when the accelerator is left
+  std::vector<std::byte> encoded;  // the last product's inputs
+  uint64_t graph = 0;              // differs for every run of a graph, on any accelerator
   alignas(64) std::atomic<int64_t> tickets{0};
 
   // Found while planning; each is a node's name, or empty.

@@ -81,7 +81,7 @@ Buffer* alloc_host(BufferType* type, size_t size) {
 
 Packing checked_packing(const Tensor& tensor) {
   const Accelerator* accelerator = Accelerator::current();
-  if (!accelerator || !accelerator->kernels.format(tensor.type)) refuse(tensor, "no kernel for it");
+  if (!accelerator || !format_of(accelerator->kernels, tensor)) refuse(tensor, "no kernel for it");
   return packing_of(accelerator->kernels, tensor);
 }
 
@@ -94,9 +94,10 @@ void pack(Buffer*, Tensor* tensor, const void* data, size_t offset, size_t size)
   const size_t matrices = tensor->ne[2] * tensor->ne[3], plain_bytes = tensor->nb[2];
   if (offset || size != matrices * plain_bytes) refuse(*tensor, "it was not written whole");
   if (Accelerator::current()->pager) read_ahead(data, size);
+  const Format* format = format_of(Accelerator::current()->kernels, *tensor);
   for (size_t i = 0; i < matrices; i++)
-    packing.pack(static_cast<const std::byte*>(data) + i * plain_bytes,
-                 tensor->data + i * packing.bytes());
+    format->pack(static_cast<const std::byte*>(data) + i * plain_bytes, tensor->nb[1], packing.rows,
+                 packing.depth, tensor->data + i * packing.bytes());
 }
 
 Buffer* alloc_packed(BufferType* type, size_t size) {

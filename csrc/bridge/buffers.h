@@ -15,6 +15,12 @@ inline bool is_packed(const ggml::Tensor& tensor) {
   return tensor.buffer && tensor.buffer->type == packed_buffer_type();
 }
 
+// Null if there is no tuned kernel for its type, or its rows are not whole blocks.
+inline const Format* format_of(const KernelSet& kernels, const ggml::Tensor& tensor) {
+  const Format* format = kernels.format(tensor.type);
+  return format && tensor.ne[0] % format->layout.values == 0 ? format : nullptr;
+}
+
 // Of one matrix. A tensor's matrices (its experts) follow each other.
 inline Packing packing_of(const KernelSet& kernels, const ggml::Tensor& tensor) {
   return {kernels.format(tensor.type)->layout, kernels.lanes, tensor.ne[1], tensor.ne[0]};

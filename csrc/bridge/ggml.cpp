@@ -1,5 +1,7 @@
 #include "bridge/ggml.h"
 
+#include <cctype>
+#include <set>
 #include <stdexcept>
 
 namespace tenuto::ggml {
@@ -8,11 +10,22 @@ Functions api;
 
 namespace {
 
-const std::map<std::string, Op> kOps{{"MUL_MAT", Op::MulMat},
+const std::map<std::string, Op> kOps{{"MUL", Op::Mul},
+                                     {"MUL_MAT", Op::MulMat},
                                      {"MUL_MAT_ID", Op::MulMatId},
+                                     {"RESHAPE", Op::Reshape},
+                                     {"VIEW", Op::View},
+                                     {"PERMUTE", Op::Permute},
+                                     {"TRANSPOSE", Op::Transpose},
                                      {"GET_ROWS", Op::GetRows},
+                                     {"SET_ROWS", Op::SetRows},
                                      {"SOFT_MAX", Op::SoftMax},
                                      {"FLASH_ATTN_EXT", Op::FlashAttention}};
+
+const std::set<std::string> kRowWise{"add",     "add_id",   "argsort",  "clamp",    "concat",
+                                     "cont",    "cpy",      "div",      "get_rows", "glu",
+                                     "l2_norm", "mul",      "norm",     "rms_norm", "rope",
+                                     "scale",   "set_rows", "soft_max", "sum_rows", "unary"};
 
 template <class Function>
 Function* symbol(const FindSymbol& find, const std::string& name) {
@@ -32,6 +45,12 @@ void connect(const FindSymbol& find) {
   const auto op_name = symbol<const char*(Op)>(find, "ggml_op_name");
   for (const auto& [name, op] : kOps)
     if (name != op_name(op)) throw std::runtime_error("ggml has another number for " + name);
+
+  for (int op = 0; api.row_wise.size() < kRowWise.size(); op++) {
+    std::string name = op_name(Op(op));
+    for (char& letter : name) letter = char(std::tolower(letter));
+    if (kRowWise.count(name)) resolve(find, "ggml_compute_forward_" + name, api.row_wise[Op(op)]);
+  }
 
   resolve(find, "ggml_barrier", api.barrier);
   resolve(find, "ggml_get_type_traits", api.type_traits);
@@ -58,7 +77,7 @@ std::map<std::string, size_t> abi_facts() {
   // clang-format off
   std::map<std::string, size_t> facts{
       {"sizeof(ggml_tensor)", sizeof(Tensor)},
-      TENSOR(type), TENSOR(buffer), TENSOR(ne), TENSOR(nb), TENSOR(op), TENSOR(op_params),
+      TENSOR(type), TENSOR(buffer), TENSOR(ne), TENSOR(nb), TENSOR(op), TENSOR(op_params), TENSOR(flags),
       TENSOR(src), TENSOR(view_src), TENSOR(data), TENSOR(name), TENSOR(extra),
       FIELD(ggml_type_traits, type_name, TypeTraits, name),
       FIELD(ggml_type_traits, blck_size, TypeTraits, block_values),
@@ -68,8 +87,10 @@ std::map<std::string, size_t> abi_facts() {
       FIELD(ggml_type_traits_cpu, vec_dot, CpuTypeTraits, vec_dot),
       FIELD(ggml_type_traits_cpu, vec_dot_type, CpuTypeTraits, vec_dot_type),
       {"GGML_BACKEND_BUFFER_USAGE_WEIGHTS", kWeightsUsage},
+      {"GGML_TENSOR_FLAG_COMPUTE", kComputeFlag},
       TYPE(F32), TYPE(F16), TYPE(Q4_0), TYPE(Q4_1), TYPE(Q5_0), TYPE(Q5_1), TYPE(Q8_0),
-      TYPE(Q4_K), TYPE(Q5_K), TYPE(Q6_K)};
+      TYPE(Q2_K), TYPE(Q3_K), TYPE(Q4_K), TYPE(Q5_K), TYPE(Q6_K), TYPE(IQ4_NL), TYPE(IQ4_XS),
+      TYPE(BF16), TYPE(MXFP4)};
   // clang-format on
   for (const auto& [name, op] : kOps) facts["GGML_OP_" + name] = size_t(op);
   return facts;

@@ -17,12 +17,24 @@
 namespace tenuto::ggml {
 
 enum class Op : int32_t {
+  Mul = 6,
   MulMat = 28,
   MulMatId = 29,
+  Reshape = 35,
+  View = 36,
+  Permute = 37,
+  Transpose = 38,
   GetRows = 39,
+  SetRows = 41,
   SoftMax = 43,
   FlashAttention = 71,
 };
+
+inline bool is_view(Op op) {
+  return op == Op::Reshape || op == Op::View || op == Op::Permute || op == Op::Transpose;
+}
+
+constexpr int32_t kComputeFlag = 16;  // ggml skips a node without it, and the barrier after it
 
 struct Buffer;
 
@@ -132,6 +144,8 @@ struct Functions {
   const CpuTypeTraits* (*cpu_type_traits)(Type);
   BufferType* (*cpu_buffer_type)();
   std::vector<BufferType*>& (*extensions)();
+  // ggml's code for the common operations in which no thread waits for another.
+  std::map<Op, void (*)(const ComputeParams*, Tensor*)> row_wise;
   Registry* cpu_registry;
   void* cpu_device;
 };

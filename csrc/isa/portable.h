@@ -1,5 +1,5 @@
 // Any processor, through the compiler's own vectors. kernels/vector.h says what each function does.
-// There are no byte products here: ggml's own dot products are faster than emulating them.
+// There are no matrix products here: ggml's own dot products are faster than emulating ours.
 #pragma once
 
 #include <algorithm>
@@ -8,6 +8,8 @@
 #include <cstring>
 
 namespace tenuto::portable {
+
+constexpr bool kFusesProducts = false;
 
 using Floats = float __attribute__((vector_size(16)));
 using Ints = int32_t __attribute__((vector_size(16)));
@@ -31,7 +33,13 @@ inline Floats load_halves(const void* from) {
   return Floats(finite | infinite_or_nan | ((bits > 0x7FFF) & INT32_MIN));
 }
 
+inline Ints load_bytes(const void* from) {
+  const auto* bytes = static_cast<const int8_t*>(from);
+  return Ints{bytes[0], bytes[1], bytes[2], bytes[3]};
+}
+
 inline int32_t largest_lane(Ints x) { return std::max({x[0], x[1], x[2], x[3]}); }
+inline int32_t sum_of_lanes(Ints x) { return int32_t(int64_t{x[0]} + x[1] + x[2] + x[3]); }
 
 inline Floats sum_each(const Floats (&x)[4]) {
   Floats sums;

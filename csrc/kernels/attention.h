@@ -14,14 +14,15 @@
 #include <cmath>
 
 #include "kernels/cache_blocks.h"
+#include "kernels/rounded_sums.h"
 #include "kernels/visibility.h"
 
 namespace tenuto::TENUTO_ISA {
 
-constexpr int kRowsAtOnce = 64;  // unless one KV head alone has more
-constexpr float kFullScale =
-    0x1p30f;                        // the integer for a weight of 1, and for a value at its bound
-constexpr float kUsualBound = 256;  // rows that see a larger |value| are summed again
+constexpr int kRowsAtOnce = 64;        // unless one KV head alone has more
+constexpr float kFullScale = 0x1p30f;  // stands for a weight of 1, and for a value at its bound
+constexpr float kUsualBound = 1024;    // rows that see a larger |value| are summed again
+constexpr int kScoresAhead = 32;       // each row is a stream, and they are too many to be foreseen
 constexpr int64_t kColumnsToSplit = 512;
 
 struct Row {
@@ -83,7 +84,8 @@ class Pass {
 
   void run() {
     load_queries();
-    for_each_block(op_.keys, [&](auto&&... block) TENUTO_INLINE { score(block...); });
+    for_each_block(op_.keys, [&](int row, int64_t cell, float, Lookahead& lookahead)
+                                 TENUTO_INLINE { score(row, cell, lookahead); });
     for (int row = 0; row < rows_; row++) finish_scores(row);
     team_.wait();
     for (int row = 0; row < rows_; row++) weigh(row);
@@ -128,23 +130,26 @@ class Pass {
     }
   }
 
-  // Calls use(row, first cell, lookahead) with each block in space_.block. All heads of a cell are
-  // neighbours in memory, so they are the inner loop. Returns the largest magnitude, if Measure.
+  // Calls use(row, first cell, peak, lookahead) with each block in space_.block. All heads of a
+  // cell are neighbours in memory, so they are the inner loop. If Measure, `peak` is the block's
+  // largest magnitude, and the largest of all is returned.
   template <bool Measure = false, class Use>
   float for_each_block(const Attention::Cache& cache, Use use) const {
-    Ints largest{};
-    Lookahead lookahead(cache, rows_of_head_);
+    float largest = 0;
+    Lookahead lookahead(cache, cache.rows.at(0, kv_heads_.begin, visible_.slice),
+                        kv_heads_.end - kv_heads_.begin, rows_of_head_);
     for (int64_t cell = 0; cell < visible_.count; cell += kLanes) {
+      const int32_t* cells = visible_.cells + cell;
+      lookahead.aim(cells + kLanes);
       int row = 0;
       for (int64_t head = kv_heads_.begin; head < kv_heads_.end; head++) {
         const std::byte* base = cache.rows.at(0, head, visible_.slice);
-        const int32_t* cells = visible_.cells + cell;
-        lookahead.aim(base, cells + kLanes);
-        largest = max(largest, read_block<Measure>(cache, base, cells, space_.block, lookahead));
-        for (const int end = row + rows_of_head_; row < end; row++) use(row, cell, lookahead);
+        const float peak = read_block<Measure>(cache, base, cells, space_.block, lookahead);
+        largest = wider(largest, peak);
+        for (const int end = row + rows_of_head_; row < end; row++) use(row, cell, peak, lookahead);
       }
     }
-    return largest_magnitude(largest);
+    return largest;
   }
 
   TENUTO_INLINE void score(int row, int64_t cell, Lookahead& lookahead) const {
@@ -163,6 +168,7 @@ class Pass {
     }
     lookahead.fetch_some();
     store(scores_of(row) + cell, sum_each(products));
+    __builtin_prefetch(scores_of(row) + cell + kScoresAhead);
   }
 
   float alibi_slope(int head) const {
@@ -243,30 +249,16 @@ class Pass {
                                 [&](auto&&... block) TENUTO_INLINE { add_values(block...); });
   }
 
-  TENUTO_INLINE void add_values(int row, int64_t cell, Lookahead& lookahead) const {
-    float scaled[kLanes];
-    store(scaled, load<Floats>(scores_of(row) + cell) * space_.factors[row]);
-    asm("" : "+m"(scaled));  // broadcasts from memory are free; between lanes they are not
-    Floats weights[kLanes];
-    TENUTO_UNROLL
-    for (int lane = 0; lane < kLanes; lane++) weights[lane] = splat(scaled[lane]);
-
-    int32_t* sums = space_.sums + row * space_.value_width;
-    const float* values = space_.block;
-    for (int64_t i = 0, end = space_.value_width; i < end; i += kLanes) {
-      lookahead.fetch_some();
-      Words sum = load<Words>(sums + i);
-      TENUTO_UNROLL
-      for (int lane = 0; lane < kLanes; lane++)
-        sum += Words(nearest(weights[lane] * load<Floats>(values + (i + lane) * kLanes)));
-      store(sums + i, sum);
-    }
+  TENUTO_INLINE void add_values(int row, int64_t cell, float peak, Lookahead& lookahead) const {
+    __builtin_prefetch(scores_of(row) + cell + kScoresAhead);
+    add_rounded(load<Floats>(scores_of(row) + cell) * space_.factors[row], space_.block, peak,
+                space_.sums + row * space_.value_width, space_.value_width, lookahead);
   }
 
   // Each row's bound comes from the cells that it sees itself, whatever its neighbours see.
   void sum_large_values() const {
     float peaks[kLanes];
-    for_each_block(op_.values, [&](int row, int64_t cell, Lookahead&) {
+    for_each_block(op_.values, [&](int row, int64_t cell, float, Lookahead&) {
       for (int lane = 0; lane < kLanes && row % rows_of_head_ == 0; lane++) {
         Ints largest{};
         for (int64_t i = 0; i < space_.value_width; i += kLanes)
@@ -321,9 +313,13 @@ inline void attend(const Attention& op, const Team& team, std::byte* scratch) {
   constexpr int64_t kTile = Visibility::kMaxTokens;
   const int64_t tiles = (op.tokens + kTile - 1) / kTile;
 
-  // Few tokens and a long context: the threads split the cells. Otherwise they split the rows.
-  if (op.slices * tiles == 1 && op.columns >= kColumnsToSplit)
-    return attend_tokens(op, space, team, 0, {0, op.tokens}, {0, op.kv_heads});
+  // Few rows and a long context: the threads split the cells. Otherwise they split the rows.
+  const bool few = op.slices * tiles == 1 || op.slices * tiles * op.kv_heads < 2 * team.size;
+  if (few && op.columns >= kColumnsToSplit) {
+    for (int64_t slice = 0; slice < op.slices; slice++)
+      attend_tokens(op, space, team, slice, {0, op.tokens}, {0, op.kv_heads});
+    return;
+  }
 
   const int64_t grain = op.tokens == 1 ? op.kv_heads : 1;
   team.share(op.slices * tiles * op.kv_heads, grain, [&](Range range) {

@@ -2,7 +2,7 @@
 #include "kernels/attention.h"
 #include "kernels/kernels.h"
 
-#ifdef TENUTO_BYTE_PRODUCTS
+#ifdef TENUTO_PRODUCTS
 #include "kernels/matmul.h"
 #endif
 
@@ -11,9 +11,11 @@
 
 namespace tenuto::TENUTO_ISA {
 
-#ifdef TENUTO_BYTE_PRODUCTS
-constexpr Format kFormats[] = {tuned<Q4_0>, tuned<Q4_1>, tuned<Q5_0>, tuned<Q5_1>,
-                               tuned<Q8_0>, tuned<Q4_K>, tuned<Q5_K>, tuned<Q6_K>};
+#ifdef TENUTO_PRODUCTS
+constexpr Format kFormats[] = {tuned<Q4_0>,  tuned<Q4_1>, tuned<Q5_0>,   tuned<Q5_1>,
+                               tuned<Q8_0>,  tuned<Q2_K>, tuned<Q3_K>,   tuned<Q4_K>,
+                               tuned<Q5_K>,  tuned<Q6_K>, tuned<IQ4_NL>, tuned<IQ4_XS>,
+                               tuned<MXFP4>, tuned<F32>,  tuned<F16>,    tuned<BF16>};
 constexpr int kFormatCount = sizeof kFormats / sizeof(Format);
 #else
 constexpr const Format* kFormats = nullptr;

@@ -22,17 +22,23 @@ enum class Type : int32_t {
   Q5_0 = 6,
   Q5_1 = 7,
   Q8_0 = 8,
+  Q2_K = 10,
+  Q3_K = 11,
   Q4_K = 12,
   Q5_K = 13,
   Q6_K = 14,
+  IQ4_NL = 20,
+  IQ4_XS = 23,
+  BF16 = 30,
+  MXFP4 = 39,
 };
 
-// out = weights x in, for every column of every group. A dense layer is one group; a mixture of
-// experts has one for each expert that was chosen.
+// out = weights x input, for every column of every group. A dense layer has one matrix. A mixture
+// of experts has a group for each expert that was chosen, and their columns share inputs.
 struct Product {
   struct Column {
-    const float* in;  // `depth` values
-    float* out;       // `rows` values
+    int64_t input;
+    float* out;  // `rows` values
   };
   struct Group {
     const std::byte* weights;
@@ -40,18 +46,30 @@ struct Product {
   };
 
   int64_t rows, depth;
+  size_t row_stride;           // of weights that lie as in a file; 0 if they are packed
+  const float* const* inputs;  // each has `depth` values
+  int64_t input_count;
   const Group* groups;
   int64_t group_count;
   const Column* columns;
   int64_t column_count;
 };
 
-// A weight format that has a tuned kernel, for weights packed as layout.h says.
+// The most in one group. Their inputs then stay in a core's own cache while the weights pass by.
+constexpr int64_t kGroupColumns = 64;
+
+// A weight format that has a tuned kernel. `encode` leaves the inputs in `encoded`, where they
+// serve every product by any format with the same `encode`. Weights give the same bits whether they
+// are packed or not.
 struct Format {
   Type type;
   Layout layout;
-  size_t (*scratch_bytes)(int64_t depth, int64_t columns, int threads);
-  void (*multiply)(const Product&, const Team&, std::byte* scratch);
+  void (*pack)(const std::byte* matrix, size_t row_stride, int64_t rows, int64_t depth,
+               std::byte* to);
+  size_t (*encoded_bytes)(int64_t depth, int64_t inputs, int threads);
+  void (*encode)(const Product&, const Team&, std::byte* encoded);
+  size_t (*own_scratch_bytes)(int64_t depth, int64_t columns);  // for each thread
+  void (*multiply)(const Product&, const Team&, std::byte* encoded, std::byte* own_scratch);
 };
 
 // An array of rows with three indices, and strides in bytes.
@@ -69,9 +87,10 @@ struct Rows {
 struct Attention {
   struct Cache {
     Rows rows;  // [cell, KV head, slice]
+    Type type;
     int width;
     size_t row_bytes;
-    void (*to_floats)(const void*, float*, int64_t);  // null for F16
+    void (*to_floats)(const void*, float*, int64_t);  // for all but F16 and Q8_0
   };
 
   int64_t slices, tokens, columns;  // tokens and columns of one slice
@@ -86,7 +105,11 @@ struct Attention {
   float max_bias;  // ALiBi's; 0: none
 };
 
-// All kernels for one instruction set. Scratch memory is aligned to 64 bytes.
+// Of all memory that kernels work in.
+constexpr size_t kAlignment = 64;
+inline std::byte* aligned(std::byte* memory) { return memory + -uintptr_t(memory) % kAlignment; }
+
+// All kernels for one instruction set.
 struct KernelSet {
   const char* name;
   int lanes;

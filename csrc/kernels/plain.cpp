@@ -4,9 +4,9 @@ namespace tenuto {
 
 void multiply_plain(const Product& product, const PlainFormat& format, const Team& team,
                     std::byte* scratch) {
-  const Range mine = team.part(product.column_count);
-  for (int64_t c = mine.begin; c < mine.end; c++)
-    format.convert(product.columns[c].in, scratch + c * format.column_bytes, product.depth);
+  const Range mine = team.part(product.input_count);
+  for (int64_t i = mine.begin; i < mine.end; i++)
+    format.convert(product.inputs[i], scratch + i * format.input_bytes, product.depth);
   team.wait();
 
   constexpr int64_t kBandRows = 16;  // stay in the cache while every column passes over them
@@ -19,8 +19,8 @@ void multiply_plain(const Product& product, const PlainFormat& format, const Tea
       for (int64_t c = group.first_column; c < group.first_column + group.columns; c++)
         for (int64_t row = first; row < end; row++)
           format.dot(int(product.depth), product.columns[c].out + row, 0,
-                     group.weights + row * format.row_stride, 0, scratch + c * format.column_bytes,
-                     0, 1);
+                     group.weights + row * product.row_stride, 0,
+                     scratch + product.columns[c].input * format.input_bytes, 0, 1);
     }
   });
 }

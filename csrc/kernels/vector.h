@@ -1,22 +1,34 @@
 // The vector type that the kernels are written over.
 //
-// An instruction set's header gives `Floats` and `Ints` of 32-bit lanes, with C's
-// operators, and:
+// An instruction set's header gives `Floats` and `Ints` of 32-bit lanes, with C's operators, and:
 //
-//   fma(a, b, c)      a * b + c
+//   fma(a, b, c)      a * b + c, rounded only once if kFusesProducts
 //   nearest(x)        rounds to the nearest integer
 //   load_halves(p)    reads F16 values
+//   load_bytes(p)     reads signed bytes
 //   largest_lane(x)   the largest of the lanes
+//   sum_of_lanes(x)
 //   sum_each(x)       lane i is the sum of x[i]'s lanes, added in the same order for every i
 //
-// With TENUTO_BYTE_PRODUCTS, it also gives what quantized matrix products need:
+// With TENUTO_PRODUCTS, it also gives what matrix products need:
 //
 //   kRegisters                       how many vectors the processor holds
+//   load_shorts(p)                   reads an unsigned 16-bit integer for each lane
+//   store_shorts(p, x)               writes each lane's low 16 bits
+//   store_bytes(p, x)                writes each lane, which must fit, as a signed byte
+//   look_up(table, x)                for each byte of x, that entry of a table of 16 bytes
+//   transpose_words(rows, at, four)  lane i of four[j] is word j from rows[i] + at
+//
+// and one way to multiply bytes. With TENUTO_DOT_PRODUCTS:
+//
+//   add_dot(sums, codes, p, i)       in each lane, adds the four codes times the signed bytes of
+//                                    word i < 4 at p. The codes are signed if kSignedCodes.
+// Otherwise:
+//
 //   add_byte_products(pairs, u, s)   in each lane, adds u0 s0 + u1 s1 to the low 16 bits of `pairs`
-//                                    and u2 s2 + u3 s3 to the high 16, wrapping around
+//                                    and u2 s2 + u3 s3 to the high 16. Each must fit by itself, and
+//                                    the sums wrap around.
 //   dot_pairs(a, b)                  in each lane, a.low * b.low + a.high * b.high
-//   store_bytes(p, x)                writes each lane as one byte
-//   sum_of_lanes(x)
 #pragma once
 
 #include TENUTO_ISA_HEADER
@@ -47,6 +59,14 @@ inline void store(void* to, T value) {
   std::memcpy(to, &value, sizeof value);
 }
 
+// The same value, but the compiler no longer knows it. That stops it from keeping, in registers
+// that it does not have, what is quicker to load again.
+template <class T>
+inline T forgotten(T value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
 // The first `count` lanes, or all.
 inline void store_first(float* to, Floats x, int64_t count) {
   if (count >= kLanes) return store(to, x);
@@ -60,6 +80,15 @@ inline Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
 template <class Vector>
 inline Vector max(Vector a, Vector b) {
   return a > b ? a : b;
+}
+
+// Exchanges each lane with the one whose number differs in the bit `distance`.
+template <int distance>
+inline Floats swap_lanes(Floats x) {
+  Floats swapped;
+  TENUTO_UNROLL
+  for (int lane = 0; lane < kLanes; lane++) swapped[lane] = x[lane ^ distance];
+  return swapped;
 }
 
 // |x| as its bits. Compared as integers they keep their order, and NaN is the largest of all.

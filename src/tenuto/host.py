@@ -31,7 +31,7 @@ from tenuto.seating import Seat
 from tenuto.store import ModelEntry
 from tenuto.team import Specialist
 
-ARITHMETIC = 1  # raise it with any change to the kernels that changes a result
+ARITHMETIC = 2  # raise it with any change to the kernels that changes a result
 _KEPT_TOPICS = 8
 
 

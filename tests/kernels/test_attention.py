@@ -158,6 +158,29 @@ def test_a_broken_conversation_gets_nan_and_its_neighbour_does_not(accelerator, 
     assert np.isnan(broken[:, 1]).all()
 
 
+def test_halfway_products_round_alike_in_any_order(accelerator):
+    """Equal weights are powers of two, and so are these values' last bits."""
+    case = causal(1, 512)
+    case.queries[:] = 0
+    case.values = np.round(case.values * 1024) / 4096
+    order = np.random.default_rng(0).permutation(517)
+    shuffled = replace(case, mask=case.mask[..., order], cells=case.cells[:, order])
+    assert_array_equal(shuffled.compute(3), case.compute(1))
+
+
+def test_a_later_token_cannot_break_an_earlier_one(accelerator):
+    case = causal(2, 40)
+    sound = case.compute()
+    case.values[:, 39] = np.nan
+    assert_array_equal(case.compute()[:, 0], sound[:, 0])
+
+
+@pytest.mark.parametrize("threads", [1, 5, 13, 64])
+def test_threads_split_the_cells_of_several_conversations(accelerator, threads):
+    case = causal(18, 520, heads=4, kv_heads=1, slices=3)
+    assert_array_equal(case.compute(threads), case.compute(2))
+
+
 def test_a_token_that_sees_nothing_gets_zeros(accelerator):
     case = causal(1, 9)
     case.mask[:] = -np.inf

@@ -1,5 +1,9 @@
 """Matrix products against NumPy, through real ggml graphs."""
 
+from copy import copy
+from functools import reduce
+from itertools import product
+
 import numpy as np
 import pytest
 from gguf import GGML_QUANT_SIZES
@@ -10,8 +14,12 @@ from support.graphs import array, encoded, guarded
 from tenuto import _native
 from tenuto.backend.graph import Graph
 
-TUNED = ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K"]
-PLAIN = ["F32", "F16", "BF16", "Q3_K", "IQ4_XS"]
+QUANTIZED = [
+    "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL",
+    "IQ4_XS", "MXFP4",
+]  # fmt: skip
+TUNED = [*QUANTIZED, "F32", "F16", "BF16"]
+PLAIN = ["IQ3_S", "TQ2_0"]
 
 
 class Matrix:
@@ -28,11 +36,11 @@ class Matrix:
         with Graph(2**24) as graph:
             operands = [self.tensor(graph), array(graph, columns.astype(np.float32))]
             if experts is None:
-                product, shape = graph.op("mul_mat", *operands), columns.shape[:-1]
+                result, shape = graph.op("mul_mat", *operands), columns.shape[:-1]
             else:
-                product = graph.op("mul_mat_id", *operands, array(graph, experts.astype(np.int32)))
+                result = graph.op("mul_mat_id", *operands, array(graph, experts.astype(np.int32)))
                 shape = experts.shape
-            return guarded(graph, product, threads).reshape(*shape, -1)
+            return guarded(graph, result, threads).reshape(*shape, -1)
 
 
 def normal(*shape):
@@ -65,7 +73,7 @@ def test_awkward_sizes(accelerator, name, rows, columns):
 def test_every_weight_is_unpacked_exactly(accelerator, name):
     matrix = Matrix(accelerator, name, normal(35, depth_of(name, 2)))
     identity = np.eye(depth_of(name, 2))
-    assert_allclose(matrix.times(identity), matrix.values.T, atol=2e-6 if matrix.packed else 1e-2)
+    assert_allclose(matrix.times(identity), matrix.values.T, 3e-4, 3e-6 if matrix.packed else 1e-2)
 
 
 @pytest.mark.parametrize("name", TUNED)
@@ -75,6 +83,48 @@ def test_the_largest_codes_do_not_overflow(accelerator, name):
     nearly_constant = rows * np.where(np.arange(depth) % 16, 1, -1)
     matrix = Matrix(accelerator, name, np.vstack([rows, nearly_constant]))
     assert_allclose(matrix.times(rows), rows @ matrix.values.T, rtol=2e-3)
+
+
+@pytest.mark.parametrize("name", ["Q8_0", "IQ4_NL"])
+def test_whole_bytes_do_not_overflow_with_any_signs(accelerator, name):
+    signs = np.array(list(product([-1.0, 0.0, 1.0], repeat=4)))
+    quartets = np.tile(signs[:, [0, 1, 0, 1, 2, 3, 2, 3]], 4)
+    matrix = Matrix(accelerator, name, quartets)
+    inputs = quartets * np.random.default_rng(0).uniform(0.98, 1, quartets.shape)
+    assert_allclose(matrix.times(inputs), inputs @ matrix.values.T, atol=0.3)
+
+
+@pytest.mark.parametrize("name", ["Q4_0", "Q8_0"])
+def test_activations_are_as_precise_as_a_scale_for_every_32(accelerator, name):
+    matrix = Matrix(accelerator, name, normal(64, 512))
+    inputs = np.random.default_rng(0).laplace(size=(64, 512))
+    stock_error, error = (
+        np.std(outputs - inputs @ matrix.values.T)
+        for outputs in (encoded(inputs, Kind.Q8_0)[1] @ matrix.values.T, matrix.times(inputs))
+    )
+    assert error < 1.03 * stock_error
+
+
+@pytest.mark.parametrize("name", ["F32", "F16", "BF16"])
+def test_floats_need_not_fill_whole_blocks(accelerator, name):
+    matrix, inputs = Matrix(accelerator, name, normal(21, 45), packed=False), normal(3, 45)
+    assert_close(matrix.times(inputs), inputs @ matrix.values.T)
+
+
+def test_products_that_share_an_input_equal_separate_ones(accelerator):
+    names = ["Q4_0", "Q4_0", "Q6_K", "Q8_0", "IQ4_XS", "IQ3_S", "IQ4_NL"]
+    matrices = [Matrix(accelerator, name, normal(20, 256) + i) for i, name in enumerate(names)]
+    with Graph(2**22) as graph:
+        tensor = array(graph, np.zeros((3, 256), np.float32))
+        products = [graph.op("mul_mat", matrix.tensor(graph), tensor) for matrix in matrices]
+        together = reduce(lambda a, b: graph.op("concat", a, b, 1), [*products, products[0]])
+        runs = []
+        for inputs in normal(2, 3, 256).astype(np.float32):  # the same tensor, with other values
+            graph.call("backend_tensor_set", tensor, inputs.tobytes(), 0, inputs.nbytes)
+            graph.compute(products[0], 2)
+            runs.append((inputs, graph.compute(together, 2).reshape(-1, 3, 20)))
+    for inputs, outputs in runs:
+        assert_array_equal(outputs[:-1], [matrix.times(inputs) for matrix in matrices])
 
 
 @pytest.mark.parametrize("name", ["Q4_0", "Q8_0"])
@@ -97,13 +147,14 @@ def test_extreme_columns_affect_only_themselves(accelerator):
         assert_close(outputs[column], matrix.values @ inputs[column])
 
 
-@pytest.mark.parametrize(("name", "packed"), [*((n, True) for n in TUNED + PLAIN), ("Q4_0", False)])
-def test_bits_depend_on_neither_batch_nor_threads(accelerator, name, packed):
-    matrix = Matrix(accelerator, name, normal(1100, 256), packed)
-    inputs = normal(75, 256)
+@pytest.mark.parametrize("name", TUNED + PLAIN)
+def test_bits_depend_on_neither_batch_nor_threads_nor_packing(accelerator, name):
+    matrix, inputs = Matrix(accelerator, name, normal(555, 256)), normal(140, 256)
     whole = matrix.times(inputs, threads=1)
+    unpacked = copy(matrix)
+    unpacked.packed = False
     for start, size, threads in [
-        (0, 75, 3),
+        (0, 140, 3),
         (7, 1, 2),
         (8, 1, 7),
         (3, 2, 1),
@@ -112,14 +163,15 @@ def test_bits_depend_on_neither_batch_nor_threads(accelerator, name, packed):
     ]:
         part = slice(start, start + size)
         assert_array_equal(matrix.times(inputs[part], threads), whole[part])
+        assert_array_equal(unpacked.times(inputs[part], threads), whole[part])
 
 
-@pytest.mark.parametrize("name", ["Q4_0", "Q6_K", "F32"])
+@pytest.mark.parametrize("name", TUNED + PLAIN)
 @pytest.mark.parametrize("inputs_per_token", [1, 3])
 def test_experts(accelerator, name, inputs_per_token):
     matrices = Matrix(accelerator, name, normal(6, 37, 256))
-    inputs = normal(90, inputs_per_token, 256)
-    chosen = np.argsort(normal(90, 5))[:, :3]  # the last expert is never chosen
+    inputs = normal(250, inputs_per_token, 256)
+    chosen = np.argsort(normal(250, 5))[:, :3]  # the last expert is never chosen
     outputs = matrices.times(inputs, experts=chosen)
     assert_close(outputs, (matrices.values[chosen] @ inputs[..., None])[..., 0])
     assert_array_equal(matrices.times(inputs[4:5], 3, chosen[4:5]), outputs[4:5])

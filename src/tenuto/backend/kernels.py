@@ -21,11 +21,12 @@ TIMED = ("avx512",)  # faster than stock on processors whose best they are: see 
 _PACKABLE = re.compile(
     r"(token_embd|output|blk\.\d+\.("
     r"attn_(q|k|v|qkv|output|gate|q_a|q_b|kv_a_mqa)"
-    r"|ffn_(gate|up|down|gate_up)(_exps|_shexp)?"
+    r"|ffn_(gate|up|down|gate_up)(_exps|_shexp)?|ffn_gate_inp"
     r"|ssm_(in|out)|shortconv\.(in|out)_proj"
     r"))\.weight"
 )
-_F32, _F16, _Q8_0, _BF16 = 0, 1, 8, 30
+_LEAST_BLOCK = 8  # floats have none of their own, so their rows may not be whole ones
+_F32, _Q8_0 = 0, 8
 _attaching = threading.Lock()
 
 
@@ -53,17 +54,13 @@ def attach() -> str | None:
 
 def packable(header: Header, instruction_set: str) -> list[TensorInfo]:
     types = _native.Accelerator(instruction_set).tuned_types
-    return [
-        t
-        for t in header.tensors
-        if t.type in types and t.shape[0] % 32 == 0 and _PACKABLE.fullmatch(t.name)
-    ]
+    tuned = (t for t in header.tensors if t.type in types and t.shape[0] % _LEAST_BLOCK == 0)
+    return [tensor for tensor in tuned if _PACKABLE.fullmatch(tensor.name)]
 
 
 def suit(header: Header, instruction_set: str) -> bool:
-    """Whether most of the weights have tuned kernels. Floats have wherever any type has."""
-    types = _native.Accelerator(instruction_set).tuned_types
-    tuned = {*types, _F32, _F16, _BF16} if types else set()
+    """Whether most of the weights have tuned kernels."""
+    tuned = _native.Accelerator(instruction_set).tuned_types
     return sum(t.size_bytes for t in header.tensors if t.type in tuned) >= header.size_bytes / 2
 
 
@@ -83,7 +80,7 @@ def _self_test_passes() -> bool:
     accelerator = _native.Accelerator(_native.instruction_sets()[0])
     codes = (np.arange(19 * 32).reshape(19, 32) % 251 - 125).astype(np.int8)
     blocks = b"".join(np.float16(0.5).tobytes() + row.tobytes() for row in codes)
-    column = np.where(np.arange(32) % 3, 1, -1).astype(np.float32)
+    column = np.where(np.arange(32) < 24, 1, -1).astype(np.float32)
     buffer_type = _native.packed_buffer_type() if accelerator.tuned_types else 0
     with accelerator, Graph(2**20) as graph:
         weights = graph.tensor(_Q8_0, codes.shape, blocks, buffer_type)

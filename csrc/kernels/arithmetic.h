@@ -1,0 +1,223 @@
+// How a step of weights meets a column of activations. Each way has the same three members:
+//
+//   Activations                         a step's values of a column, in the form that it multiplies
+//   by encode(column, depth, blocks)       makes them, and returns a factor for the column's
+//   outputs add(steps, factors, block, sums)    sums += step x block, for each panel of a strip
+//
+// Vector operations for 32 weights in each lane:
+//
+//   Dots 11      Pairs 19 (22 in runs of 16)      Quartets 22      FloatProducts 32
+#pragma once
+
+#include <type_traits>
+
+#include "kernels/activations.h"
+#include "kernels/steps.h"
+
+namespace tenuto::TENUTO_ISA {
+
+struct FloatProducts {
+  static constexpr int kValues = Step<NoCodes>::kValues;
+
+  struct Activations {
+    float values[kValues];
+  };
+
+  static float encode(const float* column, int64_t depth, Activations* blocks) {
+    std::memcpy(blocks, column, depth * sizeof(float));
+    return 1;
+  }
+
+  TENUTO_INLINE static void add(const Steps<NoCodes>& steps, const Factors<NoCodes>&,
+                                const Activations& block, StripSums& sums) {
+    TENUTO_EACH_PANEL(p) {
+      const float* values = forgotten(block.values);  // each product then does its own broadcast
+      TENUTO_UNROLL
+      for (int i = 0; i < kValues; i++)
+        sums[p] = fma(steps[p].weights[i], splat(values[i]), sums[p]);
+    }
+  }
+};
+
+#ifdef TENUTO_DOT_PRODUCTS
+
+// One instruction adds four products to 32 bits, which nothing can overflow.
+template <class Run>
+struct Dots {
+  static constexpr int kValues = kBlockValues, kRuns = Step<Run>::kRuns, kWords = 8 / kRuns;
+  static constexpr bool kCancelsOffset = Run::kOffset && !kSignedCodes;
+
+  struct Activations {
+    int8_t codes[kBlockValues];
+    float multiplier;
+    int32_t start[kRuns];  // cancels the weights' offset
+    float sum[kRuns];      // of multiplier * code, for weights with a minimum
+  };
+
+  TENUTO_INLINE static void encode_block(const float* values, float per_unit, Activations& block) {
+    const EvenCodes even(values, per_unit, block.codes);
+    block.multiplier = float(even.multiplier);
+    for (int run = 0; run < kRuns; run++) {
+      const int total = sum_of_lanes(even.of_run(run, Run::kValues));
+      block.start[run] = -Run::kOffset * total;
+      block.sum[run] = float(even.multiplier * total);
+    }
+  }
+
+  static float encode(const float* column, int64_t depth, Activations* blocks) {
+    return quantize(column, depth, EvenCodes::kRange, blocks, encode_block);
+  }
+
+  TENUTO_INLINE static void add(const Steps<Run>& steps, const Factors<Run>& factors,
+                                const Activations& block, StripSums& sums) {
+    using Bytes = uint8_t __attribute__((vector_size(sizeof(Ints))));
+    TENUTO_UNROLL
+    for (int run = 0; run < kRuns; run++) {
+      Ints dots[kStripPanels];
+      TENUTO_EACH_PANEL(p) dots[p] = kCancelsOffset ? splat(block.start[run]) : Ints{};
+      TENUTO_UNROLL
+      for (int i = run * kWords; i < (run + 1) * kWords; i++) {
+        TENUTO_EACH_PANEL(p) {
+          const Bytes codes = Bytes(steps[p].codes[i]) - uint8_t(kSignedCodes ? Run::kOffset : 0);
+          dots[p] = add_dot(dots[p], Ints(codes), block.codes + i / 4 * 16, i % 4);
+        }
+      }
+      TENUTO_EACH_PANEL(p) {
+        sums[p] = fma(to_floats(dots[p]) * block.multiplier, factors[p].scale[run], sums[p]);
+        if (Run::kHasMinimum)
+          sums[p] = fma(splat(block.sum[run]), factors[p].minimum[run], sums[p]);
+      }
+    }
+  }
+};
+
+template <class Run>
+auto fastest_arithmetic(Run) -> Dots<Run>;
+
+#else
+
+inline int32_t pair(int low, int high) { return int32_t(uint16_t(low) | uint32_t(high) << 16); }
+inline Ints word_of(const int8_t* codes, int i) { return splat(load<int32_t>(codes + 4 * i)); }
+
+// For small codes: all products of a run go into a pair of 16-bit sums.
+template <class Run>
+struct Pairs {
+  static constexpr bool kFits = Run::kValues / 2 * Run::kReach * 127 <= INT16_MAX;
+  static constexpr int kValues = kBlockValues, kRuns = Step<Run>::kRuns, kWords = 8 / kRuns;
+
+  struct Activations {
+    int8_t codes[kBlockValues];
+    int32_t multiplier;    // in both halves
+    int32_t start[kRuns];  // a pair of sums that cancels the weights' offset
+    float sum[kRuns];      // of multiplier * code, for weights with a minimum
+  };
+
+  TENUTO_INLINE static void encode_block(const float* values, float per_unit, Activations& block) {
+    Words side;  // which of the pair a code's product goes to
+    for (int lane = 0; lane < kLanes; lane++) side[lane] = lane % 4 / 2 * 16;
+
+    const EvenCodes even(values, per_unit, block.codes);
+    block.multiplier = pair(even.multiplier, even.multiplier);
+    for (int run = 0; run < kRuns; run++) {
+      const int both = sum_of_lanes(Ints(Words(even.of_run(run, Run::kValues)) << side));
+      const int low = int16_t(both), high = (both - low) >> 16;
+      block.start[run] = pair(-Run::kOffset * low, -Run::kOffset * high);
+      block.sum[run] = float(even.multiplier * (low + high));
+    }
+  }
+
+  static float encode(const float* column, int64_t depth, Activations* blocks) {
+    return quantize(column, depth, EvenCodes::kRange, blocks, encode_block);
+  }
+
+  TENUTO_INLINE static void add(const Steps<Run>& steps, const Factors<Run>& factors,
+                                const Activations& block, StripSums& sums) {
+    TENUTO_UNROLL
+    for (int run = 0; run < kRuns; run++) {
+      Ints pairs[kStripPanels];
+      TENUTO_EACH_PANEL(p) pairs[p] = Run::kOffset ? splat(block.start[run]) : Ints{};
+      TENUTO_UNROLL
+      for (int i = run * kWords; i < (run + 1) * kWords; i++) {
+        TENUTO_EACH_PANEL(p)
+          pairs[p] = add_byte_products(pairs[p], steps[p].codes[i], word_of(block.codes, i));
+      }
+      TENUTO_EACH_PANEL(p) {
+        const Ints dots = dot_pairs(pairs[p], splat(block.multiplier));
+        sums[p] = fma(to_floats(dots), factors[p].scale[run], sums[p]);
+        if (Run::kHasMinimum)
+          sums[p] = fma(splat(block.sum[run]), factors[p].minimum[run], sums[p]);
+      }
+    }
+  }
+};
+
+// For whole bytes, of which 16 bits hold only one product at its largest. So we make room in the
+// activations: the four that share a sum have a multiplier of their own, such that their positive
+// codes add up to at most 128, and their negative ones likewise. That is as precise as one scale
+// for 32, which wastes as much on the largest of them.
+//
+//   values        0  1  2  3  4  5  6  7
+//   quartet       a  a  b  b  a  a  b  b
+struct Quartets {
+  static constexpr int kValues = kBlockValues;
+  static constexpr float kSide = 124;  // rounding adds up to 2, and equal values divide it evenly
+  static constexpr int kLargestMultiplier = INT32_MAX / (kBlockValues / 4 * 128 * 255);
+
+  struct Activations {
+    int8_t codes[kBlockValues];
+    int32_t multipliers[kBlockValues / 8];  // a's and b's
+    int32_t start;                          // cancels the weights' offset
+  };
+
+  TENUTO_INLINE static Floats quartet_sums(Floats x) {
+    x += swap_lanes<1>(x);
+    return x + swap_lanes<4>(x);
+  }
+
+  TENUTO_INLINE static void encode_block(const float* values, float per_unit, Activations& block) {
+    Floats total{};
+    for (int i = 0; i < kBlockValues; i += kLanes) {
+      const Floats x = load<Floats>(values + i) * per_unit;
+      const Floats side = max(quartet_sums(max(x, Floats{})), quartet_sums(max(-x, Floats{})));
+      const Ints multipliers = __builtin_convertvector(side * (1 / kSide), Ints) + 1;
+      const Ints codes = nearest(x / to_floats(multipliers));
+      store_bytes(block.codes + i, codes);
+      for (int lane = 0; lane < kLanes; lane += 8)
+        block.multipliers[(i + lane) / 8] = pair(multipliers[lane], multipliers[lane + 2]);
+      total = fma(to_floats(codes), to_floats(multipliers), total);  // is exact
+    }
+    block.start = -WholeBytes::kOffset * sum_of_lanes(nearest(total));
+  }
+
+  static float encode(const float* column, int64_t depth, Activations* blocks) {
+    return quantize(column, depth, kSide / 4 * (kLargestMultiplier - 2), blocks, encode_block);
+  }
+
+  TENUTO_INLINE static void add(const Steps<WholeBytes>& steps, const Factors<WholeBytes>& factors,
+                                const Activations& block, StripSums& sums) {
+    Words dots[kStripPanels];
+    TENUTO_EACH_PANEL(p) dots[p] = Words(splat(block.start));
+    TENUTO_UNROLL
+    for (int i = 0; i < 8; i += 2) {
+      TENUTO_EACH_PANEL(p) {
+        Ints pairs = add_byte_products(Ints{}, steps[p].codes[i], word_of(block.codes, i));
+        pairs = add_byte_products(pairs, steps[p].codes[i + 1], word_of(block.codes, i + 1));
+        dots[p] += Words(dot_pairs(pairs, splat(block.multipliers[i / 2])));
+      }
+    }
+    TENUTO_EACH_PANEL(p) sums[p] = fma(to_floats(Ints(dots[p])), factors[p].scale[0], sums[p]);
+  }
+};
+
+template <class Run>
+auto fastest_arithmetic(Run) -> std::enable_if_t<Pairs<Run>::kFits, Pairs<Run> >;
+auto fastest_arithmetic(WholeBytes) -> Quartets;
+
+#endif
+
+auto fastest_arithmetic(NoCodes) -> FloatProducts;
+
+template <class Rule>
+using ArithmeticFor = decltype(fastest_arithmetic(typename Rule::Run{}));
+
+}  // namespace tenuto::TENUTO_ISA
