@@ -43,7 +43,7 @@ def texts(reply):
 
 class Ours:
     def __init__(self, path):
-        self.model = tenuto.load(path, draft="off", progress=False)
+        self.model = tenuto.load(path, kernels="exact", draft="off", progress=False)
 
     def speed(self, conversations, steps):
         """From the moment when all are writing, through the public API with default sampling."""
@@ -100,7 +100,7 @@ def throughput(path, rounds):
 
 
 def memory(path, rounds):
-    with tenuto.load(path, draft="off", progress=False) as model:
+    with tenuto.load(path, kernels="exact", draft="off", progress=False) as model:
         replies = []
         for count in (1, 8, 64):
             while len(replies) < count:
@@ -118,7 +118,7 @@ def memory(path, rounds):
 
 
 def gap(path, rounds):
-    with tenuto.load(path, draft="off", progress=False) as model:
+    with tenuto.load(path, kernels="exact", draft="off", progress=False) as model:
         for _ in range(rounds):
             with start(model) as streaming:
                 stream = texts(streaming)
@@ -140,7 +140,10 @@ def pause(path, rounds):
         time.sleep(3)
         return 100 * (time.process_time() - used) / (time.perf_counter() - started)
 
-    with tenuto.load(path, draft="off", progress=False) as model, start(model) as reply:
+    with (
+        tenuto.load(path, kernels="exact", draft="off", progress=False) as model,
+        start(model) as reply,
+    ):
         stream, waits = texts(reply), []
         for _ in range(10 * rounds):
             next(stream)

@@ -31,7 +31,7 @@ def run(side, given):
 
     header, placement = read_header(given.file), Placement(mapped=not given.repack)
     if side == "tenuto":
-        placement = plan_load(header, LoadOptions(device="cpu"), ignore).placement
+        placement = plan_load(header, LoadOptions(kernels="exact", device="cpu"), ignore).placement
     began, process, tokens = perf_counter(), psutil.Process(), random.Random(0)
     model = LlamaModel(Weights(header, placement), Capacity(1024, 1024), default_threads())
     figures, position = {"load_seconds": perf_counter() - began}, 0
