@@ -88,7 +88,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="+", metavar="MODEL")
     parser.add_argument("--context", type=int, default=512)
-    parser.add_argument("--kernels", choices=("auto", "stock"), default="auto")
+    parser.add_argument("--kernels", choices=("exact", "stock"), default="exact")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--generate", type=int, default=32, choices=range(2, SHORT_DEPTH))
     given = parser.parse_args()

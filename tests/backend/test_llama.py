@@ -65,25 +65,33 @@ def test_logits_are_bit_identical_and_near_stocks(tiny, instruction_set, archite
         assert np.median(abs(at_once(model) - whole)) < 0.03 * whole.std()
 
 
-@pytest.mark.parametrize(
-    "options", [{"cache_type": "q8_0"}, {"placement": Placement(SETS[0], mapped=True)}]
-)
-def test_quantized_caches_and_mapped_weights_are_exact_too(tiny, options):
-    with loaded(tiny(), **options) as one, loaded(tiny(), **options) as other:
+@pytest.mark.parametrize("architecture", ["llama", "granitemoe"])
+def test_any_number_of_threads_gives_the_same_logits(tiny, architecture):
+    def logits(threads):
+        with loaded(tiny(architecture), threads=threads, cells=768) as model:
+            model.forward([Span(0, 0, TOKENS * 10)])  # so many cells that threads split them
+            spans = (Span(0, 480, TOKENS, 1), Span(0, 528, [7], 1), Span(0, 529, TOKENS[:3], 3))
+            return np.vstack([model.forward([span])[0].copy() for span in spans])
+
+    alone = logits(1)
+    for threads in (2, 3, 4, 5, 7, 8, 13, 16, 31, 32, 48, 64):
+        assert_array_equal(logits(threads), alone)
+
+
+def test_a_quantized_cache_is_exact_too(tiny):
+    with loaded(tiny(), cache_type="q8_0") as one, loaded(tiny(), cache_type="q8_0") as other:
         whole = at_once(one)
         assert_array_equal(scattered(other), whole)
     with loaded(tiny()) as model:
         assert_allclose(at_once(model), whole, atol=0.2 * whole.std())
 
 
-@pytest.mark.parametrize("architecture", ["granitemoe", "qwen3next"])
-def test_paged_experts_beside_packed_shared_weights_are_exact(tiny, architecture):
-    path, paged = tiny(architecture), Placement(SETS[0], mapped=True, keeps_shared=True)
-    with loaded(path, paged, threads=1) as one, loaded(path, paged, threads=3) as other:
-        whole = at_once(one)
-        assert_array_equal(scattered(other), whole)
-    with loaded(path) as model:
-        assert np.median(abs(at_once(model) - whole)) < 0.03 * whole.std()
+@pytest.mark.parametrize("keeps_shared", [False, True])
+@pytest.mark.parametrize("architecture", ["llama", "granitemoe", "qwen3next"])
+def test_mapped_weights_give_the_bits_of_packed_ones(tiny, architecture, keeps_shared):
+    path, paged = tiny(architecture), Placement(SETS[0], mapped=True, keeps_shared=keeps_shared)
+    with loaded(path, paged, threads=3) as mapped, loaded(path) as packed:
+        assert_array_equal(scattered(mapped), at_once(packed))
 
 
 @pytest.mark.skipif(not psutil.LINUX, reason="it looks into /proc")

@@ -37,8 +37,7 @@ class Placement:
     @property
     def build(self) -> str:
         """What of it decides the bits in a KV cell. Devices promise none, so they are all alike."""
-        kernel_set = f"{self.instruction_set or 'stock'}{', mapped' * self.mapped}"
-        kernel_set += " experts" * self.keeps_shared
+        kernel_set = self.instruction_set or f"stock{', mapped' * self.mapped}"
         return "on devices" if self.layout else kernel_set
 
     @property

@@ -153,11 +153,15 @@ class Suite:
 
     def _starts(self) -> Iterator[Row]:
         """New processes, with the user's own options and the model's file already cached."""
+        self._report(Notice("Measuring: starts"))
+        rounds = range(self._work.rounds + 1)  # the first tries the model out, and does not count
+        yield Row("tenuto --help", "s", median([_time_to_output(["--help"]) for _ in rounds][1:]))
+
         run = ["run", str(self._path), "Hello", "--max-tokens=1", *_flags(self._user_options)]
-        for name, arguments in (("tenuto --help", ["--help"]), ("Start to first token", run)):
-            self._report(Notice(f"Measuring: {name}"))
-            times = [_time_to_output(arguments) for _ in range(self._work.rounds + 1)]
-            yield Row(name, "s", median(times[1:]))
+        commands = [run, *[[*run, "--kernels=stock"]] * self._work.stock]
+        times = [[_time_to_output(command) for command in commands] for _ in rounds][1:]
+        runs = [list(of_one) for of_one in zip(*times, strict=True)]
+        yield summarize("Start to first token", "s", runs, float, min)
 
     def _speed(self, name: str, all_: list[Process], *call: Any) -> Row:
         return summarize(name, "tokens/s", self._alternate(name, all_, *call), _per_second, max)

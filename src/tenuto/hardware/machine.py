@@ -11,14 +11,14 @@ from tenuto.hardware.placement import Device
 
 # Each kind of arithmetic beside Q4_0 on our kernels, as on a Skylake Xeon.
 TUNED = {
-    "Q4_0": 1.0, "Q4_1": 0.95, "Q4_K": 0.95, "Q5_0": 0.9, "Q5_1": 0.8, "Q5_K": 0.8, "Q6_K": 0.8,
-    "Q8_0": 0.85, "Q3_K": 0.8, "Q2_K": 0.8, "IQ4_NL": 0.8, "IQ4_XS": 0.8, "MXFP4": 0.95,
-    "float": 0.45,
+    "Q4_0": 1.0, "Q4_1": 0.95, "Q5_0": 0.95, "Q5_1": 0.9, "Q8_0": 0.9, "Q2_K": 0.9, "Q3_K": 0.85,
+    "Q4_K": 0.95, "Q5_K": 0.9, "Q6_K": 0.85, "IQ4_NL": 0.9, "IQ4_XS": 0.9, "MXFP4": 0.95,
+    "F32": 0.45, "F16": 0.45, "BF16": 0.45,
 }  # fmt: skip
 UNTUNED = {
     "plain": 0.04,  # quantized weights that we have no tuned kernels for
-    "float": 0.14,
-    "attention": 0.14,
+    "float": 0.14,  # likewise
+    "attention": 0.17,
     "values": 0.011,  # norms, sums and activations, by the value
     "stock_plain": 0.22,  # on llama.cpp's kernels, for which every quantized type counts as plain
     "stock_float": 0.35,

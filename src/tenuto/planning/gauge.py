@@ -32,7 +32,7 @@ def measure(threads: int, sweep_bytes: int) -> Rates:
                 bandwidth, core_bandwidth = bench.bandwidths(sweep_bytes)
             with scope, _bench(threads, tuned) as bench:
                 rates = {TENSOR_TYPES[kind].name: bench.packed(kind) for kind in tuned}
-                rates["float"] = bench.unpacked(_F16, 1024 if tuned else 128)
+                rates["float"] = bench.unpacked(_F16, 128)
                 rates["plain"] = bench.unpacked(_IQ3_S if tuned else _Q4_0, 128)
                 rates |= {"attention": bench.attention(), "values": bench.values()}
                 operation_seconds = bench.operation_seconds()
@@ -73,7 +73,7 @@ class _Bench:
         return len(products) * len(data) / together, len(products[:8]) * len(data) / alone
 
     def packed(self, kind: int) -> float:
-        rows = 2048 * min(self._threads, 8)  # enough that quantizing the columns hardly counts
+        rows = 1024 * min(self._threads, 8)  # enough that quantizing the columns hardly counts
         weights = self._tensor(kind, rows, _DEPTH, buffer_type=self._buffer_type(kind))
         product = self._graph.op("mul_mat", weights, self._tensor(_F32, _COLUMNS, _DEPTH))
         budget_seconds = 0.04 if kind == _Q4_0 else 0

@@ -199,11 +199,8 @@ class Pace:
         reading = touched * _bytes(kind, weights) / computer.bandwidth
         products = weights * kind.used_share * tokens
         rates = computer.arithmetic
-        if name in _FLOATS:
-            multiplying = products / rates["float"]
-            return max(reading, multiplying) if "Q4_0" in rates else reading + multiplying
         if name not in rates:
-            return reading + products / rates["plain"]
+            return reading + products / rates["float" if name in _FLOATS else "plain"]
         is_mapped = kind.device is None and self.mapped and (kind.used_share < 1 or not self.packed)
         columns = UNPACKING_COLUMNS + _PACKING_COLUMNS * is_mapped
         multiplying = (products + columns * touched * weights) / rates[name]
