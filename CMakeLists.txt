@@ -59,7 +59,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_kernel_set(avx512 ${avx512})
   add_kernel_set(avx512vnni ${avx512} -mavx512vnni)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
-  add_kernel_set(neon -march=armv8.2-a+dotprod)
+  # GCC's early scheduling unpacks so far ahead that it runs out of registers.
+  add_kernel_set(neon -march=armv8.2-a+dotprod $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION tenuto)

@@ -110,8 +110,8 @@ def test_a_mapped_model_is_not_raced(tiny, outcomes):
 
 
 def test_a_race_that_cannot_be_run_leaves_ours(tiny, outcomes, monkeypatch):
-    outcomes += [StorageError("The disk is full."), ModelFileError("It crashes.")]
-    assert load(tiny())[:2] == load(tiny())[:2] == (BEST, True)
+    outcomes += [StorageError("The disk is full."), *[ModelFileError("It crashes.")] * 3]
+    assert {load(tiny())[:2] for _ in range(4)} == {(BEST, True)}
     monkeypatch.setattr(kernels, "suit", lambda *_: False)
     assert "--kernels stock may be faster" in load(tiny())[2]
 
@@ -121,6 +121,13 @@ def test_a_busy_machine_puts_the_race_off(tiny, outcomes, monkeypatch):
     monkeypatch.setattr(race, "is_disturbed", lambda *_: next(busy))
     outcomes += [STOCK_WINS, STOCK_WINS]
     assert [load(tiny())[0] for _ in range(3)] == [BEST, BEST, "stock"]
+
+
+def test_a_machine_that_disturbs_every_race_stops_paying_for_them(tiny, outcomes, monkeypatch):
+    busy = iter([False, True] * 3)
+    monkeypatch.setattr(race, "is_disturbed", lambda *_: next(busy))
+    outcomes += [STOCK_WINS] * 3
+    assert {load(tiny())[0] for _ in range(5)} == {BEST}
 
 
 def test_only_what_takes_the_threads_processors_disturbs():

@@ -6,11 +6,18 @@
 #include "bridge/buffers.h"
 #include "bridge/chains.h"
 #include "bridge/nodes.h"
+#include "bridge/products.h"
 
 namespace tenuto {
 namespace {
 
 thread_local Accelerator* entered = nullptr;
+
+// ggml does not say where a graph ends, but it plans all of one before it computes any.
+void end_planning() {
+  end_chain();
+  forget_encoded();
+}
 
 class Hook final : public ggml::Extension, ggml::NodeHandler {
   bool supports_op(void*, const ggml::Tensor*) override { return true; }  // or `misread` tells
@@ -20,8 +27,8 @@ class Hook final : public ggml::Extension, ggml::NodeHandler {
   // which the CPU back end uses on weights only.
   bool work_size(int threads, const ggml::Tensor* node, size_t& bytes) override {
     if (!entered) return false;
-    const std::optional<size_t> scratch = plan_node(*entered, *node, threads);
     auto& marked = const_cast<ggml::Tensor&>(*node);
+    const std::optional<size_t> scratch = plan_node(*entered, marked, threads);
     plan_chain(marked, scratch.has_value());
     if (!scratch) return false;
     marked.extra = entered;
@@ -30,7 +37,7 @@ class Hook final : public ggml::Extension, ggml::NodeHandler {
   }
 
   bool compute_forward(ggml::ComputeParams* params, ggml::Tensor* node) override {
-    if (params->ith == 0) end_chain();
+    if (params->ith == 0) end_planning();
     if (compute_chain(*params, *node)) return true;
     if (!node->extra) return false;
     auto& accelerator = *static_cast<Accelerator*>(node->extra);
@@ -57,7 +64,7 @@ void* lookup(ggml::Registry* registry, const char* name) {
 void Accelerator::enter() { entered = this; }
 void Accelerator::leave() {
   entered = nullptr;
-  end_chain();
+  end_planning();
   populating = {};
 }
 Accelerator* Accelerator::current() { return entered; }

@@ -31,7 +31,6 @@ struct Accelerator {
   std::optional<Pager> pager;      // if its weights stay in a mapping of their file
   std::future<void> populating;    // new memory for weights; over when the accelerator is left
   std::vector<std::byte> encoded;  // the last product's inputs
-  uint64_t graph = 0;              // differs for every run of a graph, on any accelerator
   alignas(64) std::atomic<int64_t> tickets{0};
 
   // Found while planning; each is a node's name, or empty.

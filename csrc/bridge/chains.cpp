@@ -5,25 +5,27 @@
 namespace tenuto {
 namespace {
 
+using ggml::kChainedFlag;
+using ggml::Op;
 using ggml::Tensor;
 
-constexpr int32_t kChained = 1 << 20;  // a flag that ggml does not use; `extra` is the next node
 constexpr int64_t kSmallValues = 4096;
 
 thread_local Tensor* last_small = nullptr;
 
-// ggml shares out whole rows, so one row of any length gains nothing from more threads. Only the
-// shape counts: ggml fuses a norm with the product after it, and both must be chained or neither.
+// But for copies, ggml shares out whole rows, so one row of any length gains nothing from more
+// threads. It fuses a norm with the multiplication after it: those two must get the same answer.
 bool is_small(const Tensor& node) {
-  const Tensor& written = node.op == ggml::Op::SetRows ? *node.src[0] : node;
-  return row_count(written) == 1 || written.ne[0] * row_count(written) <= kSmallValues;
+  const Tensor& written = node.op == Op::SetRows ? *node.src[0] : node;
+  const bool copies = node.op == Op::Copy || node.op == Op::Contiguous;
+  return (row_count(written) == 1 && !copies) || written.ne[0] * row_count(written) <= kSmallValues;
 }
 
 }  // namespace
 
 void plan_chain(Tensor& node, bool ours) {
-  if (node.flags & kChained) {  // by an earlier run of the same graph
-    node.flags = (node.flags & ~kChained) | ggml::kComputeFlag;
+  if (node.flags & kChainedFlag) {  // by an earlier run of the same graph
+    node.flags = (node.flags & ~kChainedFlag) | ggml::kComputeFlag;
     node.extra = nullptr;
   }
   if (ggml::is_view(node.op) || !(node.flags & ggml::kComputeFlag)) return;
@@ -31,9 +33,9 @@ void plan_chain(Tensor& node, bool ours) {
   if (ours || !ggml::api.row_wise.count(node.op) || !is_small(node)) return end_chain();
 
   if (last_small) {
-    last_small->flags |= kChained;
+    last_small->flags |= kChainedFlag;
     last_small->extra = &node;
-    node.flags = (node.flags & ~ggml::kComputeFlag) | kChained;
+    node.flags = (node.flags & ~ggml::kComputeFlag) | kChainedFlag;
   }
   last_small = &node;
 }
@@ -41,7 +43,7 @@ void plan_chain(Tensor& node, bool ours) {
 void end_chain() { last_small = nullptr; }
 
 bool compute_chain(const ggml::ComputeParams& params, Tensor& first) {
-  if (!(first.flags & kChained)) return false;
+  if (!(first.flags & kChainedFlag)) return false;
   if (params.ith > 0) return true;
   ggml::ComputeParams alone = params;
   alone.nth = 1;

@@ -13,6 +13,8 @@ namespace {
 const std::map<std::string, Op> kOps{{"MUL", Op::Mul},
                                      {"MUL_MAT", Op::MulMat},
                                      {"MUL_MAT_ID", Op::MulMatId},
+                                     {"CPY", Op::Copy},
+                                     {"CONT", Op::Contiguous},
                                      {"RESHAPE", Op::Reshape},
                                      {"VIEW", Op::View},
                                      {"PERMUTE", Op::Permute},

@@ -20,6 +20,8 @@ enum class Op : int32_t {
   Mul = 6,
   MulMat = 28,
   MulMatId = 29,
+  Copy = 33,
+  Contiguous = 34,
   Reshape = 35,
   View = 36,
   Permute = 37,
@@ -35,6 +37,10 @@ inline bool is_view(Op op) {
 }
 
 constexpr int32_t kComputeFlag = 16;  // ggml skips a node without it, and the barrier after it
+
+// Ours, among the bits that ggml does not use.
+constexpr int32_t kChainedFlag = 1 << 20;  // `extra` is the next node of its chain, or null
+constexpr int32_t kEncodedFlag = 1 << 21;  // the product before it has encoded its input
 
 struct Buffer;
 

@@ -110,7 +110,7 @@ Scratch plan_attention(const KernelSet& kernels, const Tensor& node, int threads
   return kernels.attention_scratch_bytes(attention_of(node), threads);
 }
 
-Scratch scratch_for(Accelerator& accelerator, const Tensor& node, int threads) {
+Scratch scratch_for(Accelerator& accelerator, Tensor& node, int threads) {
   switch (node.op) {
     case Op::MulMat:
     case Op::MulMatId:
@@ -134,9 +134,10 @@ bool stock_depends_on_batch(const Tensor& node) {
 
 }  // namespace
 
-Scratch plan_node(Accelerator& accelerator, const Tensor& node, int threads) {
+Scratch plan_node(Accelerator& accelerator, Tensor& node, int threads) {
   if (node.ne[0] * row_count(node) == 0) return {};  // ggml skips it
   const Scratch scratch = scratch_for(accelerator, node, threads);
+  if (node.view_src && !ggml::is_view(node.op)) forget_encoded();  // it writes in place
   if (!scratch && stock_depends_on_batch(node)) accelerator.declined = node.name;
   if (scratch && accelerator.pager) accelerator.pager->expect(node);
 

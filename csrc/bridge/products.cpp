@@ -1,6 +1,5 @@
 #include "bridge/products.h"
 
-#include <tuple>
 #include <utility>
 
 #include "bridge/tensors.h"
@@ -58,13 +57,14 @@ class ProductLists {
     add_groups(matrix, first, count - first);
   }
 
-  // A counting sort of the (slot, token) pairs by the expert that was chosen for each.
+  // A counting sort of the (slot, token) pairs by the expert that was chosen for each, if any.
   void list_experts(const Tensor& node, const Rows& matrices) {
     const Tensor &in = *node.src[1], &chosen = *node.src[2];
     const auto for_each_choice = [&](auto visit) {
       for (int64_t token = 0; token < chosen.ne[1]; token++)
         for (int64_t slot = 0; slot < chosen.ne[0]; slot++)
-          visit(next_column_.at(int_at(chosen, slot, token)), slot, token);
+          if (const int32_t expert = int_at(chosen, slot, token); expert >= 0)
+            visit(next_column_.at(expert), slot, token);
     };
     next_column_.assign(node.src[0]->ne[2], 0);
     for_each_choice([](int64_t& count, int64_t, int64_t) { count++; });
@@ -100,14 +100,33 @@ size_t own_scratch_bytes(const Format& format, const Tensor& node) {
   return bytes + -bytes % kAlignment;
 }
 
+// Queries, keys and values have one input, and so have gate and up. This is what the last product
+// that was planned leaves encoded.
+thread_local std::pair<const Tensor*, decltype(Format::encode)> last_encoded;
+
+void plan_encoding(Tensor& node, const Format& format) {
+  node.flags &= ~ggml::kEncodedFlag;
+  if (!(node.flags & ggml::kComputeFlag)) return;
+  const decltype(last_encoded) wanted{node.src[1], format.encode};
+  if (std::exchange(last_encoded, wanted) == wanted) node.flags |= ggml::kEncodedFlag;
+}
+
+void clear_unchosen(const Tensor& node) {
+  for (int64_t token = 0; token < node.ne[2]; token++)
+    for (int64_t slot = 0; slot < node.ne[1]; slot++)
+      if (int_at(*node.src[2], slot, token) < 0)
+        std::fill_n(floats_at(node, slot, token, 0), node.ne[0], 0.0f);
+}
+
 }  // namespace
 
-std::optional<size_t> plan_product(Accelerator& accelerator, const Tensor& node, int threads) {
+void forget_encoded() { last_encoded = {}; }
+
+std::optional<size_t> plan_product(Accelerator& accelerator, Tensor& node, int threads) {
   const Tensor &weights = *node.src[0], &in = *node.src[1];
   if (!has_float_rows(in) || !has_float_rows(node)) return {};
   if (const Format* format = format_of(accelerator.kernels, weights)) {
-    static std::atomic<uint64_t> graphs;
-    accelerator.graph = ++graphs;
+    plan_encoding(node, *format);
     const size_t bytes = format->encoded_bytes(in.ne[0], row_count(in), threads) + kAlignment;
     if (accelerator.encoded.size() < bytes) accelerator.encoded = std::vector<std::byte>(bytes);
     return own_scratch_bytes(*format, node) * threads;
@@ -122,15 +141,14 @@ void compute_product(Accelerator& accelerator, const Tensor& node, const Team& t
   const Tensor& weights = *node.src[0];
   thread_local ProductLists lists;
   const Product product = lists.list(node, matrices_of(accelerator.kernels, weights));
+  if (node.op == ggml::Op::MulMatId && team.index == 0) clear_unchosen(node);
   if (accelerator.pager) accelerator.pager->fetch(node, product, team);
   const Format* format = format_of(accelerator.kernels, weights);
   if (!format) return multiply_plain(product, plain_format(weights), team, scratch);
 
-  // Queries, keys and values have one input, and so have gate and up.
-  const std::tuple wanted{accelerator.graph, node.src[1], format->encode};
-  thread_local std::remove_const_t<decltype(wanted)> held;
   std::byte* encoded = aligned(accelerator.encoded.data());
-  if (std::exchange(held, wanted) != wanted) format->encode(product, team, encoded);
+  if (!(node.flags & ggml::kEncodedFlag)) format->encode(product, team, encoded);
+  if (product.column_count == 0) return;
   format->multiply(product, team, encoded, scratch + team.index * own_scratch_bytes(*format, node));
 }
 

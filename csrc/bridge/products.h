@@ -7,7 +7,10 @@
 
 namespace tenuto {
 
-std::optional<size_t> plan_product(Accelerator&, const ggml::Tensor& node, int threads);
+std::optional<size_t> plan_product(Accelerator&, ggml::Tensor& node, int threads);
+
+// The next product that this thread plans must encode its input, even if the last one had the same.
+void forget_encoded();
 
 void compute_product(Accelerator&, const ggml::Tensor& node, const Team&, std::byte* scratch);
 

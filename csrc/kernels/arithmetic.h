@@ -9,8 +9,6 @@
 //   Dots 11      Pairs 19 (22 in runs of 16)      Quartets 22      FloatProducts 32
 #pragma once
 
-#include <type_traits>
-
 #include "kernels/activations.h"
 #include "kernels/steps.h"
 
@@ -68,9 +66,15 @@ struct Dots {
     return quantize(column, depth, EvenCodes::kRange, blocks, encode_block);
   }
 
+  TENUTO_INLINE static Ints operand(Ints codes) {
+    using Bytes = uint8_t __attribute__((vector_size(sizeof(Ints))));
+    if (!kSignedCodes) return codes;
+    if (Run::kOffset == 128) return Ints(Words(codes) ^ 0x80808080);  // which undoes Q8_0's
+    return Ints(Bytes(codes) - uint8_t(Run::kOffset));
+  }
+
   TENUTO_INLINE static void add(const Steps<Run>& steps, const Factors<Run>& factors,
                                 const Activations& block, StripSums& sums) {
-    using Bytes = uint8_t __attribute__((vector_size(sizeof(Ints))));
     TENUTO_UNROLL
     for (int run = 0; run < kRuns; run++) {
       Ints dots[kStripPanels];
@@ -78,8 +82,7 @@ struct Dots {
       TENUTO_UNROLL
       for (int i = run * kWords; i < (run + 1) * kWords; i++) {
         TENUTO_EACH_PANEL(p) {
-          const Bytes codes = Bytes(steps[p].codes[i]) - uint8_t(kSignedCodes ? Run::kOffset : 0);
-          dots[p] = add_dot(dots[p], Ints(codes), block.codes + i / 4 * 16, i % 4);
+          dots[p] = add_dot(dots[p], operand(steps[p].codes[i]), block.codes + i / 4 * 16, i % 4);
         }
       }
       TENUTO_EACH_PANEL(p) {
@@ -102,7 +105,7 @@ inline Ints word_of(const int8_t* codes, int i) { return splat(load<int32_t>(cod
 // For small codes: all products of a run go into a pair of 16-bit sums.
 template <class Run>
 struct Pairs {
-  static constexpr bool kFits = Run::kValues / 2 * Run::kReach * 127 <= INT16_MAX;
+  static_assert(Run::kValues / 2 * Run::kReach * 127 <= INT16_MAX);
   static constexpr int kValues = kBlockValues, kRuns = Step<Run>::kRuns, kWords = 8 / kRuns;
 
   struct Activations {
@@ -209,8 +212,8 @@ struct Quartets {
   }
 };
 
-template <class Run>
-auto fastest_arithmetic(Run) -> std::enable_if_t<Pairs<Run>::kFits, Pairs<Run> >;
+template <int values, int offset, int reach, bool has_minimum>
+auto fastest_arithmetic(Codes<values, offset, reach, has_minimum> run) -> Pairs<decltype(run)>;
 auto fastest_arithmetic(WholeBytes) -> Quartets;
 
 #endif

@@ -33,10 +33,11 @@ inline void add_rounded_in_two(const float* weights, const float* block, int32_t
 // A weight for each cell, none negative. No |value| in the block exceeds `peak`.
 TENUTO_INLINE inline void add_rounded(Floats of_cells, const float* block, float peak,
                                       int32_t* sums, int64_t width, Lookahead& lookahead) {
+  of_cells = of_cells > 0.0f ? Floats(Ints(of_cells) | 1) : Floats{};
   float odd_weights[kLanes];
-  store(odd_weights, of_cells > 0.0f ? Floats(Ints(of_cells) | 1) : Floats{});
+  store(odd_weights, of_cells);
   asm("" : "+m"(odd_weights));  // broadcasts from memory are free; between lanes they are not
-  const float most = float(sum_of_lanes(nearest(of_cells)) + 2 * kLanes) * peak;
+  const float most = float(sum_of_lanes(nearest(of_cells)) + kLanes) * peak;
   if (!(kFusesProducts && most < 0x1p22f - kLanes))
     return add_rounded_in_two(odd_weights, block, sums, width);
 

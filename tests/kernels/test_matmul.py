@@ -120,11 +120,30 @@ def test_products_that_share_an_input_equal_separate_ones(accelerator):
         together = reduce(lambda a, b: graph.op("concat", a, b, 1), [*products, products[0]])
         runs = []
         for inputs in normal(2, 3, 256).astype(np.float32):  # the same tensor, with other values
-            graph.call("backend_tensor_set", tensor, inputs.tobytes(), 0, inputs.nbytes)
             graph.compute(products[0], 2)
+            graph.call("backend_tensor_set", tensor, inputs.tobytes(), 0, inputs.nbytes)
             runs.append((inputs, graph.compute(together, 2).reshape(-1, 3, 20)))
     for inputs, outputs in runs:
         assert_array_equal(outputs[:-1], [matrix.times(inputs) for matrix in matrices])
+
+
+def test_an_input_that_changes_in_place_is_read_again(accelerator):
+    matrix, inputs = Matrix(accelerator, "Q4_0", normal(20, 64)), normal(1, 64).astype(np.float32)
+    with Graph(2**20) as graph:
+        weights, tensor = matrix.tensor(graph), array(graph, inputs)
+        before, after = (graph.op("mul_mat", weights, tensor) for _ in range(2))
+        nodes = before, graph.op("scale_inplace", tensor, 2.0), after
+        outputs = graph.compute(reduce(lambda a, b: graph.op("concat", a, b, 0), nodes), 2)
+    assert_array_equal(outputs[-20:], 2 * outputs[:20])
+
+
+@pytest.mark.parametrize("name", ["Q4_0", "IQ3_S"])
+@pytest.mark.parametrize("chosen", [[1, -1], [-1, -1]])
+def test_a_slot_without_an_expert_gets_zeros(accelerator, name, chosen):
+    matrices, inputs = Matrix(accelerator, name, normal(2, 37, 256)), normal(1, 1, 256)
+    expected = matrices.times(inputs, experts=np.array([[1, 0]]))
+    expected = expected * (np.array(chosen) >= 0)[:, None]
+    assert_array_equal(matrices.times(inputs, experts=np.array([chosen])), expected)
 
 
 @pytest.mark.parametrize("name", ["Q4_0", "Q8_0"])

@@ -1,5 +1,7 @@
 """Nodes that we chain or compute ourselves give the bits that ggml alone gives."""
 
+import ctypes
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -14,32 +16,35 @@ def values(*shape):
     return np.random.default_rng(shape).standard_normal(shape).astype(np.float32)
 
 
-def mixture(graph, tokens):
-    """The small nodes of a layer of experts. Returns its middle and its end."""
-    outputs, scores = array(graph, values(tokens, 4, 256)), array(graph, values(tokens, 4))
+def mixture(graph, scores, tokens):
+    """The small nodes of a layer of experts."""
+    outputs = array(graph, values(tokens, 4, 256))
     weights = graph.op("soft_max", scores)
     weights = graph.op("div", weights, graph.op("sum_rows", weights))
     weighted = graph.op("mul", outputs, graph.op("reshape_3d", weights, 1, 4, tokens))
     rows = graph.op("scale", graph.op("reshape_2d", weighted, 1024, tokens), 0.3)
     middle = graph.op("rms_norm", graph.op("add", rows, array(graph, values(tokens, 1024))), 1e-5)
     normed = graph.op("mul", middle, array(graph, values(1024)))
-    return middle, graph.op("silu", graph.op("sqr", graph.op("swiglu", normed)))
+    return graph.op("silu", graph.op("sqr", graph.op("swiglu", normed)))
 
 
 @pytest.mark.parametrize("tokens", [1, 4, 5, 70])
 @pytest.mark.parametrize("threads", [1, 2, 64])
-def test_a_graph_and_then_parts_of_it(tokens, threads):
+def test_a_graph_that_is_run_again_and_again(tokens, threads):
     def results():
         with Graph(2**24) as graph:
-            middle, end = mixture(graph, tokens)
-            return [graph.compute(node, threads) for node in (end, middle, end)]
+            scores, nodes = array(graph, values(tokens, 4)), graph.op("new_graph")
+            graph.call("build_forward_expand", nodes, end := mixture(graph, scores, tokens))
+            for new in values(3, tokens, 4):
+                graph.call("backend_tensor_set", scores, new.tobytes(), 0, new.nbytes)
+                graph.op("graph_compute_with_ctx", nodes, threads)
+                yield ctypes.string_at(graph.call("get_data", end), graph.call("nbytes", end))
 
     assert kernels.attach() is None
-    expected = results()
+    expected = list(results())
+    assert len(set(expected)) == 3
     with _native.Accelerator(kernels.instruction_set()):
-        actual = results()
-    for ours, stock in zip(actual, expected, strict=True):
-        assert_array_equal(ours, stock)
+        assert list(results()) == expected
 
 
 def test_a_chain_ends_with_its_graph(accelerator):

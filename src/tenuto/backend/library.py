@@ -5,6 +5,7 @@ import logging
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import llama_cpp
@@ -14,6 +15,7 @@ import llama_cpp
 from llama_cpp.llama_cpp import _lib
 
 PINNED_VERSION = "0.3.38"
+PATH = Path(_lib._name)
 
 _ERROR = 4  # GGML_LOG_LEVEL_ERROR
 _log = logging.getLogger("tenuto.llama")

@@ -60,6 +60,7 @@ def _keys(header: Header, layers: int) -> dict[str, Any]:
         if key.startswith(prefix) and value not in ((), "")
     }
     keys.pop("nextn_predict_layers", None)  # those are the last
+    keys.pop("attention.shared_kv_layers", None)  # and so are these
     by_layer = {k: v[:layers] for k, v in keys.items() if isinstance(v, tuple) and len(v) == count}
     return keys | by_layer | {"block_count": layers}
 

@@ -27,6 +27,8 @@ READ_PER_WRITTEN = 4  # tokens, in a typical request
 
 _LEAST_BYTES = 50 * 10**6  # a smaller model is quick on either, and its times are mostly noise
 _GLANCE_SECONDS = 0.1
+_TRIES = 3  # a machine that disturbs every race must not pay for one at every load
+_SPOILED: list[object] = []  # the laps of a race that was disturbed, or crashed
 _TASK = "Timing Tenuto's kernels against llama.cpp's, this once"
 
 
@@ -65,7 +67,8 @@ class Race:
         """If stock won."""
         return (
             f"{self.summary} So they are used: an answer may then change with batching or a pause, "
-            "and speculation is off by default. --kernels exact keeps Tenuto's."
+            "speculation is off by default, and fewer conversations fit in memory. "
+            "--kernels exact keeps Tenuto's."
         )
 
 
@@ -96,22 +99,27 @@ def is_disturbed(activity: Activity, spare_cpus: int) -> bool:
 
 
 def run(header: Header, threads: int, report: Report) -> Race | None:
-    """None if it cannot be run. That is remembered too, unless a later try may go better."""
+    """None if it cannot be run now, or has been spoiled too often."""
+    if not (subject := _next_subject(header, threads)):
+        return None
     try:
-        laps = remembered(*_subject(header, threads), partial(_laps, header, threads, report))
+        return _judged(remembered(*subject, partial(_laps, header, threads, report)))
     except (LimitError, OSError, StorageError):
         return None
-    return _judged(laps)
 
 
 def recall(header: Header, threads: int) -> Race | None:
     """What `run` has found, if it has."""
-    return _judged(recalled(*_subject(header, threads)))
+    subject = _next_subject(header, threads)
+    return _judged(recalled(*subject)) if subject else None
 
 
-def _subject(header: Header, threads: int) -> tuple[object, list[os.stat_result]]:
+def _next_subject(header: Header, threads: int) -> tuple[object, list[os.stat_result]] | None:
+    """The memo of the first try that was not spoiled."""
     question = ["race", __version__, processor_name(), kernels.instruction_set(), threads]
-    return question, [path.stat() for path in (*header.paths, Path(_native.__file__))]
+    files = [path.stat() for path in (*header.paths, Path(_native.__file__), library.PATH)]
+    subjects = (([*question, number], files) for number in range(_TRIES))
+    return next((subject for subject in subjects if recalled(*subject) != _SPOILED), None)
 
 
 def _laps(header: Header, threads: int, report: Report) -> object:
@@ -121,18 +129,17 @@ def _laps(header: Header, threads: int, report: Report) -> object:
         request = json.dumps({"path": str(header.paths[0]), "folder": folder, **how})
         before = read_counters()
         time.sleep(_GLANCE_SECONDS)
-        _check_quiet(before, threads)
+        if _is_busy(before, threads):
+            raise LimitError("Other programs keep the processor too busy for a race.")
         try:
             laps = run_trial("tenuto.backend.laps", header, request, report, _TASK)
         except (ModelFileError, UnsupportedModelError):  # not every architecture can lose layers
-            return None
-        _check_quiet(before, threads)
-        return laps
+            return _SPOILED
+        return _SPOILED if _is_busy(before, threads) else laps
 
 
-def _check_quiet(since: Counters, threads: int) -> None:
-    if is_disturbed(read_counters().since(since), max(0, len(allowed_cpus()) - threads)):
-        raise LimitError("Other programs keep the processor too busy for a race.")
+def _is_busy(since: Counters, threads: int) -> bool:
+    return is_disturbed(read_counters().since(since), max(0, len(allowed_cpus()) - threads))
 
 
 def _judged(laps: list[list[list[float]]] | None) -> Race | None:
