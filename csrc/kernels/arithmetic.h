@@ -1,8 +1,9 @@
-// How a step of weights meets a column of activations. Each way has the same three members:
+// How a step of weights meets a column of activations. Each way has the same members:
 //
-//   Activations                         a step's values of a column, in the form that it multiplies
-//   by encode(column, depth, blocks)       makes them, and returns a factor for the column's
-//   outputs add(steps, factors, block, sums)    sums += step x block, for each panel of a strip
+//   Activations                        a step's values of a column, as it multiplies by them
+//   encode(column, depth, blocks)      makes them, and returns a factor for the column's outputs
+//   add(steps, factors, block, sums)   sums += step x block, for each panel of a strip
+//   kMostPanels                        in a strip: 3 where that has proved faster, or else 2
 //
 // Vector operations for 32 weights in each lane:
 //
@@ -16,6 +17,7 @@ namespace tenuto::TENUTO_ISA {
 
 struct FloatProducts {
   static constexpr int kValues = Step<NoCodes>::kValues;
+  static constexpr int kMostPanels = kRegisters < 32 ? 2 : 3;
 
   struct Activations {
     float values[kValues];
@@ -26,8 +28,10 @@ struct FloatProducts {
     return 1;
   }
 
-  TENUTO_INLINE static void add(const Steps<NoCodes>& steps, const Factors<NoCodes>&,
-                                const Activations& block, StripSums& sums) {
+  template <int panels>
+  TENUTO_INLINE static void add(const Step<NoCodes> (&steps)[panels],
+                                const Factors<NoCodes, panels>&, const Activations& block,
+                                Floats (&sums)[panels]) {
     TENUTO_EACH_PANEL(p) {
       const float* values = forgotten(block.values);  // each product then does its own broadcast
       TENUTO_UNROLL
@@ -43,6 +47,7 @@ struct FloatProducts {
 template <class Run>
 struct Dots {
   static constexpr int kValues = kBlockValues, kRuns = Step<Run>::kRuns, kWords = 8 / kRuns;
+  static constexpr int kMostPanels = 2;
   static constexpr bool kCancelsOffset = Run::kOffset && !kSignedCodes;
 
   struct Activations {
@@ -73,11 +78,13 @@ struct Dots {
     return Ints(Bytes(codes) - uint8_t(Run::kOffset));
   }
 
-  TENUTO_INLINE static void add(const Steps<Run>& steps, const Factors<Run>& factors,
-                                const Activations& block, StripSums& sums) {
+  template <int panels>
+  TENUTO_INLINE static void add(const Step<Run> (&steps)[panels],
+                                const Factors<Run, panels>& factors, const Activations& block,
+                                Floats (&sums)[panels]) {
     TENUTO_UNROLL
     for (int run = 0; run < kRuns; run++) {
-      Ints dots[kStripPanels];
+      Ints dots[panels];
       TENUTO_EACH_PANEL(p) dots[p] = kCancelsOffset ? splat(block.start[run]) : Ints{};
       TENUTO_UNROLL
       for (int i = run * kWords; i < (run + 1) * kWords; i++) {
@@ -107,6 +114,7 @@ template <class Run>
 struct Pairs {
   static_assert(Run::kValues / 2 * Run::kReach * 127 <= INT16_MAX);
   static constexpr int kValues = kBlockValues, kRuns = Step<Run>::kRuns, kWords = 8 / kRuns;
+  static constexpr int kMostPanels = kRegisters < 32 || kRuns > 1 ? 2 : 3;
 
   struct Activations {
     int8_t codes[kBlockValues];
@@ -133,11 +141,13 @@ struct Pairs {
     return quantize(column, depth, EvenCodes::kRange, blocks, encode_block);
   }
 
-  TENUTO_INLINE static void add(const Steps<Run>& steps, const Factors<Run>& factors,
-                                const Activations& block, StripSums& sums) {
+  template <int panels>
+  TENUTO_INLINE static void add(const Step<Run> (&steps)[panels],
+                                const Factors<Run, panels>& factors, const Activations& block,
+                                Floats (&sums)[panels]) {
     TENUTO_UNROLL
     for (int run = 0; run < kRuns; run++) {
-      Ints pairs[kStripPanels];
+      Ints pairs[panels];
       TENUTO_EACH_PANEL(p) pairs[p] = Run::kOffset ? splat(block.start[run]) : Ints{};
       TENUTO_UNROLL
       for (int i = run * kWords; i < (run + 1) * kWords; i++) {
@@ -163,6 +173,7 @@ struct Pairs {
 //   quartet       a  a  b  b  a  a  b  b
 struct Quartets {
   static constexpr int kValues = kBlockValues;
+  static constexpr int kMostPanels = 2;
   static constexpr float kSide = 124;  // rounding adds up to 2, and equal values divide it evenly
   static constexpr int kLargestMultiplier = INT32_MAX / (kBlockValues / 4 * 128 * 255);
 
@@ -196,9 +207,11 @@ struct Quartets {
     return quantize(column, depth, kSide / 4 * (kLargestMultiplier - 2), blocks, encode_block);
   }
 
-  TENUTO_INLINE static void add(const Steps<WholeBytes>& steps, const Factors<WholeBytes>& factors,
-                                const Activations& block, StripSums& sums) {
-    Words dots[kStripPanels];
+  template <int panels>
+  TENUTO_INLINE static void add(const Step<WholeBytes> (&steps)[panels],
+                                const Factors<WholeBytes, panels>& factors,
+                                const Activations& block, Floats (&sums)[panels]) {
+    Words dots[panels];
     TENUTO_EACH_PANEL(p) dots[p] = Words(splat(block.start));
     TENUTO_UNROLL
     for (int i = 0; i < 8; i += 2) {

@@ -5,13 +5,7 @@
 
 namespace tenuto::TENUTO_ISA {
 
-// A strip is the panels that are multiplied together: as many as the registers can hold unpacked.
-// They share the activations' loads, and memory delivers two streams faster than one.
-constexpr int kStripPanels = kRegisters / 16;
-constexpr int kStripRows = kStripPanels * kLanes;
-using StripSums = Floats[kStripPanels];
-
-#define TENUTO_EACH_PANEL(p) TENUTO_UNROLL for (int p = 0; p < kStripPanels; p++)
+#define TENUTO_EACH_PANEL(p) TENUTO_UNROLL for (int p = 0; p < panels; p++)
 
 template <class Run>
 struct Step {
@@ -58,9 +52,7 @@ struct Step<NoCodes> {
   Floats weights[8];
 };
 
-template <class Run>
-using Steps = Step<Run>[kStripPanels];
-template <class Run>
-using Factors = typename Step<Run>::Factors[kStripPanels];
+template <class Run, int panels>
+using Factors = typename Step<Run>::Factors[panels];
 
 }  // namespace tenuto::TENUTO_ISA

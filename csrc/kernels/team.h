@@ -28,13 +28,13 @@ struct Team {
 
   // Calls work(Range) until the team has done `count` units; once in an operation, at most.
   // Each thread begins with one long run, which streams well from memory. The rest goes in pieces
-  // of at least `grain` to whoever is free, so a slow or interrupted core delays nobody for long.
+  // of whole `grain`s to whoever is free, so a slow or interrupted core delays nobody for long.
   template <class Work>
   void share(int64_t count, int64_t grain, Work work) const {
     const int64_t fair = count / size;
     if (size == 1 || fair < 4 * grain) return work(part(count));
 
-    const int64_t opening = fair / 2, piece = std::max(grain, fair / 16);
+    const int64_t opening = fair / 2, piece = std::max<int64_t>(1, fair / 16 / grain) * grain;
     const int64_t pieces = (count - opening * size + piece - 1) / piece;
     work(Range{opening * index, opening * (index + 1)});
     int64_t ticket;
