@@ -56,6 +56,8 @@ def _times(matrix, driver, columns, threads=2, experts=None):
         pytest.skip("needs ggml")
     if experts is None:
         experts = np.zeros(columns.shape[:-1], int)
+    if (experts < 0).any():
+        pytest.skip("needs ggml: only the bridge sees a slot without an expert")
     inputs = np.arange(columns.size // depth, dtype=np.int64).reshape(columns.shape[:-1])
     order = np.argsort(experts, axis=None, kind="stable")
     chosen, counts = np.unique(experts, return_counts=True)
