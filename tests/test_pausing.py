@@ -13,9 +13,9 @@ import pytest
 
 import tenuto
 from support.tiny import ARCHITECTURES, write_tiny
-from tenuto import host
 from tenuto import reply as reply_module
 from tenuto.engine import runner
+from tenuto.hosting import host
 from tenuto.saving import file, shelf
 
 PROMPT = "Once upon a time"

@@ -11,10 +11,10 @@ import pytest
 
 import tenuto
 from support.tiny import ARCHITECTURES
-from tenuto import cast
 from tenuto.backend.weights import Weights
 from tenuto.decoding.topics import Topics
 from tenuto.engine.job import Pause
+from tenuto.hosting import cast
 from tenuto.store import Store
 from tenuto.team import EMBEDDER
 

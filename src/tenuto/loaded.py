@@ -8,23 +8,23 @@ from functools import cache, partial
 from numbers import Integral
 from typing import Any, Self, Unpack
 
-from tenuto.cast import Cast, Find, anchored, cast_of
 from tenuto.control import Control
 from tenuto.decoding.decoder import Decoder
 from tenuto.engine.generation import Generation
-from tenuto.ensemble import Ensemble
 from tenuto.errors import ContextOverflowError, SettingsError
 from tenuto.events import Notice, Report, Stats
 from tenuto.files import StrPath
 from tenuto.header import Header
-from tenuto.host import Host
+from tenuto.hosting.cast import Cast, Find, anchored, cast_of
+from tenuto.hosting.ensemble import Ensemble
+from tenuto.hosting.host import Host
+from tenuto.hosting.soloists import Render, chat_alone, complete_alone, own_prompts
 from tenuto.messages import Message, Messages, parse_messages, valid_text
 from tenuto.reply import Reply, showing
 from tenuto.saving import shelf
 from tenuto.saving.file import Saved, read_saved, unsaved
 from tenuto.sequence import Sequence, Shape
 from tenuto.settings import Settings, SettingsChanges
-from tenuto.soloists import Render, chat_alone, complete_alone, own_prompts
 from tenuto.store import ModelEntry
 from tenuto.text.prompt import Prompt, chat_prompt, completion_prompt, following
 from tenuto.text.shape import shape_of

@@ -7,12 +7,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Unpack
 
-from tenuto.cast import Cast, Part, anchored, cast_of
 from tenuto.display import Display
 from tenuto.errors import ModelNotFoundError, TenutoError
 from tenuto.events import Report
 from tenuto.files import StrPath
-from tenuto.host import Host
+from tenuto.hosting.cast import Cast, Part, anchored, cast_of
+from tenuto.hosting.host import Host
 from tenuto.loaded import LoadedModel
 from tenuto.options import Kernels, Limits, LimitsChanges, LoadChanges, LoadOptions
 from tenuto.reply import Reply, showing

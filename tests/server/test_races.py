@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from support.serving import HELLO, eventually, lines, sent
-from tenuto.host import Host
+from tenuto.hosting.host import Host
 from tenuto.options import Limits, LoadOptions
 from tenuto.saving import shelf
 from tenuto.server import stubs

@@ -13,11 +13,11 @@ from tenuto.calibration.conditions import Condition
 from tenuto.calibration.judge import DictatedDecoder, Judgement
 from tenuto.calibration.prompts import Prompt
 from tenuto.calibration.rows import Run
-from tenuto.cast import Part
 from tenuto.control import Control
 from tenuto.engine.generation import Generation
 from tenuto.errors import MemoryLimitError, SettingsError
 from tenuto.events import Notice, Progress, Report, Result
+from tenuto.hosting.cast import Part
 from tenuto.loaded import LoadedModel
 from tenuto.options import LoadOptions
 from tenuto.reply import Reply

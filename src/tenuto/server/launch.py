@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 from time import monotonic
 from typing import Any, TypeAlias, TypeVar
 
-from tenuto.cast import Cast, Part, cast_of
 from tenuto.errors import ModelNotFoundError, UnsupportedModelError
 from tenuto.events import ignore
-from tenuto.host import Host
+from tenuto.hosting.cast import Cast, Part, cast_of
+from tenuto.hosting.host import Host
 from tenuto.loaded import LoadedModel
 from tenuto.reply import Reply
 from tenuto.server.residents import Lease, Residents

@@ -11,14 +11,14 @@ from functools import partial
 from time import monotonic
 from typing import Self
 
-from tenuto.cast import Cast, Key, Part
 from tenuto.checks import INT32_MAX
 from tenuto.embedder import Embedder, embeds, memory_needed
 from tenuto.errors import ModelFileError
 from tenuto.events import Notice, Progress
 from tenuto.hardware.planner import weights_fit
 from tenuto.header import Header, read_header
-from tenuto.host import Host
+from tenuto.hosting.cast import Cast, Key, Part
+from tenuto.hosting.host import Host
 from tenuto.loading import memory_budget
 from tenuto.server import shares
 from tenuto.server.config import Config

@@ -8,17 +8,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from tenuto import seating
-from tenuto.cast import Cast, Part
 from tenuto.errors import MemoryLimitError
 from tenuto.events import ignore
 from tenuto.hardware import planner
 from tenuto.header import Header
-from tenuto.host import Host
-from tenuto.lineup import embedder_bytes, line_up
+from tenuto.hosting import seating
+from tenuto.hosting.cast import Cast, Part
+from tenuto.hosting.host import Host
+from tenuto.hosting.lineup import embedder_bytes, line_up
+from tenuto.hosting.seating import Seat
 from tenuto.loading import memory_budget, plan_load, plan_pool
 from tenuto.options import Limits, LoadOptions
-from tenuto.seating import Seat
 from tenuto.store import ModelEntry
 
 

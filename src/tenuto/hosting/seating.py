@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from tenuto.cast import Part
 from tenuto.embedder import embeds
 from tenuto.errors import MemoryLimitError, UnsupportedModelError
 from tenuto.events import Progress, Report, ignore
 from tenuto.hardware import planner
 from tenuto.header import Header, read_header
+from tenuto.hosting.cast import Part
 from tenuto.loading import LoadPlan, plan_load, plan_pool
 from tenuto.options import LoadOptions
 

@@ -8,10 +8,9 @@ from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Self
 
-from tenuto import __version__, seating
+from tenuto import __version__
 from tenuto.backend.kernels import PINNED_VERSION
 from tenuto.backend.weights import Weights
-from tenuto.cast import Cast, Key, Part
 from tenuto.decoding.topics import Topics
 from tenuto.embedder import Embedder
 from tenuto.engine.engine import Engine
@@ -20,14 +19,16 @@ from tenuto.errors import MemoryLimitError, ModelFileError
 from tenuto.events import Report, ignore
 from tenuto.hardware.planner import has_long_rope
 from tenuto.header import Header, read_header
-from tenuto.lineup import Lineup, line_up
+from tenuto.hosting import seating
+from tenuto.hosting.cast import Cast, Key, Part
+from tenuto.hosting.lineup import Lineup, line_up
+from tenuto.hosting.member import Member
+from tenuto.hosting.seating import Seat
 from tenuto.loading import LoadPlan, plan_load, plan_pool
-from tenuto.member import Member
 from tenuto.options import Limits, LoadOptions
 from tenuto.planning.lookout import Lookout
 from tenuto.planning.watch import expect, placed
 from tenuto.saving.origin import Origin, WeightsDigest
-from tenuto.seating import Seat
 from tenuto.store import ModelEntry
 from tenuto.team import Specialist
 

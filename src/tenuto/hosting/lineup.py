@@ -4,15 +4,15 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from tenuto import seating
-from tenuto.cast import Cast, Part, distinct, understudy
 from tenuto.embedder import memory_needed
 from tenuto.errors import MemoryLimitError, TenutoError
 from tenuto.events import Notice, Report
 from tenuto.header import read_header
+from tenuto.hosting import seating
+from tenuto.hosting.cast import Cast, Part, distinct, understudy
+from tenuto.hosting.seating import Seat
 from tenuto.loading import memory_budget
 from tenuto.options import LoadOptions
-from tenuto.seating import Seat
 from tenuto.units import format_bytes
 
 

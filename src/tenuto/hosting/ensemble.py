@@ -4,7 +4,6 @@ from collections.abc import Hashable, Iterator
 from dataclasses import replace
 from functools import partial
 
-from tenuto.cast import Cast
 from tenuto.decoding.cascade import CascadeDecoder
 from tenuto.decoding.decoder import Decoder
 from tenuto.decoding.handover import Handover
@@ -14,12 +13,13 @@ from tenuto.decoding.specialists import SpecialistDecoder
 from tenuto.decoding.speculative import SpeculativeDecoder
 from tenuto.decoding.writer import Writer
 from tenuto.errors import StorageError, UnsupportedModelError
-from tenuto.host import Host
-from tenuto.member import Member
-from tenuto.seating import own_context
+from tenuto.hosting.cast import Cast
+from tenuto.hosting.host import Host
+from tenuto.hosting.member import Member
+from tenuto.hosting.seating import own_context
+from tenuto.hosting.soloists import Soloist
 from tenuto.sequence import Sequence
 from tenuto.settings import Settings
-from tenuto.soloists import Soloist
 from tenuto.team import Cascade, Step
 
 

@@ -14,9 +14,9 @@ from tenuto.decoding.writer import Writer
 from tenuto.errors import ModelFileError
 from tenuto.hardware.planner import has_long_rope, without_experts
 from tenuto.header import Header
+from tenuto.hosting.seating import Seat
 from tenuto.model import Capacity, Checkpoint, Data, Logits, Model, Span
 from tenuto.options import CacheType
-from tenuto.seating import Seat
 
 _SAMPLE_STEP = 16
 _UNPADDED = 4096  # a family's vocabularies agree up to a multiple of this

@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeAlias
 from tenuto.decoding.writer import Writer
 from tenuto.errors import ContextOverflowError, TemplateError
 from tenuto.events import ignore
-from tenuto.member import Member
+from tenuto.hosting.member import Member
 from tenuto.messages import Message
 from tenuto.sequence import Shape
 from tenuto.store import ModelEntry

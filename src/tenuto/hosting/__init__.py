@@ -1,0 +1,1 @@
+"""Which models serve a request, how they share the memory, and their wiring to one engine."""
