@@ -3,6 +3,9 @@
 import codecs
 import errno
 import os
+import re
+import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -13,7 +16,15 @@ from tenuto.errors import StorageError
 
 StrPath: TypeAlias = str | os.PathLike[str]
 
+# What taking JSON apart raises, when that has another shape than it should.
+MALFORMED = (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)
+
 _MAX_TEXT_BYTES = 2**28
+_DRAFT_SUFFIX = ".tenuto.tmp"
+_DRAFT_SECONDS = 24 * 3600
+_NOT_ON_WINDOWS = re.compile(
+    r'[<>:"|?*]|^(?=(?:con|prn|aux|nul|com\d|lpt\d) *(?:\.|$)).', re.IGNORECASE
+)
 
 
 def home() -> Path:
@@ -28,6 +39,21 @@ def home() -> Path:
 def expand(path: StrPath) -> Path:
     """The absolute path, with `~` expanded if it names a user. Links are not followed."""
     return Path(os.path.expanduser(path)).absolute()  # noqa: PTH111 - Path's raises on `~nobody`
+
+
+def could_be_path(text: str) -> bool:
+    """If not, the system's calls raise a `ValueError` for it, and not an `OSError`."""
+    try:
+        return b"\0" not in os.fsencode(text)
+    except UnicodeError:
+        return False
+
+
+def file_name(name: str) -> str:
+    """`name`, with %XX for what Windows would take for a drive, a wildcard or a device."""
+    if sys.platform == "win32":
+        return _NOT_ON_WINDOWS.sub(lambda found: f"%{ord(found[0]):02X}", name)
+    return name
 
 
 def encoding_of(data: bytes) -> str:
@@ -47,7 +73,7 @@ def read_text(path: StrPath) -> str:
     with suppress(UnicodeDecodeError):
         text = data.decode(encoding_of(data))
         if "\0" not in text:
-            return text.replace("\r\n", "\n")
+            return text.replace("\r\n", "\n").replace("\r", "\n")
     raise StorageError(f"{path} is not UTF-8 or UTF-16 text. Save it as UTF-8.")
 
 
@@ -61,7 +87,8 @@ def atomic_write(path: StrPath, *, private: bool = False) -> Iterator[BinaryIO]:
     with writing(path):
         if target.exists() and not target.is_file():
             raise StorageError(f"Cannot write {path}: it is not a file. Choose another name.")
-        draft = target.with_name(f"{target.name[:48]}.{os.urandom(4).hex()}.tmp")
+        _sweep_drafts(target.parent)
+        draft = target.with_name(f"{target.name[:48]}.{os.urandom(4).hex()}{_DRAFT_SUFFIX}")
         try:
             opener = partial(os.open, mode=0o600 if private else 0o666)
             with open(draft, "xb", opener=opener) as file:
@@ -86,3 +113,11 @@ def writing(path: StrPath) -> Iterator[None]:
         else:
             problem = f"{error.strerror or error}. Check the folder and its permissions."
         raise StorageError(f"Cannot write {path}: {problem}") from error
+
+
+def _sweep_drafts(folder: Path) -> None:
+    """Deletes those of killed processes, which are told from live ones by their age."""
+    for draft in folder.glob(f"*{_DRAFT_SUFFIX}"):
+        with suppress(OSError):
+            if time.time() - draft.stat().st_mtime > _DRAFT_SECONDS:
+                draft.unlink()

@@ -66,6 +66,7 @@ _STRING, _ARRAY = 8, 9
 
 _MAX_KEPT_ARRAY = 1024  # enough for one value per layer
 _MAX_STRING_BYTES = 2**26  # some files embed a whole tokenizer.json
+_MAX_STRINGS = 2**24  # in one array; a file of zeros is otherwise billions of empty ones
 _MAX_DIMENSIONS = 4
 _SHARD_NAME = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf", re.DOTALL)
 _AGAIN = "Download it again."
@@ -284,6 +285,8 @@ class _Parser:
     def _skip_strings(self, count: int) -> None:
         """A vocabulary has 100,000 strings or more, so this loop leaves its checks to `struct`."""
         self._require(count * 8)
+        if count > _MAX_STRINGS:
+            raise self._corrupt(f"it has a list of {count} strings")
         data, position, length_at = self._data, self._position, struct.Struct("<Q").unpack_from
         try:
             for _ in range(count):

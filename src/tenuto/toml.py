@@ -16,9 +16,10 @@ from tenuto.files import StrPath, read_text
 @contextmanager
 def reading(path: StrPath, version: int, advice: str) -> Iterator[dict[str, Any]]:
     """The values of a file of at most `version`. A `SettingsError` in the block names the file."""
-    text = read_text(path).replace("\r", "\n")
+    text = read_text(path)
     try:
         values = tomllib.loads(text)
+        repr(values)  # refuses what is too long or too deep for a message to quote
     except (ValueError, RecursionError) as error:
         raise SettingsError(
             f"{path} is not TOML: {error}{_quotation(text, error)}. {advice}"

@@ -67,7 +67,7 @@ class _Table(toml.Table):
             return int(default)
         text = str(self.values[key]).strip().lower().removesuffix("/s")
         size_bytes = parse_bytes(text) if len(text) < 40 else None
-        if size_bytes is None or size_bytes < least:
+        if size_bytes is None or not least <= size_bytes < 10**18:
             unit = "GB/s" if "bandwidth" in key else "GB"
             raise checks.invalid(
                 key, self.values[key], f'a size with its unit, such as "16 {unit}"'
@@ -130,4 +130,4 @@ def _gpus(entries: list[Any]) -> dict[Device, int]:
 
 
 def _size(size_bytes: float | None, suffix: str = "") -> str | None:
-    return None if size_bytes is None else f"{round(size_bytes / 1e9, 3):g} GB{suffix}"
+    return None if size_bytes is None else f"{round(size_bytes / 1e9, 3):.12g} GB{suffix}"

@@ -12,7 +12,7 @@ from pathlib import Path
 from tenuto import checks
 from tenuto.errors import SettingsError, StorageError
 from tenuto.events import Report
-from tenuto.files import atomic_write, writing
+from tenuto.files import atomic_write, file_name, writing
 from tenuto.header import shard_names
 from tenuto.store.weights import PLAIN_FILE_NAME, Recipe
 from tenuto.units import format_bytes
@@ -108,7 +108,7 @@ class Blobs:
         for name, digest in files.items():
             if not self.has(digest):
                 raise SettingsError(f"There is no blob {digest}. Upload it to /api/blobs first.")
-            target = folder / name
+            target = folder / file_name(name)
             target.parent.mkdir(exist_ok=True)
             target.unlink(missing_ok=True)
             try:

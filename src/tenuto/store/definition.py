@@ -21,6 +21,7 @@ _WITHOUT_EFFECT = frozenset({
     "tfs_z", "typical_p", "use_mlock", "use_mmap", "vocab_only",
 })  # fmt: skip
 _OLLAMAS_NO_TEMPLATE = re.compile(r"\s*\{\{\s*\.Prompt\s*\}\}\s*")
+_GO_FIELD = re.compile(r"\{\{[^{}]*?(?<!\w|[])])\.[A-Z]")
 
 
 @dataclass(frozen=True)
@@ -70,9 +71,7 @@ def jinja_source(template: str | None, report: Report) -> str | None:
     if not template or _OLLAMAS_NO_TEMPLATE.fullmatch(template):
         return None
     template = valid_text(template)
-    if "{%" in template or (
-        "{{" in template and not re.search(r"\{\{[^}]*?(?<!\w|[])])\.[A-Z]", template)
-    ):
+    if "{%" in template or ("{{" in template and not _GO_FIELD.search(template)):
         return template
     if ollama.has_blob(template.encode()):
         report(Notice("The TEMPLATE is Ollama's, in Go. The model's own Jinja template is used."))

@@ -9,6 +9,7 @@ from typing import Any
 import httpx
 
 from tenuto.errors import DownloadError, TenutoError
+from tenuto.files import MALFORMED
 
 _TIMEOUT = httpx.Timeout(120, connect=10)  # a mirror may fetch a file before it sends any of it
 _MAX_REPLY_BYTES = 2**26
@@ -79,7 +80,7 @@ class Server:
         """For a block that takes a reply apart, and fails if it has another shape."""
         try:
             yield
-        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        except MALFORMED as error:
             raise DownloadError(
                 f"The server's answer about {self.subject} makes no sense. "
                 "Check its address, and whether a proxy or a login page is in the way."

@@ -26,6 +26,7 @@ from tenuto.errors import (
     UnsupportedModelError,
 )
 from tenuto.events import Report
+from tenuto.files import file_name
 from tenuto.header import shard_names
 from tenuto.store import convert
 from tenuto.store.builds import builds, choose, labels
@@ -115,7 +116,8 @@ class Repository:
         self._check_config()
         quant = convert.parse_quantization(wanted) if wanted else None
         paths = [path for path in convert.SIDE_FILES if path in self.files] + self.weight_paths()
-        files = [replace(f, name=path) for f, path in zip(self.require(paths), paths, strict=True)]
+        pairs = zip(self.require(paths), paths, strict=True)
+        files = [replace(file, name=file_name(path)) for file, path in pairs]
 
         def make(target: Path, scratch: Path) -> None:
             download(self._server, files, scratch, report)
@@ -197,7 +199,8 @@ def _remote_file(base: str, item: dict[str, Any]) -> RemoteFile:
     size_bytes = None if size is None else int(size)
     digest = (item.get("lfs") or {}).get("oid", "")
     sha256 = digest if re.fullmatch(r"[0-9a-f]{64}", digest) else None  # masked when gated
-    return RemoteFile(f"{base}/{quote(path)}", path.rpartition("/")[2], size_bytes, sha256)
+    name = file_name(path.rpartition("/")[2])
+    return RemoteFile(f"{base}/{quote(path)}", name, size_bytes, sha256)
 
 
 def _is_plain(path: str) -> bool:

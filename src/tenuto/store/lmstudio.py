@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from tenuto.files import expand
+from tenuto.files import MALFORMED, expand
 from tenuto.store.builds import builds, choose, label
 from tenuto.store.entry import ModelEntry
+from tenuto.store.references import ANY_GGUF
 
 
 def entries() -> Iterator[ModelEntry]:
@@ -15,7 +16,7 @@ def entries() -> Iterator[ModelEntry]:
     for root in _roots():
         with suppress(OSError):
             for folder in sorted(root.glob("*/*/")):
-                files = [path.relative_to(folder).as_posix() for path in folder.rglob("*.gguf")]
+                files = [path.relative_to(folder).as_posix() for path in folder.rglob(ANY_GGUF)]
                 for file in builds(files):
                     tag = label(file) if choose(files, label(file)) == file else file
                     name = f"{folder.parent.name}/{folder.name}:{tag}"
@@ -25,7 +26,7 @@ def entries() -> Iterator[ModelEntry]:
 def _roots() -> list[Path]:
     roots = []
     for home in (expand("~/.lmstudio"), expand("~/.cache/lm-studio")):
-        with suppress(OSError, ValueError, LookupError, TypeError):
+        with suppress(OSError, *MALFORMED):
             roots.append(
                 expand(json.loads((home / "settings.json").read_bytes())["downloadsFolder"])
             )

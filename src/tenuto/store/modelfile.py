@@ -11,6 +11,7 @@ from tenuto.errors import SettingsError, UnsupportedModelError
 from tenuto.store.definition import Definition
 from tenuto.store.entry import ModelEntry
 from tenuto.store.ollama import SETTING_NAMES
+from tenuto.team import DRAFT_MODES
 
 NO_ADAPTERS = "Tenuto cannot apply a LoRA adapter. Merge it into the weights, and use those."
 
@@ -21,6 +22,7 @@ _VALUE = re.compile(
 )
 _ENDS_A_VALUE = re.compile(r'"""[ \t]*\r?\n|\r')
 _FOR_OLLAMA_ALONE = ("PARSER", "RENDERER", "REQUIRES")  # they name parts of its own code
+_WORDS = {"draft": DRAFT_MODES, "format": ("json",)}
 _OPTION_NAMES = {setting: option for option, setting in SETTING_NAMES.items()}
 
 
@@ -44,7 +46,7 @@ def parse_modelfile(text: str) -> Modelfile:
             case "PARAMETER" if key == "stop":
                 found.parameters.setdefault(key, []).append(value)
             case "PARAMETER" if key and value:
-                found.parameters[key] = value if key == "draft" else _typed(value)
+                found.parameters[key] = _typed(key, value)
             case "MESSAGE" if key:
                 found.messages.append({"role": key, "content": value})
             case "PARAMETER" | "MESSAGE":
@@ -111,7 +113,11 @@ def _instructions(text: str) -> Iterator[tuple[int, str, str, str]]:
         position, line = value.end(), line + value[0].count("\n")
 
 
-def _typed(value: str) -> Any:
+def _typed(key: str, value: str) -> Any:
+    if value.lower() in _WORDS.get(key, ()):
+        return value.lower()
+    if key in ("draft", "cache_salt"):  # text, even if it looks like a number
+        return value
     for kind in (int, float):
         with suppress(ValueError):
             return kind(value)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from tenuto.errors import ModelFileError, SettingsError, UnsupportedModelError
-from tenuto.files import expand
+from tenuto.files import MALFORMED, expand
 from tenuto.messages import Message
 from tenuto.options import LoadOptions
 from tenuto.settings import Settings
@@ -40,7 +40,7 @@ class Manifest:
     def parse(cls, name: str, data: bytes) -> "Manifest":
         try:
             return cls(name, tuple(_layer(layer) for layer in json.loads(data)["layers"] or ()))
-        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        except MALFORMED as error:
             raise _damaged(name, "manifest") from error
 
     def layer(self, kind: str) -> Layer | None:
@@ -71,7 +71,7 @@ class Manifest:
             options = dict(json.loads(text("params") or "{}") or {})
             listed = json.loads(text("messages") or "[]") or ()
             messages = [Message(message["role"], message["content"]) for message in listed]
-        except (ValueError, LookupError, TypeError, RecursionError) as error:
+        except MALFORMED as error:
             raise _damaged(self.name, "params layer or messages layer") from error
         return {
             "system": text("system") or None,

@@ -3,20 +3,21 @@
 Names are compared without regard to case, as on the hub and in Ollama.
 """
 
+import itertools
 import json
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import fields
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 from urllib.parse import quote, unquote
 
-from tenuto.errors import SettingsError, StorageError
+from tenuto.errors import StorageError
 from tenuto.events import Notice, Report, ignore
-from tenuto.files import atomic_write, writing
+from tenuto.files import MALFORMED, atomic_write, could_be_path, file_name, writing
 from tenuto.messages import parse_messages
 from tenuto.options import LoadOptions
 from tenuto.settings import Settings
-from tenuto.store.entry import ModelEntry
+from tenuto.store.entry import ModelEntry, Owner
 
 VERSION = 1
 
@@ -42,17 +43,39 @@ class Records:
         except (FileNotFoundError, NotADirectoryError):
             return None
         except OSError as error:
-            raise StorageError(
-                f"Cannot read {error.filename}: {error.strerror}. Check its permissions."
-            ) from error
-        except (ValueError, LookupError, TypeError, RecursionError) as error:
+            raise _unreadable(error) from error
+        except MALFORMED as error:
             raise StorageError(
                 f"The record of {name} is damaged. Run `tenuto rm {name}` and pull it again."
             ) from error
 
+    def former(self, name: str) -> ModelEntry | None:
+        """The record that is about to be written over. A damaged one is as good as none."""
+        try:
+            return self.read(name)
+        except NewerRecordError:
+            raise
+        except StorageError:
+            return None
+
+    def free_name(self, wanted: str, source: str, taken: Collection[str] = ()) -> str:
+        """Many files are called model.gguf, and one must not push out another unasked."""
+        for number in itertools.count(1):
+            name = wanted if number == 1 else f"{wanted}-{number}"
+            holder = self.former(name)
+            origin = holder and (holder.team_file if holder.created else holder.source)
+            if (holder is None or origin == source) and name.lower() not in map(str.lower, taken):
+                break
+        return name
+
     def all(self, report: Report = ignore) -> Iterator[ModelEntry]:
         """Every record that can be read. The others are reported."""
-        for path in sorted(self._folder.glob("*.json")):
+        try:
+            paths = self._paths()
+        except OSError as error:
+            report(Notice(str(_unreadable(error))))
+            return
+        for path in paths:
             try:
                 if entry := self.read(unquote(path.stem)):
                     yield entry
@@ -61,8 +84,9 @@ class Records:
 
     def write(self, entry: ModelEntry) -> None:
         # Relative to the home where it can be, so that the home can be moved or mounted elsewhere.
-        path = entry.path.relative_to(self._home) if entry.owner == "tenuto" else entry.path
-        record = {"version": VERSION, **vars(entry), "path": str(path)}
+        is_ours = entry.owner == "tenuto" and entry.path.is_relative_to(self._home)
+        path = entry.path.relative_to(self._home) if is_ours else entry.path
+        record = {"version": VERSION, **vars(entry), "path": path.as_posix()}
         with writing(self._folder):
             self._folder.mkdir(parents=True, exist_ok=True)
         with atomic_write(self._path(entry.name)) as file:
@@ -79,27 +103,44 @@ class Records:
     def mention(self, text: str) -> bool:
         """Whether any record holds `text`, also one that is damaged or in a later format."""
         try:
-            return any(text.encode() in path.read_bytes() for path in self._folder.glob("*.json"))
+            return any(text.encode() in path.read_bytes() for path in self._paths())
         except OSError:
             return True
 
     def _path(self, name: str) -> Path:
-        return self._folder / f"{quote(name.lower(), safe='')}.json"
+        return self._folder / file_name(f"{quote(name.lower(), safe='')}.json")
+
+    def _paths(self) -> list[Path]:
+        """Not by `glob`, to which a folder that cannot be read is empty, and all weights unused."""
+        try:
+            paths = sorted(self._folder.iterdir())
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+        return [path for path in paths if path.suffix == ".json" and path.name[0] != "."]
 
     def _entry(self, record: dict[str, Any]) -> ModelEntry:
         known = {
             field.name: record[field.name] for field in fields(ModelEntry) if field.name in record
         }
-        messages = tuple(dict(message) for message in record.get("messages", ()))
-        known |= {"path": self._home / record["path"], "messages": messages}
-        entry = ModelEntry(**known)
-        texts = (entry.name, entry.source, entry.owner)
-        optional = (entry.quant, entry.system, entry.template, entry.license, entry.parent)
-        given = filter(None, (*optional, entry.team_file))
-        if not all(isinstance(text, str) for text in (*texts, *given)):
-            raise SettingsError("A field that must be text is not.")
-        Settings().updated(dict(entry.parameters))
-        if messages:
-            parse_messages(messages)
-        LoadOptions(context=entry.context)
-        return entry
+        messages = parse_messages(record["messages"]) if record.get("messages") else ()
+        known["messages"] = tuple(message.as_dict() for message in messages)
+        known["path"] = self._home / record["path"]
+        return _checked(ModelEntry(**known))
+
+
+def _checked(entry: ModelEntry) -> ModelEntry:
+    places = (entry.name, entry.source, str(entry.path), entry.team_file or "")
+    texts = (entry.quant, entry.system, entry.template, entry.license, entry.parent)
+    if not (
+        all(isinstance(place, str) and could_be_path(place) for place in places)
+        and all(isinstance(text, str | None) for text in texts)
+        and entry.owner in get_args(Owner)
+    ):
+        raise ValueError("a field has the wrong kind of value")
+    Settings().updated({**entry.parameters})
+    LoadOptions(context=entry.context)
+    return entry
+
+
+def _unreadable(error: OSError) -> StorageError:
+    return StorageError(f"Cannot read {error.filename}: {error.strerror}. Check its permissions.")

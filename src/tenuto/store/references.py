@@ -6,13 +6,14 @@ under which the model is stored.
 
 import os
 import re
+import unicodedata
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias, TypeGuard
 from urllib.parse import unquote
 
 from tenuto.errors import ModelNotFoundError, SettingsError
-from tenuto.files import StrPath, expand
+from tenuto.files import StrPath, could_be_path, expand, file_name
 
 BUILT_IN = {
     "smollm2:135m": "HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -20,13 +21,14 @@ BUILT_IN = {
     "smollm2:1.7b": "HuggingFaceTB/SmolLM2-1.7B-Instruct",
 }
 OLLAMA_HOST = "ollama.com"
+ANY_GGUF = "*.[gG][gG][uU][fF]"
 
-_FILE_SUFFIXES = (".gguf", ".toml")  # what ends so is no name
 _MAX_NAME_LENGTH = 200  # a name must fit in a file name
 _PART = r"[a-z0-9_][a-z0-9_.-]*"
 _FILE = rf"(?:{_PART}/){{0,4}}{_PART}\.gguf"
 _HUB_HOST = r"(?:hf\.co|huggingface\.co)"
 _FLAGS = re.IGNORECASE | re.ASCII
+_FILE_ENDING = re.compile(r"(?:-\d{5}-of-\d{5})?(?:\.gguf|\.toml|[.-])+$", _FLAGS)
 _HUB_NAME = re.compile(
     rf"(?P<host>{_HUB_HOST}/)?(?P<repo>{_PART}/{_PART})"
     rf"(?:@(?P<revision>{_PART}))?(?::(?P<tag>{_FILE}|{_PART}))?",
@@ -55,7 +57,7 @@ class HubName:
     alias: str | None = None  # the built-in name that stands for it
 
     def __str__(self) -> str:
-        host = "hf.co/" if self.repo.lower().endswith(_FILE_SUFFIXES) else ""
+        host = "hf.co/" if _names_file(self.repo) else ""
         revision = f"@{self.revision}" if self.revision != "main" else ""
         return self.alias or host + self.repo + revision + (f":{self.tag}" if self.tag else "")
 
@@ -70,7 +72,7 @@ class OllamaName:
     def __str__(self) -> str:
         short = self.model + (f":{self.tag}" if self.tag != "latest" else "")
         in_library = (self.host, self.namespace) == (OLLAMA_HOST, "library")
-        if in_library and short.lower() not in BUILT_IN:
+        if in_library and short.lower() not in BUILT_IN and not _names_file(short):
             return short
         return f"{self.host}/{self.namespace}/{short}"
 
@@ -85,7 +87,8 @@ class Url:
     @property
     def file_name(self) -> str:
         name = unquote(re.split(r"[?#]", self.url)[0].rpartition("/")[2])
-        return re.sub(r"[^\w.-]", "_", name, flags=re.ASCII)[-100:].removesuffix(".gguf") + ".gguf"
+        plain = re.sub(r"[^\w.-]", "_", name, flags=re.ASCII)[-100:]
+        return file_name(plain.removesuffix(".gguf") + ".gguf")
 
 
 Name: TypeAlias = HubName | OllamaName
@@ -102,19 +105,18 @@ def parse_reference(ref: StrPath, folder: Path | None = None) -> Reference:
     if not isinstance(ref, str):
         raise SettingsError(f"A model is given as a name or a path, not {ref!r:.80}.")
     text = ref.strip()
+    if not (text and could_be_path(text)):
+        raise _no_reference(text)
     path = expand(folder / text if folder and not text.startswith("~") else text)
-    if text and _holds_model(path):
+    if _holds_model(path):
         return path
     if name := parse_name(text):
         return name
     if text.lower().startswith(("http://", "https://")):
         return Url(text)
-    if text.startswith((".", "~")) or text.lower().endswith(_FILE_SUFFIXES) or os.sep in text:
+    if text.startswith((".", "~")) or _names_file(text) or "/" in text or os.sep in text:
         return path
-    raise ModelNotFoundError(
-        f"{text!r:.80} is not a model reference. Give a name such as smollm2:360m, "
-        "a repository such as org/repo, a GGUF or team file, a folder or a URL."
-    )
+    raise _no_reference(text)
 
 
 def is_team_file(reference: Reference) -> TypeGuard[Path]:
@@ -129,11 +131,11 @@ def parse_name(text: str) -> Name | None:
     if prefix := _OLLAMA_PREFIX.match(text):
         return _ollama_name(text[prefix.end() :])
     if match := _HUB_URL.fullmatch(text) or _HUB_NAME.fullmatch(text):
-        if match["repo"].lower().endswith(_FILE_SUFFIXES) and not match["host"]:
+        if _names_file(match["repo"]) and not match["host"]:
             return None
-        tag = None if match["tag"] == "latest" else match["tag"]
+        tag = None if str(match["tag"]).lower() == "latest" else match["tag"]
         return HubName(match["repo"], tag, match["revision"] or "main")
-    return None if text.lower().endswith(_FILE_SUFFIXES) else _ollama_name(text)
+    return None if _names_file(text) else _ollama_name(text)
 
 
 def only_name(ref: StrPath) -> Name:
@@ -164,19 +166,36 @@ def checked_name(text: str) -> str:
     )
 
 
-def name_from_file(file_name: str) -> str:
+def name_from_file(text: str) -> str:
     """A valid name for a model that has only a file's or a folder's."""
-    stem = re.sub(r"(-\d{5}-of-\d{5})?(\.gguf|\.toml)+$", "", file_name, flags=re.IGNORECASE)
-    return re.sub(r"[^\w.-]+", "-", stem, flags=re.ASCII).strip(".-")[:100] or "model"
+    letters = unicodedata.normalize("NFD", text)  # macOS may have done so already
+    plain = "".join(letter for letter in letters if not unicodedata.combining(letter))
+    name = re.sub(r"[^\w.-]+", "-", plain, flags=_FLAGS).lstrip(".-")
+    return _FILE_ENDING.sub("", _FILE_ENDING.sub("", name)[:100]) or "model"
 
 
 def _ollama_name(text: str) -> OllamaName | None:
-    match = _OLLAMA_NAME.fullmatch(text)
-    return OllamaName(**{k: v for k, v in match.groupdict().items() if v}) if match else None
+    if not (match := _OLLAMA_NAME.fullmatch(text)):
+        return None
+    usual = {"host": OLLAMA_HOST, "namespace": "library", "tag": "latest"}
+    given = {part: value for part, value in match.groupdict().items() if value}
+    name = OllamaName(**{k: v for k, v in given.items() if v.lower() != usual.get(k)})
+    return name if name.host == OLLAMA_HOST or not _names_file(str(name)) else None
+
+
+def _names_file(text: str) -> bool:
+    return text.lower().endswith((".gguf", ".toml"))
 
 
 def _holds_model(path: Path) -> bool:
     try:
-        return path.is_file() or (path / "config.json").is_file() or any(path.glob("*.gguf"))
+        return path.is_file() or (path / "config.json").is_file() or any(path.glob(ANY_GGUF))
     except OSError:  # too long for a path, or in a folder that is not ours to read
         return False
+
+
+def _no_reference(text: str) -> ModelNotFoundError:
+    return ModelNotFoundError(
+        f"{text!r:.80} is not a model reference. Give a name such as smollm2:360m, "
+        "a repository such as org/repo, a GGUF or team file, a folder or a URL."
+    )

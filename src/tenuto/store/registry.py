@@ -10,6 +10,7 @@ import httpx
 
 from tenuto.errors import DownloadError, ModelNotFoundError, TenutoError
 from tenuto.events import Notice, Report
+from tenuto.files import MALFORMED
 from tenuto.store.download import RemoteFile, download
 from tenuto.store.http import Server
 from tenuto.store.ollama import Layer, Manifest
@@ -75,7 +76,7 @@ class AnonymousToken(httpx.Auth):
         scheme, _, details = reply.headers.get("WWW-Authenticate", "").partition(" ")
         if reply.status_code != httpx.codes.UNAUTHORIZED or scheme.lower() != "bearer":
             return
-        with suppress(ValueError, LookupError, TypeError):  # then the refusal stands
+        with suppress(*MALFORMED):  # then the refusal stands
             challenge = parse_keqv_list(parse_http_list(details))
             realm = httpx.URL(challenge.pop("realm")).copy_merge_params(challenge)
             if realm.netloc == request.url.netloc:

@@ -8,6 +8,7 @@ that no record mentions are deleted, so a sweep cannot take what a pull is about
 """
 
 import hashlib
+import os
 import shutil
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -18,7 +19,7 @@ from typing import TYPE_CHECKING, Any
 
 from tenuto.errors import ModelFileError, UnsupportedModelError
 from tenuto.events import Notice, Report
-from tenuto.files import writing
+from tenuto.files import atomic_write, writing
 from tenuto.header import read_header
 
 if TYPE_CHECKING:
@@ -26,6 +27,8 @@ if TYPE_CHECKING:
 
 PLAIN_FILE_NAME = "model.gguf"  # a name such as Llama-fp16 would be read as its quantization
 KEEP_PARTIAL_SECONDS = 7 * 24 * 3600
+
+_KEY = "[0-9a-f]" * 32
 
 
 @dataclass(frozen=True)
@@ -70,21 +73,23 @@ class Weights:
 
     def sweep(self, is_used: Callable[[str], bool]) -> None:
         """Deletes the weights that no name uses, and pulls that were given up long ago."""
-        for folder in self._idle(self._whole):
-            if not is_used(folder.name):
-                shutil.rmtree(folder, ignore_errors=True)
-        for folder in self._idle(self._partial):
+        for key in self._idle_keys():
+            whole, work = self._whole / key, self._partial / key
+            if not is_used(key):
+                shutil.rmtree(whole, ignore_errors=True)
             with suppress(OSError):
-                if time.time() - (folder / "name").stat().st_mtime > KEEP_PARTIAL_SECONDS:
-                    shutil.rmtree(folder)
+                if work.exists() and not _may_go_on(work):
+                    shutil.rmtree(work)
+                if not (whole.exists() or work.exists()):
+                    self._lock_path(key).unlink()  # whoever waits for it notices, and makes another
 
     def discard_partial(self, name: str) -> bool:
         """Deletes what unfinished pulls of `name` have left. Whether there was any."""
         found = False
-        for folder in self._idle(self._partial):
+        for key in self._idle_keys():
             with suppress(OSError):
-                if (folder / "name").read_bytes() == name.lower().encode():
-                    shutil.rmtree(folder)
+                if (self._partial / key / "name").read_bytes() == name.lower().encode():
+                    shutil.rmtree(self._partial / key)
                     found = True
         return found
 
@@ -93,13 +98,14 @@ class Weights:
         model, scratch = work / "model", work / "scratch"
         for folder in (model, scratch, self._whole):
             folder.mkdir(parents=True, exist_ok=True)
-        (work / "name").write_bytes(name.lower().encode())
+        with atomic_write(work / "name") as file:
+            file.write(name.lower().encode())
         try:
             recipe.make(model / recipe.file_name, scratch)
             read_header(model / recipe.file_name)
         except (ModelFileError, UnsupportedModelError) as error:
             shutil.rmtree(work)  # the same bytes would fail again
-            message = str(error).replace(f"{model}/", "").replace(f"{scratch}/", "")
+            message = str(error).replace(f"{model}{os.sep}", "").replace(f"{scratch}{os.sep}", "")
             error.args = (message.replace(str(scratch), name),)  # those paths are gone now
             raise
         shutil.rmtree(self._whole / key, ignore_errors=True)
@@ -124,16 +130,20 @@ class Weights:
         from filelock import FileLock  # it brings asyncio, which finding a model can do without
 
         self._locks.mkdir(parents=True, exist_ok=True)
-        return FileLock(self._locks / f"{key}.lock")
+        return FileLock(self._lock_path(key))
 
-    def _idle(self, parent: Path) -> Iterator[Path]:
-        """The folders in `parent` that nobody works on, each under its lock.
+    def _lock_path(self, key: str) -> Path:
+        return self._locks / f"{key}.lock"
 
-        Only those named like a key: TENUTO_HOME may be a folder that holds other things too.
+    def _idle_keys(self) -> Iterator[str]:
+        """The keys that nobody works on, each under its lock.
+
+        Only what is named like one: TENUTO_HOME may be a folder that holds other things too.
         """
-        for folder in sorted(parent.glob("[0-9a-f]" * 32)):
-            with suppress(OSError), self._lock(folder.name).acquire(blocking=False):
-                yield folder
+        paths = [*self._whole.glob(_KEY), *self._partial.glob(_KEY)]
+        for key in sorted({path.stem for path in (*paths, *self._locks.glob(f"{_KEY}.lock"))}):
+            with suppress(OSError), self._lock(key).acquire(blocking=False):
+                yield key
 
 
 def is_whole(path: Path) -> bool:
@@ -142,3 +152,10 @@ def is_whole(path: Path) -> bool:
     except ModelFileError:
         return False
     return True
+
+
+def _may_go_on(work: Path) -> bool:
+    """A process that is killed as it sets the folder up, or takes it down, leaves a part of it."""
+    name = work / "name"
+    is_complete = name.exists() and (work / "model").exists()
+    return is_complete and time.time() - name.stat().st_mtime < KEEP_PARTIAL_SECONDS
