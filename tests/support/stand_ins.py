@@ -1,0 +1,26 @@
+"""Stores small models under the names that the manual and the examples use."""
+
+import shutil
+
+from tenuto.events import ignore
+from tenuto.store import Store
+from tenuto.store.definition import Definition
+from tenuto.store.voices import resolve_voice
+from tenuto.team import EMBEDDER
+
+VOICE = "en_US-ljspeech-medium"
+
+
+def stand_in(name, path, **parameters):
+    """A created model is never pulled, so its name leads to `path` whatever is asked."""
+    Store().create(name, path, Definition(parameters=parameters))
+
+
+def lend_downloads(kept_home, home, monkeypatch):
+    """The embedding model and the voice. After that, nothing can be downloaded."""
+    stand_in(EMBEDDER, Store(kept_home).resolve(EMBEDDER).path)
+    with monkeypatch.context() as patch:
+        patch.setenv("TENUTO_HOME", str(kept_home))
+        voice = resolve_voice(VOICE, ignore).parent
+    shutil.copytree(voice, home / voice.relative_to(kept_home))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
