@@ -29,6 +29,11 @@ class Message:
         object.__setattr__(self, "content", valid_text(self.content))
         object.__setattr__(self, "extra", MappingProxyType(json_value(self.extra, "A message")))
 
+    @property
+    def can_be_continued(self) -> bool:
+        """Whether, as a conversation's last message, it is the start of the answer."""
+        return self.role == "assistant" and not self.extra.get("tool_calls")
+
     def as_dict(self) -> dict[str, Any]:
         """The form that templates see, and that `parse_messages` reads."""
         return {**self.extra, "role": self.role, "content": self.content}

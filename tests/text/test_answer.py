@@ -1,28 +1,12 @@
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from tenuto.sequence import Segment, Sequence, Shape, Thinking
-from tenuto.settings import Settings
-from tenuto.text.answer import AnswerParser
+from support.answers import TOOLS, events, summed
+from tenuto.sequence import Thinking
 from tenuto.text.dialects import DIALECTS, Call
 
-TOOLS = {"f": {"properties": {"a": {"type": "string"}, "n": {"type": "integer"}}}, "g": {}}
 MAY, BEGUN = (Thinking("<think>", "</think>", begun) for begun in (False, True))
 F, G = Call("f", {"a": "7", "n": 7, "é": [True, {"b": "</tool_call>}"}]}), Call("g", {})
 HERMES = '<tool_call>\n{"name": "g", "arguments": {}}\n</tool_call>'
-
-
-def events(pieces, prompt=(1,), stop=(), **shape):
-    sequence = Sequence(prompt, Settings(stop=stop), 0, 99, shape=Shape(tools=TOOLS, **shape))
-    parser = AnswerParser(sequence)
-    return [*(parser.feed(Segment("model", (0,), piece)) for piece in pieces), parser.flush()]
-
-
-def summed(pieces, **shape):
-    found = events(pieces, **shape)
-    calls = [Call(call.name, call.arguments) for event in found for call in event.tool_calls]
-    return "".join(e.thinking for e in found), "".join(e.text for e in found), calls
 
 
 def parsed(text, **shape):
@@ -130,18 +114,3 @@ def test_ids_differ_between_calls_and_between_turns():
 )
 def test_thinking_is_separate(thinking, text, expected):
     assert parsed(text, thinking=thinking, dialect="hermes") == expected
-
-
-@pytest.mark.parametrize("name", DIALECTS)
-@given(data=st.data(), thinking=st.sampled_from([None, MAY, BEGUN]), parallel=st.booleans())
-def test_any_split_of_any_text_gives_the_same(name, data, thinking, parallel):
-    dialect = DIALECTS[name]
-    call = dialect.write([F])
-    words = [call, dialect.write([G]), call[:20], call[20:], *dialect.openers, *MAY[:2]]
-    text = "".join(data.draw(st.lists(st.sampled_from([*words, *" \n}]<é", "END"])))).encode()
-    cuts = sorted(data.draw(st.lists(st.integers(0, len(text)))))
-    shape = {"dialect": name, "thinking": thinking, "parallel": parallel, "stop": ("END",)}
-    whole = summed([text], **shape)
-    for at in (cuts, range(len(text))):
-        pieces = [text[start:end] for start, end in zip([0, *at], [*at, None], strict=True)]
-        assert summed(pieces, **shape) == whole

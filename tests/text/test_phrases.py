@@ -1,7 +1,5 @@
 # ruff: noqa: RUF001
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from tenuto.text.phrases import Splitter
 
@@ -43,12 +41,3 @@ def test_sentences(marked):
 )
 def test_phrases_start_short(marked):
     assert split([marked.replace("|", "")], "phrase") == marked.split("|")
-
-
-@given(
-    st.lists(st.text('aB1 .,!?\n"。，好)*é🎉') | st.text()), st.sampled_from(["phrase", "sentence"])
-)
-def test_the_pieces_are_the_text_however_it_arrives(chunks, unit):
-    pieces = split(chunks, unit)
-    assert "".join(pieces) == "".join(chunks) and all(pieces)
-    assert pieces == split(["".join(chunks)], unit)

@@ -1,5 +1,6 @@
 """Tools, their history and thinking on the way into a prompt."""
 
+import llguidance
 import pytest
 
 from support.vocabularies import small_vocabulary, spelled
@@ -8,7 +9,9 @@ from tenuto.events import ToolCall
 from tenuto.messages import parse_messages
 from tenuto.sequence import Thinking
 from tenuto.text.capabilities import capabilities, native_dialect
+from tenuto.text.dialects import DIALECTS
 from tenuto.text.prompt import chat_prompt
+from tenuto.text.shape import shape_of
 from tenuto.text.template import read_template
 from tenuto.text.tools import parse_offer
 
@@ -54,6 +57,42 @@ def test_every_shape_of_history_reaches_the_template_alike(call, result, thinkin
     prompt, text = prompt_of(messages, NATIVE)
     assert text == "clock: ;(When?)(Hm call_1_0 clock Rome)(noon clockcall_1_0)"
     assert not prompt.notices and prompt.messages == parse_messages(messages)
+
+
+def test_results_without_ids_answer_the_calls_of_their_name_in_order():
+    calls = [{"id": id_, "name": id_[0]} for id_ in ("a1", "b1", "a2", "b2")]
+    given = [{"tool_call_id": "a1"}, {"tool_name": "a"}, {}, {"name": "b"}, {}]
+    results = [{"role": "tool", "content": ".", **result} for result in given]
+    _, text = prompt_of([ASK, {"role": "ai", "tool_calls": calls}, *results], NATIVE)
+    assert text.endswith("(.aa1)(.aa2)(.bb1)(.bb2)(.)")
+
+
+def test_mistral_gets_ids_of_nine_characters_and_keeps_those_that_are():
+    template_id = DIALECTS["mistral"].template_id
+    assert template_id("a1B2c3D4e") == "a1B2c3D4e"
+    assert len(other := template_id("call_1234")) == 9 and other.isalnum()
+
+
+def test_a_null_field_is_an_absent_one():
+    template = CONTENT + "{{ messages[0].name is defined }}"
+    assert prompt_of([ASK | {"name": None}], template, None)[1].endswith("False")
+
+
+@pytest.mark.parametrize(
+    "unchecked",
+    [
+        "{% for t in tools %}{% endfor %}{{ documents | join }}",
+        "{{ '' + messages[1].reasoning_content }}",
+    ],
+)
+def test_a_template_that_counts_on_what_is_absent_gets_it_empty(unchecked):
+    messages = [ASK, {"role": "assistant", "content": "Now."}, ASK]
+    prompt, text = prompt_of(messages, CONTENT + unchecked, None)
+    assert (text, prompt.notices) == ("(user When?)(assistant Now.)(user When?)", ())
+
+
+def test_other_templates_see_that_there_are_no_tools():
+    assert prompt_of([ASK], CONTENT + "{{ tools }}", None)[1] == "(user When?)None"
 
 
 def test_calls_that_a_template_drops_are_written_in_its_own_dialect():
@@ -145,6 +184,16 @@ def test_a_continued_message_may_be_thinking_still(written, thinks, prefill):
 def test_thinking_that_cannot_be_had_is_refused(think, problem):
     with pytest.raises(SettingsError, match=problem):
         prompt_of([ASK], CONTENT, think=think)
+
+
+def test_thinking_may_open_with_a_marker_and_a_word(monkeypatch):
+    tags = ("<|im_start|>thought", "<|im_end|>")
+    monkeypatch.setattr("tenuto.text.capabilities._THINKING_TAGS", [tags])
+    prompt, _ = prompt_of([ASK], CONTENT + "{# <|im_end|> #}", None, think=True)
+    shape = shape_of(prompt, {"<|im_start|>": 3, "<|im_end|>": 4}, "json")
+    assert shape.spellings == {3: "<|im_start|>", 4: "<|im_end|>"}
+    assert '(<[3]> "thought")' in shape.grammar
+    assert not llguidance.LLMatcher.validate_grammar(shape.grammar)
 
 
 def test_capabilities_are_read_from_the_source():

@@ -82,7 +82,7 @@ def continuing(
 ) -> "Reply":
     """The likeliest next tokens of an answer that starts with `prefill`."""
     *earlier, last = messages
-    if last.role == "assistant" and not last.extra.get("tool_calls"):
+    if last.can_be_continued:
         messages = (*earlier, replace(last, content=last.content + prefill))
     elif prefill:
         messages = (*messages, Message("assistant", prefill))

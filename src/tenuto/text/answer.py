@@ -2,7 +2,7 @@
 
 How the bytes were split never changes the result: text is held back until no more of it can change
 what it is. What starts like a call is held until it is a whole one, or else until the answer ends,
-which makes it content.
+which makes it content. Held text is read only a bounded number of times, so the work is linear.
 """
 
 import hashlib
@@ -16,6 +16,8 @@ from tenuto.text.dialects import DIALECTS, Call
 from tenuto.text.stream import Endings, TextStream
 
 _MAY_END_A_CALL = re.compile(r"[}\]>]")
+_READINGS = 64  # of each character, on average: a long call may come late by a 64th of its length
+_FALSE_STARTS = 16  # after so many openers that led to no call, the rest is content
 
 
 class AnswerParser:
@@ -64,6 +66,11 @@ class AnswerParser:
         return ToolCall(f"call_{hashlib.sha256(repr(key).encode()).hexdigest()[:8]}", *call)
 
 
+def _settles_nothing(new: str, held: str) -> bool:
+    """White space after held white space can only wait with it."""
+    return not new or (new.isspace() and held[-1:].isspace())
+
+
 class _Thoughts:
     """Only an answer's start can be thinking. The white space around both tags is dropped."""
 
@@ -76,6 +83,9 @@ class _Thoughts:
 
     def feed(self, new: str, *, final: bool) -> tuple[str, str]:
         """Thinking, and the text that follows it."""
+        if not final and _settles_nothing(new, self._held):
+            self._held += new
+            return "", ""
         text, self._held, thinking = self._held + new, "", ""
         if self._place == "before":
             if text.lstrip().startswith(self._start):
@@ -117,18 +127,33 @@ class _Calls:
         self._endings = Endings(dialect.openers)
         self._after_call = self._after_prose = False
         self._held = ""
+        self._in_call = False  # the held text starts like one
+        self._may_have_ended = False  # since it was last read
+        self._allowance = 0  # in characters that may be read in vain
 
     def feed(self, new: str, *, final: bool) -> tuple[str, list[Call]]:
-        found = _Found()
+        idle = _settles_nothing(new, self._held)
         self._held += new
+        self._may_have_ended |= bool(_MAY_END_A_CALL.search(new))
+        self._allowance += _READINGS * len(new)
+        worth_reading = self._may_have_ended and self._allowance >= len(self._held)
+        if not final and (not worth_reading if self._in_call else idle):
+            return "", []
+        found = self._divide(final)
+        return found.content, found.calls
+
+    def _divide(self, final: bool) -> _Found:
+        found, false_starts, self._in_call = _Found(), 0, False
         while not self.stopped and (at := self._next_opener(found, final)) is not None:
-            worth_reading = final or _MAY_END_A_CALL.search(new)
-            if worth_reading and self._take_calls(at, found):
+            if self._take_calls(at, found):
                 continue
             if not final:
+                self._in_call, self._may_have_ended = True, False
+                self._allowance -= len(self._held)
                 break
-            self._take_content(at + 1, found)
-        return found.content, found.calls
+            false_starts += 1
+            self._take_content(at + 1 if false_starts < _FALSE_STARTS else len(self._held), found)
+        return found
 
     def _next_opener(self, found: _Found, final: bool) -> int | None:
         """Takes the content before it, and says where in the held text it then is."""

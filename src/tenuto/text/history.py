@@ -1,5 +1,6 @@
 """Tools, earlier calls and their results, in a form that a template renders in full."""
 
+from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -10,7 +11,7 @@ from tenuto.errors import SettingsError
 from tenuto.messages import Message
 from tenuto.text.capabilities import native_dialect
 from tenuto.text.dialects import DIALECTS, Call, Dialect
-from tenuto.text.dialects.dialect import read_json, write_json
+from tenuto.text.dialects.syntax import read_json, write_json
 from tenuto.text.merging import Conversation, is_system
 from tenuto.text.tools import Offer
 
@@ -39,10 +40,15 @@ class Style:
     dialect: Dialect
     inline: bool = False  # we write earlier calls into their messages' content
     foreign: bool = False  # we also write the offer, and make the results the user's
+    padded: bool = False  # what is absent is there, but empty: some templates never check
 
     @property
     def notices(self) -> tuple[str, ...]:
         return (_FOREIGN,) * self.foreign
+
+    @property
+    def variables(self) -> dict[str, Any]:
+        return dict.fromkeys(("tools", "documents"), [] if self.padded else None)
 
     def arrange(self, messages: Conversation, offer: Offer | None) -> Conversation:
         messages = tuple(_normalized(messages, self.dialect))
@@ -53,6 +59,8 @@ class Style:
 
     def finish(self, message: dict[str, Any]) -> dict[str, Any]:
         """Comes after users' text has been tagged, so the markers written here are real."""
+        if self.padded and message["role"] == "assistant":
+            message = {"reasoning_content": ""} | message
         if not (self.inline and message.get("tool_calls")):
             return message
         rest = dict(message)
@@ -61,8 +69,13 @@ class Style:
         return rest | {"content": "\n".join(filter(None, parts))}
 
 
-def styles(source: str, messages: Conversation, offer: Offer | None) -> Iterator[Style]:
+def styles(source: str, messages: Conversation, offer: Offer | None) -> list[Style]:
     """Those worth trying, the one closest to the model's training first."""
+    found = list(_tool_styles(source, messages, offer))
+    return [*found, *(replace(style, padded=True) for style in found)]
+
+
+def _tool_styles(source: str, messages: Conversation, offer: Offer | None) -> Iterator[Style]:
     native, hermes = native_dialect(source), DIALECTS["hermes"]
     has_calls = any(message.extra.get("tool_calls") for message in messages)
     if native or not offer:
@@ -75,9 +88,9 @@ def styles(source: str, messages: Conversation, offer: Offer | None) -> Iterator
 
 def _normalized(messages: Conversation, dialect: Dialect) -> Iterator[Message]:
     """OpenAI's results have an id and Ollama's a name. Templates read either, so each gets both."""
-    unanswered: dict[str, str] = {}  # the tools' names, by the ids of their calls
+    unanswered = _Unanswered([])
     for index, message in enumerate(messages):
-        given = message.extra
+        given = {key: value for key, value in message.extra.items() if value is not None}
         extra = {k: v for k, v in given.items() if k not in _THINKING_KEYS + _TOOL_KEYS}
         if thinking := next(filter(None, map(given.get, _THINKING_KEYS)), None):
             extra |= dict.fromkeys(_THINKING_KEYS, thinking)
@@ -86,15 +99,15 @@ def _normalized(messages: Conversation, dialect: Dialect) -> Iterator[Message]:
                 _parse_call(call, f"call_{index}_{place}")
                 for place, call in enumerate(calls if isinstance(calls, list) else [calls])
             ]
-            unanswered = {call_id: call.name for call_id, call in parsed}
+            unanswered = _Unanswered(parsed)
             extra["tool_calls"] = [
                 {"id": dialect.template_id(call_id), "type": "function", "function": call._asdict()}
                 for call_id, call in parsed
             ]
         if message.role == "tool":
-            call_id, name = _answered(given, unanswered)
+            call_id, name = unanswered.answered_by(given)
             extra |= {"tool_call_id": dialect.template_id(call_id), "name": name}
-        yield replace(message, extra=extra) if given or extra else message
+        yield replace(message, extra=extra) if message.extra or extra else message
 
 
 def _parse_call(call: Any, default_id: str) -> tuple[str, Call]:
@@ -113,12 +126,24 @@ def _parse_call(call: Any, default_id: str) -> tuple[str, Call]:
     return str(call.get("id") or default_id), Call(function["name"], arguments)
 
 
-def _answered(result: Mapping[str, Any], unanswered: dict[str, str]) -> tuple[str, str]:
-    """The id and the name of the call that a result belongs to, which leaves `unanswered`."""
-    name = str(result.get("tool_name") or result.get("name") or "")
-    candidates = (call_id for call_id, called in unanswered.items() if name in ("", called))
-    call_id = str(result.get("tool_call_id") or next(candidates, ""))
-    return call_id, unanswered.pop(call_id, name)
+class _Unanswered:
+    """The calls of one message that have no result yet."""
+
+    def __init__(self, calls: list[tuple[str, Call]]) -> None:
+        self._names = {call_id: call.name for call_id, call in calls}
+        self._ids: dict[str, deque[str]] = defaultdict(deque)  # by name, and under "" all of them
+        for call_id, name in self._names.items():
+            self._ids[name].append(call_id)
+            self._ids[""].append(call_id)
+
+    def answered_by(self, result: Mapping[str, Any]) -> tuple[str, str]:
+        """The id and the name of the call that a result belongs to."""
+        name = str(result.get("tool_name") or result.get("name") or "")
+        ids = self._ids[name]
+        while ids and ids[0] not in self._names:
+            ids.popleft()
+        call_id = str(result.get("tool_call_id") or next(iter(ids), ""))
+        return call_id, self._names.pop(call_id, name)
 
 
 def _results_from_user(messages: Conversation) -> Iterator[Message]:

@@ -27,9 +27,11 @@ class Lark:
         return json.dumps(text, ensure_ascii=False)
 
     def marker(self, spelling: str) -> str:
-        """Its token, if the vocabulary has one."""
-        token = self._markers.get(spelling)
-        return self.text(spelling) if token is None else f"<[{token}]>"
+        """With the token that it starts with, if the vocabulary has one."""
+        if not (marker := leading_marker(spelling, self._markers)):
+            return self.text(spelling)
+        token, rest = f"<[{self._markers[marker]}]>", spelling.removeprefix(marker)
+        return f"({token} {self.text(rest)})" if rest else token
 
     def json(self, schema: Mapping[str, Any]) -> str:
         return self._rule("%json " + json.dumps(_closed(schema) | {"x-guidance": _JSON_OPTIONS}))
@@ -47,6 +49,11 @@ class Lark:
 
     def _rule(self, body: str, options: str = "") -> str:
         return self._names.setdefault((body, options), f"rule{len(self._names)}")
+
+
+def leading_marker(text: str, markers: Mapping[str, int]) -> str:
+    """The longest that `text` starts with, if any. Gemma's thinking opens with one and a word."""
+    return next((text[:end] for end in range(len(text), 0, -1) if text[:end] in markers), "")
 
 
 def _closed(schema: Mapping[str, Any]) -> dict[str, Any]:

@@ -27,13 +27,15 @@ _BEFORE_NUMBERS = frozenset(
 _INITIALS = re.compile(r"(?:[^\W\d_]{1,2}\.)+[^\W\d_]|[A-HJ-Z]")  # e.g, Ph.D, and the J of J. Doe
 _LIST_MARK = re.compile(r"\d{1,3}|[A-Za-z]|[ivx]{2,4}|[IVX]{2,4}")
 _LAST_WORD = re.compile(r"[\w.]*$")
-_TAIL = 32  # characters that a rule looks back
+_TAIL = 32  # characters that a rule looks back from a full stop
+_WINDOW = 256  # and that any rule sees, so that a character's cost is bounded
 
 
 class Splitter:
     def __init__(self, unit: Unit = "phrase") -> None:
         self.unit = unit
-        self._held = ""
+        self._held: list[str] = []
+        self._recent = ""  # the end of `_held`
         self._length = 0  # of `_held`
         self._has_words = False
         self._spoken = 0  # the length of earlier pieces
@@ -45,24 +47,26 @@ class Splitter:
         for character in text:
             if self._has_words and not character.isspace() and self._ends_before(character):
                 pieces.append(self.flush())
-            self._held += character
+            self._held.append(character)
+            self._recent = self._recent[1 - _WINDOW :] + character
             self._length += _WIDE_LENGTH if _is_wide(character) else 1
             self._has_words |= character.isalnum()
         return pieces
 
     def flush(self) -> str:
         """What is held, as a piece of its own."""
-        piece, self._held, self._has_words = self._held, "", False
+        piece = "".join(self._held)
+        self._held, self._recent, self._has_words = [], "", False
         self._spoken, self._length = self._spoken + self._length, 0
         return piece
 
     def _ends_before(self, following: str) -> bool:
-        text = self._held.rstrip()
-        gap = self._held[len(text) :]
+        text = self._recent.rstrip()
+        gap = self._recent[len(text) :]
         core = text.rstrip(_CLOSERS)
         mark = core[-1:]
-        if "\n" in gap:
-            return True
+        if "\n" in gap or not mark:
+            return bool(gap)
         if not gap and (following in _CLOSERS + _WIDE_STOPS + _STOPS or not _is_wide(mark)):
             return False  # inside a word, a number or a URL
         if mark in _WIDE_STOPS:

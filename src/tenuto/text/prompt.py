@@ -1,5 +1,6 @@
 """From a conversation, or from raw text, to the tokens that a model reads."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
@@ -20,7 +21,8 @@ from tenuto.text.vocabulary import Vocabulary
 
 # Digits, because no filter that a template applies to a message changes them.
 _END_OF_MESSAGE = "80417593620481735926"
-_STAND_IN = "5926{}7358041"
+_STAND_IN = "5926{:09}7358041"
+_STAND_INS = re.compile("5926[0-9]{9}7358041")
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,9 +57,7 @@ def chat_prompt(
     """
     kept = tuple(messages)
     if continue_final_message is None:
-        continue_final_message = kept[-1].role == "assistant" and not kept[-1].extra.get(
-            "tool_calls"
-        )
+        continue_final_message = kept[-1].can_be_continued
     kwargs = template_kwargs or {}
     write = cache(_Writer(template, vocabulary, continue_final_message, kwargs, offer, think).write)
     if truncate:
@@ -132,8 +132,6 @@ class _Writer:
             "bos_token": self._bos,
             "eos_token": "" if vocabulary.eos is None else vocabulary.spelling(vocabulary.eos),
             "add_generation_prompt": not leave_open,
-            "tools": None,
-            "documents": None,
         }
         self._kwargs = json_value(kwargs, "chat_template_kwargs") | self._think.variables
 
@@ -166,7 +164,7 @@ class _Writer:
         if tagged:
             given = self._markers.tagged(given)
         given["messages"] = list(map(style.finish, given["messages"]))
-        return self._template.render(self._variables | given)
+        return self._template.render(self._variables | style.variables | given)
 
     def _render_open(
         self, messages: Sequence[Message], style: Style, *, tagged: bool = False
@@ -187,11 +185,12 @@ class _Writer:
             text = self._render([_stand_in(message, expected) for message in messages], style)
         except RefusalError:  # it wants content of a certain form, and it accepted the real one
             return
-        if self._offer and not style.foreign:
-            expected |= dict.fromkeys(filter(str.isascii, self._offer.schemas), "a tool")
-        for stand_in, what in expected.items():
-            if stand_in not in text:
-                raise self._template.refusal(f"leaves out {what}")
+        offered = self._offer.schemas if self._offer and not style.foreign else ()
+        found = set(_STAND_INS.findall(text))
+        lost = [what for stand_in, what in expected.items() if stand_in not in found]
+        lost += ["a tool" for name in offered if name.isascii() and name not in text]
+        if lost:
+            raise self._template.refusal(f"leaves out {lost[0]}")
 
     def _encode(self, text: str, tagged_text: str) -> tuple[int, ...]:
         if self._bos and text.lstrip().startswith(self._bos):

@@ -5,7 +5,7 @@ from typing import Any
 
 from tenuto.errors import SettingsError
 from tenuto.sequence import Shape
-from tenuto.text.lark import Lark
+from tenuto.text.lark import Lark, leading_marker
 from tenuto.text.prompt import Prompt
 from tenuto.text.tools import Offer
 
@@ -34,6 +34,7 @@ def shape_of(
             start = f"({lark.marker(thinking.start)} {lark.up_to(thinking.end)} {_GAP})? {start}"
         grammar = lark.source(start)
     read = (*(dialect.markers if dialect else ()), *(thinking[:2] if thinking else ()))
+    spelled = filter(None, (leading_marker(text, markers) for text in read))
     return Shape(
         grammar=grammar,
         prefill=prompt.prefill.lstrip() if grammar else "",
@@ -41,7 +42,7 @@ def shape_of(
         dialect=dialect.name if dialect else None,
         tools=offer.schemas if offer else {},
         parallel=not offer or offer.parallel,
-        spellings={markers[text]: text for text in read if text in markers},
+        spellings={markers[text]: text for text in spelled},
     )
 
 

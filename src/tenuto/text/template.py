@@ -1,7 +1,9 @@
 """Chat templates, and which one a model gets."""
 
+import json
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -91,8 +93,8 @@ def choose_template(
 
 def read_template(requested: StrPath) -> Template:
     """A valid template from a built-in's name, a file, or Jinja source."""
-    if isinstance(requested, str) and requested in BUILT_IN:
-        template = _built_in(requested)
+    if isinstance(requested, str) and requested.lower() in BUILT_IN:
+        template = _built_in(requested.lower())
     elif isinstance(requested, str) and _is_jinja(requested):
         template = Template(requested)
     elif (
@@ -100,9 +102,7 @@ def read_template(requested: StrPath) -> Template:
         and isinstance(requested, str | os.PathLike)
         and os.path.lexists(expand(requested))
     ):
-        template = Template(read_text(requested), f"The template {requested}")
-        if not _is_jinja(template.source):
-            raise TemplateError(f"{requested} holds no Jinja. Give a file with a chat template.")
+        template = _from_file(requested)
     else:
         raise TemplateError(
             f"There is no template {str(requested)!r:.200}. "
@@ -110,6 +110,20 @@ def read_template(requested: StrPath) -> Template:
         )
     template.check()
     return template
+
+
+def _from_file(path: StrPath) -> Template:
+    """transformers keeps templates in JSON files, whose whole text would pass for Jinja too."""
+    source = read_text(path)
+    with suppress(ValueError, RecursionError):
+        match json.loads(source):
+            case {"chat_template": str(source)}:
+                pass
+            case _:
+                source = ""
+    if not _is_jinja(source):
+        raise TemplateError(f"{path} holds no Jinja. Give a file with one chat template.")
+    return Template(source, f"The template {path}")
 
 
 def _built_in(name: str) -> Template:

@@ -1,18 +1,12 @@
-"""What each dialect provides, and the JSON that most of them share."""
+"""What each dialect provides."""
 
-import json
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeAlias
 
-from tenuto.messages import json_value
 from tenuto.text.lark import Lark
 
 Schemas: TypeAlias = Mapping[str, Mapping[str, Any]]  # each tool's parameters, by its name
-
-_DECODER = json.JSONDecoder(strict=False)  # models leave line breaks in strings
-_CALL_KEYS = {"name", "arguments", "parameters", "type", "id"}
 
 
 class Call(NamedTuple):
@@ -45,52 +39,3 @@ class Dialect(ABC):
     def template_id(self, call_id: str) -> str:
         """A call's id as the template wants it."""
         return call_id
-
-
-def after(pattern: str, text: str, at: int = 0) -> int:
-    """Where `pattern` ends, which must come next but for white space."""
-    if match := re.compile(rf"\s*(?:{pattern})").match(text, at):
-        return match.end()
-    raise ValueError(f"{pattern} is missing")
-
-
-def read_json(text: str, at: int = 0) -> tuple[Any, int]:
-    """The value that comes next, and where it ends. It can be written as JSON again."""
-    try:
-        value, end = _DECODER.raw_decode(text, after("", text, at))
-    except RecursionError as error:
-        raise ValueError("it is nested too deeply") from error
-    value = json_value(value, "A call")
-    json.dumps(value, allow_nan=False)
-    return value, end
-
-
-def as_call(value: object) -> Call:
-    if not isinstance(value, dict) or not value.keys() <= _CALL_KEYS:
-        raise ValueError("it is no call")
-    name, arguments = value.get("name"), value.get("arguments", value.get("parameters", {}))
-    if isinstance(arguments, str):
-        arguments, _ = read_json(arguments)
-    if not isinstance(name, str) or not isinstance(arguments, dict):
-        raise ValueError("it is no call")
-    return Call(name, arguments)
-
-
-def as_calls(value: object) -> list[Call]:
-    return list(map(as_call, value if isinstance(value, list) and value else [value]))
-
-
-def write_json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
-
-
-def call_rule(lark: Lark, tools: Schemas, key: str = "arguments") -> str:
-    """Each schema is compiled by itself, so that its `$ref`s keep their meaning."""
-    return lark.either(
-        lark.text(f'{{"name": {write_json(name)}, "{key}": ') + f' {lark.json(schema)} "}}"'
-        for name, schema in tools.items()
-    )
-
-
-def repeated(rule: str, separator: str, parallel: bool) -> str:
-    return f"{rule} ({separator} {rule})*" if parallel else rule

@@ -3,17 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from tenuto.text.dialects.dialect import (
-    Call,
-    Dialect,
-    Schemas,
-    after,
-    as_calls,
-    call_rule,
-    read_json,
-    repeated,
-    write_json,
-)
+from tenuto.text.dialects.dialect import Call, Dialect, Schemas
+from tenuto.text.dialects.syntax import after, as_calls, call_rule, read_json, repeated, write_json
 from tenuto.text.lark import Lark
 
 OPEN = "<|tool_call|>"

@@ -1,16 +1,7 @@
 """Hermes, Qwen and Granite 4: `<tool_call>{"name": ..., "arguments": {...}}</tool_call>`."""
 
-from tenuto.text.dialects.dialect import (
-    Call,
-    Dialect,
-    Schemas,
-    after,
-    as_call,
-    call_rule,
-    read_json,
-    repeated,
-    write_json,
-)
+from tenuto.text.dialects.dialect import Call, Dialect, Schemas
+from tenuto.text.dialects.syntax import after, as_call, call_rule, read_json, repeated, write_json
 from tenuto.text.lark import Lark
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"

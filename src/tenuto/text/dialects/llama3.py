@@ -2,17 +2,8 @@
 
 import re
 
-from tenuto.text.dialects.dialect import (
-    Call,
-    Dialect,
-    Schemas,
-    after,
-    as_call,
-    call_rule,
-    read_json,
-    repeated,
-    write_json,
-)
+from tenuto.text.dialects.dialect import Call, Dialect, Schemas
+from tenuto.text.dialects.syntax import after, as_call, call_rule, read_json, repeated, write_json
 from tenuto.text.lark import Lark
 
 TAG = "<|python_tag|>"

@@ -3,10 +3,8 @@
 import hashlib
 import re
 
-from tenuto.text.dialects.dialect import (
-    Call,
-    Dialect,
-    Schemas,
+from tenuto.text.dialects.dialect import Call, Dialect, Schemas
+from tenuto.text.dialects.syntax import (
     as_call,
     as_calls,
     call_rule,
@@ -45,6 +43,8 @@ class Mistral(Dialect):
 
     def template_id(self, call_id: str) -> str:
         """The templates refuse all but nine letters and digits."""
+        if re.fullmatch("[A-Za-z0-9]{9}", call_id):
+            return call_id
         return hashlib.sha256(call_id.encode()).hexdigest()[:9]
 
 
