@@ -17,6 +17,7 @@ def read(folder, name, text, encoding="utf-8"):
     ("name", "text", "expected"),
     [
         ("p.txt", " a \r\n\r\n{b}\u2028c", [("a", None), ("{b}\u2028c", None)]),
+        ("p.txt", "a\rb", [("a", None), ("b", None)]),
         ("p.txt", "42", [("42", None)]),
         ("p.txt", '{"Prompt": "a"}\n{"question": "b", "answer": 0}\n', [("a", None), ("b", "0")]),
         (

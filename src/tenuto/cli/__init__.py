@@ -73,15 +73,14 @@ def overview(
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     """Runs a command. A failure that the user can act on is a short message, not a traceback."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # a locale that lacks a character of the answer
+    _prepare_output()
     # NumPy would start a spinning thread on each core, for products that we never ask of it.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    gc.set_threshold(
-        100_000
-    )  # imports make no garbage, and looking for it takes a tenth of a start
+    # Imports make no garbage, and looking for it takes a tenth of a start.
+    gc.set_threshold(100_000)
     try:
-        status = app(arguments, prog_name="tenuto", standalone_mode=False)
+        # On Windows, Typer would take a prompt's * and ? for file patterns, even within quotes.
+        status = app(arguments, "tenuto", standalone_mode=False, windows_expand_args=False)
         print(end="", flush=True)
     except typer.TyperException as error:
         status = _fail(f"{error.format_message()}\nAdd --help to see the usage.", error.exit_code)
@@ -95,6 +94,13 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         _drop_unwritable_output()
         status = 1 if isinstance(error, BrokenPipeError) else _fail(f"{error}.")
     sys.exit(status or 0)
+
+
+def _prepare_output() -> None:
+    """A character that the encoding lacks is replaced. Windows would give a pipe a code page."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        legacy = sys.platform == "win32" and "PYTHONIOENCODING" not in os.environ
+        sys.stdout.reconfigure(encoding="utf-8" if legacy else None, errors="replace")
 
 
 def _fail(message: str, status: int = 1) -> int:

@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import sys
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Exit, Option
@@ -76,4 +77,5 @@ def _deliver(findings: "Findings", output: str | None, plot: str | None, as_json
 def _what_was_written(team_file: str | None) -> str:
     if team_file is None:
         return "No team file was written."
-    return f"Wrote {team_file}. To use it: tenuto run {shlex.quote(team_file)}"
+    quoted = f'"{team_file}"' if sys.platform == "win32" else shlex.quote(team_file)
+    return f"Wrote {team_file}. To use it: tenuto run {quoted}"

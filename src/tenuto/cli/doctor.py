@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument
 
+from tenuto.cli.layout import wrapped
 from tenuto.cli.options import Json, with_load_options
-from tenuto.cli.plan import wrapped
 from tenuto.options import LoadOptions
 
 if TYPE_CHECKING:

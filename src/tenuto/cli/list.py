@@ -1,8 +1,10 @@
 """`tenuto list`."""
 
 import json
+from collections.abc import Sequence
 from typing import Any
 
+from tenuto.cli.layout import table
 from tenuto.cli.options import Json
 
 
@@ -24,27 +26,20 @@ def list_models(as_json: Json = False) -> None:
                 display(Notice(f"{entry.name} is left out. {error}"))
         if not models and not as_json:
             display(Notice("There are no models yet. Try: tenuto run smollm2:360m"))
-    if as_json:
-        print(json.dumps(models, indent=2))
-    else:
-        _print_table(models)
+    print(json.dumps(models, indent=2) if as_json else table(_rows(models)))
 
 
-def _print_table(models: list[dict[str, Any]]) -> None:
-    """Never wrapped or cut to the terminal's width, so that a name can always be copied."""
-    from tenuto.display import printable
+def _rows(models: list[dict[str, Any]]) -> Sequence[Sequence[str]]:
     from tenuto.units import format_bytes
 
     heading = "TEAM" if any(model["team"] for model in models) else ""
     rows = [("NAME", "PARAMETERS", "QUANTIZATION", "SIZE", "MODIFIED", "OWNER", heading)]
     for model in models:
-        name, size = printable(model["name"]), format_bytes(model["size_bytes"])
+        name, size = model["name"], format_bytes(model["size_bytes"])
         day = model["modified_at"].partition("T")[0]
         kind = (model["parameter_size"], model["quantization"])
-        rows.append((name, *kind, size, day, model["owner"], printable(_company(model["team"]))))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print("   ".join(map(str.ljust, row, widths)).rstrip())
+        rows.append((name, *kind, size, day, model["owner"], _company(model["team"])))
+    return rows
 
 
 def _company(team: dict[str, Any] | None) -> str:

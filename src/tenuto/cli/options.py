@@ -5,9 +5,29 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Annotated, Any
 
-from typer import Option
+from typer import Argument, Option
 
 from tenuto import options
+
+Model = Annotated[
+    str,
+    Argument(metavar="MODEL", help="A name such as smollm2:360m, a repository, file, URL or team."),
+]
+Prompt = Annotated[
+    list[str] | None, Argument(metavar="PROMPT", help="Piped input is put before it.")
+]
+System = Annotated[str | None, Option(metavar="TEXT", help="The system prompt.")]
+Template = Annotated[
+    str | None, Option(metavar="NAME|FILE", help="A chat template to use instead of the model's.")
+]
+Temperature = Annotated[float | None, Option(help="0 always picks the likeliest token.")]
+Seed = Annotated[int | None, Option(help="The same seed gives the same answer.")]
+MaxTokens = Annotated[int | None, Option(help="The longest answer, in tokens.")]
+Draft = Annotated[
+    str | None,
+    Option(metavar="MODEL|ngram|auto|off", help="Who guesses ahead. It changes only the speed."),
+]
+Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 
 Context = Annotated[
     int | None,
@@ -34,7 +54,6 @@ Kernels = Annotated[
 CacheType = Annotated[
     options.CacheType, Option("--cache-type", help="How the KV cache stores its numbers.")
 ]
-Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Device = Annotated[
     options.DeviceChoice, Option("--device", help="auto: use the GPUs, if any. cpu: do not.")
 ]

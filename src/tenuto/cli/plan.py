@@ -1,14 +1,13 @@
 """`tenuto plan`."""
 
 import json
-import re
-import textwrap
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
+from tenuto.cli.layout import wrapped
 from tenuto.cli.options import Json, with_load_options
 from tenuto.errors import SettingsError
 from tenuto.options import Limits, LoadOptions
@@ -18,7 +17,6 @@ if TYPE_CHECKING:
     from tenuto.planning.forecast import Forecast
 
 _FRESH_SECONDS = 600
-_WIDTH = 100
 
 
 @with_load_options
@@ -96,10 +94,3 @@ def _as_text(rows: list[tuple[str, str]], advice: list[str]) -> str:
     width = max(len(label) for label, _ in rows) + 2
     lines = [wrapped(text, label.ljust(width)) for label, text in rows]
     return "\n".join([*lines, *[""] * bool(advice), *(wrapped(text, "- ") for text in advice)])
-
-
-def wrapped(text: str, label: str) -> str:
-    """Flags, paths and sizes stay whole."""
-    wrapper = textwrap.TextWrapper(_WIDTH, break_long_words=False, break_on_hyphens=False)
-    wrapper.initial_indent, wrapper.subsequent_indent = label, " " * len(label)
-    return wrapper.fill(re.sub(r"(?<=\d) (?=[KMGT]B)", "\xa0", text)).replace("\xa0", " ")

@@ -1,12 +1,12 @@
 """`tenuto ps`."""
 
 import json
-from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Annotated, Any
 
 from typer import Option
 
+from tenuto.cli.layout import table
 from tenuto.cli.options import Json
 
 Host = Annotated[
@@ -30,7 +30,7 @@ def ps(generations: Generations = False, host: Host = None, as_json: Json = Fals
         if generations:
             listed["generations"] = found = server.call("GET", "/api/generations")["generations"]
             tables.append([("ID", "MODEL", "STATE", "TOKENS", "AGE"), *map(_generation, found)])
-    print(json.dumps(listed, indent=2) if as_json else "\n\n".join(map(_table, tables)))
+    print(json.dumps(listed, indent=2) if as_json else "\n\n".join(map(table, tables)))
 
 
 def _models(models: list[dict[str, Any]]) -> list[tuple[object, ...]]:
@@ -72,11 +72,3 @@ def _span(seconds: float) -> str:
     unit, size = next((unit for unit in units if seconds >= unit[1]), ("second", 1))
     count = max(0, round(seconds / size))
     return f"{count} {unit}{'' if count == 1 else 's'}"
-
-
-def _table(rows: Sequence[Sequence[object]]) -> str:
-    from tenuto.display import printable
-
-    cells = [[printable(str(cell)) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("   ".join(map(str.ljust, row, widths)).rstrip() for row in cells)

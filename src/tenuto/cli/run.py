@@ -1,41 +1,20 @@
 """`tenuto run`: one answer, or a chat."""
 
-import json
-import os
-import select
-import sys
 from collections.abc import Callable
-from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, Exit, Option
+from typer import Exit, Option
 
-from tenuto import checks
 from tenuto.cli import options
+from tenuto.cli.inputs import from_terminal, read_format, read_question
 from tenuto.cli.partners import Partners
 from tenuto.cli.source import Source, Talker
-from tenuto.errors import SettingsError
-from tenuto.files import encoding_of, expand, read_text
 from tenuto.options import LoadOptions
-from tenuto.settings import Settings, SettingsChanges, json_schema
+from tenuto.settings import Settings, SettingsChanges
 
 if TYPE_CHECKING:
     from tenuto.cli.answer import Answer
 
-Model = Annotated[
-    str,
-    Argument(metavar="MODEL", help="A name such as smollm2:360m, a repository, file, URL or team."),
-]
-Prompt = Annotated[
-    list[str] | None, Argument(metavar="PROMPT", help="Piped input is put before it.")
-]
-System = Annotated[str | None, Option(metavar="TEXT", help="The system prompt.")]
-Template = Annotated[
-    str | None, Option(metavar="NAME|FILE", help="A chat template to use instead of the model's.")
-]
-Temperature = Annotated[float | None, Option(help="0 always picks the likeliest token.")]
-Seed = Annotated[int | None, Option(help="The same seed gives the same answer.")]
-MaxTokens = Annotated[int | None, Option(help="The longest answer, in tokens.")]
 Stop = Annotated[
     list[str] | None, Option(metavar="TEXT", help="End the answer before this. May be repeated.")
 ]
@@ -56,10 +35,6 @@ Format = Annotated[
 ]
 Think = Annotated[
     bool | None, Option("--think/--no-think", help="Whether a model that can think does so first.")
-]
-Draft = Annotated[
-    str | None,
-    Option(metavar="MODEL|ngram|auto|off", help="Who guesses ahead. It changes only the speed."),
 ]
 Small = Annotated[
     list[str] | None,
@@ -95,13 +70,13 @@ KeepAlive = Annotated[
 
 @options.with_load_options
 def run(
-    model: Model,
-    prompt: Prompt = None,
-    system: System = None,
-    template: Template = None,
-    temperature: Temperature = None,
-    seed: Seed = None,
-    max_tokens: MaxTokens = None,
+    model: options.Model,
+    prompt: options.Prompt = None,
+    system: options.System = None,
+    template: options.Template = None,
+    temperature: options.Temperature = None,
+    seed: options.Seed = None,
+    max_tokens: options.MaxTokens = None,
     stop: Stop = None,
     top_k: TopK = None,
     top_p: TopP = None,
@@ -112,7 +87,7 @@ def run(
     frequency_penalty: FrequencyPenalty = None,
     answer_format: Format = None,
     think: Think = None,
-    draft: Draft = None,
+    draft: options.Draft = None,
     small: Small = None,
     threshold: Threshold = None,
     plausibility: Plausibility = None,
@@ -130,7 +105,7 @@ def run(
 
     changes = SettingsChanges(
         temperature=temperature, seed=seed, max_tokens=max_tokens, stop=stop or None,
-        top_k=top_k, top_p=top_p, min_p=min_p, format=_read_format(answer_format),
+        top_k=top_k, top_p=top_p, min_p=min_p, format=read_format(answer_format),
         repeat_penalty=repeat_penalty, repeat_last_n=repeat_last_n,
         presence_penalty=presence_penalty, frequency_penalty=frequency_penalty,
     )  # fmt: skip
@@ -138,7 +113,7 @@ def run(
     preview = preview if can_preview() and not as_json else None
     partners = Partners(draft, tuple(small or ()), threshold, plausibility, preview)
     source = Source(model, template, load_options, host, local, keep_alive, partners)
-    question = None if _at_terminal() and not (prompt or as_json) else read_question(prompt)
+    question = None if from_terminal() and not (prompt or as_json) else read_question(prompt)
     with source.open() as loaded, Previewer(loaded, preview, load_options) as previewer:
         settings = {name: value for name, value in changes.items() if value is not None}
         settings |= partners.settings(loaded.defaults.cascade)
@@ -147,48 +122,6 @@ def run(
         else:
             reply = previewer.chat(question, system=system, think=think, **settings)
             _answer(loaded, reply, as_json=as_json)
-
-
-def read_question(words: list[str] | None) -> str:
-    """The piped input and the prompt."""
-    parts = ["" if _at_terminal() else _piped_input(), " ".join(words or ())]
-    if question := "\n\n".join(part for part in parts if part.strip()):
-        return question
-    raise SettingsError(
-        "There is no prompt. Give one after the model's name, or pipe it in.\n"
-        "A chat needs `tenuto run` on a terminal, and no --json."
-    )
-
-
-def _at_terminal() -> bool:
-    return sys.stdin is not None and sys.stdin.isatty()
-
-
-def _piped_input() -> str:
-    if sys.stdin is None:
-        return ""
-    with suppress(OSError, ValueError):  # not everything can be waited for
-        if not select.select([sys.stdin], [], [], 2.0)[0]:
-            print("Waiting for piped input. If there is none, add </dev/null.", file=sys.stderr)
-    data = sys.stdin.buffer.read()
-    text = data.decode(encoding_of(data), errors="replace")
-    if "\0" in text:
-        raise SettingsError("The piped input is not text. Convert it to UTF-8 text first.")
-    return text.rstrip("\r\n")
-
-
-def _read_format(text: str | None) -> str | dict[str, Any] | None:
-    if text is None or text == "json":
-        return text
-    inline = text.lstrip().startswith("{")
-    if not (inline or os.path.lexists(expand(text))):
-        raise checks.invalid("--format", text, "json, a JSON schema, or a file that holds one")
-    source = text if inline else read_text(text)
-    try:
-        schema = json.loads(source)
-    except (ValueError, RecursionError) as error:
-        raise SettingsError(f"The schema of --format is not JSON: {error}. Correct it.") from None
-    return json_schema("The schema of --format", schema)
 
 
 def _answer(model: Talker, reply: "Answer", *, as_json: bool) -> None:

@@ -30,7 +30,16 @@ def at_terminal() -> bool:
 
 
 def can_preview() -> bool:
-    return at_terminal() and os.environ.get("TERM") != "dumb"
+    return at_terminal() and os.environ.get("TERM") != "dumb" and not _is_legacy_console()
+
+
+def _is_legacy_console() -> bool:
+    """Windows' old console would print the escape sequences."""
+    if sys.platform != "win32":
+        return False
+    from rich.console import detect_legacy_windows
+
+    return detect_legacy_windows()
 
 
 def write(text: str) -> None:

@@ -43,7 +43,7 @@ def show(
     base = (entry.team_file or entry.source) if is_file else entry.name
     parts = [
         (as_json, json.dumps(facts, indent=2)),
-        (template, str(facts["template"])),
+        (template, str(facts["template"]).removesuffix("\n")),
         (modelfile, write_modelfile(entry, base).rstrip("\n")),
         (parameters, write_parameters(entry)),
         (system, entry.system),

@@ -5,18 +5,8 @@ from typing import Annotated
 from typer import Option
 
 from tenuto.cli import options
+from tenuto.cli.inputs import read_question
 from tenuto.cli.partners import Partners
-from tenuto.cli.run import (
-    Draft,
-    MaxTokens,
-    Model,
-    Prompt,
-    Seed,
-    System,
-    Temperature,
-    Template,
-    read_question,
-)
 from tenuto.cli.source import load_showing_progress
 from tenuto.options import LoadOptions
 from tenuto.settings import Settings, SettingsChanges
@@ -27,16 +17,16 @@ Output = Annotated[str | None, Option(metavar="FILE.wav", help="Write the sound;
 
 @options.with_load_options
 def speak(
-    model: Model,
-    prompt: Prompt = None,
+    model: options.Model,
+    prompt: options.Prompt = None,
     output: Output = None,
     voice: Voice = "en_US-ljspeech-medium",
-    system: System = None,
-    template: Template = None,
-    temperature: Temperature = None,
-    seed: Seed = None,
-    max_tokens: MaxTokens = None,
-    draft: Draft = None,
+    system: options.System = None,
+    template: options.Template = None,
+    temperature: options.Temperature = None,
+    seed: options.Seed = None,
+    max_tokens: options.MaxTokens = None,
+    draft: options.Draft = None,
     *,
     load_options: LoadOptions,
 ) -> None:

@@ -2,11 +2,14 @@
 
 import json
 import os
+import re
+import sys
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
+from tenuto import checks
 from tenuto.errors import SettingsError, StorageError
 from tenuto.files import atomic_write, expand, home, read_text, writing
 from tenuto.messages import Message, parse_messages
@@ -14,6 +17,8 @@ from tenuto.settings import Settings
 
 FORMAT = "tenuto-chat"
 VERSION = 1
+
+_NOT_ON_WINDOWS = re.compile(r'[<>:"|?*]|^(con|prn|aux|nul|com\d|lpt\d)(\.|$)', re.IGNORECASE)
 
 
 @dataclass
@@ -26,7 +31,7 @@ class Transcript:
 
     def save(self, name: str, model_name: str) -> Path:
         path = _path(name)
-        if os.path.lexists(path) and not _read(path):
+        if not _may_replace(path):
             raise StorageError(f"{path} exists and is not a saved chat. Choose another name.")
         if path.parent == _folder():
             with writing(path):
@@ -48,18 +53,26 @@ class Transcript:
         path = _path(name)
         if not os.path.lexists(path):
             raise StorageError(f"There is no saved chat {name!r}. /load lists those there are.")
-        match _read(path):
-            case {"version": int(version)} if version > VERSION:
-                raise StorageError(f"A newer Tenuto saved {path}. Upgrade Tenuto to load it.")
-            case {
-                "system": str() | None as system,
-                "settings": dict(changes),
-                "messages": [*listed],
-            }:
-                with suppress(SettingsError):
-                    Settings().updated(changes)
-                    return cls(system, changes, parse_messages(listed) if listed else ())
-        raise StorageError(f"{path} is not a saved chat, or is damaged. Load another.")
+        saved = _read(path)
+        if isinstance(version := saved.get("version"), int) and version > VERSION:
+            raise StorageError(f"A newer Tenuto saved {path}. Upgrade Tenuto to load it.")
+        try:
+            return cls._from_fields(saved)
+        except SettingsError as error:
+            raise StorageError(f"{path} is damaged: {error} Mend it, or load another.") from error
+
+    @classmethod
+    def _from_fields(cls, saved: dict[str, Any]) -> Self:
+        checks.integer("version", saved.get("version"), 1, VERSION)
+        system, changes, listed = map(saved.get, ("system", "settings", "messages"))
+        if not isinstance(system, str | None):
+            raise checks.invalid("system", system, "text or null")
+        if not isinstance(changes, dict):
+            raise checks.invalid("settings", changes, "an object")
+        if not isinstance(listed, list):
+            raise checks.invalid("messages", listed, "a list")
+        Settings().updated(changes)
+        return cls(system, changes, parse_messages(listed) if listed else ())
 
 
 def saved_names() -> list[str]:
@@ -71,13 +84,28 @@ def _folder() -> Path:
 
 
 def _path(name: str) -> Path:
-    return expand(name) if os.sep in name or name.endswith(".json") else _folder() / f"{name}.json"
+    """A path that is dragged into a terminal comes with quotes."""
+    if len(name) > 2 and name[0] == name[-1] in "'\"":
+        name = name[1:-1]
+    if "/" in name or os.sep in name or name.lower().endswith(".json"):
+        return expand(name)
+    if sys.platform == "win32" and _NOT_ON_WINDOWS.search(name):
+        raise SettingsError(f"Windows has no files named {name!r:.80}. Choose another name.")
+    return _folder() / f"{name}.json"
 
 
-def _read(path: Path) -> dict[str, Any] | None:
-    """The file's fields, if it says that it is a saved chat."""
+def _read(path: Path) -> dict[str, Any]:
+    """The fields of a file that says that it is a saved chat."""
     try:
         saved = json.loads(read_text(path))
-    except (ValueError, RecursionError):
-        return None
-    return saved if isinstance(saved, dict) and saved.get("format") == FORMAT else None
+    except (ValueError, RecursionError) as error:
+        raise StorageError(f"{path} is not JSON: {error}. Mend it, or load another.") from None
+    if not isinstance(saved, dict) or saved.get("format") != FORMAT:
+        raise StorageError(f"{path} is not a saved chat. Give a file that /save wrote.")
+    return saved
+
+
+def _may_replace(path: Path) -> bool:
+    with suppress(StorageError):
+        return not os.path.lexists(path) or bool(_read(path))
+    return False

@@ -1,0 +1,70 @@
+"""What a command reads besides its arguments: piped input, and the schema of `--format`."""
+
+import io
+import json
+import os
+import sys
+import threading
+from contextlib import suppress
+from typing import Any
+
+from tenuto import checks
+from tenuto.errors import SettingsError
+from tenuto.files import encoding_of, expand, read_text
+from tenuto.settings import json_schema
+
+PATIENCE_SECONDS = 2.0
+
+
+def from_terminal() -> bool:
+    return sys.stdin is not None and sys.stdin.isatty()
+
+
+def read_question(words: list[str] | None) -> str:
+    """The piped input and the prompt."""
+    parts = ["" if from_terminal() else _piped_text(), " ".join(words or ())]
+    if question := "\n\n".join(part for part in parts if part.strip()):
+        return question
+    raise SettingsError(
+        "There is no prompt. Give one after the model's name, or pipe it in.\n"
+        "A chat needs `tenuto run` on a terminal, and no --json."
+    )
+
+
+def read_format(text: str | None) -> str | dict[str, Any] | None:
+    if text is None:
+        return None
+    if text.lower() == "json":
+        return "json"
+    inline = text.lstrip().startswith("{")
+    if not (inline or os.path.lexists(expand(text))):
+        raise checks.invalid("--format", text, "json, a JSON schema, or a file that holds one")
+    source = text if inline else read_text(text)
+    try:
+        schema = json.loads(source)
+    except (ValueError, RecursionError) as error:
+        raise SettingsError(f"The schema of --format is not JSON: {error}. Correct it.") from None
+    return json_schema("The schema of --format", schema)
+
+
+def _piped_text() -> str:
+    data = _piped_bytes()
+    with suppress(UnicodeDecodeError):
+        text = io.TextIOWrapper(io.BytesIO(data), encoding_of(data)).read()
+        if "\0" not in text:
+            return text.rstrip("\n")
+    raise SettingsError("The piped input is not text in UTF-8 or UTF-16. Convert it to UTF-8.")
+
+
+def _piped_bytes() -> bytes:
+    """A pipe that a script left open would otherwise look like a hang."""
+    if sys.stdin is None:
+        return b""
+    hint = f"Waiting for piped input. If there is none, add <{os.devnull}."
+    timer = threading.Timer(PATIENCE_SECONDS, print, [hint], {"file": sys.stderr})
+    timer.start()
+    try:
+        first = sys.stdin.buffer.read(1)
+    finally:
+        timer.cancel()
+    return first + sys.stdin.buffer.read()
