@@ -6,10 +6,6 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 
-if(NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang")
-  message(FATAL_ERROR "Tenuto's kernels use GCC's vector extensions: build with GCC or Clang.")
-endif()
-
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(Threads REQUIRED)
 find_package(nanobind CONFIG REQUIRED)
@@ -28,12 +24,23 @@ nanobind_add_module(_native NOMINSIZE
   csrc/kernels/layout.cpp
   csrc/kernels/plain.cpp)
 
-# Without contraction, the source alone decides how each float is rounded: two copies of an inlined
-# loop cannot differ in their last bit.
 add_library(conventions INTERFACE)
 target_include_directories(conventions INTERFACE csrc)
-target_compile_options(conventions INTERFACE -Wall -Wextra -ffp-contract=off -fno-math-errno)
 target_link_libraries(_native PRIVATE conventions Threads::Threads)
+install(TARGETS _native LIBRARY DESTINATION tenuto)
+
+# There, ggml's DLLs keep to themselves what the kernels attach to. Models run on llama.cpp's.
+if(WIN32)
+  return()
+endif()
+
+if(NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang")
+  message(FATAL_ERROR "Tenuto's kernels use GCC's vector extensions: build with GCC or Clang.")
+endif()
+
+# Without contraction, the source alone decides how each float is rounded: two copies of an inlined
+# loop cannot differ in their last bit.
+target_compile_options(conventions INTERFACE -Wall -Wextra -ffp-contract=off -fno-math-errno)
 
 # One source file, compiled once for each instruction set. Oldest first: of an inline function that
 # several objects share, the linker keeps the first copy.
@@ -62,5 +69,3 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   # GCC's early scheduling unpacks so far ahead that it runs out of registers.
   add_kernel_set(neon -march=armv8.2-a+dotprod $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
 endif()
-
-install(TARGETS _native LIBRARY DESTINATION tenuto)

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 #include <numeric>
 
 namespace tenuto {
@@ -18,17 +19,24 @@ uint64_t mix(uint64_t key, uint64_t counter) {
   return scramble(key + (counter + 1) * 0x9E3779B97F4A7C15);
 }
 
+// As std::ilogb for a positive number, without a call.
+int exponent_of(double x) {
+  uint64_t bits;
+  std::memcpy(&bits, &x, sizeof bits);
+  return int(bits >> 52) - 1023;
+}
+
 // The best so far in a Gumbel-max draw.
 class Draw {
  public:
   Draw(uint64_t seed, uint64_t position) : key_(mix(mix(0, seed), position)) {}
 
   void offer(int32_t token, double score) {
-    const uint64_t bits = mix(key_, token) | 1 << 11;
-    // With u uniform, the noise -log(-log(1 - u)) is below -log(u), which the leading zeros bound.
+    const double u = double(int64_t(mix(key_, token) >> 11 | 1)) * 0x1p-53;
+    // With u uniform, the noise -log(-log(1 - u)) is below -log(u), which its exponent bounds.
     // That spares most tokens the logarithms.
-    if (score + (__builtin_clzll(bits) + 1) * 0.6932 < best_) return;
-    const double noisy = score - std::log(-std::log1p(-double(bits >> 11) * 0x1p-53));
+    if (score - exponent_of(u) * 0.6932 < best_) return;
+    const double noisy = score - std::log(-std::log1p(-u));
     if (noisy > best_) best_ = noisy, winner_ = token;
   }
 

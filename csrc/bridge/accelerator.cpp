@@ -53,10 +53,12 @@ class Hook final : public ggml::Extension, ggml::NodeHandler {
 // Only on a NUMA machine does it do neither, so a model that we page is told that it is on one.
 void* (*stock_lookup)(ggml::Registry*, const char*);
 
+bool always() { return true; }
+
 void* lookup(ggml::Registry* registry, const char* name) {
   if (!entered || !entered->pager || std::strcmp(name, "ggml_backend_cpu_is_numa"))
     return stock_lookup(registry, name);
-  return reinterpret_cast<void*>(+[] { return true; });
+  return reinterpret_cast<void*>(&always);
 }
 
 }  // namespace

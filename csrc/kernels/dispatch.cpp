@@ -10,7 +10,9 @@
 namespace tenuto {
 namespace {
 
-#if defined __x86_64__
+#if defined _WIN32
+// It has no kernel sets.
+#elif defined __x86_64__
 // For the features that not every compiler knows by name.
 struct Cpuid {
   unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
@@ -75,7 +77,9 @@ std::vector<const KernelSet*> usable_kernel_sets() {
 #ifdef TENUTO_HAS_neon
   if (runs_neon()) sets.push_back(&neon::kKernels);
 #endif
+#ifdef TENUTO_HAS_portable
   sets.push_back(&portable::kKernels);
+#endif
   return sets;
 }
 

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 def instruction_sets() -> list[str]:
-    """Those that we have kernels for and this processor can run, fastest first."""
+    """Those that we have kernels for and this processor can run, fastest first. None on Windows."""
 
 def attach(find_symbol: Callable[[str], int], /) -> None:
     """Registers with ggml, once. `find_symbol` gives an address, or 0. Raises RuntimeError."""

@@ -30,9 +30,14 @@ _F32, _Q8_0 = 0, 8
 _attaching = threading.Lock()
 
 
+def instruction_sets() -> list[str]:
+    """Those that this processor runs, fastest first. A build for Windows has only `none`."""
+    return _native.instruction_sets() or ["none"]
+
+
 def instruction_set() -> str:
     """The fastest that this processor runs, unless TENUTO_ISA names another."""
-    usable = _native.instruction_sets()
+    usable = instruction_sets()
     name = os.environ.get("TENUTO_ISA") or usable[0]
     if name not in usable:
         raise SettingsError(
@@ -66,6 +71,8 @@ def suit(header: Header, instruction_set: str) -> bool:
 
 @cache
 def _attach_once() -> str | None:
+    if not _native.instruction_sets():
+        return "on Windows they need WSL"
     if llama_cpp.__version__ != PINNED_VERSION:
         return f"llama-cpp-python is {llama_cpp.__version__}, not {PINNED_VERSION}"
     try:

@@ -1,22 +1,22 @@
-"""The race itself, in a process of its own: `python -m tenuto.backend.laps REQUEST`.
+"""The race itself, in the child process that `race` starts.
 
 Both kinds of kernels load a miniature of the model as they would load the model, and take turns
-on it. It writes lines of JSON as a trial does. See race.py.
+on it.
 """
 
-import json
-import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from statistics import median
 from time import perf_counter
 
+from tenuto.backend import child
 from tenuto.backend.llama import LlamaModel
 from tenuto.backend.miniature import layers_for, write_miniature
 from tenuto.backend.race import Lap
+from tenuto.backend.trial import made_up_tokens
 from tenuto.backend.weights import Placement, Weights
-from tenuto.errors import StorageError
+from tenuto.files import writing
 from tenuto.hardware.cpu import cache_bytes
 from tenuto.header import Header, read_header
 from tenuto.model import Capacity, Span
@@ -36,7 +36,7 @@ class _Runner:
         self._words = weights.vocabulary.size
 
     def lap(self, prompt: int) -> Lap:
-        tokens = [(i * 7919 + 300) % self._words for i in range(prompt + _WRITTEN)]
+        tokens = made_up_tokens(prompt + _WRITTEN, self._words)
         self._model.rewind(0, 0)
         reading = self._seconds(Span(0, 0, tokens[:prompt], 1))
         steps = [self._seconds(Span(0, at, [tokens[at]], 1)) for at in range(prompt, len(tokens))]
@@ -65,24 +65,17 @@ def _run_laps(runners: list[_Runner], progress: Callable[[float], None]) -> list
     return laps
 
 
-def _say(**fields: object) -> None:
-    print(json.dumps(fields), flush=True)
-
-
-def main(path: str, folder: str, instruction_set: str, threads: int) -> None:
+def _race(path: str, folder: str, instruction_set: str, threads: int) -> Iterator[object]:
     header, small = read_header(Path(path)), Path(folder, "miniature.gguf")
     least, most = _MINIATURE_BYTES
     size_bytes = min(max(2 * cache_bytes(), least), most)  # like the model, it should overflow them
-    try:
+    with writing(small):
         write_miniature(header, layers_for(header, size_bytes), small)
-    except OSError as error:
-        _say(error=str(error), kind=StorageError.__name__)
-        return
     runners = [_Runner(read_header(small), kind, threads) for kind in (instruction_set, None)]
     with suppress(OSError):  # so that a kill leaves nothing behind, where a file in use can go
         small.unlink()
-    _say(verdict=_run_laps(runners, lambda done: _say(done_bytes=int(done * header.size_bytes))))
+    yield _run_laps(runners, lambda done: child.advance(int(done * header.size_bytes)))
 
 
 if __name__ == "__main__":
-    main(**json.loads(sys.argv[1]))
+    child.serve(_race)

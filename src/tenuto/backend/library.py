@@ -2,6 +2,7 @@
 
 import ctypes
 import logging
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,15 +22,19 @@ _ERROR = 4  # GGML_LOG_LEVEL_ERROR
 _log = logging.getLogger("tenuto.llama")
 _thread = threading.local()
 
+_libraries: list[ctypes.CDLL] = [_lib]
+if sys.platform == "win32":  # where a library answers for its own symbols only
+    _libraries += [ctypes.CDLL(str(path)) for path in sorted(PATH.parent.glob("*ggml*.dll"))]
+
 
 def function(name: str, result: Any, *arguments: Any) -> Any:
     """A function of libllama or of a library under it. Calls release the GIL."""
-    return ctypes.CFUNCTYPE(result, *arguments)((name, _lib))
+    return ctypes.CFUNCTYPE(result, *arguments)((name, _owner(name)))
 
 
 def address(name: str) -> int:
     """0, if there is no such symbol."""
-    return ctypes.cast(getattr(_lib, name, 0), ctypes.c_void_p).value or 0
+    return ctypes.cast(getattr(_owner(name), name, 0), ctypes.c_void_p).value or 0
 
 
 @contextmanager
@@ -50,6 +55,10 @@ def release_threads() -> None:
     """
     if address("omp_pause_resource_all"):
         function("omp_pause_resource_all", ctypes.c_int, ctypes.c_int)(1)  # omp_pause_soft
+
+
+def _owner(name: str) -> ctypes.CDLL:
+    return next((library for library in _libraries if hasattr(library, name)), _libraries[0])
 
 
 def _receive(level: int, data: bytes, _: object) -> None:

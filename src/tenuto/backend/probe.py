@@ -1,6 +1,5 @@
-"""libllama ends the process on some bad files, so a new file first runs in a child process."""
+"""What a first run finds out about a model's file."""
 
-import json
 from dataclasses import asdict, dataclass, fields
 from functools import partial
 from pathlib import Path
@@ -28,9 +27,8 @@ def probe(
     header: Header, placement: Placement, threads: int, cache_type: CacheType, report: Report
 ) -> Verdict:
     """Raises if the model cannot be run this way. A good verdict is remembered."""
-    how = {"placement": asdict(placement), "cache_type": cache_type}
-    request = json.dumps({"path": str(header.paths[0]), "threads": threads, **how})
-    how["placement"] = asdict(placement) | {"layout": _kind_of(placement)}
+    request = {"placement": asdict(placement), "threads": threads, "cache_type": cache_type}
+    how = [asdict(placement) | {"layout": _kind_of(placement)}, cache_type]
     files = [path.stat() for path in (*header.paths, Path(_native.__file__))]
     question = [[field.name for field in fields(Verdict)], __version__, how]
     trial = partial(run_trial, "tenuto.backend.trial", header, request, report)

@@ -1,6 +1,5 @@
 """Where nobody has timed our kernels against llama.cpp's, a model's first load does."""
 
-import json
 import os
 import time
 from collections.abc import Sequence
@@ -124,9 +123,12 @@ def _next_subject(header: Header, threads: int) -> tuple[object, list[os.stat_re
 
 def _laps(header: Header, threads: int, report: Report) -> object:
     """This process's other models wait meanwhile, or it would be their threads that are timed."""
-    how = {"instruction_set": kernels.instruction_set(), "threads": threads}
     with TemporaryDirectory(prefix="tenuto-") as folder, turn(library.release_threads):
-        request = json.dumps({"path": str(header.paths[0]), "folder": folder, **how})
+        request = {
+            "folder": folder,
+            "instruction_set": kernels.instruction_set(),
+            "threads": threads,
+        }
         before = read_counters()
         time.sleep(_GLANCE_SECONDS)
         if _is_busy(before, threads):

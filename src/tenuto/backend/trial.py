@@ -1,10 +1,5 @@
-"""A model's first run, in a process of its own: `python -m tenuto.backend.trial REQUEST`.
+"""A model's first run, in the child process that `probe` starts."""
 
-It writes lines of JSON: progress, and then verdicts or an error. The last counts. See probe.py.
-"""
-
-import json
-import sys
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import asdict, replace
@@ -14,10 +9,11 @@ from typing import Any
 import llama_cpp
 import numpy as np
 
+from tenuto.backend import child
 from tenuto.backend.llama import LlamaModel
 from tenuto.backend.probe import Verdict
 from tenuto.backend.weights import Placement, Weights
-from tenuto.errors import ModelFileError, TenutoError, UnsupportedModelError
+from tenuto.errors import ModelFileError, UnsupportedModelError
 from tenuto.events import Notice, Progress
 from tenuto.hardware.placement import Layout
 from tenuto.header import read_header
@@ -28,11 +24,16 @@ _TOKENS = 10
 _POOLINGS = range(1, 5)  # 0 is none, and some files write "unspecified" as 2**32 - 1
 
 
+def made_up_tokens(count: int, vocabulary_size: int, variant: int = 0) -> list[int]:
+    """From all over the vocabulary. Variants differ from the first token on."""
+    return [(variant * 101 + i * 7919 + 300) % vocabulary_size for i in range(count)]
+
+
 def try_model(weights: Weights, threads: int, cache_type: CacheType) -> Iterator[Verdict]:
     """Computes a few tokens at once, again in pieces, and again beside a neighbour. Some graphs
     end the process at that last step, and so there is a verdict before it, too."""
     _check_writes_text(weights)
-    tokens = [(i * 7919 + 300) % weights.vocabulary.size for i in range(_TOKENS)]
+    tokens = made_up_tokens(_TOKENS, weights.vocabulary.size)
     with closing(LlamaModel(weights, Capacity(256, 256, 4), threads, cache_type)) as model:
         whole = model.forward([Span(0, 0, tokens, 1)])[0].copy()
         _check_sound(weights, whole)
@@ -80,25 +81,19 @@ def _check_writes_text(weights: Weights) -> None:
         )
 
 
-def _say(**fields: object) -> None:
-    print(json.dumps(fields), flush=True)
-
-
 def _report(event: Progress | Notice) -> None:
     if isinstance(event, Progress):
-        _say(done_bytes=event.done_bytes)
+        child.advance(event.done_bytes)
 
 
-def main(path: str, placement: dict[str, Any], threads: int, cache_type: CacheType) -> None:
-    try:
-        if layout := placement["layout"]:
-            placement["layout"] = Layout(**layout)
-        weights = Weights(read_header(Path(path)), Placement(**placement), _report)
-        for verdict in try_model(weights, threads, cache_type):
-            _say(verdict=asdict(verdict))
-    except TenutoError as error:
-        _say(error=str(error), kind=type(error).__name__)
+def _trial(
+    path: str, placement: dict[str, Any], threads: int, cache_type: CacheType
+) -> Iterator[object]:
+    if layout := placement["layout"]:
+        placement["layout"] = Layout(**layout)
+    weights = Weights(read_header(Path(path)), Placement(**placement), _report)
+    return map(asdict, try_model(weights, threads, cache_type))
 
 
 if __name__ == "__main__":
-    main(**json.loads(sys.argv[1]))
+    child.serve(_trial)

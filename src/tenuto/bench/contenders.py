@@ -14,6 +14,7 @@ import psutil
 from tenuto import runtime, sampling
 from tenuto.backend import library
 from tenuto.backend.llama import LlamaModel
+from tenuto.backend.trial import made_up_tokens
 from tenuto.backend.weights import Placement, Weights
 from tenuto.errors import EngineError
 from tenuto.events import Text
@@ -49,9 +50,8 @@ class Contender:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
     def _tokens(self, count: int, variant: int = 0) -> list[int]:
-        """Speed hardly depends on which they are. Variants differ from the first token on."""
-        size = self._header.metadata["tokenizer.ggml.tokens"]
-        return [(variant * 101 + i * 7919 + 300) % size for i in range(count)]
+        """Speed hardly depends on which they are."""
+        return made_up_tokens(count, self._header.metadata["tokenizer.ggml.tokens"], variant)
 
 
 class Api(Contender):

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Self
 
-from tenuto import _native
 from tenuto.backend import kernels, library
 from tenuto.backend.devices import build_command
 from tenuto.backend.race import CLEARLY, Race
@@ -40,7 +39,7 @@ class Build:
             for name in ("avx512", "avx2", "neon")
             if library.function(f"ggml_cpu_has_{name}", ctypes.c_int)()
         )
-        best = _native.instruction_sets()[0]
+        best = kernels.instruction_sets()[0]
         return cls(next(has, "none"), kernels.instruction_set(), best, kernels.attach())
 
 
@@ -60,11 +59,14 @@ def of_build(
     if race:
         yield from _of_race(race, options)
     elif stock:
+        repair = f"Reinstall it: {build_command()}"
+        if build.best_kernels == "none":
+            repair = "Install Tenuto under WSL."
         yield Finding(
             "kernels",
             "Tenuto's kernels are not in use",
             f"They cannot be used: {build.problem}." if build.problem else "--kernels is stock.",
-            f"Reinstall it: {build_command()}" if build.problem else "Leave --kernels out.",
+            repair if build.problem else "Leave --kernels out.",
             2 if build.best_kernels in kernels.TIMED else None,
         )
     elif build.kernels != build.best_kernels:

@@ -2,6 +2,7 @@
 
 import os
 import platform
+import sys
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
@@ -24,7 +25,7 @@ def within_quota(cores: int, quota: float | None) -> int:
 
 def allowed_cpus() -> frozenset[int]:
     """The logical processors that the calling thread may run on."""
-    if hasattr(os, "sched_getaffinity"):
+    if sys.platform == "linux":
         return frozenset(os.sched_getaffinity(0))
     return frozenset(range(os.cpu_count() or 1))
 

@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import sys
 from contextlib import suppress
 from pathlib import Path
 from time import perf_counter
@@ -13,7 +14,9 @@ _MOST_SECONDS = 0.3
 
 def read_bandwidth(path: Path) -> float | None:
     """In bytes a second, for requests all over the file. None if the cache cannot be bypassed."""
-    with suppress(OSError, AttributeError):  # a file system, or a system, without O_DIRECT
+    if sys.platform != "linux":
+        return None
+    with suppress(OSError):  # a file system without O_DIRECT
         stat = path.stat()
         count = stat.st_size // _REQUEST_BYTES
         if count < _REQUESTS or stat.st_blocks * 512 < stat.st_size / 2:  # holes cost nothing

@@ -165,6 +165,8 @@ def drop_misplaced_cache(path: Path, choice: Choice) -> None:
 
 
 def _sample_cache(descriptor: int) -> Counter[int]:
+    if sys.platform != "linux":
+        return Counter()
     with mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ) as pages:
         for offset in range(0, len(pages), len(pages) // _SAMPLED_PAGES + 1):
             with suppress(BlockingIOError):  # not cached

@@ -63,9 +63,12 @@ def with_disk(machine: Machine, header: Header) -> Machine:
 
 
 def respecting(options: LoadOptions) -> LoadOptions:
-    """A memory policy that this process was started with, as by numactl, is the user's choice."""
-    chosen = options.numa == "auto" and numa.memory_policy()[0]
-    return replace(options, numa="off") if chosen else options
+    """The options as they will work out in this process."""
+    if options.numa == "auto" and numa.memory_policy()[0]:  # the user's choice, as by numactl
+        options = replace(options, numa="off")
+    if options.kernels != "stock" and kernels.attach():
+        options = replace(options, kernels="stock")
+    return options
 
 
 def race_of(plan: Forecast, report: Report | None = None) -> race.Race | None:

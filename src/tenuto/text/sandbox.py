@@ -18,6 +18,11 @@ CPU_SECONDS = 5.0  # processor time, so that a busy machine cannot fail a good t
 MEMORY_BYTES = 1 << 30
 SPARE_CHARS = 1 << 20  # what a template may write beyond four times its input
 
+if sys.platform == "win32":
+    _TIMED_OUT = 1
+else:
+    _TIMED_OUT = -signal.SIGPROF
+
 
 class Sandbox:
     """Starts its process on demand, and again after a template has brought it down."""
@@ -26,7 +31,8 @@ class Sandbox:
 
     def __init__(self) -> None:
         self._forget()
-        os.register_at_fork(after_in_child=self._forget)
+        if sys.platform != "win32":
+            os.register_at_fork(after_in_child=self._forget)
         atexit.register(self._stop)
 
     def warm_up(self) -> None:
@@ -46,7 +52,7 @@ class Sandbox:
                 self._stop()
                 raise
             if not response:
-                timed_out = process.wait() == -signal.SIGPROF
+                timed_out = process.wait() == _TIMED_OUT
                 self._stop()
                 return "failed", "takes too long" if timed_out else "ended the process that ran it"
         outcome, text = json.loads(response)
@@ -61,7 +67,7 @@ class Sandbox:
     def _stop(self) -> None:
         process, self._process = self._process, None
         if process:
-            with suppress(BrokenPipeError), process:
+            with suppress(OSError), process:
                 process.kill()
 
     def _forget(self) -> None:
@@ -89,7 +95,7 @@ def _start() -> subprocess.Popen[str]:
 def _exchange(process: subprocess.Popen[str], request: str) -> str:
     """The response, or nothing if the process ended."""
     assert process.stdin and process.stdout
-    with suppress(BrokenPipeError):
+    with suppress(OSError):  # on Windows, a broken pipe is an invalid argument
         print(request, file=process.stdin, flush=True)
     return process.stdout.readline()
 

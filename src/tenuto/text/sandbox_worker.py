@@ -5,9 +5,9 @@ memory in one call. The operating system bounds those, which is why this is a pr
 It imports nothing of Tenuto, so that it starts quickly.
 """
 
+import faulthandler
 import json
 import re
-import resource
 import signal
 import sys
 from collections.abc import Callable
@@ -80,17 +80,38 @@ def answer(source: str, variables: dict[str, Any] | None, max_chars: int) -> tup
         return "refused", f"refused the conversation ({error!s:.200})"
 
 
+if sys.platform == "win32":
+
+    def confine(memory_bytes: int) -> None:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+
+    def end_after(cpu_seconds: float) -> None:
+        """0 is never. This timer needs no GIL, but goes by the clock, so it allows for waiting."""
+        faulthandler.cancel_dump_traceback_later()
+        if cpu_seconds:
+            faulthandler.dump_traceback_later(4 * cpu_seconds, exit=True)
+
+else:
+    import resource
+
+    def confine(memory_bytes: int) -> None:
+        with suppress(ValueError, OSError):  # a lower limit is in force, or the system has none
+            resource.setrlimit(resource.RLIMIT_AS, (memory_bytes, memory_bytes))
+        # The timer must end the process, whatever the starting thread had blocked or ignored.
+        signal.signal(signal.SIGPROF, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGPROF])
+
+    def end_after(cpu_seconds: float) -> None:
+        signal.setitimer(signal.ITIMER_PROF, cpu_seconds)
+
+
 def serve(memory_bytes: int) -> None:
-    with suppress(ValueError, OSError):  # a lower limit is in force, or the system has none
-        resource.setrlimit(resource.RLIMIT_AS, (memory_bytes, memory_bytes))
-    # The timer's signal must end the process, whatever the starting thread had blocked or ignored.
-    signal.signal(signal.SIGPROF, signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGPROF])
+    confine(memory_bytes)
     for line in sys.stdin:
         source, variables, max_chars, cpu_seconds = json.loads(line)
-        signal.setitimer(signal.ITIMER_PROF, cpu_seconds)
+        end_after(cpu_seconds)
         outcome = answer(source, variables, max_chars)
-        signal.setitimer(signal.ITIMER_PROF, 0)
+        end_after(0)
         print(json.dumps(outcome), flush=True)
 
 
