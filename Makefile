@@ -26,7 +26,7 @@ run: install
 install: .venv/has-tenuto
 
 test: .venv/has-tenuto .venv/has-test
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 # The kernels of other processors, through QEMU and SIMDe.
 test-emulated: .venv/has-tenuto .venv/has-test .venv/has-native
@@ -39,6 +39,8 @@ lint: .venv/has-tenuto .venv/has-lint
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/mypy --platform darwin --cache-dir .mypy_cache/darwin
+	$(BIN)/mypy --platform win32 --cache-dir .mypy_cache/win32
 	$(BIN)/lint-imports
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 

@@ -14,6 +14,7 @@ from tenuto import _native
 from tenuto.decoding import guessing
 from tenuto.decoding.speculative import SpeculativeDecoder
 
+os.environ["OMP_WAIT_POLICY"] = "passive"  # threads that spin would starve other tests' threads
 os.environ["TENUTO_DEVICE"] = "cpu"  # only there are results exact
 os.environ.setdefault("TENUTO_ISA", _native.instruction_sets()[0])  # so that no race decides
 ssl.create_default_context = cache(ssl.create_default_context)  # slow, and in every HTTP client
