@@ -7,25 +7,20 @@ its prompt and seed get alone, or be a 503. The server is started on loopback, a
 import argparse
 import asyncio
 import json
-import re
-import subprocess
-import sys
-import threading
 from collections import Counter
 
-import httpx
-import psutil
+from served import served
 
 CLIENTS, KINDS, TOKENS = 200, 25, 16
 
 
-def body(model, number):
+def body(number):
     options = {"seed": number % KINDS, "num_predict": TOKENS}
-    return {"model": model, "prompt": f"Greet visitor {number % KINDS}.", "options": options}
+    return {"model": "model", "prompt": f"Greet visitor {number % KINDS}.", "options": options}
 
 
-async def answer(client, model, number, *, leave=False):
-    async with client.stream("POST", "/api/generate", json=body(model, number)) as reply:
+async def answer(client, number, *, leave=False):
+    async with client.stream("POST", "/api/generate", json=body(number)) as reply:
         if reply.status_code != 200:
             return reply.status_code
         text = ""
@@ -36,8 +31,8 @@ async def answer(client, model, number, *, leave=False):
         return text
 
 
-async def never_read(client, model, number):
-    data = json.dumps(body(model, number)).encode()
+async def never_read(client, number):
+    data = json.dumps(body(number)).encode()
     head = b"POST /api/generate HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n"
     _, writer = await asyncio.open_connection(client.base_url.host, client.base_url.port)
     writer.transport.pause_reading()
@@ -45,23 +40,22 @@ async def never_read(client, model, number):
     return writer
 
 
-async def waves(url, process, model, count):
-    limits = httpx.Limits(max_connections=CLIENTS)
-    async with httpx.AsyncClient(base_url=url, timeout=None, limits=limits) as client:
-        alone, deaf = [await answer(client, model, number) for number in range(KINDS)], []
+async def waves(server, count):
+    async with server.client() as client:
+        alone, deaf = [await answer(client, number) for number in range(KINDS)], []
 
         async def visit(number):
             if number % 5 == 0:
-                deaf.append(await never_read(client, model, number))
+                deaf.append(await never_read(client, number))
                 return "never read"
-            got = await answer(client, model, number, leave=number % 5 == 1)
+            got = await answer(client, number, leave=number % 5 == 1)
             return {None: "left", 503: "503", alone[number % KINDS]: "right"}.get(got, "WRONG")
 
         for wave in range(1, count + 1):
             outcomes = Counter(await asyncio.gather(*map(visit, range(CLIENTS))))
             while (health := (await client.get("/health")).json())["running"] + health["queued"]:
                 await asyncio.sleep(0.1)
-            megabytes = process.memory_info().rss / 1e6
+            megabytes = server.process.memory_info().rss / 1e6
             print(f"wave {wave}: {dict(outcomes)}, {megabytes:.0f} MB resident", flush=True)
 
 
@@ -71,17 +65,8 @@ def main():
     parser.add_argument("--waves", type=int, default=10)
     parser.add_argument("--max-queue", default="100")
     given = parser.parse_args()
-    flags = ["--host", "127.0.0.1", "--port", "0", "--max-queue", given.max_queue]
-    command = [sys.executable, "-m", "tenuto", "serve", *flags]
-    with psutil.Popen(command, stderr=subprocess.PIPE, text=True) as server:
-        url = re.search(r"http://\S+", server.stderr.readline())[0]
-        reader = threading.Thread(target=server.stderr.read)  # or a full pipe would stop it
-        reader.start()
-        try:
-            asyncio.run(waves(url, server, given.model, given.waves))
-        finally:
-            server.terminate()
-            reader.join()
+    with served({"model": given.model}, max_queue=given.max_queue) as server:
+        asyncio.run(waves(server, given.waves))
 
 
 if __name__ == "__main__":

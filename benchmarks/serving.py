@@ -14,6 +14,7 @@ from statistics import median
 
 import tenuto
 from tenuto.bench.clients import client_for, in_library, measure, over_http
+from tenuto.files import read_text
 
 
 def main():
@@ -26,7 +27,7 @@ def main():
         parser.add_argument(f"--{name}", type=int, default=default)
     given = parser.parse_args()
 
-    prompts = [json.loads(line)["turns"][0] for line in given.prompts.read_text().splitlines()]
+    prompts = [json.loads(line)["turns"][0] for line in read_text(given.prompts).splitlines()]
     random.Random(given.seed).shuffle(prompts)
     sides = {
         name: over_http(client_for(url), given.model, given.tokens)
