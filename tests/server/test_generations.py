@@ -8,8 +8,9 @@ import ollama
 import openai
 import pytest
 
-from support.serving import HELLO, eventually, lines, sent
+from support.serving import HELLO, eventually, leave_paused, lines, said, sent
 from tenuto.backend.llama import LlamaModel
+from tenuto.engine.engine import Engine
 from tenuto.errors import EngineError
 from tenuto.options import Limits
 from tenuto.saving import shelf
@@ -27,24 +28,8 @@ def state(server):
     return server.http.get(OWN).json().get("state")
 
 
-def said(chunks):
-    return "".join(chunk["message"]["content"] for chunk in chunks if "message" in chunk)
-
-
 def rest(server, offset=0):
     return list(lines(server.http.get(f"{OWN}/stream", params={"offset": offset})))
-
-
-def leave_paused(server, puppet, **more):
-    """Reads the first chunk of an answer that pauses itself, and hangs up."""
-    body = ASK | {"pause_after_chunk": True} | more
-    puppet.allow(0)
-    with server.http.stream("POST", "/api/chat", json=body) as reply:
-        state(server)  # by then the server has told the engine where a chunk ends
-        puppet.free()
-        first = next(filter(None, (said([chunk]) for chunk in lines(reply))))
-    server.wait_for_hang_up(ID)
-    return first
 
 
 def test_ollamas_client_hears_a_sentence_at_a_time(server, puppet):
@@ -72,13 +57,29 @@ def test_ollamas_client_hears_a_sentence_at_a_time(server, puppet):
     }
 
 
-def test_nothing_is_computed_beyond_the_token_that_ends_a_chunk(server, puppet):
+@pytest.mark.parametrize("restored", [False, True])
+def test_nothing_is_computed_beyond_the_token_that_ends_a_chunk(
+    server, puppet, monkeypatch, restored
+):
+    """Even by a model that is done with all that it may do before the server looks again."""
+    submit = Engine.submit
+
+    def overtaking(engine, job):
+        submit(engine, job)
+        eventually(lambda: job.pauses or job.finished)
+
+    monkeypatch.setattr(Engine, "submit", overtaking)
     puppet.says(STORY)
-    first = leave_paused(server, puppet)
+    text = leave_paused(server, ASK)
+    if restored:
+        server.post(f"{OWN}/pause", release="memory")
+        server.post(f"{OWN}/resume")
+        eventually(lambda: server.http.get(OWN).json()["text"] != text)
+        text = server.http.get(OWN).json()["text"]
     (ticket,) = server.service.tickets.working
     control = ticket.launch.replies[0].control
     eventually(lambda: control._host.engine.step_began is None)
-    assert len(control._job.sequence.answer) == len(first.encode()) + 1
+    assert len(control._job.sequence.answer) == len(text.encode()) + 1
 
 
 @pytest.mark.parametrize("release", ["compute", "memory"])
@@ -174,7 +175,7 @@ def test_a_disconnect_cancels_one_that_waits_for_its_model(serve, puppet, tiny):
 @pytest.mark.parametrize("release", ["compute", "memory"])
 def test_cancelling_a_paused_one_ends_its_stream_and_frees_its_id(server, puppet, release):
     puppet.says(STORY)
-    first = leave_paused(server, puppet)
+    first = leave_paused(server, ASK)
     server.post(f"{OWN}/pause", release=release)
     assert server.post("/api/chat", **ASK).status_code == 409
     with server.http.stream("GET", f"{OWN}/stream") as reply:
@@ -191,7 +192,7 @@ def test_another_server_resumes_from_a_shared_folder(serve, puppet, monkeypatch,
     monkeypatch.setenv("TENUTO_PAUSED", str(tmp_path / "shared"))
     one, two = serve(), serve()
     puppet.says(STORY)
-    first = leave_paused(one, puppet, keep_alive=0)
+    first = leave_paused(one, ASK | {"keep_alive": 0})
     one.post(f"{OWN}/pause", release="memory")
     eventually(lambda: not one.loaded())
     assert ID not in "".join(map(str, tmp_path.rglob("*")))
@@ -211,7 +212,7 @@ def test_another_server_resumes_from_a_shared_folder(serve, puppet, monkeypatch,
 
 def test_a_resume_that_fails_keeps_the_generation(server, puppet, tiny):
     puppet.says(STORY)
-    leave_paused(server, puppet)
+    leave_paused(server, ASK)
     server.post(f"{OWN}/pause", release="memory")
     Store().remove("tiny")
     assert server.post(f"{OWN}/resume").status_code == 404
@@ -224,7 +225,7 @@ def test_a_resume_that_fails_keeps_the_generation(server, puppet, tiny):
 def test_a_long_pause_moves_to_disk_and_lets_the_model_go(serve, puppet):
     server = serve(limits=Limits(pause_memory_seconds=0.05), keep_alive=0)
     puppet.says(STORY)
-    leave_paused(server, puppet)
+    leave_paused(server, ASK)
     eventually(lambda: not server.loaded())
     server.post(f"{OWN}/resume", pause_after_chunk=False)
     assert said(rest(server)) == STORY
@@ -263,7 +264,7 @@ def test_a_shutdown_lets_answers_end_or_puts_them_on_disk(serve, puppet, grace):
 
 def test_a_stub_of_format_1_opens(server, puppet):
     puppet.says(STORY)
-    leave_paused(server, puppet)
+    leave_paused(server, ASK)
     server.post(f"{OWN}/pause", release="memory")
     (stub,), (saved,) = shelf.folder().rglob("*.json"), shelf.folder().glob("*.tenuto")
     terms = {"id": ID, "model": "tiny", "dialect": "ollama.chat", "details": {}, "choices": 1}

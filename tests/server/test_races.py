@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from support.serving import HELLO, eventually, lines, sent
+from support.serving import HELLO, eventually, leave_paused, lines, sent
 from tenuto.hosting.host import Host
 from tenuto.options import Limits, LoadOptions
 from tenuto.saving import shelf
@@ -40,16 +40,9 @@ def stalled(monkeypatch, owner, name):
     return gate, calls
 
 
-def leave_paused(server, puppet, own_id=ID):
+def pause_one(server, puppet, own_id=ID):
     puppet.says("One is here. Two is here. Three is too. End.")
-    body = ASK | {"generation_id": own_id, "pause_after_chunk": True}
-    puppet.allow(0)
-    with server.http.stream("POST", "/api/chat", json=body) as reply:
-        server.http.get("/")  # by then the server has told the engine where a chunk ends
-        puppet.free()
-        any(chunk.get("message", {}).get("content") for chunk in lines(reply))
-    server.wait_for_hang_up(own_id)
-    return reply.status_code
+    return leave_paused(server, ASK | {"generation_id": own_id})
 
 
 def state(server):
@@ -79,7 +72,7 @@ def test_a_release_a_resume_and_an_eviction_all_end(
 ):
     server = serve(max_models=1)
     Store().pull(shutil.copy(tiny(), tmp_path), name="other")
-    leave_paused(server, puppet)
+    pause_one(server, puppet)
     (ticket,), (resident,) = server.service.tickets.working, server.service.residents.all
     gate, calls = stalled(monkeypatch, stubs, "write")
     asked = [beside(server.post, f"{OWN}/pause", release="memory")]
@@ -105,6 +98,16 @@ def test_a_cancelled_load_is_not_begun_again(serve, beside, monkeypatch):
     assert (second.result().status_code, len(calls), server.loaded()) == (200, 1, ["tiny"])
 
 
+def test_pauses_are_called_off_while_the_model_loads(serve, beside, monkeypatch):
+    server = serve()
+    gate, calls = stalled(monkeypatch, Host, "__init__")
+    asked = beside(server.post, "/api/chat", **ASK, **LONG, pause_after_chunk=True)
+    eventually(lambda: calls)
+    server.post(f"{OWN}/resume", pause_after_chunk=False)
+    gate.set()
+    assert list(lines(asked.result()))[-1]["eval_count"] == LONG["num_predict"]
+
+
 def test_a_stop_during_a_resize_waits_its_turn(serve, beside, monkeypatch):
     server = serve(options=LoadOptions(context=64), limits=Limits(parallel=1))
     server.post("/api/generate", model="tiny")
@@ -119,7 +122,8 @@ def test_a_stop_during_a_resize_waits_its_turn(serve, beside, monkeypatch):
 
 def test_paused_generations_are_bounded_and_a_shutdown_saves_them_all(serve, puppet):
     server = serve(limits=Limits(parallel=2, max_queue=1, max_paused=2))
-    assert [leave_paused(server, puppet, f"{ID}{n}") for n in range(6)] == [200] * 5 + [503]
+    assert all(pause_one(server, puppet, f"{ID}{n}") for n in range(5))
+    assert server.post("/api/chat", **ASK).status_code == 503
     server.stop()
     assert len(stubs.read_all()) == 5
 
@@ -135,7 +139,7 @@ def test_a_pause_does_not_wait_for_ever_on_a_step_that_hangs(serve, puppet):
 
 def test_one_server_does_not_cancel_or_wait_for_ever_on_anothers(serve, puppet):
     one, two = serve(heartbeat_seconds=0.01), serve()
-    leave_paused(one, puppet)
+    pause_one(one, puppet)
     one.post(f"{OWN}/pause", release="memory")
     with one.http.stream("GET", f"{OWN}/stream") as waiting:
         puppet.allow(0)

@@ -71,3 +71,16 @@ def sent(server, path, body):
     head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(data)}\r\n\r\n"
     connection.sendall(head.encode() + data)
     return connection
+
+
+def said(chunks):
+    """The text of Ollama's chat chunks."""
+    return "".join(chunk["message"]["content"] for chunk in chunks if "message" in chunk)
+
+
+def leave_paused(server, body):
+    """Reads the first chunk of an answer that pauses itself, and hangs up."""
+    with server.http.stream("POST", "/api/chat", json=body | {"pause_after_chunk": True}) as reply:
+        first = next(filter(None, (said([chunk]) for chunk in lines(reply))))
+    server.wait_for_hang_up(body["generation_id"])
+    return first

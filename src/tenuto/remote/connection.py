@@ -15,6 +15,7 @@ import httpx
 from tenuto import __version__, checks, wire
 from tenuto.address import configured_address, parse_address
 from tenuto.errors import DownloadError, LimitError, ModelNotFoundError, SettingsError, TenutoError
+from tenuto.files import MALFORMED
 from tenuto.remote import ServerError
 from tenuto.remote.probe import VERSION_HEADER
 
@@ -122,7 +123,7 @@ class Connection:
             raise self.lost("the connection broke") from error
         except (httpx.InvalidURL, UnicodeEncodeError) as error:
             raise SettingsError(f"{self.url!r:.200} is not a valid address. Check it.") from error
-        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        except MALFORMED as error:
             raise ServerError(
                 f"The answer of the server at {self.url} makes no sense. "
                 "Check its address and version, and whether a proxy is in the way."

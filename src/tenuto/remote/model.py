@@ -1,12 +1,13 @@
 """A model on a Tenuto server, with the API of one that is loaded here."""
 
 import json
+import operator
 import weakref
 from collections.abc import Iterable, Mapping
 from concurrent.futures import wait
+from contextlib import AbstractContextManager, suppress
 from functools import partial
-from numbers import Integral
-from typing import Any, NoReturn, Self, Unpack
+from typing import Any, NoReturn, Unpack
 
 from tenuto import checks
 from tenuto.errors import DownloadError, EngineError, ModelNotFoundError, SettingsError
@@ -25,7 +26,23 @@ from tenuto.text.tools import parse_offer
 _Controls = weakref.WeakValueDictionary[str | None, RemoteControl]
 
 
-class RemoteModel:
+class ChatChanges(SettingsChanges, total=False):
+    """The keywords of `LoadedModel.chat`. The server has their defaults."""
+
+    system: str | None
+    truncate: bool
+    think: bool | str | None
+    continue_final_message: bool | None
+    chat_template_kwargs: Mapping[str, Any] | None
+    tools: Iterable[Mapping[str, Any]] | None
+    tool_choice: str | Mapping[str, Any] | None
+    parallel_tool_calls: bool | None
+
+
+_OF_CHAT = ChatChanges.__optional_keys__ - SettingsChanges.__optional_keys__
+
+
+class RemoteModel(AbstractContextManager["RemoteModel"]):
     """Any number of threads and tasks may share it."""
 
     def __init__(
@@ -64,9 +81,6 @@ class RemoteModel:
             self.kernels: str = described["kernels"]
             self.exact: bool = described["exact"]
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, *_: object) -> None:
         self.close()
 
@@ -75,34 +89,16 @@ class RemoteModel:
         self._closed = True
         _close_all(self._controls)
 
-    def chat(
-        self,
-        messages: Messages,
-        *,
-        system: str | None = None,
-        truncate: bool = True,
-        continue_final_message: bool | None = None,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-        tools: Iterable[Mapping[str, Any]] | None = None,
-        tool_choice: str | Mapping[str, Any] | None = None,
-        parallel_tool_calls: bool | None = None,
-        think: bool | str | None = None,
-        **changes: Unpack[SettingsChanges],
-    ) -> Reply:
+    def chat(self, messages: Messages, **changes: Unpack[ChatChanges]) -> Reply:
         """Starts the next answer of a conversation, and returns once the server has taken it."""
-        offer = parse_offer(tools, tool_choice, parallel_tool_calls)
-        request = {
-            "system": system,
-            "truncate": truncate,
-            "continue_final_message": continue_final_message,
-            "chat_template_kwargs": chat_template_kwargs,
-            "tools": offer and offer.tools,
-            "tool_choice": tool_choice,
-            "parallel_tool_calls": parallel_tool_calls,
-            "think": think,
-        }
+        settings: dict[str, Any] = dict(changes)
+        request = {name: settings.pop(name, None) for name in _OF_CHAT}
+        offer = parse_offer(
+            request["tools"], request["tool_choice"], request["parallel_tool_calls"]
+        )
+        request = json_value(request | {"tools": offer and offer.tools}, "A request")
         conversation = [message.as_dict() for message in parse_messages(messages)]
-        return self._start(json_value(request, "A request") | {"messages": conversation}, changes)
+        return self._start(request | {"messages": conversation}, settings)
 
     def complete(self, prompt: str | Iterable[int], **changes: Unpack[SettingsChanges]) -> Reply:
         """Starts to continue raw text or token ids, with no template."""
@@ -220,9 +216,9 @@ def _known(kind: type, record: Mapping[str, Any]) -> dict[str, Any]:
     return {name: record[name] for name in kind.__annotations__ if name in record}
 
 
-def _token_ids(values: object, name: str) -> list[int]:
-    is_list = isinstance(values, Iterable) and not isinstance(values, bytes)
-    tokens: list[Any] = list(values) if is_list else [None]  # type: ignore[call-overload]
-    if not all(isinstance(token, Integral) for token in tokens):
-        raise SettingsError(f"{name} must hold token ids: {values!r:.80}.")
-    return list(map(int, tokens))
+def _token_ids(values: Iterable[int], name: str) -> list[int]:
+    """Only the server knows their range."""
+    with suppress(TypeError):
+        if not isinstance(values, bytes):
+            return list(map(operator.index, values))
+    raise SettingsError(f"{name} must hold token ids: {values!r:.80}.")

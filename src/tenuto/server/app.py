@@ -25,6 +25,7 @@ from tenuto.server import (
 )
 from tenuto.server.errors import HttpError, Json, error_response, expected, log
 from tenuto.server.guard import Doorman, Guard, origin_pattern
+from tenuto.server.openapi import describe_replies
 from tenuto.server.service import Service
 
 _ROUTERS = (
@@ -52,6 +53,7 @@ def create_app(service: Service) -> FastAPI:
     app.state.service = service
     for router in _ROUTERS:
         app.include_router(router)
+    describe_replies(app)
     for kind in (TenutoError, RequestValidationError, HTTPException):
         app.add_exception_handler(kind, _refuse)
     app.add_middleware(Guard, service.config)

@@ -2,7 +2,7 @@
 
 import hashlib
 from contextlib import suppress
-from datetime import datetime
+from datetime import UTC, datetime
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -12,10 +12,10 @@ from pydantic import model_validator
 from starlette.responses import Response
 
 from tenuto.embedder import embeds
-from tenuto.errors import ModelFileError, ModelNotFoundError
+from tenuto.errors import ModelFileError
 from tenuto.header import TENSOR_TYPES, Header, read_header
 from tenuto.server.bodies import Body, lenient
-from tenuto.server.errors import Json
+from tenuto.server.errors import Json, no_such_model
 from tenuto.server.service import Served
 from tenuto.store import ModelEntry, Store, teams
 from tenuto.store.modelfile import write_modelfile, write_parameters
@@ -85,7 +85,7 @@ def model(name: str, service: Served) -> Response:
 def look_up(store: Store, name: str) -> tuple[ModelEntry, Header]:
     entry = store.find(name)
     if entry is None:
-        raise ModelNotFoundError(f"model '{name:.200}' not found")
+        raise no_such_model(name)
     return entry, _header(entry)
 
 
@@ -102,7 +102,7 @@ def listing(entry: ModelEntry, header: Header) -> dict[str, Any]:
     return {
         "name": _tagged(entry.name),
         "model": _tagged(entry.name),
-        "modified_at": datetime.fromtimestamp(modified).astimezone().isoformat(),
+        "modified_at": datetime.fromtimestamp(modified, UTC).isoformat(),
         "size": size_bytes,
         "digest": hashlib.sha256(identity.encode()).hexdigest(),
         "details": {

@@ -1,7 +1,7 @@
 """Regroups a generation's text into the chunks that its client asked for."""
 
 from collections.abc import Callable
-from copy import copy
+from copy import deepcopy
 from dataclasses import replace
 from itertools import groupby
 
@@ -24,7 +24,7 @@ class Chunker:
 
     def lookout(self) -> Callable[[str], object]:
         """For another thread: fed the text to come, it says when that completes a chunk."""
-        return copy(self._splitter).feed if self._splitter else bool
+        return deepcopy(self._splitter).feed if self._splitter else bool
 
     def feed(self, event: Event) -> list[Event]:
         if isinstance(event, Preview) and not self._previewing:
@@ -40,7 +40,7 @@ class Chunker:
 
     def _with_preview(self, splitter: Splitter, event: Text | Preview) -> list[Event]:
         """The preview comes first, and each chunk then takes its own text off the front of it."""
-        held = copy(splitter).flush()
+        held = deepcopy(splitter).flush()
         if isinstance(event, Preview):
             self._guess = event
             return [Preview(held + event.text)]

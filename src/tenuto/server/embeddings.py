@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 
 import numpy as np
 from fastapi import APIRouter, Request
-from pydantic import Field
+from pydantic import Field, SkipValidation
 from starlette.responses import Response
 
 from tenuto.embedder import Embedder, Embeddings, embeds, not_an_embedder
@@ -23,6 +23,8 @@ from tenuto.server.waiting import in_daemon, while_connected
 
 MAX_INPUTS = 16384
 
+Inputs = SkipValidation[str | list[str] | list[int] | list[list[int]]]  # the embedder checks it
+
 router = APIRouter()
 
 
@@ -34,7 +36,7 @@ class Embedding(Body):
 
 
 class Embed(Embedding):
-    input: Any = ""
+    input: Inputs = ""
 
 
 class LegacyEmbed(Embedding):
@@ -42,7 +44,7 @@ class LegacyEmbed(Embedding):
 
 
 class OpenAiEmbed(Embedding):
-    input: Any
+    input: Inputs
     encoding_format: Literal["float", "base64", ""] = "float"
 
 

@@ -32,6 +32,10 @@ class HttpError(TenutoError):
         self.status = status
 
 
+def no_such_model(name: str) -> errors.ModelNotFoundError:
+    return errors.ModelNotFoundError(f"model '{name:.200}' not found")  # Ollama's very words
+
+
 class Json(Response):
     media_type = "application/json"
 
@@ -77,9 +81,13 @@ def own_error(error: TenutoError) -> dict[str, Any]:
     return wire.encode_error(error) | ollama_error(error)
 
 
+def has_openai_errors(path: str) -> bool:
+    return path.startswith("/v1")
+
+
 def error_response(path: str, error: TenutoError) -> Response:
     shape = own_error if path.startswith(_OWN_ROUTES) else ollama_error
-    body, status = (openai_error if path.startswith("/v1") else shape)(error), status_of(error)
+    body, status = (openai_error if has_openai_errors(path) else shape)(error), status_of(error)
     headers = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}.get(status)
     return Json(body, status, headers)
 

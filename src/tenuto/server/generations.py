@@ -5,9 +5,11 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter, Query
 from starlette.responses import Response
 
+from tenuto.server import stubs
 from tenuto.server.bodies import Body
 from tenuto.server.delivery import Delivery
 from tenuto.server.errors import Json, message_of
+from tenuto.server.openapi import EITHER
 from tenuto.server.service import Served
 from tenuto.server.ticket import Ticket
 
@@ -60,7 +62,7 @@ async def resume(generation_id: str, service: Served, body: Resuming | None = No
     return Json(_status(ticket))
 
 
-@router.get("/{generation_id}/stream")
+@router.get("/{generation_id}/stream", response_class=Response, responses=EITHER)
 async def attach(
     generation_id: str, service: Served, offset: Annotated[int, Query(ge=0)] = 0
 ) -> Response:
@@ -70,7 +72,10 @@ async def attach(
 
 @router.delete("/{generation_id}")
 async def cancel(generation_id: str, service: Served) -> Response:
-    ticket = await service.tickets.find(generation_id)
+    try:
+        ticket = await service.tickets.find(generation_id)
+    except stubs.DamagedStubError:
+        ticket = service.tickets.without_record(generation_id)
     ticket.cancel()
     while not ticket.transcript.ended:
         await ticket.transcript.changed.wait()

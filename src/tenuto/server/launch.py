@@ -8,12 +8,13 @@ from dataclasses import dataclass, replace
 from time import monotonic
 from typing import Any, TypeAlias, TypeVar
 
-from tenuto.errors import ModelNotFoundError, UnsupportedModelError
+from tenuto.errors import UnsupportedModelError
 from tenuto.events import ignore
 from tenuto.hosting.cast import Cast, Part, cast_of
 from tenuto.hosting.host import Host
 from tenuto.loaded import LoadedModel
 from tenuto.reply import Reply
+from tenuto.server.errors import no_such_model
 from tenuto.server.residents import Lease, Residents
 from tenuto.server.terms import Terms
 from tenuto.settings import Settings
@@ -76,14 +77,16 @@ class Launcher:
                 replies = _start_all(model, begin, choices)
                 return Launch(entry.name, lease, replies, model.context, load_seconds)
 
-            launch = await self._in_thread(lease, entry, cast, terms.context, start)
+            launch = await self._in_thread(
+                lease, entry, cast, terms.context, start, held=terms.pause_after_chunk
+            )
             on_failure.pop_all()
         return launch
 
     def _find(self, name: str) -> ModelEntry:
         if entry := self._store.find(name):
             return entry
-        raise ModelNotFoundError(f"model '{name:.200}' not found")  # Ollama's very words
+        raise no_such_model(name)
 
     async def _in_thread(
         self,
@@ -92,6 +95,8 @@ class Launcher:
         cast: Cast,
         context: int | None,
         work: Callable[[LoadedModel], _T],
+        *,
+        held: bool = False,
     ) -> _T:
         host, context = lease.resident.model, lease.resident.context_for(context or entry.context)
         if not isinstance(host, Host):
@@ -106,7 +111,7 @@ class Launcher:
             with host.borrow():
                 metadata = host.header.metadata
                 template = choose_template(entry.template, metadata, host.vocabulary, ignore)
-            return work(LoadedModel(host, template, False, find, entry, context))
+            return work(LoadedModel(host, template, False, find, entry, context, held=held))
 
         return await asyncio.wrap_future(self._writers.submit(run))
 

@@ -15,16 +15,20 @@ from starlette.responses import Response
 
 from tenuto.control import Control
 from tenuto.errors import SettingsError
+from tenuto.files import writing
 from tenuto.loaded import LoadedModel
 from tenuto.messages import json_value
 from tenuto.reply import Reply
 from tenuto.saving.file import read_saved, write_saved
 from tenuto.server.bodies import Body, Generating, KeepAlive, MessageList, Whole, check_team
 from tenuto.server.errors import HttpError, Json
+from tenuto.server.openapi import LINES, sends
 from tenuto.server.service import Served, Service
 from tenuto.server.ticket import Ticket
 from tenuto.settings import Settings, SettingsChanges
 from tenuto.team import as_json
+
+_BYTES = "application/octet-stream"
 
 router = APIRouter(prefix="/api")
 
@@ -95,7 +99,7 @@ class Detokenize(Question):
     tokens: list[int]
 
 
-@router.post("/generations")
+@router.post("/generations", responses=LINES)
 async def start(body: Start, service: Served) -> Response:
     controls: list[Control] = []
 
@@ -110,7 +114,7 @@ async def start(body: Start, service: Served) -> Response:
     return response
 
 
-@router.get("/generations/{generation_id}/saved")
+@router.get("/generations/{generation_id}/saved", response_class=Response, responses=sends(_BYTES))
 async def saved(generation_id: str, service: Served) -> Response:
     """A file for `tenuto.restore`. It has no KV state, and does not say where the weights are."""
     ticket = await service.tickets.find(generation_id)
@@ -125,7 +129,7 @@ async def saved(generation_id: str, service: Served) -> Response:
     else:
         raise HttpError(409, "This generation has ended, and can no longer be saved.")
     data = await asyncio.to_thread(_portable, source)
-    return Response(data, media_type="application/octet-stream")
+    return Response(data, media_type=_BYTES)
 
 
 @router.post("/loaded/describe")
@@ -162,6 +166,6 @@ def _portable(source: Control | Path) -> bytes:
         origin, sequence = stored.origin, stored.sequence
     else:
         origin, sequence = source.record()
-    with TemporaryDirectory() as folder:
+    with writing("a temporary file"), TemporaryDirectory() as folder:
         write_saved(path := Path(folder, "saved"), replace(origin, path=""), sequence, None)
         return path.read_bytes()

@@ -4,7 +4,7 @@ import asyncio
 from contextlib import ExitStack, suppress
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Request
+from fastapi import APIRouter, Path, Request
 from pydantic import Field
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
@@ -13,13 +13,18 @@ from tenuto.errors import ModelNotFoundError, SettingsError, StorageError, Unsup
 from tenuto.events import Report, ignore
 from tenuto.server.bodies import Body, MessageList
 from tenuto.server.catalog import Named
-from tenuto.server.errors import HttpError
+from tenuto.server.errors import HttpError, no_such_model
+from tenuto.server.openapi import LINES
 from tenuto.server.progress import Task
 from tenuto.server.service import Served
 from tenuto.store.definition import Definition, jinja_source
 from tenuto.store.entry import OTHER_PROGRAMS
 from tenuto.store.modelfile import NO_ADAPTERS
 from tenuto.text.template import Template
+
+Digest = Annotated[str, Path(json_schema_extra={"pattern": "^sha256:[0-9a-f]{64}$"})]
+
+_UPLOAD = {"requestBody": {"content": {"application/octet-stream": {}}}}
 
 router = APIRouter()
 
@@ -57,7 +62,7 @@ class Copy(Body):
     destination: str
 
 
-@router.post("/api/pull")
+@router.post("/api/pull", responses=LINES)
 async def pull(body: Pull, service: Served) -> Response:
     def work(report: Report) -> None:
         service.store.pull(body.model, report=report)
@@ -65,7 +70,7 @@ async def pull(body: Pull, service: Served) -> Response:
     return Task(work, "pulling manifest", body.stream, service.config.heartbeat_seconds)
 
 
-@router.post("/api/create")
+@router.post("/api/create", responses=LINES)
 async def create(body: Create, service: Served) -> Response:
     if body.adapters:
         raise UnsupportedModelError(NO_ADAPTERS)
@@ -86,7 +91,7 @@ async def create(body: Create, service: Served) -> Response:
     return Task(work, "creating model", body.stream, service.config.heartbeat_seconds)
 
 
-@router.post("/api/copy")
+@router.post("/api/copy", response_class=Response)
 def copy(body: Copy, service: Served) -> Response:
     if not service.store.find(body.source):
         raise _not_found(body.source)
@@ -94,14 +99,14 @@ def copy(body: Copy, service: Served) -> Response:
     return Response()
 
 
-@router.delete("/api/delete")
+@router.delete("/api/delete", response_class=Response)
 async def delete(body: Named, service: Served) -> Response:
-    """Answers under way go on to their end."""
+    """Answers under way go on to their end, and so can those that are paused in memory."""
     entry = None
     with suppress(StorageError):  # a damaged record can be deleted too
         entry = await asyncio.to_thread(service.store.find, body.model)
     if entry and any(resident.entry.name == entry.name for resident in service.residents.all):
-        await service.residents.stop(entry)
+        await service.residents.stop(entry, shelving=False)
     try:
         await asyncio.to_thread(service.store.remove, body.model)
     except ModelNotFoundError:
@@ -115,13 +120,18 @@ async def delete(body: Named, service: Served) -> Response:
     return Response()
 
 
-@router.head("/api/blobs/{digest}")
-def has_blob(digest: str, service: Served) -> Response:
+@router.head("/api/blobs/{digest}", response_class=Response)
+def has_blob(digest: Digest, service: Served) -> Response:
     return Response(status_code=200 if service.store.blobs.has(digest) else 404)
 
 
-@router.post("/api/blobs/{digest}")
-async def upload_blob(digest: str, request: Request, service: Served) -> Response:
+@router.post(
+    "/api/blobs/{digest}",
+    response_class=Response,
+    responses={201: {"description": "New"}},
+    openapi_extra=_UPLOAD,
+)
+async def upload_blob(digest: Digest, request: Request, service: Served) -> Response:
     blobs = service.store.blobs
     try:
         if blobs.has(digest):
@@ -140,6 +150,4 @@ async def upload_blob(digest: str, request: Request, service: Served) -> Respons
 
 
 def _not_found(name: str) -> ModelNotFoundError:
-    return ModelNotFoundError(
-        f"model '{name:.200}' not found. /api/tags lists those that there are."
-    )
+    return ModelNotFoundError(f"{no_such_model(name)}. /api/tags lists those that there are.")

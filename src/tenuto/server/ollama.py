@@ -13,6 +13,7 @@ from tenuto.reply import Reply
 from tenuto.server.bodies import Generating, MessageList, Whole, lenient
 from tenuto.server.dialects.ollama import timestamp
 from tenuto.server.errors import Json
+from tenuto.server.openapi import LINES
 from tenuto.server.service import Served, Service
 from tenuto.server.waiting import while_connected
 from tenuto.settings import SettingsChanges
@@ -87,16 +88,16 @@ class Generate(_Ollama):
         )
 
 
-@router.post("/chat")
+@router.post("/chat", responses=LINES)
 async def chat(body: Chat, service: Served, request: Request) -> Response:
     if body.messages:
         return await service.answer(body, body.begin, "ollama.chat", body.details())
     return await _load(body, service, request, {"message": {"role": "assistant", "content": ""}})
 
 
-@router.post("/generate")
+@router.post("/generate", responses=LINES)
 async def generate(body: Generate, service: Served, request: Request) -> Response:
-    if body.prompt or body.images:
+    if body.prompt:
         return await service.answer(body, body.begin, "ollama.generate", body.details(raw=body.raw))
     return await _load(body, service, request, {"response": ""})
 

@@ -11,6 +11,7 @@ from tenuto.loaded import LoadedModel
 from tenuto.reply import Reply
 from tenuto.server.bodies import Body, Generating, MessageList
 from tenuto.server.config import MAX_CHOICES
+from tenuto.server.openapi import EVENTS
 from tenuto.server.service import Served
 from tenuto.settings import SettingsChanges
 
@@ -140,13 +141,13 @@ class Completion(_Completion):
         return model.complete(self.prompts[choice // self.n], **self.settings(model, choice))
 
 
-@router.post("/chat/completions")
+@router.post("/chat/completions", responses=EVENTS)
 async def chat(body: Chat, service: Served) -> Response:
     details = body.details(usage=body.stream_options.include_usage, n=body.n)
     return await service.answer(body, body.begin, "openai.chat", details, body.n)
 
 
-@router.post("/completions")
+@router.post("/completions", responses=EVENTS)
 async def complete(body: Completion, service: Served) -> Response:
     details = body.details(usage=body.stream_options.include_usage, n=body.n)
     choices = body.n * len(body.prompts)

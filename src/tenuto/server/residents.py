@@ -137,13 +137,16 @@ class Residents:
         finally:
             self._settle()
 
-    async def stop(self, entry: ModelEntry) -> None:
-        """Unloads a model now if nothing is running on it, and otherwise as soon as that is so."""
+    async def stop(self, entry: ModelEntry, *, shelving: bool = True) -> None:
+        """Unloads a model now if nothing is running on it, and otherwise as soon as that is so.
+
+        Without `shelving`, a paused generation keeps it as a running one does.
+        """
         if resident := self._find(Part.of(entry).key):
             resident.keep_alive = 0
             if resident.leaving:  # whoever marked it may be handing its weights on
                 return
-            if all(lease.give_up for lease in resident.leases):
+            if shelving and all(lease.give_up for lease in resident.leases):
                 await self._shelve_paused(resident)
             if not (resident.leases or resident.leaving):
                 await asyncio.shield(self._unload(resident))

@@ -12,6 +12,7 @@ from tenuto.loaded import LoadedModel
 from tenuto.reply import Reply
 from tenuto.server.bodies import Body, MessageList
 from tenuto.server.openai import Format, OpenAi
+from tenuto.server.openapi import EVENTS
 from tenuto.server.service import Served
 from tenuto.settings import SettingsChanges
 
@@ -78,7 +79,7 @@ class Responding(OpenAi):
         )
 
 
-@router.post("/responses")
+@router.post("/responses", responses=EVENTS)
 async def respond(body: Responding, service: Served) -> Response:
     details = body.model_dump(include=_ECHOED) | {
         name: usual if (given := getattr(body, name)) is None else given

@@ -24,7 +24,7 @@ _FOREVER = timedelta(days=36500)
 router = APIRouter()
 
 
-@router.get("/")
+@router.get("/", response_class=PlainTextResponse)
 @router.head("/", include_in_schema=False)
 async def alive() -> Response:
     """Clients look for these very words."""
@@ -44,7 +44,7 @@ async def loaded_models(service: Served) -> Response:
     return Json({"models": models, "memory_budget": service.residents.budget_bytes})
 
 
-@router.get("/health")
+@router.get("/health", responses={503: {"description": "Stalled or stopping", "model": dict}})
 async def health(service: Served) -> Response:
     """503 while a step hangs, and while the server shuts down."""
     step_seconds = max((resident.step_seconds for resident in service.residents.all), default=0)
@@ -54,7 +54,7 @@ async def health(service: Served) -> Response:
     return Json(body | {"models": len(service.residents.all)}, 200 if status == "ok" else 503)
 
 
-@router.get("/metrics")
+@router.get("/metrics", response_class=PlainTextResponse)
 async def metrics(service: Served) -> Response:
     metrics = service.metrics
     for state, count in _counts(service).items():

@@ -12,15 +12,29 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from filelock import FileLock, Timeout
+from pydantic import TypeAdapter
 
 from tenuto import wire
-from tenuto.errors import StorageError
-from tenuto.files import atomic_write, writing
+from tenuto.events import Done
+from tenuto.files import MALFORMED, atomic_write, writing
 from tenuto.saving import shelf
+from tenuto.server.config import MAX_CHOICES
+from tenuto.server.dialects import DIALECTS
 from tenuto.server.errors import HttpError
 from tenuto.server.terms import Entry, Terms
 
 VERSION = 1
+
+_TERMS = TypeAdapter(Terms)
+
+
+class DamagedStubError(HttpError):
+    def __init__(self) -> None:
+        super().__init__(
+            409,
+            "The server's record of this generation cannot be read. DELETE it to free its id. "
+            "On the server's machine, `tenuto.paused()` still finds the generation.",
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,7 +68,7 @@ def read_all() -> list[Stub]:
     """Those that can be read."""
     found = []
     for path in _path("").parent.glob("*.json"):
-        with suppress(StorageError):
+        with suppress(HttpError):
             found.append(_read(path))
     return list(filter(None, found))
 
@@ -91,19 +105,30 @@ def _read(path: Path) -> Stub | None:
     try:
         record = json.loads(path.read_bytes())
         if record["version"] > VERSION:
-            raise StorageError("This generation was paused by a newer Tenuto. Upgrade this one.")
+            raise HttpError(409, "This generation was paused by a newer Tenuto. Upgrade this one.")
         stub = Stub(
-            Terms(**record["terms"]),
+            _TERMS.validate_python(record["terms"]),
             [(int(choice), wire.decode(event)) for choice, event in record["entries"]],
             {int(choice): shelf.folder() / Path(name).name for choice, name in record["files"]},
         )
     except FileNotFoundError:
         return None
-    except (OSError, ValueError, LookupError, TypeError) as error:
-        raise StorageError(
-            f"{path} cannot be read. `tenuto.paused()` still finds its generation."
-        ) from error
+    except (OSError, *MALFORMED) as error:
+        raise DamagedStubError from error
+    if not _is_whole(stub):
+        raise DamagedStubError
     return stub if all(file.exists() for file in stub.files.values()) else None
+
+
+def _is_whole(stub: Stub) -> bool:
+    """Each choice has either ended or a file."""
+    ended = {choice for choice, event in stub.entries if isinstance(event, Done)}
+    choices = range(min(stub.terms.choices, MAX_CHOICES + 1))
+    return (
+        stub.terms.dialect in DIALECTS
+        and sorted([*ended, *stub.files]) == list(choices)
+        and all(choice in choices for choice, _ in stub.entries)
+    )
 
 
 def _path(generation_id: str) -> Path:

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 from tenuto.control import Control
 from tenuto.engine.job import Pause
-from tenuto.errors import TenutoError
+from tenuto.errors import ModelFileError, StorageError, TenutoError
 from tenuto.events import Done, Failed, GenerationState, Preview, Text
 from tenuto.loaded import LoadedModel
 from tenuto.reply import Reply
@@ -27,6 +27,10 @@ from tenuto.server.transcript import Transcript
 from tenuto.server.waiting import in_daemon, uninterrupted
 
 _GONE = "This generation has ended on another server, or expired."
+_REPLACED = (
+    "{} has other weights now than those that this generation was made with. "
+    "Give the name back to those and resume it, or cancel it."
+)
 _T = TypeVar("_T")
 
 
@@ -138,6 +142,7 @@ class Ticket:
         if self.on_disk:
             with stubs.claimed(self.terms.id):
                 self.transcript.cancel()
+                stubs.delete(self.terms.id, self.files)
                 return self._stopped(None)
         self._cancelled = True
         if not self.launch:
@@ -163,11 +168,9 @@ class Ticket:
         return [reply.control for reply in self.launch.replies.values()] if self.launch else []
 
     async def _run(self, begin: Begin, keep_alive: float | None) -> None:
+        terms, choices = self.terms, self.transcript.open_choices
         try:
-            choices = self.transcript.open_choices
-            self.launch = launch = await self._launcher.launch(
-                self.terms, begin, choices, keep_alive
-            )
+            self.launch = launch = await self._launcher.launch(terms, begin, choices, keep_alive)
         except Exception as error:
             self._refusal = expected(error)
             if not self.files:
@@ -175,14 +178,14 @@ class Ticket:
             return
         with launch.lease:
             try:
-                await self._follow(launch)
+                await self._follow(launch, held=terms.pause_after_chunk)
             except Exception as error:
                 self.transcript.fail(expected(error))
             finally:
                 for control in self._controls:
                     control.abandon()
 
-    async def _follow(self, launch: Launch) -> None:
+    async def _follow(self, launch: Launch, *, held: bool) -> None:
         self.terms = replace(self.terms, context=launch.context)
         self.model_name = launch.name
         self._load_seconds += launch.load_seconds
@@ -191,6 +194,8 @@ class Ticket:
             for control in self._controls:
                 control.pause(Pause.USER)
             self._rest()
+        elif held:  # a resume may have called off the pauses while the model was loading
+            self._go_on()
         self.transcript.changed.send()
         async with asyncio.TaskGroup() as group:
             for choice, reply in launch.replies.items():
@@ -298,7 +303,12 @@ class Ticket:
         def restore(model: LoadedModel, choice: int) -> Reply:
             if not files[choice].exists():
                 raise HttpError(404, _GONE)
-            return model.restore(files[choice])
+            try:
+                return model.restore(files[choice])
+            except ModelFileError as error:
+                raise HttpError(409, _REPLACED.format(model.name)) from error
+            except StorageError as error:
+                raise HttpError(409, str(error)) from error
 
         self.start(restore, None, held)
 

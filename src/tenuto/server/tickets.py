@@ -67,6 +67,11 @@ class Tickets:
             raise HttpError(404, "There is no such generation. One that has ended is kept briefly.")
         return ticket
 
+    def without_record(self, generation_id: str) -> Ticket:
+        """For cancelling one whose stub is damaged. A reader may have kept what that held."""
+        blank = stubs.Stub(Terms(generation_id, "", "tenuto"), [], {})
+        return self._by_id.setdefault(generation_id, self._new(blank))
+
     async def unfinished(self) -> list[Ticket]:
         stored = await asyncio.to_thread(stubs.read_all)
         found = {stub.terms.id: self._new(stub) for stub in stored}

@@ -16,21 +16,23 @@ class Signal:
     """Wakes those who are waiting now. It remembers nothing, so look first, and then wait."""
 
     def __init__(self) -> None:
-        self._waiting: list[asyncio.Future[bool]] = []
+        self._waiting: dict[asyncio.Future[bool], None] = {}  # in order
 
     def send(self) -> None:
-        for waiter in self._waiting:
+        woken, self._waiting = self._waiting, {}
+        for waiter in woken:
             _settle(waiter, True)
 
     async def wait(self, timeout: float | None = None) -> bool:
         """False, if the time ran out."""
         loop = asyncio.get_running_loop()
-        self._waiting.append(waiter := loop.create_future())
+        waiter = loop.create_future()
+        self._waiting[waiter] = None
         timer = None if timeout is None else loop.call_later(timeout, _settle, waiter, False)
         try:
             return bool(await waiter)
         finally:
-            self._waiting.remove(waiter)
+            self._waiting.pop(waiter, None)
             if timer:
                 timer.cancel()
 
