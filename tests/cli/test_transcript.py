@@ -123,9 +123,13 @@ def test_a_binary_file_is_not_replaced(path):
         CHAT.save(str(path), "model")
 
 
-@pytest.mark.parametrize("name", ["nul", "COM1.old", "at 10:30", "why?"])
-def test_on_windows_a_name_is_never_a_device_or_a_stream(name, monkeypatch):
-    monkeypatch.setattr("tenuto.cli.transcript.sys", SimpleNamespace(platform="win32"))
+def test_a_name_that_no_file_can_have_is_refused():
     with pytest.raises(SettingsError, match="Choose another name"):
-        CHAT.save(name, "model")
-    assert CHAT.save("console", "model").name == "console.json"
+        CHAT.save("a\0", "model")
+
+
+@pytest.mark.parametrize(("name", "stem"), [("nul", "%6Eul"), ("at 10:30", "at 10%3A30")])
+def test_on_windows_a_name_is_never_a_device_or_a_stream(name, stem, monkeypatch):
+    monkeypatch.setattr("tenuto.files.sys", SimpleNamespace(platform="win32"))
+    assert CHAT.save(name, "model").stem == stem
+    assert Transcript.load(name) == CHAT

@@ -1,6 +1,5 @@
 """What a pair is asked, and whether an answer is the expected one."""
 
-import io
 import json
 import random
 import re
@@ -75,7 +74,7 @@ def _items(text: str, path: StrPath) -> Iterator[tuple[str, object]]:
         return
     named_json = expand(path).suffix.lower() in (".json", ".jsonl", ".ndjson")
     is_json = named_json or re.match(r'\s*\{\s*"', text)
-    for number, line in enumerate(io.StringIO(text, newline=None), 1):
+    for number, line in enumerate(text.split("\n"), 1):
         if not line.strip():
             continue
         if (item := _parsed(line) if is_json else line.strip()) is None:

@@ -2,8 +2,6 @@
 
 import json
 import os
-import re
-import sys
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,14 +9,12 @@ from typing import Any, Self
 
 from tenuto import checks
 from tenuto.errors import SettingsError, StorageError
-from tenuto.files import atomic_write, expand, home, read_text, writing
+from tenuto.files import atomic_write, could_be_path, expand, file_name, home, read_text, writing
 from tenuto.messages import Message, parse_messages
 from tenuto.settings import Settings
 
 FORMAT = "tenuto-chat"
 VERSION = 1
-
-_NOT_ON_WINDOWS = re.compile(r'[<>:"|?*]|^(con|prn|aux|nul|com\d|lpt\d)(\.|$)', re.IGNORECASE)
 
 
 @dataclass
@@ -87,11 +83,11 @@ def _path(name: str) -> Path:
     """A path that is dragged into a terminal comes with quotes."""
     if len(name) > 2 and name[0] == name[-1] in "'\"":
         name = name[1:-1]
+    if not could_be_path(name):
+        raise SettingsError(f"No file can be named {name!r:.80}. Choose another name.")
     if "/" in name or os.sep in name or name.lower().endswith(".json"):
         return expand(name)
-    if sys.platform == "win32" and _NOT_ON_WINDOWS.search(name):
-        raise SettingsError(f"Windows has no files named {name!r:.80}. Choose another name.")
-    return _folder() / f"{name}.json"
+    return _folder() / f"{file_name(name)}.json"
 
 
 def _read(path: Path) -> dict[str, Any]:
