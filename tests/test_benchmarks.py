@@ -45,6 +45,13 @@ def run(script, *arguments):
     return done.stdout
 
 
+@pytest.mark.parametrize("name", sorted(path.stem for path in BENCHMARKS.glob("*.py")))
+def test_each_finds_the_names_that_it_imports(name, module):
+    if name in ("chart", "voice"):
+        pytest.importorskip({"chart": "matplotlib", "voice": "piper"}[name])
+    assert module(name).__doc__
+
+
 def test_a_copied_cache_has_as_many_cells_as_a_computed_one(tiny):
     sizes = []
     for copies in (False, True):

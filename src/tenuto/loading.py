@@ -1,6 +1,5 @@
 """From a model's file and the user's options to a plan for running it on this machine."""
 
-import sys
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -65,7 +64,7 @@ def plan_pool(
     """The weights stay where `plan` has them, and get the KV pool that `options` ask for."""
     placement, verdict, budget_bytes = plan.placement, plan.verdict, memory_budget(options)
     parallel = parallel if verdict.batches else 1
-    lazy = placement.instruction_set is not None and sys.platform == "linux"
+    lazy = planner.is_lazy(placement.instruction_set is not None)
     footprint = planner.Footprint(
         verdict.cell_bytes, verdict.slot_bytes, lazy, verdict.rewinds, verdict.window
     )

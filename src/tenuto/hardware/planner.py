@@ -1,6 +1,7 @@
 """Divides a memory budget between the weights and the KV pool."""
 
 import re
+import sys
 from dataclasses import dataclass, replace
 
 from tenuto.errors import MemoryLimitError
@@ -27,6 +28,11 @@ class Footprint:
     lazy: bool  # the pool takes memory only as it is used
     rewinds: bool = True  # if not, it needs checkpoints
     window: int = 0
+
+
+def is_lazy(ours: bool) -> bool:
+    """It is our kernels' buffers that leave a pool's unused pages to the system, and on Linux."""
+    return ours and sys.platform == "linux"
 
 
 def weights_fit(header: Header, budget_bytes: int) -> bool:

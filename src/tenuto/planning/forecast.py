@@ -1,6 +1,5 @@
 """One model on one machine, divided by the planners that a load uses, with no trial run."""
 
-import sys
 from dataclasses import dataclass, replace
 
 from tenuto.errors import MemoryLimitError
@@ -153,13 +152,10 @@ def _divide(
     on_cpu = split.left_on_cpu(header)
     mapped = not planner.weights_fit(on_cpu, budget)
     weights = mapped, ours, mapped and planner.shared_weights_fit(on_cpu, budget)
-    footprint = state.footprint(lazy=ours and sys.platform == "linux")
+    footprint = state.footprint(lazy=planner.is_lazy(ours))
     try:
-        if split.devices:
-            wishes = (footprint, options.context, budget, parallel)
-            capacity, _ = device_pool.plan_pool(header, split, *wishes)
-        else:
-            capacity = planner.plan_capacity(header, footprint, options.context, budget, parallel)
+        wishes = (footprint, options.context, budget, parallel)
+        capacity, _ = device_pool.plan_pool(header, split, *wishes)
     except MemoryLimitError as error:
         context = options.context or min(context, planner.LEAST_CONTEXT)
         return Division(split, Capacity(context, context), *weights, str(error))

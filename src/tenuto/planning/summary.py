@@ -3,6 +3,7 @@
 from dataclasses import asdict, astuple
 from typing import Any
 
+from tenuto.hardware.planner import is_lazy
 from tenuto.planning import speed
 from tenuto.planning.advice import format_speed
 from tenuto.planning.forecast import SHORT_DEPTH, Forecast, budget_bytes
@@ -95,7 +96,7 @@ def _filling(plan: Forecast) -> str:
 
 def _lazy_bytes(plan: Forecast) -> int:
     """The part of the KV that takes memory only as it is used."""
-    return plan.usage[None].kv_bytes if plan.division.ours else 0
+    return plan.usage[None].kv_bytes if is_lazy(plan.division.ours) else 0
 
 
 def _threads(plan: Forecast) -> str:
