@@ -1,4 +1,5 @@
 import errno
+import os
 
 import pytest
 
@@ -8,8 +9,8 @@ from tenuto.errors import StorageError
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_text_is_read_as_editors_save_it(home, encoding):
-    (home.parent / "a.txt").write_bytes("é\r\nb\n".encode(encoding))
-    assert files.read_text("~/a.txt") == "é\nb\n"
+    (home.parent / "a.txt").write_bytes("é\r\nb\rc\n".encode(encoding))
+    assert files.read_text("~/a.txt") == "é\nb\nc\n"
 
 
 @pytest.mark.parametrize("data", ["é".encode("latin-1"), b"GGUF\3\0\0\0"])
@@ -26,6 +27,15 @@ def test_a_full_disk_leaves_the_old_file(tmp_path):
         file.write(b"new")
         raise OSError(errno.ENOSPC, "No space left on device")
     assert [file.read_bytes() for file in tmp_path.iterdir()] == [b"old"]
+
+
+def test_only_old_drafts_of_ours_are_swept(tmp_path):
+    for name in ("dead.1.tenuto.tmp", "live.2.tenuto.tmp", "theirs.tmp"):
+        (tmp_path / name).touch()
+        os.utime(tmp_path / name, None if "live" in name else (0, 0))
+    with files.atomic_write(tmp_path / "a"):
+        pass
+    assert {path.name for path in tmp_path.iterdir()} == {"a", "live.2.tenuto.tmp", "theirs.tmp"}
 
 
 def test_writing_keeps_links_and_permissions(tmp_path):

@@ -3,8 +3,6 @@ import struct
 
 import gguf
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from support.ggufs import gguf_bytes, write_gguf
 from tenuto.errors import ModelFileError
@@ -107,10 +105,19 @@ def test_a_bad_file_is_told_for_what_it_is(tmp_path, cause):
 
 
 def test_what_is_no_file_is_refused_without_waiting(tmp_path):
-    os.mkfifo(tmp_path / "pipe")
+    if hasattr(os, "mkfifo"):
+        os.mkfifo(tmp_path / "pipe")
     for path in (tmp_path, tmp_path / "pipe", tmp_path / "absent"):
         with pytest.raises(ModelFileError, match=r"not a file|No such file"):
             read_header(path)
+
+
+def test_a_vast_list_is_not_walked_through(tmp_path):
+    path = tmp_path / "m.gguf"
+    path.write_bytes(raw_gguf(string(b"k") + struct.pack("<IIQ", 9, 8, 2**24 + 1)))
+    os.truncate(path, 2**28)
+    with pytest.raises(ModelFileError, match="a list of 16777217 strings"):
+        read_header(path)
 
 
 def test_a_file_cut_off_anywhere_is_refused(tmp_path):
@@ -120,15 +127,3 @@ def test_a_file_cut_off_anywhere_is_refused(tmp_path):
         os.truncate(path, size)
         with pytest.raises(ModelFileError):
             read_header(path)
-
-
-@given(position=st.integers(0, 380), noise=st.binary(min_size=1, max_size=8))
-def test_damage_is_refused_or_describes_no_more_than_the_file(tmp_path_factory, position, noise):
-    path = tmp_path_factory.getbasetemp() / "damaged.gguf"
-    path.write_bytes(VALID[:position] + noise + VALID[position + len(noise) :])
-    try:
-        header = read_header(path)
-    except ModelFileError as error:
-        assert str(error).isprintable()
-    else:
-        assert header.size_bytes < len(VALID)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from support.checkpoints import write_checkpoint, write_safetensors
+from support.checkpoints import write_bert, write_checkpoint, write_safetensors
 from tenuto.errors import ModelFileError, UnsupportedModelError
 from tenuto.events import ignore
 from tenuto.store.convert import PrequantizedError, check_config, convert
@@ -37,6 +37,10 @@ def assert_refused(checkpoint, kind, cause):
         ("tokenizer.json", lambda data: data[:-9], "tokenizer.json is cut off"),
         ("tokenizer.json", lambda data: b'{"model": {"type": "BPE"}}', "damaged"),
         ("tokenizer.json", lambda data: data.replace(b'"he": 256', b'"he": 999'), "1000 tokens"),
+        ("tokenizer.json", lambda data: data.replace(b'"he": 256', b'"he": 1e999'), "damaged"),
+        ("tokenizer.json", lambda data: data.replace(b'"merges"', b'"merges": [], "x"'), "damaged"),
+        ("config.json", lambda data: data[:-1] + b",\n}", "config.json.* not JSON at line [12]"),
+        ("config.json", lambda data: b'{"\xe9": 1}', "config.json.* Save it as UTF-8"),
         ("config.json", lambda data: b"[]", "config.json is cut off or damaged"),
     ],
 )
@@ -78,6 +82,13 @@ def test_weights_that_are_not_numbers(checkpoint):
     assert_refused(checkpoint, ModelFileError, "up_proj.*NaN")
 
 
+def test_a_word_piece_without_an_id(tmp_path):
+    checkpoint = write_bert(tmp_path / "checkpoint")
+    path = checkpoint.folder / "tokenizer.json"
+    path.write_bytes(path.read_bytes().replace(b'"[CLS]": 2', b'"[CLS]": -1'))
+    assert_refused(checkpoint, ModelFileError, "tokenizer.json is cut off or damaged")
+
+
 def test_integer_weights(checkpoint):
     write_safetensors(checkpoint.folder / "model.safetensors", checkpoint.weights, "I8")
     assert_refused(checkpoint, UnsupportedModelError, "stored as I8")
@@ -90,6 +101,7 @@ def test_integer_weights(checkpoint):
         ({"num_attention_heads": 0}, "whole number for num_attention_heads"),
         ({"rms_norm_eps": None}, "number for rms_norm_eps"),
         ({"rope_scaling": "yarn"}, "object for rope_scaling"),
+        ({"partial_rotary_factor": 2**31}, "at most 1 for partial_rotary_factor"),
         ({"intermediate_size": 128}, r"shape \(96, 64\).*calls for \(128, 64\)"),
         ({"num_hidden_layers": 2**30}, "lacks the tensor model.layers.2"),
     ],

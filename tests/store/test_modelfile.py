@@ -17,7 +17,9 @@ def test_every_instruction():
 Parameter TEMPERATURE .5
 PARAMETER stop " END "
 PARAMETER stop 1
-PARAMETER use_mmap False
+PARAMETER\xa0use_mmap\xa0False
+PARAMETER draft Off
+PARAMETER cache_salt 12
 REQUIRES 0.14
 SYSTEM """
 # not a comment
@@ -32,7 +34,13 @@ TEMPLATE {{ messages }}'''
     definition = Definition(
         system='\n# not a comment\nSay "hi".\n',
         template="{{ messages }}",
-        parameters={"temperature": 0.5, "stop": [" END ", "1"], "use_mmap": False},
+        parameters={
+            "temperature": 0.5,
+            "stop": [" END ", "1"],
+            "use_mmap": False,
+            "draft": "off",
+            "cache_salt": "12",
+        },
         messages=[
             {"role": "user", "content": 'Is it "so"?'},
             {"role": "assistant", "content": "two\nlines"},

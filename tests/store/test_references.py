@@ -4,7 +4,14 @@ import pytest
 
 from tenuto.errors import ModelNotFoundError
 from tenuto.store.builds import choose, quantization_in
-from tenuto.store.references import BUILT_IN, HubName, OllamaName, Url, parse_reference
+from tenuto.store.references import (
+    BUILT_IN,
+    HubName,
+    OllamaName,
+    Url,
+    name_from_file,
+    parse_reference,
+)
 
 REFERENCES = {
     "SmolLM2:135M": HubName(BUILT_IN["smollm2:135m"], alias="smollm2:135m"),
@@ -12,6 +19,8 @@ REFERENCES = {
     " phi3:latest\n": OllamaName("phi3"),
     "https://ollama.com/library/smollm2:135m": OllamaName("smollm2", "135m"),
     "registry.ollama.ai/ada/poet": OllamaName("poet", namespace="ada"),
+    "Ollama.com/Library/phi3:LATEST": OllamaName("phi3"),
+    "m.gguf:latest": OllamaName("m.gguf"),
     "org/repo": HubName("org/repo"),
     "hf.co/org/repo:Q4_K_M": HubName("org/repo", "Q4_K_M"),
     "hf.co/org/repo.gguf": HubName("org/repo.gguf"),
@@ -43,7 +52,14 @@ def test_only_a_folder_with_a_model_hides_a_name(tmp_path, monkeypatch):
     assert parse_reference("phi3") == tmp_path / "phi3"
 
 
-@pytest.mark.parametrize("text", ["", "why is the sky blue?", "a:b:c", "x" * 5000, "a\0\x1b[2J"])
+@pytest.mark.parametrize("text", ["modèle.gguf", "mode\u0300le.GGUF", "(modele).gguf.toml."])
+def test_a_file_gives_its_name_however_that_is_spelled(text):
+    assert name_from_file(text) == "modele"
+
+
+@pytest.mark.parametrize(
+    "text", ["", "~\0", "why is the sky blue?", "a:b:c", "x" * 5000, "a\0\x1b[2J"]
+)
 def test_nonsense_is_refused(text):
     with pytest.raises(ModelNotFoundError, match="not a model reference") as caught:
         parse_reference(text)

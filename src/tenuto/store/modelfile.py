@@ -15,7 +15,7 @@ from tenuto.team import DRAFT_MODES
 
 NO_ADAPTERS = "Tenuto cannot apply a LoRA adapter. Merge it into the weights, and use those."
 
-_HEAD = re.compile(r"(?:(PARAMETER|MESSAGE)[ \t]+(\S+)|(\S+))[ \t]*", re.IGNORECASE)
+_HEAD = re.compile(r"(?:(PARAMETER|MESSAGE)[^\S\n]+(\S+)|(\S+))[^\S\n]*", re.IGNORECASE)
 _BLANKS_AND_COMMENTS = re.compile(r"(?:\s|#.*)*+")
 _VALUE = re.compile(
     r'"""(.*?)"""[ \t]*$|"(?!"")(.*?)"[ \t]*$|(?!")([^\n]*)', re.DOTALL | re.MULTILINE

@@ -11,7 +11,7 @@ import hashlib
 import os
 import shutil
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -73,9 +73,10 @@ class Weights:
 
     def sweep(self, is_used: Callable[[str], bool]) -> None:
         """Deletes the weights that no name uses, and pulls that were given up long ago."""
-        for key in self._idle_keys():
+        unused = {key for key in _keys(self._whole) | _keys(self._locks) if not is_used(key)}
+        for key in self._idle(unused | _keys(self._partial)):
             whole, work = self._whole / key, self._partial / key
-            if not is_used(key):
+            if not is_used(key):  # asked again, since only now can no pull be about to name it
                 shutil.rmtree(whole, ignore_errors=True)
             with suppress(OSError):
                 if work.exists() and not _may_go_on(work):
@@ -86,7 +87,7 @@ class Weights:
     def discard_partial(self, name: str) -> bool:
         """Deletes what unfinished pulls of `name` have left. Whether there was any."""
         found = False
-        for key in self._idle_keys():
+        for key in self._idle(_keys(self._partial)):
             with suppress(OSError):
                 if (self._partial / key / "name").read_bytes() == name.lower().encode():
                     shutil.rmtree(self._partial / key)
@@ -135,13 +136,9 @@ class Weights:
     def _lock_path(self, key: str) -> Path:
         return self._locks / f"{key}.lock"
 
-    def _idle_keys(self) -> Iterator[str]:
-        """The keys that nobody works on, each under its lock.
-
-        Only what is named like one: TENUTO_HOME may be a folder that holds other things too.
-        """
-        paths = [*self._whole.glob(_KEY), *self._partial.glob(_KEY)]
-        for key in sorted({path.stem for path in (*paths, *self._locks.glob(f"{_KEY}.lock"))}):
+    def _idle(self, keys: Iterable[str]) -> Iterator[str]:
+        """Those that nobody works on, each under its lock."""
+        for key in sorted(keys):
             with suppress(OSError), self._lock(key).acquire(blocking=False):
                 yield key
 
@@ -152,6 +149,11 @@ def is_whole(path: Path) -> bool:
     except ModelFileError:
         return False
     return True
+
+
+def _keys(folder: Path) -> set[str]:
+    """Only what is named like one: TENUTO_HOME may be a folder that holds other things too."""
+    return {path.stem for pattern in (_KEY, f"{_KEY}.lock") for path in folder.glob(pattern)}
 
 
 def _may_go_on(work: Path) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 from gguf import GGMLQuantizationType, PoolingType, TokenType
 
 from tenuto.errors import ModelFileError, UnsupportedModelError
+from tenuto.files import MALFORMED
 from tenuto.store.convert.architectures import Weight, check_bert
 from tenuto.store.convert.checkpoint import FETCH_AGAIN, POOLING, Checkpoint, StoredTensor
 from tenuto.store.convert.config import Config, Metadata, Sizes
@@ -103,7 +104,7 @@ def _pooling(checkpoint: Checkpoint) -> PoolingType:
     try:
         modules = json.loads(checkpoint.read_bytes("modules.json") or "[]")
         others = {module["type"].rpartition(".")[2] for module in modules} - _MODULES
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+    except MALFORMED as error:
         raise _damaged(checkpoint, "modules.json") from error
     if others:
         raise _unsupported(f"a {min(others):.40} module")
@@ -124,7 +125,7 @@ def _vocabulary(checkpoint: Checkpoint, size: int) -> Metadata:
         if model.get("continuing_subword_prefix") != "##" or "lowercase" not in normalizer:
             raise _unsupported("a tokenizer other than BERT's WordPiece")
         return _word_pieces(tokenizer, size)
-    except (ValueError, LookupError, TypeError, AttributeError) as error:
+    except MALFORMED as error:
         raise _damaged(checkpoint, "tokenizer.json") from error
 
 
@@ -132,6 +133,8 @@ def _word_pieces(tokenizer: Mapping[str, Any], size: int) -> Metadata:
     """A GGUF marks the pieces that start a word, where the checkpoint marks those that do not."""
     ids, normalizer = tokenizer["model"]["vocab"], tokenizer["normalizer"]
     tokens, kinds = [f"[PAD{i}]" for i in range(size)], [TokenType.UNUSED] * size
+    if any(type(i) is not int or i < 0 for i in ids.values()):
+        raise ValueError("a token has no id")
     for text, i in ids.items():
         tokens[i] = text[2:] if text[:2] == "##" and text[2:] else f"\u2581{text}"
         kinds[i] = TokenType.NORMAL

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from tenuto.errors import ModelFileError, StorageError, UnsupportedModelError
+from tenuto.files import MALFORMED, encoding_of
 
 _INDEX = "model.safetensors.index.json"
 POOLING = "1_Pooling/config.json"
@@ -80,6 +81,12 @@ class Checkpoint:
         _refuse_pointer(path, content)
         return content
 
+    def read_text(self, name: str) -> str:
+        """The text of one of `SIDE_FILES`, empty if the file is absent."""
+        content = self.read_bytes(name) or b""
+        with _reading(self.folder / name):
+            return content.decode(encoding_of(content)).replace("\r\n", "\n")
+
     def read_json(self, name: str) -> dict[str, Any]:
         """The object in one of `SIDE_FILES`, empty if the file is absent."""
         content = self.read_bytes(name)
@@ -143,5 +150,14 @@ def _reading(path: Path) -> Iterator[None]:
         raise StorageError(
             f"Cannot read {path}: {error.strerror or error}. Check the file and its permissions."
         ) from error
-    except (SafetensorError, ValueError, TypeError, AttributeError, RecursionError) as error:
+    except json.JSONDecodeError as error:
+        raise ModelFileError(
+            f"{path} is cut off, or is not JSON at line {error.lineno} ({error.msg}). "
+            "Correct it, or download it again."
+        ) from error
+    except UnicodeDecodeError as error:
+        raise ModelFileError(
+            f"{path} is cut off, or is not UTF-8 text. Save it as UTF-8, or download it again."
+        ) from error
+    except (SafetensorError, *MALFORMED) as error:
         raise ModelFileError(f"{path} is cut off or damaged. {FETCH_AGAIN}") from error

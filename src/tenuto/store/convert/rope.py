@@ -30,7 +30,9 @@ def scaling_kind(config: Mapping[str, Any]) -> str:
 def read_rope(config: Config, sizes: Sizes) -> Rope:
     merged = Config({**config.values, **_section(config.values)})
     base = merged.number("rope_theta", 10_000)
-    dimensions = int(sizes.head * merged.number("partial_rotary_factor", 1))
+    if (share := merged.number("partial_rotary_factor", 1)) > 1:
+        raise invalid("partial_rotary_factor", "a number of at most 1")
+    dimensions = int(sizes.head * share)
     scaling = _SCALINGS[scaling_kind(config.values)](merged, base, dimensions)
     settings = {"rope.freq_base": base, "rope.dimension_count": dimensions}
     if config.has(_ORIGINAL_CONTEXT):

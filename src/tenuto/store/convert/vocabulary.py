@@ -9,6 +9,7 @@ from gguf import TokenType
 from sentencepiece import SentencePieceProcessor
 
 from tenuto.errors import ModelFileError
+from tenuto.files import MALFORMED
 from tenuto.store.convert.checkpoint import FETCH_AGAIN, Checkpoint
 from tenuto.store.convert.config import Metadata
 from tenuto.store.convert.splitting import flatten, splitting_name, unknown_tokenizer
@@ -32,7 +33,7 @@ def read_vocabulary(checkpoint: Checkpoint, size: int) -> Metadata:
     """The `tokenizer.*` keys, for a model whose embedding has `size` rows."""
     try:
         return _read(checkpoint, size)
-    except (LookupError, TypeError, ValueError, AttributeError, RuntimeError) as error:
+    except (*MALFORMED, RuntimeError) as error:
         raise ModelFileError(
             f"The tokenizer's files in {checkpoint.folder} are damaged. {FETCH_AGAIN}"
         ) from error
@@ -80,6 +81,8 @@ def _base_tokens(checkpoint: Checkpoint, tokenizer: Json) -> tuple[dict[int, _To
 
 
 def _merges(model: Json) -> list[list[str]]:
+    if not model["merges"]:
+        raise ValueError("libllama needs at least one merge")
     return [merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"]]
 
 
@@ -173,7 +176,7 @@ def _switches(tokenizer: Json, options: Json) -> Metadata:
 
 def _chat_templates(checkpoint: Checkpoint, options: Json) -> Metadata:
     found = (
-        (checkpoint.read_bytes("chat_template.jinja") or b"").decode().replace("\r\n", "\n")
+        checkpoint.read_text("chat_template.jinja")
         or checkpoint.read_json("chat_template.json").get("chat_template")
         or options.get("chat_template")
         or []

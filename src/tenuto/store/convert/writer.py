@@ -143,7 +143,7 @@ def _sync(file: BinaryIO, position: _Position, journal: Path) -> None:
     file.flush()
     os.fsync(file.fileno())
     draft = journal.with_name(f"{journal.name}.new")
-    draft.write_text(json.dumps(asdict(position)))
+    draft.write_bytes(json.dumps(asdict(position)).encode())
     draft.replace(journal)
 
 
