@@ -7,11 +7,11 @@ import subprocess
 import sys
 import time
 from itertools import count
-from pathlib import Path
 
 import pytest
 
 import tenuto
+from support.replies import notices
 from support.tiny import ARCHITECTURES, write_tiny
 from tenuto import reply as reply_module
 from tenuto.engine import runner
@@ -45,10 +45,6 @@ def midway(model, **changes):
 
 def whole(model, **changes):
     return model.complete(PROMPT, **REQUEST | changes).result()
-
-
-def notices(reply):
-    return " ".join(event.text for event in reply.events() if isinstance(event, tenuto.Notice))
 
 
 def files_on_shelf():
@@ -287,10 +283,3 @@ def test_a_voice_loop(smollm2):
         start = {"role": "assistant", "content": "".join(heard[:3]).rstrip()}
         again = model.chat([{"role": "user", "content": "Tell me a story."}, start], max_tokens=1)
         assert again.result().timings.prompt_n == 1
-
-
-def test_format_1_still_opens():
-    saved = file.read_saved(Path(__file__).with_name("data") / "format-1.tenuto")
-    assert (saved.text, saved.sequence.tokens, saved.sequence.seed) == ("Hi", [1, 9, 77, 110], 5)
-    assert (saved.sequence.settings.stop, saved.origin.context) == (("!",), 512)
-    assert saved.read_state().data == b"cells"

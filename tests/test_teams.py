@@ -10,10 +10,10 @@ from pathlib import Path
 import pytest
 
 import tenuto
+from support.replies import notices, paused_midway
 from support.tiny import ARCHITECTURES
 from tenuto.backend.weights import Weights
 from tenuto.decoding.topics import Topics
-from tenuto.engine.job import Pause
 from tenuto.hosting import cast
 from tenuto.store import Store
 from tenuto.team import EMBEDDER
@@ -35,10 +35,6 @@ def pair(tiny):
 def team(pair):
     with tenuto.load(tenuto.Team(pair, **EAGER)) as loaded:
         yield loaded
-
-
-def notices(reply):
-    return " ".join(event.text for event in reply.events() if isinstance(event, tenuto.Notice))
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
@@ -102,25 +98,13 @@ def test_a_cascade_is_the_same_among_others_and_follows_a_schema(team):
     assert len(json.loads(team.chat("Hi", format=schema, seed=1).result().text)) == 4
 
 
-def paused_midway(model, **settings):
-    def start():
-        reply = model.chat("Hi", **LONG | settings)
-        while not reply.control._job.sequence.segments:
-            engine.step()
-        engine.pause(reply.control._job, Pause.USER)
-        return reply
-
-    engine = model._host.engine
-    return engine.call(start).result()
-
-
 def test_a_saved_cascade_brings_its_team_back(team, pair, tmp_path):
     whole = team.chat("Hi", **LONG).result()
-    paused_midway(team).save(tmp_path / "saved")
+    paused_midway(team, **LONG).save(tmp_path / "saved")
     restored = tenuto.restore(tmp_path / "saved").result()
     assert (restored.logprobs, restored.tokens_by_model) == (whole.logprobs, whole.tokens_by_model)
     with tenuto.load(pair[1]) as model:  # its partner joins later, and must follow it
-        reply = paused_midway(model, cascade={"small": pair[0], **EAGER})
+        reply = paused_midway(model, cascade={"small": pair[0], **EAGER}, **LONG)
         reply.pause(release="memory")
     reply.resume()
     assert reply.result().logprobs == whole.logprobs
@@ -130,7 +114,7 @@ def test_a_saved_answer_goes_on_without_a_drafter_that_is_gone(pair, tmp_path):
     drafter = shutil.copy(pair[0], tmp_path)
     with tenuto.load(pair[1], draft=drafter) as model:
         whole = model.chat("Hi", **LONG).result()
-        paused_midway(model).save(tmp_path / "saved")
+        paused_midway(model, **LONG).save(tmp_path / "saved")
     Path(drafter).unlink()
     assert tenuto.restore(tmp_path / "saved").result().logprobs == whole.logprobs
 
@@ -142,7 +126,7 @@ def test_a_loaded_team_needs_neither_its_files_nor_the_folder_it_was_named_in(
     monkeypatch.chdir(tmp_path)
     with tenuto.load(pair[1], cascade={"small": f"./{small.name}", **EAGER}) as model:
         monkeypatch.chdir("/")
-        paused_midway(model).save(tmp_path / "saved")
+        paused_midway(model, **LONG).save(tmp_path / "saved")
         restored = tenuto.restore(tmp_path / "saved").result()
         small.unlink()
         assert model.chat("Hi", **LONG).result().logprobs == restored.logprobs
@@ -166,7 +150,7 @@ def test_a_rule_chooses_each_token_and_must_be_given_again_to_restore(pair, tmp_
     routed = tenuto.Team(pair, route=lambda step: step.models[step.position % 2])
     with tenuto.load(routed) as model:
         whole = model.chat("Hi", **LONG).result()
-        paused_midway(model).save(tmp_path / "saved")
+        paused_midway(model, **LONG).save(tmp_path / "saved")
     assert [entry.model for entry in whole.logprobs] == [SMALL, LARGE] * 20
     with pytest.raises(tenuto.SettingsError, match="Give the team again"):
         tenuto.restore(tmp_path / "saved")

@@ -6,7 +6,6 @@ from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Protocol, Self
 
 from tenuto.decoding.decoder import Decoder
 from tenuto.engine.engine import Engine
@@ -14,22 +13,13 @@ from tenuto.engine.generation import Generation
 from tenuto.engine.job import Job, Pause
 from tenuto.events import GenerationState
 from tenuto.files import StrPath
+from tenuto.hosting.cast import Cast
+from tenuto.hosting.host import Host
 from tenuto.model import State
 from tenuto.saving.file import write_saved
 from tenuto.saving.origin import Origin
 from tenuto.saving.shelf import DiskShelf
 from tenuto.sequence import Sequence
-
-
-class Host(Protocol):
-    """A loaded model. It stays loaded for as long as a `Control` refers to it, or until closed."""
-
-    engine: Engine
-
-    def origin(self) -> Origin: ...
-
-    def reopened(self) -> Self:
-        """The same weights with the same options, after this copy has been closed."""
 
 
 class Control:
@@ -39,20 +29,27 @@ class Control:
         self,
         host: Host,
         sequence: Sequence,
-        decoder_on: Callable[[Any], Decoder],
+        decoder_on: Callable[[Host], Decoder],
         generation: Generation,
         state: State | None = None,
         shelf_path: Path | None = None,
+        *,
+        cast: Cast | None = None,
+        held: bool = False,
     ) -> None:
-        """`decoder_on` makes the sequence's decoder for this host, or for its successor."""
+        """`decoder_on` makes the sequence's decoder for this host, or for its successor. `held`:
+        nothing is computed until a phrase is asked for."""
         self.generation = generation
         self._decoder_on = decoder_on
         self.prompt = sequence.prompt
-        self._host = host
-        origin = partial(_origin, host, sequence)
+        self._host = host  # which stays loaded for as long as this refers to it, or until closed
+        self._origin_on = partial(_origin, sequence, cast)
+        origin = partial(self._origin_on, host)
         self._shelf = DiskShelf(origin, host.engine.limits, generation.emit, shelf_path)
         self._job = Job(sequence, decoder_on(host), generation, self._shelf, state)
         self._moving = threading.Lock()
+        if held:
+            self._job.pause(Pause.PHRASE)
         host.engine.submit(self._job)
 
     @property
@@ -96,9 +93,11 @@ class Control:
         """If the generation has outlived its model, it moves to a new copy of that."""
         with self._moving:
             while not self.lift(Pause.USER, Pause.PHRASE, Pause.READER).result():
-                host = self._host.reopened()
-                self._job.move(self._decoder_on(host))
-                self._shelf.origin = partial(_origin, host, self._job.sequence)
+                with self._host.reopened() as host:
+                    decoder = self._decoder_on(host)
+                    self._shelf.origin().check_weights(self._origin_on(host))
+                self._job.move(decoder)
+                self._shelf.origin = partial(self._origin_on, host)
                 host.engine.submit(self._job)
                 self._host = host
 
@@ -124,7 +123,7 @@ class Control:
         engine.post(partial(command, engine, self._job))
 
 
-def _origin(host: Host, sequence: Sequence) -> Origin:
+def _origin(sequence: Sequence, cast: Cast | None, host: Host) -> Origin:
     """A conversation may have been given a longer context than its host's usual one."""
-    origin = host.origin()
+    origin = host.origin(cast)
     return replace(origin, context=max(origin.context, len(sequence.prompt) + sequence.max_tokens))

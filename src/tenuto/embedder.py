@@ -13,6 +13,7 @@ from tenuto.backend import library
 from tenuto.backend.embedding import MAX_TEXTS, EmbeddingModel, Shape, Tokenizer, Vectors, pooling
 from tenuto.backend.embedding_trial import try_in_child
 from tenuto.backend.weights import Placement, Weights
+from tenuto.backend.weights_files import WeightsFiles
 from tenuto.display import Display
 from tenuto.errors import EngineError, ModelFileError, SettingsError, UnsupportedModelError
 from tenuto.events import Report, ignore
@@ -84,7 +85,8 @@ class Embedder:
         self._door, self._lock, self._closed = threading.Lock(), threading.Lock(), False
         try_in_child(header, self.context, report)
         with ExitStack() as resources:
-            weights = Weights(header, Placement(), report)
+            self.files = WeightsFiles(header.paths)
+            self._weights = weights = Weights(header, Placement(), report)
             resources.callback(weights.close)
             self._tokenizer = Tokenizer(weights)
             self._model = EmbeddingModel(weights, self._shape, threads)
@@ -173,6 +175,7 @@ class Embedder:
                         self._check_wanted(cancel)
                         with turn(library.release_threads):
                             last = self._model.step([t[start : start + size] for t in group], start)
+                    self._weights.check()
                 rows.append(last)
         finally:
             library.release_threads()
@@ -198,6 +201,7 @@ class Embedder:
             raise EngineError(f"{self.name} is closed. Load it again.")
         if cancel and cancel.is_set():
             raise EngineError("The embedding was cancelled.")
+        self._weights.check()
 
 
 def _groups(sequences: list[list[int]], step_tokens: int) -> Iterator[list[list[int]]]:

@@ -6,20 +6,21 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
 from numbers import Integral
+from pathlib import Path
 from typing import Any, Self, Unpack
 
 from tenuto.control import Control
-from tenuto.decoding.decoder import Decoder
 from tenuto.engine.generation import Generation
-from tenuto.errors import ContextOverflowError, SettingsError
+from tenuto.errors import ContextOverflowError, SettingsError, TenutoError
 from tenuto.events import Notice, Report, Stats
 from tenuto.files import StrPath
 from tenuto.header import Header
-from tenuto.hosting.cast import Cast, Find, anchored, cast_of
+from tenuto.hosting.cast import Find, anchored, cast_of
 from tenuto.hosting.ensemble import Ensemble
 from tenuto.hosting.host import Host
 from tenuto.hosting.soloists import Render, chat_alone, complete_alone, own_prompts
 from tenuto.messages import Message, Messages, parse_messages, valid_text
+from tenuto.model import State
 from tenuto.reply import Reply, showing
 from tenuto.saving import shelf
 from tenuto.saving.file import Saved, read_saved, unsaved
@@ -53,9 +54,12 @@ class LoadedModel:
         find: Find,
         entry: ModelEntry | None = None,
         context: int | None = None,
+        *,
+        held: bool = False,
     ) -> None:
         """A host can serve any `entry` that has its weights, and other contexts than its own.
-        `find` gives the other models that settings name."""
+        `find` gives the other models that settings name. `held`: its generations compute nothing
+        until a phrase is asked for."""
         entry = entry or host.entry
         self.name = entry.name
         self.path = entry.path
@@ -74,6 +78,7 @@ class LoadedModel:
         self._vocabulary = host.vocabulary
         self._template = template
         self._progress = progress
+        self._held = held
 
     def __enter__(self) -> Self:
         return self
@@ -165,11 +170,9 @@ class LoadedModel:
 
     def _rehearse(self) -> None:
         """Finds what is wrong with a team, and reads its topics' examples, before any request."""
-        with self._host.borrow():
-            cast = cast_of(self.defaults, self._find)
-            Ensemble(self._host, self.defaults, cast, self._lead, self.context)
-            if self.defaults.specialists:
-                self._host.topics(self.defaults.specialists)
+        self._ensemble(self.defaults, self._lead)
+        if self.defaults.specialists:
+            self._host.topics(self.defaults.specialists)
 
     def _introduced(self, given: tuple[Message, ...], system: str | None) -> tuple[Message, ...]:
         """The system prompt comes first, and then the examples that the model was created with."""
@@ -196,9 +199,9 @@ class LoadedModel:
         self, prompt: Prompt, settings: Settings, shape: Shape, alone: Render | None
     ) -> Reply:
         """`alone` writes the prompt of another model."""
-        cast, lead = cast_of(settings, self._find), self._lead if settings.partners else ""
+        lead = self._lead if settings.partners else ""
+        ensemble = self._ensemble(settings, lead)
         with self._host.borrow():
-            ensemble = Ensemble(self._host, settings, cast, lead, self.context)
             prompts, absences = own_prompts(ensemble.soloists(), alone)
         room = self.context - len(prompt.tokens)
         sequence = Sequence(
@@ -215,24 +218,32 @@ class LoadedModel:
         generation = Generation()
         for text in (*prompt.notices, *ensemble.notices(), *absences):
             generation.emit(Notice(text))
-        decoder_on = partial(_decoder, sequence, cast, self.context)
-        return self._reply(Control(self._host, sequence, decoder_on, generation))
+        return self._reply(ensemble, sequence, generation)
 
     def _restore(self, saved: Saved) -> Reply:
-        generation = Generation()
-        self._host.check_made(saved.origin)
-        sequence = saved.sequence
+        host, sequence, generation = self._host, saved.sequence, Generation()
+        replace(saved.origin, partners={}).check_weights(host.origin())  # before any is fetched
         self._token_ids([*sequence.prompt, *sequence.settings.logit_bias], str(saved.path))
-        sequence.settings = self._with_route(sequence.settings)
-        if not 0 < len(sequence.tokens) <= self.context:
+        if len(sequence.tokens) > self.context:
             raise ContextOverflowError(len(sequence.tokens), self.context)
         sequence.max_tokens = min(sequence.max_tokens, self.context - len(sequence.prompt))
-        decoder_on = partial(
-            _decoder, sequence, cast_of(sequence.settings, self._find), self.context
-        )
-        state = shelf.usable_state(saved, self._host.origin(), generation.emit)
+        sequence.settings = self._with_drafter(self._with_route(sequence.settings))
+        ensemble = self._ensemble(sequence.settings, sequence.lead)
+        ensemble.check(sequence)
+        saved.origin.check_weights(origin := host.origin(ensemble.cast))
+        sequence.exact &= saved.origin.computes_like(origin)
+        state = shelf.usable_state(saved, origin, generation.emit)
         shelved_at = saved.path if saved.path.parent == shelf.folder() else None
-        return self._reply(Control(self._host, sequence, decoder_on, generation, state, shelved_at))
+        return self._reply(ensemble, sequence, generation, state, shelved_at)
+
+    def _with_drafter(self, settings: Settings) -> Settings:
+        """A drafter changes no text, so a saved generation goes on without one that is gone."""
+        if settings.draft in settings.partners:
+            try:
+                self._find(settings.draft)
+            except TenutoError:
+                return replace(settings, draft="auto")
+        return settings
 
     def _with_route(self, settings: Settings) -> Settings:
         """A saved team's route function can only be this team's."""
@@ -241,13 +252,29 @@ class LoadedModel:
         route = (self.defaults.cascade and self.defaults.cascade.route) or unsaved(None)
         return replace(settings, cascade=replace(settings.cascade, route=route))
 
-    def _reply(self, control: Control) -> Reply:
+    def _ensemble(self, settings: Settings, lead: str) -> Ensemble:
+        return Ensemble(self._host, settings, cast_of(settings, self._find), lead, self.context)
+
+    def _reply(
+        self,
+        ensemble: Ensemble,
+        sequence: Sequence,
+        generation: Generation,
+        state: State | None = None,
+        shelved_at: Path | None = None,
+    ) -> Reply:
+        decoder_on, cast = partial(ensemble.decoder_on, sequence), ensemble.cast
+        control = Control(
+            self._host,
+            sequence,
+            decoder_on,
+            generation,
+            state,
+            shelved_at,
+            cast=cast,
+            held=self._held,
+        )
         return Reply(control, partial(showing, self._progress))
-
-
-def _decoder(sequence: Sequence, cast: Cast, context: int, host: Host) -> Decoder:
-    with host.borrow():
-        return Ensemble(host, sequence.settings, cast, sequence.lead, context).decoder(sequence)
 
 
 def _recommended(header: Header) -> dict[str, Any]:

@@ -71,8 +71,8 @@ class Model(Protocol):
 
     def export(self, slot: int) -> Data: ...
 
-    def adopt(self, slot: int, data: Data) -> bool:
-        """Fills an empty slot with what `export` gave. If that fails, it stays empty."""
+    def adopt(self, slot: int, data: Data) -> int:
+        """Fills an empty slot with what `export` gave, if it can. Says how many tokens it holds."""
 
     def rest(self) -> None:
         """Lets go of the processor: no step is about to follow."""

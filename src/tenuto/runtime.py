@@ -1,5 +1,6 @@
 """The public API: loading a model, and restoring a saved generation."""
 
+import os
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import fields, replace
@@ -109,7 +110,7 @@ def _find(loaded: Cast, progress: bool | Report, reference: str) -> Part:
 
 
 def _team_of(saved: Saved) -> dict[str, Any]:
-    """A drafter changes no text, so the generation goes on without one that is gone."""
+    """A drafter that is gone is not worth a download."""
     settings = saved.sequence.settings
     if settings.cascade and settings.cascade.route:
         unsaved(None)
@@ -126,7 +127,7 @@ def _is_here(reference: str) -> bool:
 
 def _weights_of(saved: Saved) -> Path:
     origin = saved.origin
-    if Path(origin.path).is_file():
+    if os.path.isfile(origin.path):  # noqa: PTH113 - Path's raises on a name that is too long
         return Path(origin.path)
     if entry := Store().find(origin.name):
         return entry.path

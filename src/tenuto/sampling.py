@@ -22,8 +22,14 @@ def choose(
     sequence: Sequence,
     end_tokens: Collection[int],
     allowed: NDArray[np.bool_] | None = None,
+    model: str = "",
 ) -> int:
     """The token that follows `sequence`. What is not `allowed` is gone before `top_k` counts."""
+    if not is_sound(logits):
+        raise EngineError(
+            f"{model or 'The model'} computed NaN or infinity. Its file may be damaged: get it "
+            "again, or try another quantization."
+        )
     settings = sequence.settings
     if allowed is None:
         scores = adjusted(logits, sequence, end_tokens)
@@ -38,16 +44,16 @@ def choose(
         sequence.seed,
         len(sequence.tokens),
     )
-    if token >= 0:
-        return token
-    if np.isfinite(logits).all():
+    if token < 0:
         raise EngineError(
             "logit_bias rules out every token that could come next. Leave at least one."
         )
-    raise EngineError(
-        "The model computed NaN or infinity. Its file may be damaged: get it again, "
-        "or try another quantization."
-    )
+    return token
+
+
+def is_sound(logits: Row) -> bool:
+    """Minus infinity is how some models rule a token out."""
+    return math.isfinite(logits.max())
 
 
 def adjusted(logits: Row, sequence: Sequence, end_tokens: Collection[int]) -> Row:

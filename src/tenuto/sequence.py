@@ -1,7 +1,8 @@
 """The truth about one generation. Everything else (KV cells, a parser's state) derives from it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from copy import copy
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from tenuto.events import Logprob
@@ -56,13 +57,17 @@ class Sequence:
     shape: Shape = field(default_factory=Shape)
     lead: str = ""  # the name of a team's main model, whose prompt that is
     prompts: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # of others, by name
+    exact: bool = True  # False once it has been restored where other arithmetic is used
     segments: list[Segment] = field(default_factory=list, init=False)
     tokens: list[int] = field(init=False)  # the prompt's and the answer's, each in its writer's ids
+    largest_token: int = field(init=False)
     trunk: "Sequence | None" = field(default=None, init=False)  # that this one only derives from
+    _data: bytes = field(default=b"", init=False)  # of all the segments
     _settled: int | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
         self.tokens = list(self.prompt)
+        self.largest_token = max(self.prompt, default=0)
 
     @property
     def answer(self) -> list[int]:
@@ -70,7 +75,7 @@ class Sequence:
 
     @property
     def text(self) -> str:
-        return b"".join(segment.data for segment in self.segments).decode(errors="ignore")
+        return self._data.decode(errors="ignore")
 
     @property
     def tentative(self) -> int:
@@ -82,9 +87,9 @@ class Sequence:
         return self.max_tokens - (len(self.tokens) - len(self.prompt))
 
     def copy(self) -> "Sequence":
-        copy = replace(self)
-        copy.segments, copy.tokens = self.segments.copy(), self.tokens.copy()
-        return copy
+        twin = copy(self)
+        twin.segments, twin.tokens = self.segments.copy(), self.tokens.copy()
+        return twin
 
     def branch(self) -> "Sequence":
         """A copy for a decoder to write ahead in."""
@@ -95,3 +100,5 @@ class Sequence:
     def append(self, segment: Segment) -> None:
         self.segments.append(segment)
         self.tokens += segment.tokens
+        self._data += segment.data
+        self.largest_token = max((self.largest_token, *segment.tokens))

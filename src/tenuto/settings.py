@@ -176,9 +176,8 @@ def _logit_bias(value: object) -> Mapping[int, float]:
         raise checks.invalid("logit_bias", value, "a mapping from token ids to numbers")
     biases = {}
     for key, bias in value.items():
-        token = (
-            int(key) if isinstance(key, str) and key.isdecimal() else key
-        )  # JSON's keys are text
+        is_digits = isinstance(key, str) and key.isdecimal() and len(key) < 20  # as in JSON
+        token = int(key) if is_digits else key
         biases[checks.integer("A token id in logit_bias", token, 0)] = (
             bias if bias == -math.inf else checks.number("A bias in logit_bias", bias, -1e9, 1e9)
         )

@@ -3,7 +3,7 @@
 import re
 
 _PREFIXES = "KMGT"
-_SIZE = re.compile(r"(\d+(?:\.\d+)?) *(?:([KMGT])(I?))?B?", re.IGNORECASE)
+_SIZE = re.compile(r"(\d{1,20}(?:\.\d+)?) *(?:([KMGT])(I?))?B?", re.IGNORECASE)
 
 
 def format_bytes(size_bytes: float) -> str:

@@ -63,7 +63,9 @@ def test_a_drafter_that_computes_nan_is_dropped():
     rig = Tiers()
     broken = rig.add(ScriptedModel(script=lambda _: np.full(257, np.nan)), pace=pace(0.01))
     assert written(rig, SpeculativeDecoder(rig.large, broken))[0] == plain()[0]
-    assert sum(span.rows for step in broken.model.steps for span in step) == 1
+    assert (
+        sum(span.rows for step in broken.model.steps for span in step) == 2
+    )  # and once more, alone
 
 
 def test_lookup_copies_from_the_prompt():

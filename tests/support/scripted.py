@@ -85,7 +85,7 @@ class ScriptedModel:
         assert not self.cells[slot]
         self.cells[slot] = list(map(Cell, json.loads(data)))
         assert self.cells_used <= self.capacity.cells
-        return True
+        return len(self.cells[slot])
 
     def rest(self):
         pass

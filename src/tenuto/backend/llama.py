@@ -115,10 +115,10 @@ class LlamaModel:
     def export(self, slot: int) -> Data:
         return self._get_state(slot, _WHOLE)
 
-    def adopt(self, slot: int, data: Data) -> bool:
-        if not (adopted := self._set_state(slot, data, _WHOLE)):
-            self._remove(slot, -1)
-        return adopted
+    def adopt(self, slot: int, data: Data) -> int:
+        if not self._set_state(slot, data, _WHOLE):
+            return self.rewind(slot, 0)
+        return int(llama_cpp.llama_memory_seq_pos_max(self._memory, slot)) + 1
 
     def shrink(self) -> None:
         llama_cpp.llama_memory_clear(self._memory, True)

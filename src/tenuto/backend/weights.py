@@ -12,6 +12,7 @@ from tenuto import _native
 from tenuto.backend import devices, kernels, library
 from tenuto.backend.overrides import overrides
 from tenuto.backend.vocabulary import Vocabulary
+from tenuto.backend.weights_files import WeightsFiles
 from tenuto.errors import (
     EngineError,
     MemoryLimitError,
@@ -35,6 +36,11 @@ class Placement:
     keeps_shared: bool = False  # though mapped, all but the experts are packed and stay in memory
 
     @property
+    def reads_file(self) -> bool:
+        """While it computes. llama.cpp's own kernels always use a mapping."""
+        return self.mapped or not self.instruction_set
+
+    @property
     def build(self) -> str:
         """What of it decides the bits in a KV cell. Devices promise none, so they are all alike."""
         kernel_set = self.instruction_set or f"stock{', mapped' * self.mapped}"
@@ -52,6 +58,7 @@ class Weights:
 
     def __init__(self, header: Header, placement: Placement, report: Report = ignore) -> None:
         self.header = header
+        self._mapped = WeightsFiles(header.paths) if placement.reads_file else None
         self.accelerator = None
         if placement.instruction_set:
             if problem := kernels.attach():
@@ -76,17 +83,21 @@ class Weights:
 
     def close(self) -> None:
         llama_cpp.llama_model_free(self.pointer)
+        self._mapped = None
         for relay in self._relays:
             relay.users.discard(self)
 
     @property
     def failure(self) -> str:
-        """Why the model can no longer compute, or "". What it has answered since is zeros."""
+        """Why the model can no longer compute, or "". What it has answered since is worthless."""
+        if (mapped := self._mapped) and mapped.overwritten:
+            name = self.header.paths[0].name
+            return f"{name} was overwritten while it was in use. Load the model again."
         return next((relay.failure for relay in self._relays if relay.failure), "")
 
     def check(self) -> None:
-        if self.failure:
-            raise EngineError(self.failure)
+        if failure := self.failure:
+            raise EngineError(failure)
 
     def wait_for_workers(self) -> None:
         for handle in self._handles if self._relays else ():
@@ -106,7 +117,7 @@ class Weights:
         params.tensor_split, params.tensor_buft_overrides = shares, ctypes.addressof(exceptions)
         params.use_extra_bufts = not (placement.instruction_set or placement.mapped)
         params.no_host = True  # pinned memory only serves copies to a GPU, and we make none
-        if placement.instruction_set and not placement.mapped:
+        if not placement.reads_file:
             params.load_mode = llama_cpp.LLAMA_LOAD_MODE_NONE  # a mapping would be a second copy
 
         with _LoadProgress(self.header.size_bytes, report) as progress:

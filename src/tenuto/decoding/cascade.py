@@ -13,6 +13,7 @@ from tenuto.decoding.decoder import Need, Round
 from tenuto.decoding.guessing import Budget, Kind, by_confidence
 from tenuto.decoding.plain import PlainDecoder
 from tenuto.decoding.writer import Writer
+from tenuto.errors import EngineError
 from tenuto.model import Logits
 from tenuto.sampling import Row
 from tenuto.sequence import Segment, Sequence
@@ -66,7 +67,12 @@ class CascadeDecoder(PlainDecoder):
         lower, draft, pending = self._lower, sequence.branch(), list[Segment]()
         to_show = sequence.settings.preview and not sequence.segments
         while True:
-            proposals = yield from lower.round(draft)
+            try:
+                proposals = yield from lower.round(draft)
+            except EngineError:
+                if not pending:
+                    raise
+                return pending  # it only counts if the answer really gets there
             seconds = lower.writer.pace.seconds(1)
             budget.spend(seconds)
             for proposal in proposals:

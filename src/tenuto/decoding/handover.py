@@ -14,13 +14,14 @@ from tenuto.sequence import Segment, Sequence
 
 
 class Handover:
-    """`alphabets` are those of all the team's writers, by name."""
+    """`alphabets` are those of all the team's writers, by name. It serves one generation."""
 
     def __init__(self, decoder: PlainDecoder, alphabets: Mapping[str, Hashable]) -> None:
         self.exact = decoder.exact
         self.writer = decoder.writer
         self._decoder, self._alphabets = decoder, alphabets
-        self._translations: dict[bytes, Segment] = {}  # of the latest view
+        self._settled: Sequence | None = None  # the view of the first `_count` segments
+        self._count = 0
 
     def prepare(self, sequence: Sequence) -> None:
         if self._has_prompt(sequence):
@@ -38,30 +39,41 @@ class Handover:
         return self.writer.name in sequence.prompts or self._understands(sequence.lead)
 
     def _view(self, sequence: Sequence) -> Sequence:
-        writer = self.writer
-        view = replace(sequence, prompt=sequence.prompts.get(writer.name, sequence.prompt))
-        view.trunk = sequence.trunk or sequence
-        if not self._understands(sequence.lead):  # these two are in the main model's token ids
-            view.shape = replace(view.shape, spellings={})
-            if view.settings.logit_bias:
-                view.settings = replace(view.settings, logit_bias={})
-        known, self._translations = self._translations, {}
-        for understood, run in groupby(sequence.segments, lambda s: self._understands(s.model)):
-            for segment in run if understood else [self._translated(run, known)]:
-                view.append(segment)
-        room = writer.context - len(view.prompt)
-        view.max_tokens = min(len(view.answer) + sequence.tokens_left, room)
+        """Committed segments are read once, but for others' last words, which may yet grow."""
+        trunk, segments = sequence.trunk or sequence, sequence.segments
+        if not (self._settled and self._settled.trunk is trunk):
+            self._settled, self._count = self._beginning(trunk), 0
+        ends = range(len(trunk.segments), self._count, -1)
+        end = next((n for n in ends if self._understands(segments[n - 1].model)), self._count)
+        self._read(self._settled, segments[self._count : end])
+        self._count = end
+
+        view = self._settled.copy()
+        self._read(view, segments[end:])
+        longest = min(len(view.tokens) + sequence.tokens_left, self.writer.context)
+        view.max_tokens = longest - len(view.prompt)
         return view
+
+    def _beginning(self, trunk: Sequence) -> Sequence:
+        view = replace(trunk, prompt=trunk.prompts.get(self.writer.name, trunk.prompt))
+        view.trunk = trunk
+        if not self._understands(trunk.lead):  # these two are in the main model's token ids
+            view.shape = replace(view.shape, spellings={})
+            view.settings = replace(view.settings, logit_bias={})
+        return view
+
+    def _read(self, view: Sequence, segments: list[Segment]) -> None:
+        for understood, run in groupby(segments, lambda one: self._understands(one.model)):
+            for segment in run if understood else [self._translated(run)]:
+                view.append(segment)
 
     def _understands(self, name: str) -> bool:
         return self._alphabets[name] == self.writer.alphabet
 
-    def _translated(self, run: Iterable[Segment], known: dict[bytes, Segment]) -> Segment:
+    def _translated(self, run: Iterable[Segment]) -> Segment:
         data = b"".join(segment.data for segment in run)
-        if data not in known:
-            tokens = self.writer.vocabulary.encode_continuation(data.decode(errors="replace"))
-            known[data] = Segment(self.writer.name, tuple(tokens), data)
-        return self._translations.setdefault(data, known[data])
+        tokens = self.writer.vocabulary.encode_continuation(data.decode(errors="replace"))
+        return Segment(self.writer.name, tuple(tokens), data)
 
 
 def starts_word(sequence: Sequence, segment: Segment) -> bool:

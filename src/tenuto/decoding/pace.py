@@ -5,6 +5,7 @@ import math
 _RATE = 0.15
 _MOST_ERROR = 0.5  # in logarithms: one interrupted step must not count for much
 _FIRST_GAIN = 4  # of a long step over single ones, until one has been measured
+_LONG_STEP = 8  # tokens; shorter ones are bound by memory, and say little about longer ones
 
 
 class Pace:
@@ -17,7 +18,7 @@ class Pace:
     def __init__(self, experts: float = 0, used: float = 1) -> None:
         self._experts, self._used = experts, used
         self.others = 0  # tokens of other generations that the latest step had to compute
-        self.latest: tuple[int, ...] = ()  # a prompt that it has read, and probably still has
+        self.reading_ns = 0  # a token, in the latest long step: the fit is too slow to size those
         self.token_seconds = 0.0
         self._weights_seconds = 0.0
 
@@ -31,6 +32,8 @@ class Pace:
         """`spans`: the tokens of each generation in a step."""
         tokens, seconds = sum(spans), max(seconds, 1e-9)
         self.others = tokens - min(spans)
+        if tokens >= _LONG_STEP:
+            self.reading_ns = int(seconds * 1e9) // tokens
         if not self.token_seconds:
             self.token_seconds = seconds / math.hypot(_FIRST_GAIN * self._weights(tokens), tokens)
             self._weights_seconds = _FIRST_GAIN * self.token_seconds

@@ -112,7 +112,7 @@ class SpeculativeDecoder(PlainDecoder):
         if not (drafter := self._drafter) or self._unread == 0:
             return bool(drafter)
         if self._unread is None:  # an earlier turn of this conversation may be in its cache
-            same = map(eq, drafter.pace.latest, sequence.prompt)
+            same = map(eq, drafter.last_prompt, sequence.prompt)
             self._unread = len(sequence.prompt) - sum(takewhile(bool, same))
         written = len(sequence.tokens) - len(sequence.prompt)
         rounds = max(written, min(_LEAST_ANSWER, sequence.max_tokens)) / 2
@@ -120,7 +120,7 @@ class SpeculativeDecoder(PlainDecoder):
         token_seconds = drafter.pace.token_seconds or self.writer.pace.token_seconds / 8
         profit = budget.profit(max(chance, _PRIOR), drafter.pace.seconds(1))
         if self._unread * token_seconds <= rounds * profit:
-            self._unread, drafter.pace.latest = 0, sequence.prompt
+            self._unread, drafter.last_prompt[:] = 0, sequence.prompt
         return self._unread == 0
 
     def _chance(self, guess: _Guess) -> float:

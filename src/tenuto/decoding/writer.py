@@ -24,6 +24,7 @@ class Writer:
     alphabet: Hashable = None  # equal for those whose token ids mean the same
     pace: Pace = field(default_factory=Pace)
     odds: Odds = field(default_factory=Odds)  # of guesses at its tokens
+    last_prompt: list[int] = field(default_factory=list)  # that it drafted for, and may still have
     name: str = ""  # in its team
     assists: bool = False  # what it writes goes to a larger model first
     own_context: int | None = None  # of the conversation, if that is not the model's usual one
@@ -34,7 +35,7 @@ class Writer:
 
     def can_read(self, sequence: Sequence) -> bool:
         """A family's models differ in their contexts, and in how their vocabularies are padded."""
-        largest = max(max(sequence.tokens), max(sequence.settings.logit_bias, default=0))
+        largest = max(sequence.largest_token, max(sequence.settings.logit_bias, default=0))
         return len(sequence.tokens) <= self.context and largest < self.vocabulary.size
 
     def budget(self, sequence: Sequence) -> Budget:
@@ -56,7 +57,7 @@ class Writer:
         """The token that this model would write next, all by itself."""
         mask, end_tokens = self.grammars.mask(sequence), self.vocabulary.end_tokens
         allowed = mask.allowed(sequence.answer) if mask else None
-        token = sampling.choose(logits, sequence, end_tokens, allowed)
+        token = sampling.choose(logits, sequence, end_tokens, allowed, self.name)
         confidence = sampling.probability(logits, token) if self.name else 1.0
         if token in end_tokens:
             return Segment(self.name, (), b"", ends=True, confidence=confidence)

@@ -22,9 +22,7 @@ class Lease:
     slot: int
     salt: str | None = None
     tokens: list[int] = field(default_factory=list)
-    cells: list[int] = field(
-        default_factory=list
-    )  # a number for each token's, to count shared ones
+    cells: list[int] = field(default_factory=list)  # each token's, numbered to count shared ones
     checkpoints: list[Checkpoint] = field(default_factory=list)  # shortest first
     marks: set[int] = field(default_factory=set)  # lengths at which to take one
 
@@ -60,8 +58,10 @@ class Cache:
         lease.salt, lease.marks = salt, set()
         if state:
             self._make_room(len(state.tokens))
-            if self._model.adopt(lease.slot, state.data):
+            if self._model.adopt(lease.slot, state.data) == len(state.tokens):
                 self._record(lease, state.tokens)
+            else:
+                self._model.rewind(lease.slot, 0)
         self._idle.remove(lease)  # only now, since adopting may load the model, and fail
         self._mark(lease, len(tokens) - CHECKPOINT_MARGIN)
         return lease
@@ -73,7 +73,7 @@ class Cache:
         if not keep:
             self._cut(lease, 0)
         if keep or self.leases:
-            working = sum(len(other.tokens) for other in self._all if other not in self._idle)
+            working = sum(len(other.tokens) for other in set(self._all) - set(self._idle))
             self._evict_down_to(working + max(capacity.context, capacity.cells // _IDLE_SHARE))
         else:
             self.clear()

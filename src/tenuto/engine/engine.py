@@ -1,19 +1,16 @@
 """The step loop. One thread owns all mutable state; others only post commands and read events."""
 
 import logging
-import threading
 from collections.abc import Callable
-from concurrent.futures import Future
-from contextlib import suppress
 from functools import partial
-from queue import Empty, SimpleQueue
 from time import monotonic
-from typing import TypeAlias, TypeVar
+from typing import TypeAlias
 
 from tenuto.decoding.pace import Pace
 from tenuto.engine import scheduler
+from tenuto.engine.commands import Commands
 from tenuto.engine.job import Job, Pause
-from tenuto.engine.runner import Runner
+from tenuto.engine.runner import Runner, next_runner
 from tenuto.errors import EngineError, LimitError, TenutoError
 from tenuto.events import Notice, Stats, Text
 from tenuto.model import Model, Span, State
@@ -25,7 +22,6 @@ Lookout: TypeAlias = Callable[[float, int], Notice | None]  # seconds, depth: of
 CLOSED = "This model has been closed. Load it again."
 
 _log = logging.getLogger("tenuto")
-_T = TypeVar("_T")
 
 
 class Engine:
@@ -49,13 +45,11 @@ class Engine:
         self._ready: dict[Job, int] = {}  # with their places in the order of arrival
         self._paused: dict[Job, int] = {}
         self._submitted = self._started = 0
-        # A finalizer may post in the middle of anything: both of these allow that.
-        self._commands: SimpleQueue[Callable[[], object]] = SimpleQueue()
-        self._posting = threading.RLock()
-        self._stopped = False
+        self._commands = Commands()
+        self.post, self.call = self._commands.post, self._commands.call
 
     def submit(self, job: Job) -> None:
-        with self._posting:
+        with self._commands.lock:
             if self.closed:
                 raise EngineError(CLOSED)
             most = self.limits.max_queue + max(model.capacity.slots for model in self.runners)
@@ -65,31 +59,11 @@ class Engine:
                     "Try again later, or raise max_queue."
                 )
             self._submitted += 1
-            self._commands.put(partial(self._start, job))
-
-    def post(self, command: Callable[[], object]) -> None:
-        with self._posting:
-            if self._stopped:
-                command()
-            else:
-                self._commands.put(command)
-
-    def call(self, command: Callable[[], _T]) -> "Future[_T]":
-        future: Future[_T] = Future()
-        future.set_running_or_notify_cancel()
-
-        def answer() -> None:
-            try:
-                future.set_result(command())
-            except Exception as error:
-                future.set_exception(error)
-
-        self.post(answer)
-        return future
+            self.post(partial(self._start, job))
 
     def close(self) -> None:
         """Ends all jobs, and makes `run` return."""
-        with self._posting:
+        with self._commands.lock:
             self.closed = True
             self.post(self._abandon_all)
 
@@ -103,10 +77,10 @@ class Engine:
             for job in self._jobs:
                 job.fail(_as_tenuto_error(error))
         finally:
-            with self._posting:
-                self.closed = self._stopped = True
+            with self._commands.lock:
+                self.closed = True
                 self.runners, self._ready, self._paused = {}, {}, {}  # the models are about to go
-                self.obey()
+                self._commands.stop()
                 self._abandon_all()
 
     def add(self, model: Model, pace: Pace) -> None:
@@ -115,8 +89,7 @@ class Engine:
         self.runners = self.runners | {model: runner}  # other threads may be reading the old one
 
     def obey(self) -> None:
-        while not self._commands.empty():
-            self._commands.get()()
+        self._commands.obey()
 
     def step(self) -> bool:
         """Obeys the commands, then computes one step of one model."""
@@ -126,13 +99,14 @@ class Engine:
             return False
 
         jobs = self._by_precedence()
-        runner = self._next_runner(jobs)
+        wanted = [self.runners[jobs[0].need.model]] if self._in_turn else self.runners.values()
+        runner, served = next_runner(wanted, jobs)
         involved = [job for job in jobs if job.need.model is runner.model]
         try:
             for other in self.runners.values() if self._in_turn else ():
                 if other is not runner:
                     other.vacate()
-            plan = runner.plan(self._admit(runner, jobs))
+            plan = runner.plan(self._admit(runner, jobs, served))
             involved = list(plan)
             results = runner.forward(plan)
         except Exception as error:
@@ -146,8 +120,8 @@ class Engine:
             job.waited_steps += job not in plan and (
                 self._in_turn or job.need.model is runner.model
             )
-        for (job, span), logits in zip(plan.items(), results, strict=True):
-            self._advance(job, partial(job.advance, span, logits))
+        for job, logits in results.items():
+            self._advance(job, partial(job.advance, plan[job], logits))
             if job.generation.reader_fell_behind():
                 self._hold(job, Pause.READER)
             if job.at_phrase_end and len(self._paused) < self.limits.max_paused:
@@ -247,11 +221,10 @@ class Engine:
         self.step_began = None
         for model in self.runners:
             model.rest()
-        with self._posting:
+        with self._commands.lock:
             if self.closed and self._commands.empty():
                 return False
-        with suppress(Empty):
-            self._commands.get(timeout=self._shelve_overdue())()
+        self._commands.obey_next(self._shelve_overdue())
         return True
 
     def _tell_lookout(self, plan: dict[Job, Span], seconds: float) -> None:
@@ -287,32 +260,18 @@ class Engine:
         claims = [scheduler.Claim(job.sequence.settings.priority, job.waited_steps) for job in jobs]
         return [jobs[index] for index in scheduler.precedence(claims)]
 
-    def _next_runner(self, jobs: list[Job]) -> Runner:
-        """The models that are wanted get equal shares of the time, unless a change costs a load."""
-        first = self.runners[jobs[0].need.model]
-        if self._in_turn or len(self.runners) == 1:
-            return first
-        wanted = [runner for runner in self.runners.values() if runner.has_work(jobs)]
-        chosen = min(wanted, key=lambda runner: runner.lead_ns)
-        least_ns = chosen.lead_ns
-        for runner in self.runners.values():
-            runner.lead_ns = max(0, runner.lead_ns - least_ns) if runner in wanted else 0
-        return chosen
-
-    def _admit(self, runner: Runner, jobs: list[Job]) -> list[Job]:
+    def _admit(self, runner: Runner, jobs: list[Job], served: list[Job]) -> list[Job]:
         """Who must give up cells catches up later: from the shelf if paused, else by computing."""
-        claimants = runner.claimants(jobs)
         paused = sorted(
             filter(self._paused.__contains__, runner.leases), key=lambda j: -j.paused_at
         )
-        served = runner.admit(claimants)
         admitted = set(served)
         if paused:
             admitted.update(runner.admit(served + paused))
         for job in [job for job in runner.leases if job not in admitted]:
             self.shelve(job)
             runner.release(job)
-        for job in claimants:
+        for job in runner.claimants(jobs):
             job.admit(job in admitted)
         return [job for job in served if job.need.model is runner.model]
 

@@ -141,7 +141,7 @@ class Job:
             text="".join(event.text for event in self._texts),
             tokens=tuple(sequence.answer),
             finish_reason=reason,
-            exact=self.decoder.exact,
+            exact=self.decoder.exact and sequence.exact,
             seed=sequence.seed,
             timings=self._meter.timings(len(sequence.answer)),
             logprobs=tuple(entry for segment in sequence.segments for entry in segment.logprobs),

@@ -1,18 +1,20 @@
 """One model's step: who holds cells, what is computed, and the call that computes it."""
 
+from collections.abc import Collection
 from time import perf_counter_ns
 
 from tenuto.decoding.pace import Pace
 from tenuto.engine import scheduler
 from tenuto.engine.cache import Cache, Lease, common_prefix
 from tenuto.engine.job import Job
+from tenuto.engine.quarantine import Quarantine
 from tenuto.model import Logits, Model, Span, State
+from tenuto.sampling import is_sound
 from tenuto.turns import turn
 
 STEP_MS = 500  # how long a pause, a cancel or a progress bar may have to wait
 SHARED_STEP_MS = 120  # how long a stream may have to wait for somebody else's prompt
 _TWIN_TOKENS = 16  # fewer are not worth waiting a step for
-_PACE_TOKENS = 8  # smaller steps are bound by memory, and say little about larger ones
 
 
 class Runner:
@@ -24,14 +26,15 @@ class Runner:
         self.leases: dict[Job, Lease] = {}
         self.tokens_computed = 0
         self.step_seconds = 0.0  # of the latest, without the wait for its turn
-        self._ns_per_token = 0
         self._main = main  # only its state goes to the shelf
         self._settled: set[Job] = set()  # they have read their prompts, and borrow no more
         self._parked: dict[Job, State | None] = {}  # while another model has the memory
+        self._quarantine = Quarantine()
 
     def release(self, job: Job, *, keep: bool = True) -> None:
         self._parked.pop(job, None)
         self._settled.discard(job)
+        self._quarantine.dismiss(job)
         if lease := self.leases.pop(job, None):
             self.cache.release(lease, keep=keep)
 
@@ -53,14 +56,12 @@ class Runner:
         """One who is busy with another model keeps its place here, or newcomers would oust it."""
         return [job for job in jobs if job.need.model is self.model or job in self.leases]
 
-    def has_work(self, jobs: list[Job]) -> bool:
-        return any(job.need.model is self.model for job in self.admit(self.claimants(jobs)))
-
     def admit(self, jobs: list[Job]) -> list[Job]:
         """Those of `jobs`, which are in order of precedence, that may hold cells."""
-        count = self._count_admitted(jobs, {})
         capacity = self.model.capacity
-        if count < min(len(jobs), capacity.slots) and not capacity.window:  # worth a closer look
+        jobs = jobs[: capacity.slots]
+        count = self._count_admitted(jobs, {})
+        if count < len(jobs) and not capacity.window:  # worth a closer look
             kept = {job: cells for job in jobs if (cells := self._cells_kept(job))}
             shared = self.cache.shared_cells((self.leases[job], kept[job]) for job in kept)
             count = self._count_admitted(jobs, dict(zip(kept, shared, strict=True)))
@@ -68,6 +69,7 @@ class Runner:
 
     def plan(self, jobs: list[Job]) -> dict[Job, Span]:
         """The next step for admitted jobs. No other job may hold cells that they need."""
+        jobs = self._quarantine.isolate(jobs)
         for job in jobs:
             self._align(job)
         while True:
@@ -75,7 +77,8 @@ class Runner:
             if not any(self._borrow(job) for job, count in grants.items() if count):
                 return {job: self._span(job, count) for job, count in grants.items() if count}
 
-    def forward(self, plan: dict[Job, Span]) -> list[Logits]:
+    def forward(self, plan: dict[Job, Span]) -> dict[Job, Logits]:
+        """A job that is left out of the result has lost its cells, and will compute them again."""
         try:
             self.cache.extend([(self.leases[job], span) for job, span in plan.items()])
             with turn(self.model.rest):
@@ -87,14 +90,24 @@ class Runner:
                 self.cache.forget(self.leases[job])
             raise
         self._settled.update(job for job, span in plan.items() if span.rows)
-        tokens = sum(len(span.tokens) for span in plan.values())
-        self.tokens_computed += tokens
+        lengths = [len(span.tokens) for span in plan.values()]
+        self.tokens_computed += sum(lengths)
         self.step_seconds = elapsed_ns / 1e9
         self.lead_ns += elapsed_ns
-        self._pace.record([len(span.tokens) for span in plan.values()], self.step_seconds)
-        if tokens >= _PACE_TOKENS:
-            self._ns_per_token = elapsed_ns // tokens
-        return logits
+        self._pace.record(lengths, self.step_seconds)
+        return self._screened(plan, dict(zip(plan, logits, strict=True)))
+
+    def _screened(self, plan: dict[Job, Span], results: dict[Job, Logits]) -> dict[Job, Logits]:
+        if not (broken := [job for job in plan if not all(map(is_sound, results[job]))]):
+            self._quarantine.passed(plan)
+            return results
+        results = {job: logits.copy() for job, logits in results.items()}  # a wipe may free them
+        holders = list(self.leases)
+        for job in holders:
+            self.cache.release(self.leases.pop(job), keep=False)
+        self._settled.clear()
+        again = self._quarantine.failed(plan, broken, holders)
+        return {job: logits for job, logits in results.items() if job not in again}
 
     def _count_admitted(self, jobs: list[Job], shared: dict[Job, int]) -> int:
         capacity = self.model.capacity
@@ -163,7 +176,7 @@ class Runner:
         streaming = sum(rows for missing, rows in work if missing == rows)
         budget_ms = SHARED_STEP_MS if streaming else STEP_MS
         limit = scheduler.step_tokens(
-            self._ns_per_token, budget_ms, streaming, capacity.step_tokens
+            self._pace.reading_ns, budget_ms, streaming, capacity.step_tokens
         )
         if capacity.paged and not streaming:
             limit = capacity.step_tokens
@@ -177,3 +190,14 @@ class Runner:
             end = min(end, stop)
         rows = need.rows if end == len(need.tokens) else 0
         return Span(lease.slot, start, need.tokens[start:end], rows)
+
+
+def next_runner(runners: Collection[Runner], jobs: list[Job]) -> tuple[Runner, list[Job]]:
+    """With the jobs that it admits. The models that have work get equal shares of the time."""
+    admitted = {runner: runner.admit(runner.claimants(jobs)) for runner in runners}
+    busy = [r for r in runners if any(job.need.model is r.model for job in admitted[r])]
+    chosen = min(busy, key=lambda runner: runner.lead_ns)
+    least_ns = chosen.lead_ns
+    for runner in runners:
+        runner.lead_ns = runner.lead_ns - least_ns if runner in busy else 0
+    return chosen, admitted[chosen]

@@ -24,25 +24,27 @@ from tenuto.team import Cascade, Step
 
 
 class Ensemble:
-    """Use it inside the host's `borrow()`. `lead` names the main model, or is "" for no team."""
+    """`lead` names the main model, or is "" for no team."""
 
     def __init__(self, host: Host, settings: Settings, cast: Cast, lead: str, context: int) -> None:
-        host.invite(cast)
-        self._host, self._settings, self._cast, self._context = host, settings, cast, context
-        alphabet = host.main.alphabet if cast.named or host.understudy else None
-        self._main = replace(host.main.writer, alphabet=alphabet, name=lead, own_context=context)
-        self._writers = dict(self._named_writers())
+        self._host, self._settings, self.cast, self._context = host, settings, cast, context
+        with host.borrow():
+            host.invite(cast)
+            alphabet = host.main.alphabet if cast.named or host.understudy else None
+            main = host.main.writer
+            self._main = replace(main, alphabet=alphabet, name=lead, own_context=context)
+            self._writers = dict(self._named_writers())
+            self._drafter = self._find_drafter()
         self._alphabets: dict[str, Hashable] = {
             writer.name: writer.alphabet for writer in (self._main, *self._writers.values())
         }
-        self._drafter = self._find_drafter()
 
     def soloists(self) -> Iterator[Soloist]:
         """Those who read a prompt of their own."""
         cascade = self._settings.cascade
         routed = cascade.small if cascade and self._is_routed(cascade) else ()
         for reference in dict.fromkeys((*routed, *(s.model for s in self._settings.specialists))):
-            part, writer = self._cast.named[reference], self._writers[reference]
+            part, writer = self.cast.named[reference], self._writers[reference]
             if writer.name != self._main.name and (member := self._host.member(part)):
                 yield Soloist(part.entry, member, writer, self._is_foreign(writer))
 
@@ -61,9 +63,29 @@ class Ensemble:
                 "Name one as draft."
             )
 
-    def decoder(self, sequence: Sequence) -> Decoder:
-        """Ready for its first round."""
-        self._check(sequence)
+    def decoder_on(self, sequence: Sequence, host: Host) -> Decoder:
+        """Ready for its first round, on this host or on one that has taken over."""
+        if host is not self._host:
+            moved = Ensemble(host, self._settings, self.cast, self._main.name, self._context)
+            return moved.decoder_on(sequence, host)
+        with host.borrow():
+            return self._decoder(sequence)
+
+    def check(self, sequence: Sequence) -> None:
+        """A restored generation's tokens must be those of the models that now have its names."""
+        sizes = {w.name: w.vocabulary.size for w in (*self._writers.values(), self._main)}
+        written = [(segment.model, segment.tokens) for segment in sequence.segments]
+        numbers = (None, *range(len(self._settings.specialists)))
+        if not all(segment.specialist in numbers for segment in sequence.segments) or not all(
+            name in sizes and all(0 <= token < sizes[name] for token in tokens)
+            for name, tokens in (*sequence.prompts.items(), *written)
+        ):
+            raise StorageError(
+                "This generation has token ids that its models do not. "
+                "Restore it with the models that made it."
+            )
+
+    def _decoder(self, sequence: Sequence) -> Decoder:
         settings = self._settings
         plain = self._general()
         decoder: Decoder = plain
@@ -107,7 +129,7 @@ class Ensemble:
     def _named_writers(self) -> Iterator[tuple[str, Writer]]:
         """Two files may have one name, and then the second goes by its reference."""
         keys = {self._main.name: self._host.main.seat.part.key}
-        for reference, part in self._cast.named.items():
+        for reference, part in self.cast.named.items():
             if member := self._host.member(part):
                 is_own = keys.setdefault(part.entry.name, part.key) == part.key
                 yield reference, self._writer(member, part.entry.name if is_own else reference)
@@ -146,20 +168,6 @@ class Ensemble:
         asked = [message.content for message in sequence.messages if message.role == "user"]
         pieces = map(self._main.vocabulary.piece, sequence.prompt)
         return asked[-1] if asked else b"".join(pieces).decode(errors="ignore")
-
-    def _check(self, sequence: Sequence) -> None:
-        """A restored generation's tokens must be those of the models that now have its names."""
-        sizes = {w.name: w.vocabulary.size for w in (*self._writers.values(), self._main)}
-        written = [(segment.model, segment.tokens) for segment in sequence.segments]
-        numbers = (None, *range(len(self._settings.specialists)))
-        if not all(segment.specialist in numbers for segment in sequence.segments) or not all(
-            name in sizes and all(0 <= token < sizes[name] for token in tokens)
-            for name, tokens in (*sequence.prompts.items(), *written)
-        ):
-            raise StorageError(
-                "This generation has token ids that its models do not. "
-                "Restore it with the models that made it."
-            )
 
 
 def _is_checked(cascade: Cascade) -> bool:

@@ -2,8 +2,8 @@
 
 import threading
 import weakref
-from collections.abc import Callable
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Self
@@ -11,24 +11,25 @@ from typing import Self
 from tenuto import __version__
 from tenuto.backend.kernels import PINNED_VERSION
 from tenuto.backend.weights import Weights
+from tenuto.backend.weights_files import WeightsFiles
 from tenuto.decoding.topics import Topics
 from tenuto.embedder import Embedder
 from tenuto.engine.engine import Engine
 from tenuto.engine.thread import EngineThread
-from tenuto.errors import MemoryLimitError, ModelFileError
+from tenuto.errors import MemoryLimitError
 from tenuto.events import Report, ignore
 from tenuto.hardware.planner import has_long_rope
 from tenuto.header import Header, read_header
 from tenuto.hosting import seating
 from tenuto.hosting.cast import Cast, Key, Part
 from tenuto.hosting.lineup import Lineup, line_up
-from tenuto.hosting.member import Member
+from tenuto.hosting.member import Member, load_weights
 from tenuto.hosting.seating import Seat
 from tenuto.loading import LoadPlan, plan_load, plan_pool
 from tenuto.options import Limits, LoadOptions
 from tenuto.planning.lookout import Lookout
 from tenuto.planning.watch import expect, placed
-from tenuto.saving.origin import Origin, WeightsDigest
+from tenuto.saving.origin import Origin
 from tenuto.store import ModelEntry
 from tenuto.team import Specialist
 
@@ -76,6 +77,7 @@ class Host:
         """`former` is closed, and hands its weights over to a pool with the new `options`."""
         self.entry, self.cast = entry, cast or Cast()
         self.header: Header = former.header if former else read_header(entry.path)
+        self._files: WeightsFiles = former._files if former else WeightsFiles(self.header.paths)
         alone = (
             plan_pool(self.header, former.plan, options, report, limits.parallel)
             if former
@@ -88,7 +90,6 @@ class Host:
         self._options = replace(
             options, context=self.plan.capacity.context, kernels=self.plan.kernels
         )
-        self._digest: WeightsDigest = former._digest if former else WeightsDigest(self.header.paths)
         self._lock = threading.Lock()
         self._successor: Callable[[], Self | None] = lambda: None
         expectation = expect(self.header, self.plan, options, report)
@@ -121,8 +122,8 @@ class Host:
 
     @property
     def is_dead(self) -> bool:
-        """It has been closed, or has lost a worker."""
-        return self.engine.closed or bool(self._shared and self._shared.weights.failure)
+        """It has been closed, has lost a worker, or computes from a file that was overwritten."""
+        return self.engine.closed or any(weights.failure for weights in self._resident)
 
     def serves(self, context: int) -> bool:
         """Whether all its writers can go on with a conversation of that length."""
@@ -157,8 +158,8 @@ class Host:
             self._load_embedder(cast, ignore)
             self.cast |= cast
 
-    def origin(self) -> Origin:
-        """Reads all the weights, the first time that it is asked about a file."""
+    def origin(self, cast: Cast | None = None) -> Origin:
+        """Of a generation with that `cast`. Reads all the weights, the first time."""
         context, placement = self.plan.capacity.context, self.plan.placement
         build = (
             f"tenuto {__version__}, arithmetic {ARITHMETIC}, llama-cpp-python {PINNED_VERSION}, "
@@ -167,28 +168,24 @@ class Host:
         return Origin(
             self.entry.name,
             str(self.entry.path),
-            self._digest(),
+            self._files.sha256(),
             context,
             self._options.kernels,
             self._options.cache_type,
             build,
+            {name: files.sha256() for name, files in self._deciding_files(cast or Cast())},
         )
 
-    def reopened(self) -> Self:
-        """One new copy serves all the generations that have outlived this one."""
+    @contextmanager
+    def reopened(self) -> Iterator[Self]:
+        """One new copy serves all the generations that have outlived this one. Its files may hold
+        other weights by now, so it is only kept for them if the block accepts it."""
         with self._lock:
-            if (host := self._successor()) is None:
-                host = type(self)(self.entry, self._options, self.engine.limits, cast=self.cast)
-                host.check_made(self.origin())
-                self._successor = weakref.ref(host)
-            return host
-
-    def check_made(self, origin: Origin) -> None:
-        if origin.sha256 != self._digest():
-            raise ModelFileError(
-                f"This generation was made with other weights ({origin.name}, SHA-256 "
-                f"{origin.sha256:.12}) than those in {self.entry.path}. Restore it with that model."
-            )
+            if (host := self._successor()) is None or host.is_dead:
+                limits, cast = self.engine.limits, self.cast.current()
+                host = type(self)(self.entry, self._options, limits, cast=cast)
+            yield host
+            self._successor = weakref.ref(host)
 
     def _load(self, lineup: Lineup, former: "Host | None", report: Report) -> None:
         seat, cache_type = replace(lineup.seats[0], plan=self.plan), self._options.cache_type
@@ -199,12 +196,13 @@ class Host:
         if former:
             former.close()
         if self.in_turn:
-            self.main = Member.in_turn(seat, cache_type, self._owned)
+            self.main = Member.in_turn(seat, self._files, cache_type, self._owned)
         else:
             if weights is None:
-                self._shared = _SharedWeights(Weights(self.header, self.plan.placement, report))
+                self._shared = _SharedWeights(load_weights(seat, self._files, report))
                 weights = self._owned.enter_context(self._shared)
-            self.main = Member.resident(seat, weights, cache_type, self._owned)
+            self.main = Member.resident(seat, self._files, weights, cache_type, self._owned)
+        self._resident = [weights] if weights else []
         self.vocabulary = self.main.vocabulary
         self._members = {seat.part.key: self.main}
         self._members |= {seat.part.key: self._partner(seat, report) for seat in lineup.seats[1:]}
@@ -215,11 +213,12 @@ class Host:
 
     def _partner(self, seat: Seat, report: Report) -> Member:
         seat = replace(seat, plan=replace(seat.plan, threads=self.plan.threads))
+        files, cache_type = WeightsFiles(seat.header.paths), self._options.cache_type
         if self.in_turn:
-            return Member.in_turn(seat, self._options.cache_type, self._owned)
-        weights = Weights(seat.header, seat.plan.placement, report)
-        self._owned.enter_context(closing(weights))
-        return Member.resident(seat, weights, self._options.cache_type, self._owned)
+            return Member.in_turn(seat, files, cache_type, self._owned)
+        weights = self._owned.enter_context(closing(load_weights(seat, files, report)))
+        self._resident.append(weights)
+        return Member.resident(seat, files, weights, cache_type, self._owned)
 
     def _load_embedder(self, cast: Cast, report: Report) -> None:
         if cast.embedder and not self._embedder:
@@ -228,8 +227,17 @@ class Host:
             self.topics = lru_cache(_KEPT_TOPICS)(partial(_topics, embedder))
 
     def _missing(self, cast: Cast) -> list[Part]:
-        drafters = [part for part in cast.drafters if part.key not in self._declined]
-        return [part for part in (*cast.writers, *drafters) if not self.member(part)]
+        settled = self._declined | self._members.keys()
+        drafters = [part for part in cast.drafters if part.key not in settled and part.is_current]
+        return [*(part for part in cast.writers if not self.member(part)), *drafters]
+
+    def _deciding_files(self, cast: Cast) -> Iterator[tuple[str, WeightsFiles]]:
+        writers = {part.key for part in cast.writers}
+        for reference, part in cast.named.items():
+            if part.key in writers:
+                yield reference, self._members[part.key].files
+            elif part == cast.embedder and self._embedder:
+                yield reference, self._embedder.files
 
 
 def _topics(embedder: Embedder, specialists: tuple[Specialist, ...]) -> Topics:

@@ -8,10 +8,11 @@ from typing import Self
 from tenuto.backend.llama import LlamaModel
 from tenuto.backend.vocabulary import Vocabulary, read_vocabulary
 from tenuto.backend.weights import Weights
+from tenuto.backend.weights_files import WeightsFiles
 from tenuto.decoding.grammar import Grammars
 from tenuto.decoding.pace import Pace
 from tenuto.decoding.writer import Writer
-from tenuto.errors import ModelFileError
+from tenuto.events import Report, ignore
 from tenuto.hardware.planner import has_long_rope, without_experts
 from tenuto.header import Header
 from tenuto.hosting.seating import Seat
@@ -23,8 +24,10 @@ _UNPADDED = 4096  # a family's vocabularies agree up to a multiple of this
 
 
 class Member:
-    def __init__(self, seat: Seat, model: Model, vocabulary: Vocabulary) -> None:
-        self.seat, self.model, self.vocabulary = seat, model, vocabulary
+    def __init__(
+        self, seat: Seat, model: Model, vocabulary: Vocabulary, files: WeightsFiles
+    ) -> None:
+        self.seat, self.model, self.vocabulary, self.files = seat, model, vocabulary, files
         plan = seat.plan
         self.writer = Writer(
             model,
@@ -36,15 +39,21 @@ class Member:
         )
 
     @classmethod
-    def resident(cls, seat: Seat, weights: Weights, cache: CacheType, owned: ExitStack) -> Self:
-        return cls(seat, _pool(seat, weights, cache, owned), weights.vocabulary)
+    def resident(
+        cls, seat: Seat, files: WeightsFiles, weights: Weights, cache: CacheType, owned: ExitStack
+    ) -> Self:
+        return cls(seat, _pool(seat, weights, cache, owned), weights.vocabulary, files)
 
     @classmethod
-    def in_turn(cls, seat: Seat, cache: CacheType, owned: ExitStack) -> Self:
+    def in_turn(cls, seat: Seat, files: WeightsFiles, cache: CacheType, owned: ExitStack) -> Self:
         """Only its tokenizer stays in memory."""
-        model = _Intermittent(seat.plan.capacity, partial(_load_again, seat, cache))
+
+        def load(held: ExitStack) -> Model:
+            return _pool(seat, held.enter_context(closing(load_weights(seat, files))), cache, held)
+
+        model = _Intermittent(seat.plan.capacity, load)
         owned.callback(model.shrink)
-        return cls(seat, model, owned.enter_context(read_vocabulary(seat.header.paths[0])))
+        return cls(seat, model, owned.enter_context(read_vocabulary(seat.header.paths[0])), files)
 
     @property
     def name(self) -> str:
@@ -64,6 +73,18 @@ class Member:
         return hash((*map(vocabulary.spelling, sample), vocabulary.end_tokens))
 
 
+def load_weights(seat: Seat, files: WeightsFiles, report: Report = ignore) -> Weights:
+    """libllama opens the paths for itself, so they must lead to `files` before and after."""
+    files.check_in_place()
+    with ExitStack() as on_failure:
+        weights = on_failure.enter_context(
+            closing(Weights(seat.header, seat.plan.placement, report))
+        )
+        files.check_in_place()
+        on_failure.pop_all()
+    return weights
+
+
 def _pace(header: Header) -> Pace:
     experts = 1 - without_experts(header).size_bytes / header.size_bytes
     count, used = header.get("expert_count"), header.get("expert_used_count")
@@ -74,15 +95,6 @@ def _pace(header: Header) -> Pace:
 def _pool(seat: Seat, weights: Weights, cache: CacheType, owned: ExitStack) -> Model:
     plan = seat.plan
     return owned.enter_context(closing(LlamaModel(weights, plan.capacity, plan.threads, cache)))
-
-
-def _load_again(seat: Seat, cache: CacheType, owned: ExitStack) -> Model:
-    if not seat.part.is_current:
-        raise ModelFileError(
-            f"The file of {seat.part.entry.name} has changed. Load the team again."
-        )
-    weights = owned.enter_context(closing(Weights(seat.header, seat.plan.placement)))
-    return _pool(seat, weights, cache, owned)
 
 
 class _Intermittent:
@@ -111,7 +123,7 @@ class _Intermittent:
     def export(self, slot: int) -> Data:
         return self._loaded.export(slot)
 
-    def adopt(self, slot: int, data: Data) -> bool:
+    def adopt(self, slot: int, data: Data) -> int:
         return self._loaded.adopt(slot, data)
 
     def rest(self) -> None:

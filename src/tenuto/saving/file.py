@@ -7,7 +7,6 @@ checksum of its own, and losing it loses nothing else.
 """
 
 import json
-import operator
 import os
 import struct
 import zlib
@@ -15,15 +14,16 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, NoReturn
 
+from tenuto import checks
 from tenuto.errors import SettingsError, StorageError
 from tenuto.events import Logprob
-from tenuto.files import StrPath, atomic_write, expand
-from tenuto.messages import parse_messages
+from tenuto.files import MALFORMED, StrPath, atomic_write, could_be_path, expand
+from tenuto.messages import parse_messages, valid_text
 from tenuto.model import State
 from tenuto.options import LoadOptions
 from tenuto.saving.origin import Origin
 from tenuto.sequence import Segment, Sequence, Shape, Thinking
-from tenuto.settings import Settings
+from tenuto.settings import Settings, json_schema
 from tenuto.team import as_json
 from tenuto.text.dialects import DIALECTS
 
@@ -78,8 +78,8 @@ def write_saved(path: StrPath, origin: Origin, sequence: Sequence, state: State 
     """Atomically, and readable by this user alone."""
     record = {"origin": asdict(origin), "sequence": _sequence_record(sequence), "state": None}
     if state:
-        checks = {"size_bytes": len(state.data), "crc32": zlib.crc32(state.data)}
-        record["state"] = {"tokens": state.tokens, **checks}
+        size_bytes, crc32 = len(state.data), zlib.crc32(state.data)
+        record["state"] = {"tokens": state.tokens, "size_bytes": size_bytes, "crc32": crc32}
     encoded = json.dumps(record, separators=(",", ":")).encode()
     with atomic_write(path, private=True) as file:
         file.write(_HEAD.pack(_MAGIC, VERSION, len(encoded), zlib.crc32(encoded)) + encoded)
@@ -90,15 +90,14 @@ def read_saved(path: StrPath) -> Saved:
     try:
         encoded = _read_record(path)
         record = json.loads(encoded)
-        origin = Origin(**record["origin"])
-        LoadOptions(origin.context, kernels=origin.kernels, cache_type=origin.cache_type)
+        origin = _origin(record["origin"])
         if state := record["state"]:
             offset, tokens = _HEAD.size + len(encoded), _tokens(state["tokens"])
             state = _StateRecord(offset, tokens, int(state["size_bytes"]), int(state["crc32"]))
         return Saved(expand(path), origin, _sequence(record["sequence"]), state or None)
     except OSError as error:
         raise StorageError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
-    except (ValueError, LookupError, TypeError, AttributeError, struct.error) as error:
+    except (*MALFORMED, struct.error) as error:
         raise StorageError(f"{path} is damaged. Restore it from a backup, if any.") from error
 
 
@@ -118,6 +117,16 @@ def _read_record(path: StrPath) -> bytes:
     return encoded
 
 
+def _origin(record: dict[str, Any]) -> Origin:
+    origin = Origin(**record)
+    context = checks.integer("context", origin.context, 2)
+    LoadOptions(context, kernels=origin.kernels, cache_type=origin.cache_type)
+    texts = (origin.name, origin.path, origin.sha256, origin.build, *origin.partners.values())
+    if not all(isinstance(text, str) and could_be_path(text) for text in texts):
+        raise ValueError("the origin is not text")
+    return origin
+
+
 def _sequence_record(sequence: Sequence) -> dict[str, Any]:
     settings = sequence.settings
     return {
@@ -130,6 +139,7 @@ def _sequence_record(sequence: Sequence) -> dict[str, Any]:
         "shape": asdict(sequence.shape),
         "lead": sequence.lead,
         "prompts": dict(sequence.prompts),
+        "exact": sequence.exact,
         "routed": bool(settings.cascade and settings.cascade.route),
         "segments": list(map(_segment_record, sequence.segments)),
     }
@@ -137,19 +147,19 @@ def _sequence_record(sequence: Sequence) -> dict[str, Any]:
 
 def _sequence(record: dict[str, Any]) -> Sequence:
     settings = Settings(**record["settings"])
-    settings.updated({"seed": int(record["seed"])})  # checks its range
     if record.get("routed"):
         settings = settings.updated({"cascade": record["settings"]["cascade"] | {"route": unsaved}})
     sequence = Sequence(
-        _tokens(record["prompt"]),
+        _prompt(record["prompt"]),
         settings,
-        int(record["seed"]),
-        int(record["max_tokens"]),
+        checks.integer("seed", record["seed"], 0, 2**64 - 1),
+        checks.integer("max_tokens", record["max_tokens"], 0),
         parse_messages(record["messages"]) if record["messages"] else (),
-        int(record["truncated_messages"]),
+        checks.integer("truncated_messages", record["truncated_messages"], 0),
         _shape(record["shape"]) if "shape" in record else Shape(),
-        str(record.get("lead", "")),
-        {str(name): _tokens(prompt) for name, prompt in record.get("prompts", {}).items()},
+        _text(record.get("lead", "")),
+        {name: _prompt(prompt) for name, prompt in record.get("prompts", {}).items()},
+        checks.flag("exact", record.get("exact", True)),
     )
     for segment in record["segments"]:
         sequence.append(_segment(segment, in_team=bool(sequence.lead)))
@@ -172,9 +182,9 @@ def _segment_record(segment: Segment) -> list[Any]:
 
 def _segment(record: list[Any], *, in_team: bool) -> Segment:
     model, tokens, data, logprobs, ends, *rest = record
-    model = str(model) if in_team else ""
+    model = _text(model) if in_team else ""
     entries = tuple(replace(_logprob(entry), model=model) for entry in logprobs)
-    specialist = operator.index(rest[0]) if rest and rest[0] is not None else None
+    specialist = checks.unless_unset("specialist", rest[0], checks.INT32_MAX) if rest else None
     return Segment(model, _tokens(tokens), bytes.fromhex(data), entries, bool(ends), specialist)
 
 
@@ -182,9 +192,17 @@ def _shape(record: dict[str, Any]) -> Shape:
     if record["dialect"] not in (None, *DIALECTS):
         raise ValueError("the dialect is unknown")
     thinking = record["thinking"] and Thinking(*record["thinking"])
-    spellings = {int(token): str(text) for token, text in record["spellings"].items()}
-    fields: dict[str, Any] = record | {"thinking": thinking, "spellings": spellings}
-    return Shape(**fields)
+    if thinking and not (_text(thinking.start) and _text(thinking.end)):
+        raise ValueError("a tag is empty")
+    return Shape(
+        None if record["grammar"] is None else _text(record["grammar"]),
+        _text(record["prefill"]),
+        thinking or None,
+        record["dialect"],
+        {name: json_schema(name, schema) for name, schema in record["tools"].items()},
+        checks.flag("parallel", record["parallel"]),
+        {int(token): _text(text) for token, text in record["spellings"].items()},
+    )
 
 
 def _logprob_record(entry: Logprob) -> list[Any]:
@@ -197,4 +215,18 @@ def _logprob(record: list[Any]) -> Logprob:
 
 
 def _tokens(values: list[Any]) -> tuple[int, ...]:
-    return tuple(map(operator.index, values))
+    if not all(type(value) is int and value >= 0 for value in values):
+        raise ValueError("these are not token ids")
+    return tuple(values)
+
+
+def _prompt(values: list[Any]) -> tuple[int, ...]:
+    if not values:
+        raise ValueError("a prompt is empty")
+    return _tokens(values)
+
+
+def _text(value: object) -> str:
+    if not isinstance(value, str):
+        raise TypeError("this is not text")
+    return valid_text(value)

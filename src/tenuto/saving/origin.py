@@ -1,16 +1,9 @@
 """Which weights a generation came from, and how they were run."""
 
-import hashlib
-import os
-import threading
-import weakref
-from collections.abc import Iterable
-from contextlib import ExitStack
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
-from tenuto.errors import StorageError
-from tenuto.memo import remembered
+from tenuto.errors import ModelFileError
 from tenuto.options import CacheType, Kernels
 
 
@@ -23,33 +16,22 @@ class Origin:
     kernels: Kernels  # "auto", in older files, was always ours
     cache_type: CacheType
     build: str  # all else that decides the bits in a KV cell
+    partners: Mapping[str, str] = field(default_factory=dict)  # SHA-256s, of all but drafters
+
+    def check_weights(self, now: "Origin") -> None:
+        """Raises unless the generation would go on with the weights that began it."""
+        if self.sha256 != now.sha256:
+            raise _other_weights(self.name, self.sha256, now.path)
+        for reference, sha256 in self.partners.items():
+            if sha256 != now.partners.get(reference):
+                raise _other_weights("a partner", sha256, reference)
+
+    def computes_like(self, other: "Origin") -> bool:
+        return (self.build, self.cache_type) == (other.build, other.cache_type)
 
 
-class WeightsDigest:
-    """Worked out when first wanted. The files stay open, in case they are replaced or deleted."""
-
-    def __init__(self, paths: Iterable[Path]) -> None:
-        opened = ExitStack()
-        self._files = [opened.enter_context(path.open("rb")) for path in paths]
-        self._stats = [os.fstat(file.fileno()) for file in self._files]
-        weakref.finalize(self, opened.close).atexit = False
-        self._lock = threading.Lock()
-        self._sha256 = ""
-
-    def __call__(self) -> str:
-        with self._lock:
-            self._sha256 = self._sha256 or str(remembered(["sha256"], self._stats, self._read))
-            return self._sha256
-
-    def _read(self) -> str:
-        digest = hashlib.sha256()
-        for file, loaded in zip(self._files, self._stats, strict=True):
-            file.seek(0)
-            while chunk := file.read(2**20):
-                digest.update(chunk)
-            if os.fstat(file.fileno()).st_mtime_ns != loaded.st_mtime_ns:
-                raise StorageError(
-                    f"{file.name} was overwritten after it was loaded, so nothing saved now could "
-                    "be restored. Load the model again."
-                )
-        return digest.hexdigest()
+def _other_weights(name: str, sha256: str, place: str) -> ModelFileError:
+    return ModelFileError(
+        f"This generation was made with other weights ({name}, SHA-256 {sha256:.12}) than those "
+        f"in {place}. Restore it with that model."
+    )

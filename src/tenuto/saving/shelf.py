@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from copy import copy
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -58,7 +59,7 @@ class DiskShelf:
         self._limits, self._report = limits, report
         self.wanted = self._used = path is not None  # wanted: the user knows of the file
         self._length: int | None = None  # of the sequence in the file
-        self._writing: Future[None] | None = None
+        self._writing: Future[TenutoError | None] | None = None
 
     def put(self, sequence: Sequence, state: State | None) -> None:
         self._used = True
@@ -66,8 +67,8 @@ class DiskShelf:
 
     def wait(self) -> None:
         """Until the last `put` is on disk. Raises if it could not be."""
-        if self._writing:
-            self._writing.result()
+        if self._writing and (error := self._writing.result()):
+            raise error
 
     def fetch(self, deliver: Callable[[State | None], None]) -> None:
         _later(lambda: deliver(self._read_state()))
@@ -80,18 +81,29 @@ class DiskShelf:
         if self._used and not (unfinished and self.wanted):
             _later(self.path.unlink, True)
 
-    def _write(self, sequence: Sequence, state: State | None) -> None:
-        if not state and self._length == len(sequence.tokens) and self.path.exists():
-            return
+    def _write(self, sequence: Sequence, state: State | None) -> TenutoError | None:
+        """Returns a copy of its error, since the traceback would keep the state in memory."""
         try:
             with writing(self.path):
-                self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-                state = self._within_limits(state)
-            write_saved(self.path, self.origin(), sequence, state)
-            self._length = len(sequence.tokens)
+                if state or self._length != len(sequence.tokens) or not self.path.exists():
+                    self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+                    self._store(sequence, self._within_limits(state))
+                    self._length = len(sequence.tokens)
         except TenutoError as error:
             self._report(Notice(f"This generation stays in memory, without its cache. {error}"))
-            raise
+            return copy(error)
+        return None
+
+    def _store(self, sequence: Sequence, state: State | None) -> None:
+        """A disk that is too full for the state may still hold the tokens."""
+        origin = self.origin()
+        try:
+            write_saved(self.path, origin, sequence, state)
+        except StorageError as error:
+            if not state:
+                raise
+            write_saved(self.path, origin, sequence, None)
+            self._report(Notice(f"This generation is saved without its cache. {error}"))
 
     def _within_limits(self, state: State | None) -> State | None:
         sizes = _sweep(self.path, self._report)
@@ -124,7 +136,7 @@ class DiskShelf:
 
 def usable_state(saved: Saved, origin: Origin, report: Tell) -> State | None:
     """The saved state if it is whole and ours to use. Otherwise says why it is not."""
-    if (saved.origin.build, saved.origin.cache_type) != (origin.build, origin.cache_type):
+    if not saved.origin.computes_like(origin):
         report(
             Notice(
                 "This generation was saved by another version, processor or configuration. Its "
@@ -139,13 +151,11 @@ def usable_state(saved: Saved, origin: Origin, report: Tell) -> State | None:
 
 
 def _sweep(own: Path, report: Tell) -> list[int]:
-    """Deletes what has expired, drafts of a crashed process included. Returns the others' sizes."""
+    """Deletes what has expired. Returns the others' sizes."""
     sizes = []
-    for path in own.parent.iterdir():
-        with suppress(FileNotFoundError):
+    for path in set(own.parent.glob("*.tenuto")) - {own}:
+        with suppress(OSError):  # it is another process's, and gone or in use
             stat = path.stat()
-            if path == own or path.suffix not in (".tenuto", ".tmp"):
-                continue
             if time.time() - stat.st_mtime < KEEP_DAYS * 86400:
                 sizes.append(stat.st_size)
             else:

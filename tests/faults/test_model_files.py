@@ -1,0 +1,134 @@
+"""A model's file is deleted, replaced, overwritten or cut short: never a wrong answer."""
+
+import os
+import shutil
+import sys
+from dataclasses import replace
+
+import pytest
+
+import tenuto
+from support.replies import paused_midway
+from support.tiny import write_tiny
+from tenuto.backend import probe
+from tenuto.header import read_header
+from tenuto.saving.file import read_saved, write_saved
+
+REQUEST = {"max_tokens": 10, "ignore_eos": True, "seed": 7, "logprobs": True}
+EAGER = {"threshold": 0.005, "plausibility": 0.3}  # random weights are sure of nothing
+OPTIONS = {"threads": 1, "parallel": 2}
+
+pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="a file in use cannot be changed")
+
+
+@pytest.fixture(scope="module")
+def other(tmp_path_factory):
+    return write_tiny(tmp_path_factory.mktemp("other") / "other.gguf", seed=1).read_bytes()
+
+
+@pytest.fixture(autouse=True)
+def _one_trial(tiny, monkeypatch):
+    """All files here are alike, and each would else take a process."""
+    header = read_header(tiny())
+    monkeypatch.setattr("tenuto.loading.probe", lambda _, *how: probe.probe(header, *how))
+
+
+@pytest.fixture
+def paths(tiny, tmp_path):
+    return {name: shutil.copyfile(tiny(), tmp_path / f"{name}.gguf") for name in ("small", "large")}
+
+
+def delete(path, other):
+    path.unlink()
+
+
+def rename_over(path, other):
+    path.with_suffix(".new").write_bytes(other)
+    path.with_suffix(".new").replace(path)
+
+
+def overwrite(path, other):
+    with path.open("r+b") as file:
+        file.write(other)
+    os.utime(path, (1, 1))  # however coarse the clock
+
+
+def truncate(path, other):
+    os.truncate(path, 4096)
+
+
+HARMS = [delete, rename_over, overwrite, truncate]
+REFUSALS = (tenuto.ModelFileError, tenuto.ModelNotFoundError)
+
+
+@pytest.mark.parametrize("harm", HARMS)
+@pytest.mark.parametrize("victim", ["small", "large"])
+def test_what_is_in_memory_goes_on_and_only_the_same_weights_take_over(
+    tiny, paths, other, victim, harm
+):
+    with tenuto.load(tenuto.Team(paths.values(), **EAGER), **OPTIONS) as model:
+        whole = model.chat("Hi", **REQUEST).result()
+        running, shelved = (paused_midway(model, **REQUEST) for _ in range(2))
+        saved = shelved.pause("memory")
+        harm(paths[victim], other)
+        running.resume()
+        assert running.result().logprobs == whole.logprobs
+    for go_on in (shelved.resume, lambda: tenuto.restore(saved, threads=1)):
+        with pytest.raises(REFUSALS):
+            go_on()
+    rename_over(paths[victim], tiny().read_bytes())
+    shelved.resume()
+    assert shelved.result().logprobs == whole.logprobs
+
+
+@pytest.mark.parametrize("harm", [delete, rename_over])
+def test_any_drafter_will_do_or_none(paths, other, harm, guesses):
+    with tenuto.load(paths["large"], draft=paths["small"], **OPTIONS) as model:
+        whole, reply = model.chat("Hi", **REQUEST).result(), paused_midway(model, **REQUEST)
+        saved = shutil.copy(reply.pause("memory"), paths["large"].parent)
+    harm(paths["small"], other)
+    reply.resume()
+    with tenuto.load(paths["large"], **OPTIONS) as model:
+        assert model.restore(saved).result().logprobs == reply.result().logprobs == whole.logprobs
+
+
+@pytest.mark.parametrize("harm", HARMS)
+def test_a_mapped_file_is_not_read_once_it_has_changed(paths, other, harm):
+    with tenuto.load(paths["large"], kernels="stock", **OPTIONS) as model:
+        whole, reply = model.chat("Hi", **REQUEST).result(), paused_midway(model, **REQUEST)
+        harm(paths["large"], other)
+        reply.resume()
+        if harm in (delete, rename_over):
+            assert reply.result().tokens == whole.tokens and not model._host.is_dead
+            return
+        with pytest.raises(tenuto.EngineError, match=r"large\.gguf was overwritten"):
+            reply.result()
+        assert model._host.is_dead
+
+
+@pytest.mark.parametrize("harm", HARMS)
+def test_a_team_that_is_loaded_in_turn_notices(paths, other, harm):
+    team = tenuto.Team(paths.values(), **EAGER)
+    with tenuto.load(team, memory_limit="11MB", **OPTIONS) as model:
+        assert model._host.in_turn
+        harm(paths["large"], other)
+        with pytest.raises(tenuto.ModelFileError, match="has changed or is gone"):
+            model.chat("Hi", **REQUEST).result()
+
+
+def test_nothing_is_saved_under_the_name_of_weights_that_did_not_make_it(paths, other, tmp_path):
+    with tenuto.load(paths["large"], **OPTIONS) as model:
+        reply = paused_midway(model, **REQUEST)
+        overwrite(paths["large"], other)
+        with pytest.raises(tenuto.StorageError, match="overwritten after it was loaded"):
+            reply.save(tmp_path / "saved")
+
+
+def test_what_other_arithmetic_began_is_never_called_exact(tiny, tmp_path):
+    with tenuto.load(tiny(), **OPTIONS) as model:
+        paused_midway(model, **REQUEST).save(path := tmp_path / "saved")
+        assert model.restore(path).result().exact
+        saved = read_saved(path)
+        write_saved(path, replace(saved.origin, build="stock"), saved.sequence, None)
+        model.restore(path).save(path)
+        assert not model.restore(path).result().exact
