@@ -8,6 +8,7 @@ import argparse
 import sys
 
 import tenuto
+from tenuto.display import Display
 from tenuto.store.voices import resolve_voice
 from tenuto.voice.output import loudspeaker, wav_file
 from tenuto.voice.synthesizer import Synthesizer
@@ -34,8 +35,9 @@ if __name__ == "__main__":
     parser.add_argument("--output", metavar="FILE.wav", help="write the sound; do not play it")
     options = parser.parse_args()
 
+    with Display() as progress:
+        voice = resolve_voice("en_US-ljspeech-medium", progress)  # downloaded once
     with tenuto.load(options.model) as model:
-        voice = resolve_voice("en_US-ljspeech-medium", report=lambda _: None)  # 64 MB, once
         synthesize = Synthesizer(voice, model.threads)
         rate = synthesize.sample_rate
         with wav_file(options.output, rate) if options.output else loudspeaker(rate) as play:

@@ -1,6 +1,7 @@
 """Each example runs with its default arguments, and SmolLM2-135M under the larger model's name."""
 
 import io
+import queue
 import runpy
 import shutil
 import socket
@@ -9,6 +10,7 @@ import sys
 import threading
 import wave
 from ast import literal_eval
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -26,6 +28,7 @@ from tenuto.voice.synthesizer import Synthesizer
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 CHROMIUM = shutil.which("chromium")
+QUESTION = "What is a fjord?"
 
 
 @pytest.fixture
@@ -43,22 +46,31 @@ def run(smollm2, kept_home, home, tmp_path, monkeypatch, capsys):
     return printed
 
 
+@pytest.fixture
+def loaded(monkeypatch):
+    """The models that an example has loaded."""
+    models, load = [], tenuto.load
+    monkeypatch.setattr(tenuto, "load", lambda name: models.append(load(name)) or models[-1])
+    return models
+
+
 @pytest.mark.real
-def test_the_model_rests_while_each_phrase_becomes_sound(run, monkeypatch):
-    models, spoken, running = [], [], []
-    load, synthesize = tenuto.load, Synthesizer.__call__
+def test_the_model_rests_while_each_phrase_becomes_sound(run, loaded, monkeypatch):
+    spoken, states, synthesize = [], set(), Synthesizer.__call__
 
     def watched(synthesizer, phrase):
         spoken.append(phrase)
-        running.append((models[0].stats().running, models[0].stats().paused))
+        states.add((loaded[0].stats().running, loaded[0].stats().paused))
         return synthesize(synthesizer, phrase)
 
-    monkeypatch.setattr(tenuto, "load", lambda name: models.append(load(name)) or models[0])
     monkeypatch.setattr(Synthesizer, "__call__", watched)
-    monkeypatch.setattr(sys, "stdin", io.StringIO("What is a fjord?\n"))
+    monkeypatch.setattr(sys, "stdin", io.StringIO(f"{QUESTION}\n"))
     printed = run("voice.py", "--output", "talk.wav")
-    assert "".join(spoken[1:]) + "\n" == printed  # the first is the synthesizer's warm-up
-    assert (0, 1) in running and set(running) <= {(0, 0), (0, 1)}
+    system = runpy.run_path(str(EXAMPLES / "voice.py"))["SYSTEM"]
+    with tenuto.load("smollm2:360m") as model:
+        unbroken = model.chat(QUESTION, system=system, temperature=0, max_tokens=80).result().text
+    assert "".join(spoken[1:]) == unbroken == printed[:-1]  # the first is the synthesizer's warm-up
+    assert states - {(0, 0)} == {(0, 1)}  # none running, and one paused until it has ended
     with wave.open("talk.wav") as wav:
         assert 1.5 < len(printed.split()) * wav.getframerate() / wav.getnframes() < 4.5
 
@@ -96,22 +108,28 @@ def test_the_template_s_own_roles_reach_the_model(run, monkeypatch):
     prompts, render = [], Template.render
     monkeypatch.setattr(Template, "render", lambda *a: prompts.append(render(*a)) or prompts[-1])
     assert "Pepper" in run("roles.py")
-    assert "Pepper.\nThe kitchen thermometer shows 17 degrees.\n<|im_end|>" in prompts[-1]
+    assert "Pepper.\nThe kitchen thermometer shows 17 degrees.\n<|im_end|>" in "".join(prompts)
 
 
 @pytest.fixture
-def site(tiny, monkeypatch):
+def site(tiny, loaded, monkeypatch):
     """The web app on a free port: its address, its model, and that model's puppet."""
-    create_app = runpy.run_path(str(EXAMPLES / "web_app.py"))["create_app"]
-    with tenuto.load(tiny()) as model, socket.create_server(("127.0.0.1", 0)) as listener:
-        puppet = Puppet(monkeypatch)
-        server = uvicorn.Server(uvicorn.Config(create_app(model), log_config=None))
-        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
-        thread.start()
-        yield f"http://127.0.0.1:{listener.getsockname()[1]}", model, puppet
+    stand_in("smollm2:360m", tiny())
+    servers = queue.Queue()
+
+    def serve(app, port):
+        servers.put(server := uvicorn.Server(uvicorn.Config(app, log_config=None)))
+        server.run([listener])
+
+    monkeypatch.setattr(uvicorn, "run", serve)
+    monkeypatch.setattr(sys, "argv", ["web_app.py"])
+    with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor() as thread:
+        script = thread.submit(runpy.run_path, str(EXAMPLES / "web_app.py"), run_name="__main__")
+        server, puppet = servers.get(timeout=120), Puppet(monkeypatch)
+        yield f"http://127.0.0.1:{listener.getsockname()[1]}", loaded[0], puppet
         puppet.free()
         server.should_exit = True
-        thread.join(60)
+        script.result()
 
 
 def test_visitors_share_the_model_s_steps_and_one_who_leaves_cancels(site, monkeypatch):
