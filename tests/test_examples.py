@@ -55,7 +55,8 @@ def loaded(monkeypatch):
 
 
 @pytest.mark.real
-def test_the_model_rests_while_each_phrase_becomes_sound(run, loaded, monkeypatch):
+def test_the_model_rests_while_each_phrase_becomes_sound(run, loaded, smollm2, monkeypatch):
+    stand_in("smollm2:360m", smollm2, stop=["."])  # one sentence is enough
     spoken, states, synthesize = [], set(), Synthesizer.__call__
 
     def watched(synthesizer, phrase):

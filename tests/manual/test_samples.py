@@ -29,7 +29,7 @@ from tenuto.store.team_file import read_team
 from tenuto.text.template import read_template
 
 USUAL_PORT = 11434
-WITH_REAL_ANSWERS = {"getting-started.md", "http.md", "pause-and-voice.md", "structured.md"}
+REAL_TOKENS = {"getting-started.md": 8, "http.md": 16, "pause-and-voice.md": 8, "structured.md": 40}
 READERS = {
     "toml": read_team,
     "json": read_prompts,
@@ -112,8 +112,8 @@ def small(tmp_path_factory):
 @pytest.fixture
 def _models(page, smollm2, tiny, small, kept_home, home, monkeypatch):
     """Random weights are quickest, and serve wherever an answer need not make sense."""
-    usual = smollm2 if page.name in WITH_REAL_ANSWERS else tiny(kind="Q8_0")
-    stand_in("smollm2:360m", usual, max_tokens=40, seed=1)
+    usual = smollm2 if page.name in REAL_TOKENS else tiny(kind="Q8_0")
+    stand_in("smollm2:360m", usual, max_tokens=REAL_TOKENS.get(page.name, 16), seed=1)
     stand_in("smollm2:1.7b", tiny(kind="Q8_0"), max_tokens=16, seed=1)
     stand_in("smollm2:135m", small)
     lend_downloads(kept_home, home, monkeypatch)
