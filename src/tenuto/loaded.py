@@ -218,7 +218,7 @@ class LoadedModel:
         generation = Generation()
         for text in (*prompt.notices, *ensemble.notices(), *absences):
             generation.emit(Notice(text))
-        return self._reply(ensemble, sequence, generation)
+        return self._submit(ensemble, sequence, generation)
 
     def _restore(self, saved: Saved) -> Reply:
         host, sequence, generation = self._host, saved.sequence, Generation()
@@ -234,7 +234,7 @@ class LoadedModel:
         sequence.exact &= saved.origin.computes_like(origin)
         state = shelf.usable_state(saved, origin, generation.emit)
         shelved_at = saved.path if saved.path.parent == shelf.folder() else None
-        return self._reply(ensemble, sequence, generation, state, shelved_at)
+        return self._submit(ensemble, sequence, generation, state, shelved_at)
 
     def _with_drafter(self, settings: Settings) -> Settings:
         """A drafter changes no text, so a saved generation goes on without one that is gone."""
@@ -255,7 +255,7 @@ class LoadedModel:
     def _ensemble(self, settings: Settings, lead: str) -> Ensemble:
         return Ensemble(self._host, settings, cast_of(settings, self._find), lead, self.context)
 
-    def _reply(
+    def _submit(
         self,
         ensemble: Ensemble,
         sequence: Sequence,
@@ -274,6 +274,9 @@ class LoadedModel:
             cast=cast,
             held=self._held,
         )
+        return self._reply(control)
+
+    def _reply(self, control: Control) -> Reply:
         return Reply(control, partial(showing, self._progress))
 
 

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import AsyncIterator, Callable, Generator, Iterator
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext
-from copy import copy
+from copy import deepcopy
 from pathlib import Path
 from time import monotonic
 from typing import TYPE_CHECKING, Any, Literal, Protocol, Self, TypeAlias, cast
@@ -278,7 +278,7 @@ class Reply:
         if self._read and self._generation.has(self._read):
             return
         if pause:
-            self._steering.write_phrase(self._read, copy(self._splitter).feed)
+            self._steering.write_phrase(self._read, deepcopy(self._splitter).feed)
         else:
             self._steering.lift(Pause.PHRASE)
 
