@@ -25,8 +25,9 @@ from served import served
 from visits import Question, UnexpectedReplyError, Visit
 
 from tenuto.events import ignore
-from tenuto.header import read_header
-from tenuto.loading import plan_load
+from tenuto.hosting import seating
+from tenuto.hosting.cast import Part
+from tenuto.loading import memory_budget
 from tenuto.options import LoadOptions
 from tenuto.store import Store
 
@@ -60,7 +61,9 @@ class Soak:
                 self.samples.append(
                     {"minutes": (monotonic() - began) / 60} | await self._rest(http)
                 )
-            figures = ", ".join(f"{value:.4g} {name}" for name, value in self.samples[-1].items())
+            figures = ", ".join(
+                f"{round(value, 1)} {name}" for name, value in self.samples[-1].items()
+            )
             print(f"{self.counts.total()} visits, {figures}", flush=True)
         self.faults["left"] += leftovers(self.samples)
         self.faults["logged"] += re.findall(r".* ERROR .*|Traceback.*", self.server.log)
@@ -164,19 +167,22 @@ def leftovers(samples):
 
 
 def memory_limit(models):
-    """What they need as a team. One that is loaded alone takes too much of that for the other."""
-    headers = [read_header(Store().resolve(model).path) for model in models]
-    options = LoadOptions(context=CONTEXT, threads=1)
-    return sum(plan_load(header, options, ignore, PARALLEL).memory_bytes for header in headers)
+    """Enough for them as a team, and so too little for a second copy of the small one."""
+    options = LoadOptions(threads=1)
+    parts = [Part.of(Store().resolve(model)) for model in models]
+    seats = [seating.partner(part, CONTEXT, options, ignore, PARALLEL) for part in parts]
+    return sum(seat.least_bytes(2 * CONTEXT, memory_budget(options)) for seat in seats)
 
 
-def report(soak, loads, checked, unchecked):
+def report(soak, log, checked, unchecked):
     late = soak.too_late()
     print(f"\n{'':28}{'visits':>7}{'too late':>10}")
     for kind in soak.kinds:
         print(f"{kind:28}{soak.counts[kind]:7}{late[kind] or '':>10}")
     print(f"{'all':28}{soak.counts.total():7}{late.total():10}\n")
-    print(f"Models were loaded {loads} times.")
+    print(f"Models were loaded {log.count(' Loaded ')} times, resized {log.count(' Resized ')}.")
+    for warning, count in Counter(re.findall(r" WARNING (.*)", log)).most_common(5):
+        print(f"The server warned {count} times: {warning}")
     print(f"{checked} answers were compared with solo ones; {unchecked} to new prompts were not.")
     if line := growth(soak.samples):
         print(f"Resident memory: {line[0]:+.2f} MB a minute over the last {line[1]:.0f} minutes.")
@@ -192,11 +198,13 @@ def main(arguments=None):
     parser.add_argument("--no-swaps", action="store_true")
     parser.add_argument("--minutes", type=float, default=30)
     parser.add_argument("--deadline", type=float, default=120, help="seconds for one visit")
+    parser.add_argument("--rounds", type=int, help="default: one a minute")
     parser.add_argument("--threads", type=int)
-    counts = {"rounds": 30, "clients": 8, "questions": 12, "sample": 100, "seed": 0}
+    counts = {"clients": 8, "questions": 12, "sample": 100, "seed": 0}
     for name, default in counts.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     given = parser.parse_args(arguments)
+    given.rounds = given.rounds or max(1, round(given.minutes))
 
     models = {
         name: model for name in ("small", "large", "embedder") if (model := vars(given)[name])
@@ -205,7 +213,7 @@ def main(arguments=None):
     with served(models, context=CONTEXT, parallel=PARALLEL, **flags) as server:
         soak = Soak(server, given)
         asyncio.run(soak.run())
-        report(soak, server.log.count(" Loaded "), *asyncio.run(soak.check()))
+        report(soak, server.log, *asyncio.run(soak.check()))
     return int(any(soak.faults.values()))
 
 

@@ -1,6 +1,7 @@
 """What the clients of soak.py do. Each kind of visit returns what it was told, to be checked later.
 
-The server has the models `large` and `small`, which do not fit side by side, and maybe `embedder`.
+The server has the models `large` and `small`, and maybe `embedder`. Its memory holds the two as a
+team, so a request for `small` itself evicts that team, and the next for the team evicts `small`.
 """
 
 import asyncio

@@ -21,7 +21,7 @@ def test_the_soak_finds_the_one_answer_that_was_made_wrong(module, tiny, monkeyp
         return replace(told, text=f"{told.text}!")
 
     monkeypatch.setitem(visits.STEADY, "misheard", (0, misheard))
-    sizes = ["--minutes=0", "--rounds=1", "--questions=2", "--threads=1"]
+    sizes = ["--minutes=0", "--questions=2", "--threads=1"]
     status = module("soak").main([str(tiny("gemma2")), str(tiny()), *sizes])
     report = capsys.readouterr().out
     assert status == 1
