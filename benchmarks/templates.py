@@ -84,7 +84,7 @@ CASES = {
     "non-ASCII text": {"messages": [said("user", ' Ça "va" & 你好 🎉\u2028\\ <b>\r\nЁжик\n')]},
     "typed control tokens": {"messages": [said("user", TYPED), *TURNS[1:4], said("user", TYPED)]},
     "typed control tokens in a result": {
-        "messages": [said("system", TYPED), ASK, *called("Bern", result=TYPED)],
+        "messages": [SYSTEM, ASK, *called("Bern", result=TYPED)],
         "tools": TOOLS,
     },
 }
@@ -107,6 +107,10 @@ class Letters:
     def encode(self, text, *, markers):
         parts = self._token.findall(text) if markers else text
         return [self.markers.get(part) or ord(part) for part in parts]
+
+    def has_typed_marker(self, tokens):
+        shape = "".join("\0" if token < 0 else chr(token) for token in tokens)
+        return bool(re.search("⟦[^⟧]*\0", shape))
 
     def encode_as_typed(self, text):
         parts = enumerate(re.split("(⟦.*?⟧)", text))
@@ -155,9 +159,9 @@ def compare(source, case, theirs):
         unread = case.get("think") and not thinking_tags(source)
         return "thinking is refused, for want of known tags" if unread else UNKNOWN, str(error)
     ours = "".join(map(letters.spelling, prompt.tokens))
-    if list(prompt.tokens) != letters.encode_as_typed(ours):
+    if letters.has_typed_marker(prompt.tokens):
         return UNKNOWN, ours
-    if ours == theirs:
+    if theirs is not None and list(prompt.tokens) == letters.encode_as_typed(theirs):
         return "the same tokens", ""
     return reason(source, case, ours, theirs) or UNKNOWN, ours
 

@@ -1,11 +1,13 @@
 import io
 import json
+import os
 import signal
 import subprocess
 import sys
 
 import pytest
 
+from tenuto import memo
 from tenuto.cli import main
 
 QUESTION = "What is the capital of France?"
@@ -29,6 +31,7 @@ def start_long_answer(model):
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
+        env=os.environ | {"TENUTO_HOME": str(memo.home())},  # where the model has had its trial
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # `&` ignores it
     )
 
