@@ -7,7 +7,7 @@ import tenuto
 from support.pairs import Tiers, pace, resembling
 from support.replies import together
 from support.scripted import SIZE, Rig, ScriptedModel, events, reciting, result, solo
-from support.tiny import write_tiny
+from support.tiny import SPECIAL, write_tiny
 from tenuto.decoding.cascade import CascadeDecoder
 from tenuto.decoding.plain import PlainDecoder
 from tenuto.decoding.speculative import SpeculativeDecoder
@@ -143,3 +143,15 @@ def test_a_file_with_one_bad_embedding(tmp_path, architecture, kernels, bad):
         assert (
             model.complete(prompts[1], cache_salt="new", **request).result().tokens == expected[1]
         )
+
+
+def test_an_embedder_refuses_one_text_and_goes_on(tmp_path):
+    def edit(weights):
+        weights["token_embd.weight"][len(SPECIAL) + ord("#")] = np.nan
+
+    path = write_tiny(tmp_path / "m.gguf", kind="F32", keys={"llama.pooling_type": 3}, edit=edit)
+    with tenuto.load_embedder(path, threads=1) as model:
+        before = model.embed("b" * 100).vectors
+        with pytest.raises(tenuto.ModelFileError, match="computes NaN"):
+            model.embed("a" * 120 + "#" + "a" * 20)
+        assert np.array_equal(model.embed("b" * 100).vectors, before)

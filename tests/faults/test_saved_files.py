@@ -13,6 +13,9 @@ from hypothesis import strategies as st
 import tenuto
 from support.replies import paused_midway
 from tenuto.saving import file
+from tenuto.saving.grammar_check import check_grammar
+from tenuto.text.dialects import DIALECTS
+from tenuto.text.lark import Lark
 
 DATA = Path(__file__).parents[1] / "data"
 REQUEST = {"max_tokens": 6, "seed": 5, "top_logprobs": 1, "stop": "zz", "logit_bias": {9: -9}}
@@ -124,6 +127,27 @@ def test_a_state_of_another_length_than_its_tokens_is_not_used(specimens, cut):
 
 def test_a_record_that_is_nested_without_end(specimens):
     assert specimens.restored(packed(b"[" * 10**6)) is None
+
+
+def test_a_grammar_that_would_overflow_the_stack_is_refused(specimens):
+    record, links = unpacked(specimens.files[1])[0], range(9000)
+    chain = {str(n): {"items": {"$ref": f"#/$defs/{n + 1}"}} for n in links}
+    for grammar in (
+        "start: r0" + "".join(f'\nr{n}: "a" r{n + 1}' for n in links) + '\nr9000: "a"',
+        'start: r9000\nr0: "a"' + "".join(f'\nr{n + 1}: "a" r{n}' for n in links),
+        "start: %json " + json.dumps({"$ref": "#/$defs/0", "$defs": chain | {"9000": {}}}),
+    ):
+        record["sequence"]["shape"]["grammar"] = grammar
+        assert specimens.restored(packed(record)) is None
+
+
+@pytest.mark.parametrize("dialect", DIALECTS.values(), ids=DIALECTS)
+def test_our_own_grammars_pass_for_ours(dialect):
+    lark = Lark({"</think>": 4})
+    fields = {'a/"%': {"type": "string"}, "b": {"type": "string", "enum": ["x\n\\"]}, "c": SCHEMA}
+    calls = dialect.rule(lark, {"rule9": {"properties": fields}, "g": {"properties": {}}}, True)
+    thoughts = f"{lark.up_to('</think>')} " + lark.up_to("\n</a>")
+    check_grammar(lark.source(f"{thoughts} {lark.either([calls, lark.json(SCHEMA)])}"))
 
 
 def test_paths_with_a_tilde_spaces_and_accents(specimens, home):

@@ -21,6 +21,7 @@ from tenuto.files import MALFORMED, StrPath, atomic_write, could_be_path, expand
 from tenuto.messages import parse_messages, valid_text
 from tenuto.model import State
 from tenuto.options import LoadOptions
+from tenuto.saving.grammar_check import check_grammar
 from tenuto.saving.origin import Origin
 from tenuto.sequence import Segment, Sequence, Shape, Thinking
 from tenuto.settings import Settings, json_schema
@@ -194,8 +195,10 @@ def _shape(record: dict[str, Any]) -> Shape:
     thinking = record["thinking"] and Thinking(*record["thinking"])
     if thinking and not (_text(thinking.start) and _text(thinking.end)):
         raise ValueError("a tag is empty")
+    if (grammar := record["grammar"]) is not None:
+        check_grammar(grammar := _text(grammar))
     return Shape(
-        None if record["grammar"] is None else _text(record["grammar"]),
+        grammar,
         _text(record["prefill"]),
         thinking or None,
         record["dialect"],
