@@ -179,7 +179,11 @@ def test_a_reference_can_be_written_again(text):
     assert str(parse_name(name := name_from_file(text))) == name
 
 
-@given(altered(json.loads((FORMAT_1 / "models/pirate.json").read_bytes())))
+RECORD = json.loads((FORMAT_1 / "models/pirate.json").read_bytes())
+
+
+@given(altered(RECORD))
+@example(RECORD | {"parameters": {"stop": None}})
 def test_a_record_that_is_read_can_be_shown_and_copied(folder, record):
     records = Records(folder)
     (folder / "models").mkdir(exist_ok=True)

@@ -30,13 +30,13 @@ from tenuto.files import file_name
 from tenuto.header import shard_names
 from tenuto.store import convert
 from tenuto.store.builds import builds, choose, labels
+from tenuto.store.convert.checkpoint import INDEX
 from tenuto.store.download import RemoteFile, download
 from tenuto.store.http import Server
 from tenuto.store.references import HubName, parse_name
 from tenuto.store.weights import PLAIN_FILE_NAME, Recipe
 
 DEFAULT_ADDRESS = "https://huggingface.co"
-_INDEX = "model.safetensors.index.json"
 _METHOD_SUFFIX = re.compile(
     r"[-_.](gptq|awq|auto-?round|int\d|w\da\d+|fp8|nvfp4|bnb|exl\d|mlx|\d-?bit)(?![a-z]).*",
     re.IGNORECASE,
@@ -139,8 +139,8 @@ class Repository:
 
     def weight_paths(self) -> list[str]:
         """As the converter chooses them. Some repositories hold the weights twice."""
-        if _INDEX in self.files:
-            index = self._server.json(self.files[_INDEX].url)
+        if INDEX in self.files:
+            index = self._server.json(self.files[INDEX].url)
             with self._server.parsing():
                 return sorted({Path(name).name for name in index["weight_map"].values()})
         paths = [path for path in self.files if re.fullmatch(r"[^/]+\.safetensors", path)]

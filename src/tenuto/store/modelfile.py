@@ -132,6 +132,8 @@ def _options(entry: ModelEntry) -> Iterator[tuple[str, str]]:
     if entry.context:
         yield "num_ctx", str(entry.context)
     for name, value in entry.parameters.items():
+        if value is None:  # as a manifest may have it: the default
+            continue
         if name == "stop":
             yield from (("stop", text) for text in ([value] if isinstance(value, str) else value))
         else:

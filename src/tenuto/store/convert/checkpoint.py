@@ -16,7 +16,7 @@ from safetensors import SafetensorError, safe_open
 from tenuto.errors import ModelFileError, StorageError, UnsupportedModelError
 from tenuto.files import MALFORMED, encoding_of
 
-_INDEX = "model.safetensors.index.json"
+INDEX = "model.safetensors.index.json"
 POOLING = "1_Pooling/config.json"
 SIDE_FILES = (
     "config.json",
@@ -30,7 +30,7 @@ SIDE_FILES = (
     "modules.json",
     "sentence_bert_config.json",
     POOLING,
-    _INDEX,
+    INDEX,
 )
 FETCH_AGAIN = "Download the checkpoint again."
 
@@ -96,9 +96,9 @@ class Checkpoint:
     @cached_property
     def shards(self) -> list[Path]:
         """The weight files. An index has the last word, as some folders hold the weights twice."""
-        with _reading(self.folder / _INDEX):
+        with _reading(self.folder / INDEX):
             names = {
-                Path(name).name for name in self.read_json(_INDEX).get("weight_map", {}).values()
+                Path(name).name for name in self.read_json(INDEX).get("weight_map", {}).values()
             }
         if names:
             return [self.folder / name for name in sorted(names)]

@@ -4,11 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self, TypeAlias
 
+from tenuto.checks import INT32_MAX
 from tenuto.errors import ModelFileError
 
 Metadata: TypeAlias = dict[str, Any]  # GGUF keys and their values
-
-_INT32_MAX = 2**31 - 1
 
 
 @dataclass(frozen=True)
@@ -22,7 +21,7 @@ class Config:
 
     def count(self, key: str, default: int | None = None) -> int:
         value = self.values[key] if self.has(key) else default
-        if type(value) is not int or not 0 < value <= _INT32_MAX:
+        if type(value) is not int or not 0 < value <= INT32_MAX:
             raise invalid(key, "a positive whole number")
         return value
 
