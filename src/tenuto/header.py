@@ -122,12 +122,15 @@ class Header:
         return self.metadata.get(f"{self.architecture}.{key}", default)
 
 
-def read_header(path: Path) -> Header:
-    """Reads and checks the model in `path`, which may be any one of its shards."""
-    header = _read_file(path)
+def read_header(path: Path, whole_bytes: Mapping[Path, int] = MappingProxyType({})) -> Header:
+    """Reads and checks the model in `path`, which may be any one of its shards.
+
+    A file in `whole_bytes` is only the start of one that has that size.
+    """
+    header = _read_file(path, whole_bytes.get(path))
     count = header.metadata.get("split.count", 1)
     if isinstance(count, int) and count > 1:
-        header = _read_shards(path, count)
+        header = _read_shards(path, count, whole_bytes)
     if not isinstance(header.metadata.get("general.architecture"), str):
         raise ModelFileError(f"{path} names no architecture, so it is not a model. {_AGAIN}")
     return header
@@ -142,7 +145,7 @@ def shard_names(name: str) -> list[str]:
     return [f"{match[1]}-{number:05}-of-{count:05}.gguf" for number in range(1, count + 1)]
 
 
-def _read_shards(path: Path, count: int) -> Header:
+def _read_shards(path: Path, count: int, whole_bytes: Mapping[Path, int]) -> Header:
     paths = tuple(path.with_name(name) for name in shard_names(path.name))
     if len(paths) != count:
         raise ModelFileError(
@@ -155,7 +158,7 @@ def _read_shards(path: Path, count: int) -> Header:
             raise ModelFileError(
                 f"Shard {index + 1} of {count} is missing: {shard}. Put all shards in one folder."
             )
-        shards.append(_read_file(shard))
+        shards.append(_read_file(shard, whole_bytes.get(shard)))
         if shards[-1].metadata.get("split.no") != index:
             raise ModelFileError(f"{shard} is not shard {index + 1} of this model. {_AGAIN}")
     tensors = tuple(tensor for shard in shards for tensor in shard.tensors)
@@ -164,7 +167,7 @@ def _read_shards(path: Path, count: int) -> Header:
     return Header(shards[0].metadata, tensors, paths)
 
 
-def _read_file(path: Path) -> Header:
+def _read_file(path: Path, whole_bytes: int | None) -> Header:
     try:
         if not stat.S_ISREG(path.stat().st_mode):  # opening a pipe would wait for ever
             raise ModelFileError(f"{path} is not a file. Give the path of a .gguf file.")
@@ -173,7 +176,7 @@ def _read_file(path: Path) -> Header:
             if not start.startswith(b"GGUF"):
                 raise ModelFileError(f"{path} {_what_else(start)}")
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                return _Parser(path, data).header()
+                return _Parser(path, data, whole_bytes or len(data)).header()
     except OSError as error:
         raise ModelFileError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
 
@@ -195,9 +198,10 @@ def _what_else(start: bytes) -> str:
 
 
 class _Parser:
-    def __init__(self, path: Path, data: mmap.mmap) -> None:
+    def __init__(self, path: Path, data: mmap.mmap, whole_bytes: int) -> None:
         self._path = path
         self._data = data
+        self._whole_bytes = whole_bytes
         self._position = len(b"GGUF")
 
     def header(self) -> Header:
@@ -237,9 +241,9 @@ class _Parser:
             end = offset + tensor.size_bytes
         start = _round_up(self._position, alignment)
         needed = start + end
-        if tensors and needed > len(self._data):
+        if tensors and needed > self._whole_bytes:
             raise ModelFileError(
-                f"{self._path} is cut off: {format_bytes(needed - len(self._data))} of its "
+                f"{self._path} is cut off: {format_bytes(needed - self._whole_bytes)} of its "
                 f"{format_bytes(needed)} are missing. {_AGAIN}"
             )
         return tuple(

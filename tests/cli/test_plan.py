@@ -4,10 +4,13 @@ import json
 
 import pytest
 
+from support.checkpoints import write_bert
 from support.machines import example, write_shape
 from tenuto import _native
 from tenuto.cli import main
+from tenuto.events import ignore
 from tenuto.hardware.activity import Activity
+from tenuto.store.convert import convert
 
 
 @pytest.fixture
@@ -33,6 +36,15 @@ def test_a_plan_for_a_described_machine(tenuto, tmp_path, home):
     text = " ".join(tenuto(*arguments).split())
     assert "Fits yes, with a full context of 1,024 tokens" in text and facts["advice"][0] in text
     assert not home.exists()  # nothing was measured
+
+
+def test_an_embedding_model_has_no_speed_of_generation(tenuto, tmp_path):
+    write_bert(tmp_path / "bert")
+    convert(tmp_path / "bert", tmp_path / "bert.gguf", "F16", ignore)
+    arguments = ["plan", tmp_path / "bert.gguf", "--machine", example("laptop-16gb")]
+    facts = json.loads(tenuto(*arguments, "--json"))
+    assert facts["tokens_per_second"] is None and facts["prompt_tokens_per_second"] > 0
+    assert "Generation" not in tenuto(*arguments)
 
 
 def test_this_machine_can_be_described_and_planned_for(tenuto, tiny, tmp_path):

@@ -12,6 +12,7 @@ import httpx
 
 from tenuto.errors import DownloadError, ModelFileError, UnsupportedModelError
 from tenuto.events import Progress, Report
+from tenuto.files import file_name
 from tenuto.header import Header, read_header, shard_names
 from tenuto.planning.checkpoints import Shapes, header_after_conversion
 from tenuto.store import Store, convert, hub, registry, teams, url
@@ -132,41 +133,42 @@ def _obstacle(config: Mapping[str, object]) -> str | None:
 
 
 def _read_remote(server: Server, files: list[RemoteFile], report: Report) -> Header:
-    """A GGUF does not say how long its header is. So its start goes into a file with a hole for
-    the rest, and is doubled for as long as the parser complains of that file."""
+    """A GGUF does not say how long its header is. So its start goes into a file, and is doubled for
+    as long as the parser complains of that file."""
     task = f"Reading the header of {server.subject}"
     with tempfile.TemporaryDirectory() as folder:
-        copies = {Path(folder, file.name): file for file in files}
+        copies = {Path(folder, file_name(file.name)): file for file in files}
+        sizes = {path: _size_of(file) for path, file in copies.items()}
         fetched = {path: _extend(server, file, path, 0) for path, file in copies.items()}
         while True:
             report(Progress(task, sum(fetched.values()), None))
             try:
-                header = read_header(next(iter(copies)))
+                header = read_header(next(iter(copies)), sizes)
                 break
             except ModelFileError as error:
                 path = next((path for path in copies if str(path) in str(error)), None)
-                done_bytes = fetched[path] if path else 0
-                if not (path and _may_go_on(path, done_bytes)):
+                if not (path and _may_go_on(path, sizes[path])):
                     raise ModelFileError(str(error).replace(folder + os.sep, "")) from None
-                fetched[path] = _extend(server, copies[path], path, done_bytes)
+                fetched[path] = _extend(server, copies[path], path, fetched[path])
     report(Progress(task, sum(fetched.values()), sum(fetched.values())))
     return replace(header, paths=())
 
 
-def _may_go_on(path: Path, done_bytes: int) -> bool:
+def _size_of(file: RemoteFile) -> int:
+    if file.size_bytes is None or file.size_bytes < 1:
+        raise DownloadError(f"The server gives no size for {file.name}. Pull it, and plan then.")
+    return file.size_bytes
+
+
+def _may_go_on(path: Path, whole_bytes: int) -> bool:
     with path.open("rb") as file:
-        return file.read(4) == b"GGUF" and done_bytes < min(path.stat().st_size, _MOST_BYTES)
+        return file.read(4) == b"GGUF" and path.stat().st_size < min(whole_bytes, _MOST_BYTES)
 
 
 def _extend(server: Server, file: RemoteFile, path: Path, done_bytes: int) -> int:
-    if file.size_bytes is None or not 0 < file.size_bytes < 2**43:
-        raise DownloadError(f"The server gives no size for {file.name}. Pull it, and plan then.")
-    end = min(file.size_bytes, max(2 * done_bytes, _FIRST_BYTES))
-    data = _read_range(server, file, done_bytes, end)
-    with path.open("r+b" if done_bytes else "wb") as copy:
-        copy.seek(done_bytes)
-        copy.write(data)
-        copy.truncate(file.size_bytes)
+    end = min(_size_of(file), max(2 * done_bytes, _FIRST_BYTES))
+    with path.open("ab") as copy:
+        copy.write(_read_range(server, file, done_bytes, end))
     return end
 
 

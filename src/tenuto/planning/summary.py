@@ -3,6 +3,7 @@
 from dataclasses import asdict, astuple
 from typing import Any
 
+from tenuto.backend.embedding import pooling
 from tenuto.hardware.planner import is_lazy
 from tenuto.planning import speed
 from tenuto.planning.advice import format_speed
@@ -19,6 +20,12 @@ _LIMITS = {
 
 def as_json(name: str, plan: Forecast, advice: list[str]) -> dict[str, Any]:
     header, machine, capacity = plan.header, plan.machine, plan.division.capacity
+    generation = {
+        "tokens_per_second": round(plan.tokens_per_second, 3),
+        "full_context_tokens_per_second": round(plan.full_tokens_per_second, 3),
+        "parallel_tokens_per_second": round(_together(plan), 3),
+        "limited_by": _limit(plan),
+    }
     return {
         "model": name,
         "quantization": header.quantization,
@@ -38,18 +45,15 @@ def as_json(name: str, plan: Forecast, advice: list[str]) -> dict[str, Any]:
         "memory": {device or "RAM": asdict(usage) for device, usage in plan.usage.items()},
         "threads": plan.threads,
         "numa": plan.numa.policy,
-        "tokens_per_second": round(plan.tokens_per_second, 3),
-        "full_context_tokens_per_second": round(plan.full_tokens_per_second, 3),
-        "parallel_tokens_per_second": round(_together(plan), 3),
+        **(dict.fromkeys(generation) if pooling(header) else generation),
         "prompt_tokens_per_second": round(plan.prompt_tokens_per_second, 3),
-        "limited_by": _limit(plan),
         "assumed": _assumptions(plan),
         "advice": advice,
     }
 
 
 def as_rows(name: str, plan: Forecast) -> list[tuple[str, str]]:
-    header, machine, capacity = plan.header, plan.machine, plan.division.capacity
+    header, machine = plan.header, plan.machine
     size, active = format_bytes(header.size_bytes), format_bytes(plan.pace.work.active_bytes)
     experts = f", of which a token reads {active}" * bool(plan.pace.work.expert_bytes)
     nodes = f" on {len(machine.nodes)} NUMA nodes" * (len(machine.nodes) > 1)
@@ -71,17 +75,20 @@ def as_rows(name: str, plan: Forecast) -> list[tuple[str, str]]:
         )
         rows.append((device or "RAM", f"{format_bytes(usage.total_bytes)} = {parts}"))
     rows += [("Placement", plan.division.split.description), ("Threads", _threads(plan))]
-    rows += [
-        ("Prompt", format_speed(plan.prompt_tokens_per_second)),
-        (
-            "Generation",
-            f"{format_speed(plan.tokens_per_second)}, limited by {_LIMITS[_limit(plan)]}",
-        ),
+    rows.append(("Prompt", format_speed(plan.prompt_tokens_per_second)))
+    rows += [] if pooling(header) else _generation_rows(plan)
+    return rows + [("Assumed", text) for text in _assumptions(plan)]
+
+
+def _generation_rows(plan: Forecast) -> list[tuple[str, str]]:
+    alone, slots = format_speed(plan.tokens_per_second), plan.division.capacity.slots
+    rows = [
+        ("Generation", f"{alone}, limited by {_LIMITS[_limit(plan)]}"),
         ("", f"{format_speed(plan.full_tokens_per_second)} with the context full"),
     ]
-    if capacity.slots > 1:
-        rows.append(("", f"{format_speed(_together(plan))} for {capacity.slots} at once"))
-    return rows + [("Assumed", text) for text in _assumptions(plan)]
+    if slots > 1:
+        rows.append(("", f"{format_speed(_together(plan))} for {slots} at once"))
+    return rows
 
 
 def _filling(plan: Forecast) -> str:
