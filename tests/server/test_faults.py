@@ -1,9 +1,11 @@
 """A paused generation meets a crash, a full disk, damage, or the loss of its model."""
 
 import errno
+import gc
 import json
 import os
 import shutil
+import weakref
 from pathlib import Path
 
 import pytest
@@ -95,6 +97,17 @@ def test_it_never_goes_on_with_other_weights(paused, tiny, where):
         assert str(tiny().parent) not in refused.text
         paused.post("/api/copy", source="former", destination="tiny")
     assert finish(paused) == STORY
+
+
+def test_a_model_that_it_left_is_freed_without_a_collection(paused):
+    host = weakref.ref(paused.service.residents.all[0].model)
+    gc.disable()
+    try:
+        release(paused)
+        paused.post("/api/generate", model="tiny", keep_alive=0)
+        eventually(lambda: host() is None)
+    finally:
+        gc.enable()
 
 
 def test_a_damaged_file_of_its_own_is_refused_until_it_is_cancelled(paused):

@@ -197,9 +197,13 @@ class Ticket:
         elif held:  # a resume may have called off the pauses while the model was loading
             self._go_on()
         self.transcript.changed.send()
-        async with asyncio.TaskGroup() as group:
-            for choice, reply in launch.replies.items():
-                group.create_task(self._pump(choice, reply.control))
+        # A cancelled TaskGroup leaves a cycle, which would keep the host until a full collection.
+        pumps = [asyncio.create_task(self._pump(n, r.control)) for n, r in launch.replies.items()]
+        try:
+            await asyncio.gather(*pumps)
+        finally:
+            for pump in pumps:
+                pump.cancel()
 
     async def _pump(self, choice: int, control: Control) -> None:
         """A restored generation repeats its text from the start, and that much is passed over."""
