@@ -24,7 +24,7 @@ from tenuto.text.template import Template
 
 Digest = Annotated[str, Path(json_schema_extra={"pattern": "^sha256:[0-9a-f]{64}$"})]
 
-_UPLOAD = {"requestBody": {"content": {"application/octet-stream": {}}}}
+_UPLOAD: dict[str, Any] = {"requestBody": {"content": {"application/octet-stream": {}}}}
 
 router = APIRouter()
 
