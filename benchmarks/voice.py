@@ -10,9 +10,7 @@ import time
 from statistics import median
 
 import tenuto
-from tenuto.events import ignore
-from tenuto.store.voices import resolve_voice
-from tenuto.voice.synthesizer import Synthesizer
+from tenuto.voice import load_voice
 
 QUESTIONS = [
     "Why is the sky blue?",
@@ -50,7 +48,7 @@ def main():
 
     runs = {way: [] for way in WAYS}
     with tenuto.load(arguments.model, draft="off") as model:
-        synthesize = Synthesizer(resolve_voice(arguments.voice, ignore), model.threads)
+        synthesize = load_voice(arguments.voice, model.threads)
         model.chat("Hello", max_tokens=4).result()  # each run finds the system prompt cached
         for number, question in enumerate(QUESTIONS * arguments.rounds):
             model.chat(question, max_tokens=1).result()  # and, so that none is first, the question

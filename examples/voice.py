@@ -8,10 +8,7 @@ import argparse
 import sys
 
 import tenuto
-from tenuto.display import Display
-from tenuto.store.voices import resolve_voice
-from tenuto.voice.output import loudspeaker, wav_file
-from tenuto.voice.synthesizer import Synthesizer
+from tenuto.voice import load_voice, loudspeaker, wav_file
 
 SYSTEM = "You are a voice assistant. Answer in two short sentences."
 
@@ -35,10 +32,8 @@ if __name__ == "__main__":
     parser.add_argument("--output", metavar="FILE.wav", help="write the sound; do not play it")
     options = parser.parse_args()
 
-    with Display() as progress:
-        voice = resolve_voice("en_US-ljspeech-medium", progress)  # downloaded once
+    synthesize = load_voice()  # downloaded once
     with tenuto.load(options.model) as model:
-        synthesize = Synthesizer(voice, model.threads)
         rate = synthesize.sample_rate
         with wav_file(options.output, rate) if options.output else loudspeaker(rate) as play:
             converse(model, synthesize, play)

@@ -39,6 +39,8 @@ def create_app(model):
             reply = model.chat(question)  # it joins the answers under way, at the next step
         except tenuto.ContextOverflowError as error:
             return PlainTextResponse(str(error), 400)
+        except tenuto.LimitError as error:  # hundreds are waiting already
+            return PlainTextResponse(str(error), 503)
         return StreamingResponse(stream(reply), media_type="text/plain")
 
     return app

@@ -16,6 +16,7 @@ import numpy as np
 import pytest
 
 import tenuto
+from support.replies import paused_midway
 from support.servers import closed_address
 from support.tiny import ARCHITECTURES
 from support.workers import running_worker
@@ -169,18 +170,7 @@ def test_pausing_saving_and_restoring(tiny, where, architecture, tmp_path):
 
 
 def midway(model, **request):
-    """A paused reply that has begun and, since its reader holds it back, cannot have ended."""
-
-    def start():
-        reply = model.complete("Once", **request)
-        reply._generation.reader_reached(1)
-        return reply
-
-    reply = model._host.engine.call(start).result()
-    next(iter(reply))
-    reply.pause()
-    assert reply.state == "paused"
-    return reply
+    return paused_midway(model, "Once", **request)
 
 
 def test_conversations_share_steps_and_keep_apart(tiny, where):

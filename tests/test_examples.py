@@ -61,7 +61,7 @@ def test_the_model_rests_while_each_phrase_becomes_sound(run, loaded, smollm2, m
 
     def watched(synthesizer, phrase):
         spoken.append(phrase)
-        states.add((loaded[0].stats().running, loaded[0].stats().paused))
+        states.update((model.stats().running, model.stats().paused) for model in loaded)
         return synthesize(synthesizer, phrase)
 
     monkeypatch.setattr(Synthesizer, "__call__", watched)

@@ -30,12 +30,13 @@ def test_a_full_disk_leaves_the_old_file(tmp_path):
 
 
 def test_only_old_drafts_of_ours_are_swept(tmp_path):
-    for name in ("dead.1.tenuto.tmp", "live.2.tenuto.tmp", "theirs.tmp"):
+    kept = {"live.0123abcd.tenuto.tmp", "theirs.tmp", "story.tenuto.tmp"}
+    for name in (*kept, "dead.0123abcd.tenuto.tmp"):
         (tmp_path / name).touch()
         os.utime(tmp_path / name, None if "live" in name else (0, 0))
     with files.atomic_write(tmp_path / "a"):
         pass
-    assert {path.name for path in tmp_path.iterdir()} == {"a", "live.2.tenuto.tmp", "theirs.tmp"}
+    assert {path.name for path in tmp_path.iterdir()} == {"a", *kept}
 
 
 def test_writing_keeps_links_and_permissions(tmp_path):

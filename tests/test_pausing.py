@@ -11,7 +11,7 @@ from itertools import count
 import pytest
 
 import tenuto
-from support.replies import notices
+from support.replies import notices, paused_midway
 from support.tiny import ARCHITECTURES, write_tiny
 from tenuto import reply as reply_module
 from tenuto.engine import runner
@@ -29,18 +29,7 @@ def model(tiny):
 
 
 def midway(model, **changes):
-    """A paused reply that has begun and, since its reader holds it back, cannot have ended."""
-
-    def start():  # between two steps, so that the reader is there before the first
-        reply = model.complete(PROMPT, **REQUEST | changes)
-        reply._generation.reader_reached(1)
-        return reply
-
-    reply = model._host.engine.call(start).result()
-    next(iter(reply))
-    reply.pause()
-    assert reply.state == "paused"
-    return reply
+    return paused_midway(model, PROMPT, **REQUEST | changes)
 
 
 def whole(model, **changes):

@@ -117,7 +117,7 @@ def writing(path: StrPath) -> Iterator[None]:
 
 def _sweep_drafts(folder: Path) -> None:
     """Deletes those of killed processes, which are told from live ones by their age."""
-    for draft in folder.glob(f"*{_DRAFT_SUFFIX}"):
+    for draft in folder.glob(f"*.{'[0-9a-f]' * 8}{_DRAFT_SUFFIX}"):
         with suppress(OSError):
             if time.time() - draft.stat().st_mtime > _DRAFT_SECONDS:
                 draft.unlink()

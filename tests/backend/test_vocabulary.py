@@ -1,4 +1,5 @@
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 from hypothesis import given
@@ -57,3 +58,33 @@ def test_threads_share_a_vocabulary():
 
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(encode, texts)) == list(map(encode, texts))
+
+
+TOKENIZERS = pytest.mark.parametrize(
+    ("kind", "name"), [("sentencepiece", "small"), ("sentencepiece", "phi-3"), ("bpe", "small")]
+)
+
+
+@TOKENIZERS
+@given(
+    st.lists(st.sampled_from([*FRAGMENTS, "<table>", "\t", "\t\t", "w" * 60]), max_size=40),
+    st.integers(1, 3),
+    st.booleans(),
+)
+def test_batches_change_no_token(kind, name, parts, size, markers):
+    vocabulary, text = small_vocabulary(kind, name=name), "".join(parts)
+    with mock.patch("tenuto.backend.vocabulary._BATCH", 10**9):
+        whole = vocabulary.encode(text, markers=markers)
+    with mock.patch("tenuto.backend.vocabulary._BATCH", size):
+        assert vocabulary.encode(text, markers=markers) == whole
+
+
+@pytest.mark.parametrize(
+    ("unit", "markers"),
+    [("<s> a", True), ("<think>a", False), ("<table>", False), ("\t\ta", False)],
+)
+def test_libllama_never_gets_many_special_tokens_at_once(unit, markers):
+    vocabulary = small_vocabulary()
+    with mock.patch.object(vocabulary, "_tokenize_whole", wraps=vocabulary._tokenize_whole) as spy:
+        vocabulary.encode(unit * 2000, markers=markers)
+    assert max(len(call.args[0]) for call in spy.call_args_list) < 300 * len(unit)

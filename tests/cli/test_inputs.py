@@ -27,9 +27,12 @@ def test_piped_text_is_the_same_however_it_was_saved(encoding, newline, monkeypa
     assert inputs.read_question(["Why?"]) == "Café\nau lait\n\nWhy?"
 
 
-@pytest.mark.parametrize("encoding", ["cp1252", "utf-16-le"])
-def test_piped_text_is_never_garbled_in_silence(encoding, monkeypatch):
-    pipe_in(monkeypatch, "Café".encode(encoding))
+def test_piped_text_is_never_garbled_in_silence(monkeypatch, capsys):
+    for data in ("Café".encode("cp1252"), "Café".encode()[:-1]):
+        pipe_in(monkeypatch, data)
+        assert inputs.read_question(None) == "Caf\ufffd"
+        assert "Convert it to UTF-8" in capsys.readouterr().err
+    pipe_in(monkeypatch, "Café".encode("utf-16-le"))
     with pytest.raises(SettingsError, match="Convert it to UTF-8"):
         inputs.read_question(None)
 

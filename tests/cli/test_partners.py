@@ -160,8 +160,8 @@ def test_the_speed_line_and_json_say_who_wrote(capsys):
     out, err = capsys.readouterr()
     assert [line.split("; ")[2:] for line in err.splitlines()] == [
         [],
-        ["75% of 8 guesses accepted"],
-        ["written by a 90%, b\\x1b 10%", "75% of 8 guesses accepted"],
+        ["6 of 8 tokens guessed ahead were right"],
+        ["written by a 90%, b\\x1b 10%", "6 of 8 tokens guessed ahead were right"],
     ]
     assert json.loads(out)["tokens_by_model"] == shared.tokens_by_model
 

@@ -11,7 +11,7 @@ from tenuto.errors import ModelFileError, ModelNotFoundError, SettingsError
 from tenuto.events import ignore
 from tenuto.store.voices import resolve_voice
 from tenuto.voice import output
-from tenuto.voice.synthesizer import Synthesizer, require_piper
+from tenuto.voice.synthesizer import Synthesizer, load_voice
 
 
 @pytest.mark.real
@@ -57,4 +57,4 @@ def test_what_is_missing_is_named(tmp_path, monkeypatch):
         pass
     monkeypatch.setitem(sys.modules, "piper", None)
     with pytest.raises(SettingsError, match=r"\.\[voice\]"):
-        require_piper()
+        load_voice()

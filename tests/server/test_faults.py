@@ -118,6 +118,18 @@ def test_a_damaged_file_of_its_own_is_refused_until_it_is_cancelled(paused):
     assert not on_disk()
 
 
+def test_a_stub_that_cannot_be_read_just_now_is_not_called_damaged(paused, monkeypatch):
+    def exhausted(path):
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    release(paused)
+    paused.service.tickets._by_id.clear()
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "read_bytes", exhausted)
+        assert paused.post(f"{OWN}/resume").status_code == 503
+    assert finish(paused) == STORY
+
+
 def test_a_damaged_stub_harms_nobody_else_and_can_be_deleted(paused):
     release(paused)
     (stub,) = shelf.folder().rglob("*.json")

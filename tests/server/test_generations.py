@@ -1,6 +1,5 @@
 """Pause, resume, attach and cancel; disconnects; and what outlives the server."""
 
-import json
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -260,22 +259,6 @@ def test_a_shutdown_lets_answers_end_or_puts_them_on_disk(serve, puppet, grace):
         server.post(f"{OWN}/resume")
         chunks = rest(server)
     assert texts(chunks) == expected
-
-
-def test_a_stub_of_format_1_opens(server, puppet):
-    puppet.says(STORY)
-    leave_paused(server, ASK)
-    server.post(f"{OWN}/pause", release="memory")
-    (stub,), (saved,) = shelf.folder().rglob("*.json"), shelf.folder().glob("*.tenuto")
-    terms = {"id": ID, "model": "tiny", "dialect": "ollama.chat", "details": {}, "choices": 1}
-    terms |= {"chunking": "sentence", "pause_after_chunk": False, "progress": False}
-    chunk = {"event": "Text", "text": SENTENCES[0], "tokens": [5], "logprobs": []}
-    record = {"terms": terms | {"context": 512, "created": 1.0}, "entries": [[0, chunk]]}
-    stub.write_text(json.dumps({"version": 1, "files": [[0, saved.name]], **record}))
-    server.service.tickets._by_id.clear()
-
-    server.post(f"{OWN}/resume")
-    assert [said([chunk]) for chunk in rest(server)] == [*SENTENCES, ""]
 
 
 def test_a_failure_after_the_first_byte_ends_the_stream_with_an_error(server, monkeypatch):

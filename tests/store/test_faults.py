@@ -14,6 +14,7 @@ from contextlib import suppress
 from dataclasses import replace
 from operator import methodcaller
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
@@ -26,6 +27,8 @@ from tenuto.errors import ModelFileError, ModelNotFoundError, SettingsError, Sto
 from tenuto.header import read_header
 from tenuto.store import Store
 from tenuto.store.definition import Definition
+from tenuto.store.records import Records
+from tenuto.store.weights import Weights
 
 pytestmark = pytest.mark.skipif(os.name == "nt", reason="forks, and deletes files that are open")
 
@@ -164,6 +167,15 @@ def test_records_that_cannot_be_listed_keep_their_weights(store, storage, monkey
     with pytest.raises(ModelNotFoundError):
         store.remove("absent")
     assert entry.path.read_bytes() == OLD
+
+
+def test_weights_that_only_lack_their_record_are_not_fetched_again(store, storage, monkeypatch):
+    url = storage.add({"m.gguf": OLD})
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Records, "write", Mock(side_effect=KeyboardInterrupt))
+        store.pull(url)
+    monkeypatch.setattr(Weights, "_make", Mock(side_effect=AssertionError))
+    assert store.pull(url).path.read_bytes() == OLD
 
 
 def test_weights_that_are_in_use_on_windows_go_later(store, storage, monkeypatch, stored_files):

@@ -158,18 +158,3 @@ def test_template_arguments_cannot_replace_the_messages():
 def test_a_raw_prompt_has_markers_and_one_bos(text, expected):
     vocabulary = small_vocabulary("bpe")
     assert spelled(vocabulary, completion_prompt(text, vocabulary)) == expected
-
-
-@pytest.mark.parametrize(("kind", "name"), VOCABULARIES)
-def test_many_markers_are_tokenized_in_batches_that_change_nothing(kind, name, monkeypatch):
-    vocabulary, text = (
-        small_vocabulary(kind, name=name),
-        "<s>" + " a <|im_end|> \n<think></s>" * 700,
-    )
-    expected, encode, batches = vocabulary.encode(text, markers=True), vocabulary.encode, []
-    monkeypatch.setattr(
-        vocabulary, "encode", lambda text, **how: batches.append(len(text)) or encode(text, **how)
-    )
-    assert list(completion_prompt(text, vocabulary)) == expected
-    assert list(prompt_of(conversation("user: "), "{# {{ #}" + text, vocabulary).tokens) == expected
-    assert max(batches) < len(text) / 5

@@ -3,7 +3,7 @@
 import ctypes
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
 from itertools import repeat
@@ -16,6 +16,7 @@ from tenuto.errors import ModelFileError
 
 _CONTROL = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
 _SPECIAL = _CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_USER_DEFINED
+_BATCH = 256
 
 # A user-defined token may be a marker (`</think>`), or ordinary text that was added to the
 # vocabulary: a word, a run of spaces or, in Gemma's, an HTML tag. Nothing but its spelling tells.
@@ -55,11 +56,9 @@ class Vocabulary:
         """The tokens that give a prompt its structure, by their spelling."""
         return {
             text: token
-            for token, attributes in self._special.items()
-            if (text := self.spelling(token))
-            and (
-                attributes & _CONTROL or (_BRACKETED.search(text) and not _HTML_TAG.fullmatch(text))
-            )
+            for token, text in self._special_spellings.items()
+            if self._special[token] & _CONTROL
+            or (_BRACKETED.search(text) and not _HTML_TAG.fullmatch(text))
         }
 
     def piece(self, token: int) -> bytes:
@@ -111,6 +110,27 @@ class Vocabulary:
         return tokens[len(lead) :] if tokens[: len(lead)] == lead else self._tokenize(text)
 
     def _tokenize(self, text: str, *, parse_special: bool = False) -> list[int]:
+        """libllama takes time by the square of the special tokens in a text, so it gets batches.
+        Neighbouring ones share such a token, which may swallow the white space on either side."""
+        tokens: list[int] = []
+        start, count, due = 0, 0, _BATCH
+        for end in _ends_of(self._matched(parse_special), text) if len(text) > _BATCH else ():
+            if (count := count + 1) == due:
+                *batch, last = self._tokenize_whole(text[start:end], parse_special)
+                if last in self._special and text.endswith(shared := self.spelling(last), 0, end):
+                    tokens += batch
+                    start, count, due = end - len(shared), 0, _BATCH
+                else:  # some plain text is left over there
+                    due *= 2
+        return tokens + self._tokenize_whole(text[start:], parse_special)
+
+    def _matched(self, parse_special: bool) -> Iterator[str]:
+        """The spellings at which libllama cuts a text."""
+        for token, spelling in self._special_spellings.items():
+            if parse_special or not self._special[token] & _CONTROL:
+                yield spelling
+
+    def _tokenize_whole(self, text: str, parse_special: bool) -> list[int]:
         data = text.encode()
         capacity = len(data) + 8
         while True:
@@ -129,6 +149,10 @@ class Vocabulary:
         return {token: attributes for token, attributes in enumerate(scan) if attributes & _SPECIAL}
 
     @cached_property
+    def _special_spellings(self) -> dict[int, str]:
+        return {token: text for token in self._special if (text := self.spelling(token))}
+
+    @cached_property
     def _marker_tokens(self) -> frozenset[int]:
         return frozenset(self.markers.values())
 
@@ -138,6 +162,16 @@ class Vocabulary:
     def _check(self, token: int) -> None:
         if self._known(token) is None:  # libllama would end the process
             raise IndexError(f"There is no token {token} in a vocabulary of {self.size}.")
+
+
+def _ends_of(spellings: Iterable[str], text: str) -> Iterator[int]:
+    """Each place but the last where one of `spellings` ends, and none reaches across."""
+    present = sorted((one for one in spellings if one in text), key=len, reverse=True)
+    end = 0
+    for match in re.finditer(f"(?=({'|'.join(map(re.escape, present)) or '(?!)'}))", text):
+        if 0 < end <= match.start():
+            yield end
+        end = max(end, match.end(1))
 
 
 @contextmanager

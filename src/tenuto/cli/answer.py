@@ -120,7 +120,7 @@ def print_speed(result: Result) -> None:
     cached = f", {timings.cache_n} cached" if timings.cache_n else ""
     ending = {
         "stop": "",
-        "length": "Hit max_tokens or the context. ",
+        "length": "Cut off by --max-tokens or --context. ",
         "cancelled": "Stopped. ",
     }[result.finish_reason]
     typer.secho(f"{ending}{speed}{prompt}{cached}{_teamwork(result)}", dim=True, err=True)
@@ -132,8 +132,7 @@ def _teamwork(result: Result) -> str:
         shares = ", ".join(f"{name} {count / total:.0%}" for name, count in written.items())
         told += printable(f"; written by {shares}")
     if timings.draft_n:
-        share = timings.draft_n_accepted / timings.draft_n
-        told += f"; {share:.0%} of {timings.draft_n} guesses accepted"
+        told += f"; {timings.draft_n_accepted} of {timings.draft_n} tokens guessed ahead were right"
     return told
 
 

@@ -5,7 +5,6 @@ import json
 import os
 import sys
 import threading
-from contextlib import suppress
 from typing import Any
 
 from tenuto import checks
@@ -48,12 +47,14 @@ def read_format(text: str | None) -> str | dict[str, Any] | None:
 
 
 def _piped_text() -> str:
+    """A few bad bytes, as `head -c` leaves, are no reason to refuse it all."""
     data = _piped_bytes()
-    with suppress(UnicodeDecodeError):
-        text = io.TextIOWrapper(io.BytesIO(data), encoding_of(data)).read()
-        if "\0" not in text:
-            return text.rstrip("\n")
-    raise SettingsError("The piped input is not text in UTF-8 or UTF-16. Convert it to UTF-8.")
+    text = io.TextIOWrapper(io.BytesIO(data), encoding_of(data), "replace").read()
+    if "\0" in text:
+        raise SettingsError("The piped input is not text in UTF-8 or UTF-16. Convert it to UTF-8.")
+    if "\ufffd" in text:
+        print("Some of the piped input is unreadable. Convert it to UTF-8.", file=sys.stderr)
+    return text.rstrip("\n")
 
 
 def _piped_bytes() -> bytes:

@@ -33,22 +33,14 @@ def speak(
     """Speak the answer to a prompt, phrase by phrase."""
     from tenuto.cli.answer import print_speed
     from tenuto.cli.screen import write
-    from tenuto.display import Display
-    from tenuto.hardware.cpu import default_threads
-    from tenuto.store.voices import resolve_voice
-    from tenuto.voice.output import loudspeaker, wav_file
-    from tenuto.voice.synthesizer import Synthesizer, require_piper
+    from tenuto.voice import load_voice, loudspeaker, wav_file
 
     changes = SettingsChanges(
         temperature=temperature, seed=seed, max_tokens=max_tokens, draft=draft
     )
     Settings().updated(changes)  # a mistake should not wait for a download
     question = read_question(prompt)
-    require_piper()
-    threads = load_options.threads or default_threads()
-    with Display() as display:
-        synthesize = Synthesizer(resolve_voice(voice, display), threads)
-
+    synthesize = load_voice(voice, load_options.threads)
     rate = synthesize.sample_rate
     with (
         loudspeaker(rate) if output is None else wav_file(output, rate) as play,

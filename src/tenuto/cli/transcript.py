@@ -81,7 +81,7 @@ def _folder() -> Path:
 
 def _path(name: str) -> Path:
     """A path that is dragged into a terminal comes with quotes."""
-    if len(name) > 2 and name[0] == name[-1] in "'\"":
+    if len(name) > 2 and name[0] in "'\"" and name[-1] == name[0]:
         name = name[1:-1]
     if not could_be_path(name):
         raise SettingsError(f"No file can be named {name!r:.80}. Choose another name.")

@@ -37,7 +37,8 @@ try:
     from llama_index.core.utils import get_cache_dir
 except ImportError as error:
     raise ImportError(
-        "This needs LlamaIndex. Install it with: pip install 'tenuto[llamaindex]'", name=error.name
+        'This needs LlamaIndex. In Tenuto\'s folder, run: pip install ".[llamaindex]"',
+        name=error.name,
     ) from error
 
 __all__ = ["LlamaCPP", "Tenuto"]

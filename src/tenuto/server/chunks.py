@@ -40,7 +40,7 @@ class Chunker:
 
     def _with_preview(self, splitter: Splitter, event: Text | Preview) -> list[Event]:
         """The preview comes first, and each chunk then takes its own text off the front of it."""
-        held = deepcopy(splitter).flush()
+        held = splitter.held
         if isinstance(event, Preview):
             self._guess = event
             return [Preview(held + event.text)]

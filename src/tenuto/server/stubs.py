@@ -113,7 +113,10 @@ def _read(path: Path) -> Stub | None:
         )
     except FileNotFoundError:
         return None
-    except (OSError, *MALFORMED) as error:
+    except OSError as error:
+        problem = f"The record of this generation cannot be read now: {error.strerror}."
+        raise HttpError(503, f"{problem} Try again.") from error
+    except MALFORMED as error:
         raise DamagedStubError from error
     if not _is_whole(stub):
         raise DamagedStubError

@@ -28,7 +28,7 @@ from tenuto.server.waiting import in_daemon, uninterrupted
 
 _GONE = "This generation has ended on another server, or expired."
 _REPLACED = (
-    "{} has other weights now than those that this generation was made with. "
+    "{}, or a model of its team, has other weights now than this generation was made with. "
     "Give the name back to those and resume it, or cancel it."
 )
 _T = TypeVar("_T")

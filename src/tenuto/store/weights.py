@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tenuto.errors import ModelFileError, UnsupportedModelError
+from tenuto.errors import ModelFileError, StorageError, UnsupportedModelError
 from tenuto.events import Notice, Report
 from tenuto.files import atomic_write, writing
 from tenuto.header import read_header
@@ -50,6 +50,7 @@ class Weights:
         self._whole = home / "weights"
         self._partial = home / "partial"
         self._locks = home / "locks"
+        self._spared: set[str] = set()  # by the next sweep: they are whole, and a retry wants them
 
     @contextmanager
     def provide(self, recipe: Recipe, name: str, report: Report) -> Iterator[Path]:
@@ -60,7 +61,11 @@ class Weights:
             if not is_whole(path):
                 with writing(self._partial):
                     self._make(recipe, key, name)
-            yield path
+            try:
+                yield path
+            except (StorageError, KeyboardInterrupt):
+                self._spared.add(key)
+                raise
 
     @contextmanager
     def hold(self, path: Path, report: Report) -> Iterator[None]:
@@ -73,8 +78,9 @@ class Weights:
 
     def sweep(self, is_used: Callable[[str], bool]) -> None:
         """Deletes the weights that no name uses, and pulls that were given up long ago."""
+        spared, self._spared = self._spared, set()
         unused = {key for key in _keys(self._whole) | _keys(self._locks) if not is_used(key)}
-        for key in self._idle(unused | _keys(self._partial)):
+        for key in self._idle((unused | _keys(self._partial)) - spared):
             whole, work = self._whole / key, self._partial / key
             if not is_used(key):  # asked again, since only now can no pull be about to name it
                 shutil.rmtree(whole, ignore_errors=True)
@@ -104,7 +110,7 @@ class Weights:
         try:
             recipe.make(model / recipe.file_name, scratch)
             read_header(model / recipe.file_name)
-        except (ModelFileError, UnsupportedModelError) as error:
+        except (ModelFileError, StorageError, UnsupportedModelError) as error:
             shutil.rmtree(work)  # the same bytes would fail again
             message = str(error).replace(f"{model}{os.sep}", "").replace(f"{scratch}{os.sep}", "")
             error.args = (message.replace(str(scratch), name),)  # those paths are gone now

@@ -71,8 +71,8 @@ class Style:
 
 def styles(source: str, messages: Conversation, offer: Offer | None) -> list[Style]:
     """Those worth trying, the one closest to the model's training first."""
-    found = list(_tool_styles(source, messages, offer))
-    return [*found, *(replace(style, padded=True) for style in found)]
+    found = _tool_styles(source, messages, offer)
+    return [replace(style, padded=padded) for style in found for padded in (False, True)]
 
 
 def _tool_styles(source: str, messages: Conversation, offer: Offer | None) -> Iterator[Style]:

@@ -18,7 +18,6 @@ from tenuto.messages import valid_text
 from tenuto.text.vocabulary import Vocabulary
 
 _BRACKETS = "<["
-_BATCH = 256  # libllama takes time by the square of the markers in one text
 _ANY = "\udc00"  # the tag of a bracket that starts no marker yet
 _TAGS = re.compile("[\udc00-\udfff]")
 
@@ -60,25 +59,9 @@ class Markers:
             plain = text[start:end]
             if before and encode(before + "\n", markers=True) == encode(before, markers=True):
                 plain = plain.lstrip()  # Phi-3's markers swallow the white space after them
-            tokens += self.encode_raw(text[done:start]) + encode(plain, markers=False)
+            tokens += encode(text[done:start], markers=True) + encode(plain, markers=False)
             done = end
-        return tokens + self.encode_raw(text[done:])
-
-    def encode_raw(self, text: str) -> list[int]:
-        """The tokens of a text in which every marker is one.
-
-        Neighbouring batches share a marker, since it may swallow the white space on either side.
-        """
-        encode = self._vocabulary.encode
-        tokens: list[int] = []
-        start = end = count = 0
-        for at, marker, _ in self._find(text, {}):
-            if at >= end:  # not inside a longer one
-                end, count = at + len(marker), count + 1
-                if count % _BATCH == 0:
-                    tokens += encode(text[start:end], markers=True)[:-1]
-                    start = at
-        return tokens + encode(text[start:], markers=True)
+        return tokens + encode(text[done:], markers=True)
 
     def _attribute(self, text: str, tagged_text: str) -> tuple[str, list[_Found]]:
         """The text to use and its markers. If the two renderings differ in those, tags decide."""

@@ -41,6 +41,10 @@ class Splitter:
         self._spoken = 0  # the length of earlier pieces
         self._list_number = 0
 
+    @property
+    def held(self) -> str:
+        return "".join(self._held)
+
     def feed(self, text: str) -> list[str]:
         """The pieces that `text` completes."""
         pieces = []
@@ -55,7 +59,7 @@ class Splitter:
 
     def flush(self) -> str:
         """What is held, as a piece of its own."""
-        piece = "".join(self._held)
+        piece = self.held
         self._held, self._recent, self._has_words = [], "", False
         self._spoken, self._length = self._spoken + self._length, 0
         return piece

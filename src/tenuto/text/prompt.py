@@ -100,7 +100,7 @@ def completion_prompt(text: str, vocabulary: Vocabulary) -> tuple[int, ...]:
     """The tokens of a raw prompt, in which markers are markers."""
     if not isinstance(text, str):
         raise SettingsError(f"The prompt must be text, not {text!r:.80}.")
-    if tokens := _with_bos(Markers(vocabulary).encode_raw(valid_text(text)), vocabulary):
+    if tokens := _with_bos(vocabulary.encode(valid_text(text), markers=True), vocabulary):
         return tokens
     if vocabulary.bos is None:
         raise SettingsError("The prompt is empty, and this model needs some text to continue.")

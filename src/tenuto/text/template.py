@@ -117,8 +117,8 @@ def _from_file(path: StrPath) -> Template:
     source = read_text(path)
     with suppress(ValueError, RecursionError):
         match json.loads(source):
-            case {"chat_template": str(source)}:
-                pass
+            case {"chat_template": str(template)}:
+                source = template
             case _:
                 source = ""
     if not _is_jinja(source):

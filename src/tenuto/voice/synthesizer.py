@@ -4,14 +4,17 @@ import json
 import re
 from pathlib import Path
 
+from tenuto.display import Display
 from tenuto.errors import ModelFileError, SettingsError
 from tenuto.files import read_text
+from tenuto.hardware.cpu import default_threads
+from tenuto.store.voices import resolve_voice
 
 # Markdown's marks would be read aloud, and Piper takes what is in double brackets for phonemes.
 _UNSPOKEN = re.compile(r"[*#`\[\]]+|[\x00-\x1f]")
 
 
-def require_piper() -> None:
+def _require_piper() -> None:
     try:
         import piper  # noqa: F401
     except ImportError as error:
@@ -22,7 +25,7 @@ def require_piper() -> None:
 
 class Synthesizer:
     def __init__(self, voice: Path, threads: int) -> None:
-        require_piper()
+        _require_piper()
         import onnxruntime
         from piper import PiperConfig, PiperVoice
 
@@ -44,3 +47,10 @@ class Synthesizer:
         """16-bit mono samples."""
         chunks = self._voice.synthesize(_UNSPOKEN.sub(" ", text))
         return b"".join(chunk.audio_int16_bytes for chunk in chunks)
+
+
+def load_voice(name: str = "en_US-ljspeech-medium", threads: int | None = None) -> Synthesizer:
+    """One of Piper's, which is downloaded if need be, or an ONNX file."""
+    _require_piper()  # before a download
+    with Display() as display:
+        return Synthesizer(resolve_voice(name, display), threads or default_threads())
