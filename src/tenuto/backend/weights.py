@@ -21,6 +21,7 @@ from tenuto.errors import (
     UnsupportedModelError,
 )
 from tenuto.events import Progress, Report, ignore
+from tenuto.hardware import heap
 from tenuto.hardware.placement import Layout
 from tenuto.hardware.planner import without_experts
 from tenuto.header import Header
@@ -83,6 +84,7 @@ class Weights:
 
     def close(self) -> None:
         llama_cpp.llama_model_free(self.pointer)
+        heap.give_back()
         self._mapped = None
         for relay in self._relays:
             relay.users.discard(self)

@@ -55,6 +55,7 @@ def serve(
 ) -> None:
     """Serve Ollama's and OpenAI's APIs. --memory-limit is for all models together."""
     from tenuto.address import parse_address
+    from tenuto.hardware import heap
     from tenuto.server.config import Config, changed
     from tenuto.server.durations import parse_duration
     from tenuto.server.run import Server
@@ -76,6 +77,7 @@ def serve(
         keep_alive=None if keep_alive is None else parse_duration(keep_alive, "--keep-alive"),
         grace_seconds=grace,
     )
+    heap.keep_little()
     server = Server(config)
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("tenuto.server").setLevel(logging.INFO)

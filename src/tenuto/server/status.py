@@ -10,6 +10,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.responses import PlainTextResponse, Response
 
 from tenuto import __version__
+from tenuto.hardware.planner import is_lazy
 from tenuto.hosting.host import Host
 from tenuto.hosting.member import Member
 from tenuto.server.catalog import listing
@@ -109,7 +110,7 @@ def _in_use(resident: Resident) -> tuple[int, int]:
 def _held_bytes(host: Host, member: Member) -> int:
     """A pool in RAM takes only as much as it holds."""
     plan = member.seat.plan
-    if plan.split or not plan.placement.instruction_set:
+    if plan.split or not is_lazy(bool(plan.placement.instruction_set)):
         return plan.memory_bytes
     empty_cells = plan.capacity.cells - host.engine.cells_used(member.model)
     return plan.memory_bytes - empty_cells * plan.verdict.cell_bytes

@@ -1,0 +1,24 @@
+"""glibc keeps freed memory for the thread that used it. Every model has new threads, so a process
+that swaps models would keep much of each. Other allocators are left alone."""
+
+import ctypes
+import sys
+
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # mallopt's parameters
+_LARGE_BYTES = 2 * 2**20  # more than a step allocates
+
+
+def give_back() -> None:
+    """Returns the free pages amid the heap to the system."""
+    _call("malloc_trim", 0)
+
+
+def keep_little() -> None:
+    """For a process that is ours. By itself, glibc comes to keep up to 64 MB for each thread."""
+    _call("mallopt", _MMAP_THRESHOLD, _LARGE_BYTES)
+    _call("mallopt", _TRIM_THRESHOLD, 2 * _LARGE_BYTES)
+
+
+def _call(name: str, *arguments: int) -> None:
+    if sys.platform == "linux" and (function := getattr(ctypes.CDLL(None), name, None)):
+        function(*arguments)
