@@ -6,7 +6,7 @@ import os
 import re
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -21,7 +21,8 @@ MALFORMED = (ValueError, LookupError, TypeError, AttributeError, OverflowError, 
 
 _MAX_TEXT_BYTES = 2**28
 _DRAFT_SUFFIX = ".tenuto.tmp"
-_DRAFT_SECONDS = 24 * 3600
+_ANY_DRAFT = f"*.{'[0-9a-f]' * 8}{_DRAFT_SUFFIX}"
+_DRAFT_SECONDS = 24 * 3600  # after which a draft is taken for a killed process's
 _NOT_ON_WINDOWS = re.compile(
     r'[<>:"|?*]|^(?=(?:con|prn|aux|nul|com\d|lpt\d) *(?:\.|$)).', re.IGNORECASE
 )
@@ -87,7 +88,7 @@ def atomic_write(path: StrPath, *, private: bool = False) -> Iterator[BinaryIO]:
     with writing(path):
         if target.exists() and not target.is_file():
             raise StorageError(f"Cannot write {path}: it is not a file. Choose another name.")
-        _sweep_drafts(target.parent)
+        delete_old(target.parent.glob(_ANY_DRAFT), _DRAFT_SECONDS)
         draft = target.with_name(f"{target.name[:48]}.{os.urandom(4).hex()}{_DRAFT_SUFFIX}")
         try:
             opener = partial(os.open, mode=0o600 if private else 0o666)
@@ -115,9 +116,9 @@ def writing(path: StrPath) -> Iterator[None]:
         raise StorageError(f"Cannot write {path}: {problem}") from error
 
 
-def _sweep_drafts(folder: Path) -> None:
-    """Deletes those of killed processes, which are told from live ones by their age."""
-    for draft in folder.glob(f"*.{'[0-9a-f]' * 8}{_DRAFT_SUFFIX}"):
+def delete_old(paths: Iterable[Path], seconds: float) -> None:
+    """Those that have not been changed for so long, and can be deleted."""
+    for path in paths:
         with suppress(OSError):
-            if time.time() - draft.stat().st_mtime > _DRAFT_SECONDS:
-                draft.unlink()
+            if time.time() - path.stat().st_mtime > seconds:
+                path.unlink()

@@ -5,7 +5,6 @@ A stub is found by the generation's id, so any server that shares the folder can
 
 import hashlib
 import json
-import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
@@ -16,7 +15,7 @@ from pydantic import TypeAdapter
 
 from tenuto import wire
 from tenuto.events import Done
-from tenuto.files import MALFORMED, atomic_write, writing
+from tenuto.files import MALFORMED, atomic_write, delete_old, writing
 from tenuto.saving import shelf
 from tenuto.server.config import MAX_CHOICES
 from tenuto.server.dialects import DIALECTS
@@ -56,7 +55,7 @@ def write(stub: Stub) -> None:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with atomic_write(path, private=True) as file:
         file.write(json.dumps(record).encode())
-    _sweep()
+    delete_old(path.parent.iterdir(), shelf.KEEP_DAYS * 86400)
 
 
 def read(generation_id: str) -> Stub | None:
@@ -92,13 +91,6 @@ def claimed(generation_id: str) -> Iterator[None]:
         yield
     finally:
         lock.release()
-
-
-def _sweep() -> None:
-    for path in _path("").parent.iterdir():
-        with suppress(OSError):
-            if time.time() - path.stat().st_mtime > shelf.KEEP_DAYS * 86400:
-                path.unlink()
 
 
 def _read(path: Path) -> Stub | None:

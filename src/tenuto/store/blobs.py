@@ -4,7 +4,6 @@ import hashlib
 import os
 import re
 import shutil
-import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -12,7 +11,7 @@ from pathlib import Path
 from tenuto import checks
 from tenuto.errors import SettingsError, StorageError
 from tenuto.events import Report
-from tenuto.files import atomic_write, file_name, writing
+from tenuto.files import atomic_write, delete_old, file_name, writing
 from tenuto.header import shard_names
 from tenuto.store.weights import PLAIN_FILE_NAME, Recipe
 from tenuto.units import format_bytes
@@ -81,10 +80,7 @@ class Blobs:
 
     def sweep(self) -> None:
         """Deletes what nobody has asked for in a day, and what a killed upload has left."""
-        for path in self._folder.glob("sha256-*"):
-            with suppress(OSError):
-                if time.time() - path.stat().st_mtime > KEEP_SECONDS:
-                    path.unlink()
+        delete_old(self._folder.glob("sha256-*"), KEEP_SECONDS)
 
     def _checkpoint_recipe(
         self, files: Mapping[str, str], quant: str | None, report: Report
