@@ -1,6 +1,7 @@
 """Looks at the machine, and, given a model, watches it generate for a few seconds."""
 
 import math
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
@@ -107,6 +108,8 @@ def _at_rest(machine: Machine, options: LoadOptions) -> list[Finding]:
 
 def _engines(machine: Machine) -> Iterator[tuple[int, tuple[numa.Node, ...]]]:
     """Other Tenuto processes that hold a model, and the nodes of their busiest thread."""
+    if sys.platform != "linux":  # elsewhere there is one node
+        return
     for process in psutil.process_iter():
         with suppress(psutil.Error, OSError):
             if process.memory_info().rss > 5 * 10**8 and "tenuto" in " ".join(process.cmdline()):
