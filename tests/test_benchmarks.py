@@ -3,6 +3,7 @@
 import importlib
 import json
 import math
+import shlex
 import shutil
 import subprocess
 import sys
@@ -95,7 +96,7 @@ def test_a_rival_is_compared_in_the_rounds_and_the_run_that_it_shared(module):
 @pytest.mark.skipif(sys.platform == "win32" or not shutil.which("c++"), reason="needs c++")
 def test_every_row_reaches_the_results_and_the_chart(tiny, tmp_path):
     peer, out = tmp_path / "peer", tmp_path / "out.jsonl"
-    peer.write_text(f"#!{sys.executable}{PEER}")
+    peer.write_text(f'#!/bin/sh\nexec {shlex.join([sys.executable, "-c", PEER])} "$@"')
     peer.chmod(0o755)
     sizes = ["--rounds=1", "--tokens=8", "--prompt=40", "--depth=300", "--stock", "on"]
     table = run("peers.py", tiny(), "--peer", peer, "--out", out, *sizes)

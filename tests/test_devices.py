@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 
 import tenuto
-from support.replies import paused_midway
+from support.replies import paused_completion
 from support.servers import closed_address
 from support.tiny import ARCHITECTURES
 from support.workers import running_worker
@@ -170,7 +170,7 @@ def test_pausing_saving_and_restoring(tiny, where, architecture, tmp_path):
 
 
 def midway(model, **request):
-    return paused_midway(model, "Once", **request)
+    return paused_completion(model, "Once", **request)
 
 
 def test_conversations_share_steps_and_keep_apart(tiny, where):

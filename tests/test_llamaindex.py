@@ -109,5 +109,5 @@ def test_what_would_change_the_answer_is_refused(llm):
 def test_without_llamaindex_the_extra_is_named(monkeypatch):
     monkeypatch.delitem(sys.modules, "tenuto.integrations.llamaindex")
     monkeypatch.setitem(sys.modules, "llama_index.core.base.llms", None)
-    with pytest.raises(ImportError, match=r"tenuto\[llamaindex\]"):
+    with pytest.raises(ImportError, match=r'pip install "\.\[llamaindex\]"'):
         importlib.import_module("tenuto.integrations.llamaindex")

@@ -11,7 +11,7 @@ from itertools import count
 import pytest
 
 import tenuto
-from support.replies import notices, paused_midway
+from support.replies import notices, paused_completion
 from support.tiny import ARCHITECTURES, write_tiny
 from tenuto import reply as reply_module
 from tenuto.engine import runner
@@ -29,7 +29,7 @@ def model(tiny):
 
 
 def midway(model, **changes):
-    return paused_midway(model, PROMPT, **REQUEST | changes)
+    return paused_completion(model, PROMPT, **REQUEST | changes)
 
 
 def whole(model, **changes):
