@@ -135,6 +135,14 @@ def test_too_little_space_is_noticed_first(store, storage, monkeypatch):
         store.pull(storage.add({"m.gguf": MODEL}))
 
 
+def test_too_little_space_costs_nothing_that_has_arrived(store, storage, interrupted, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(StorageError, match="too full"):
+        patch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
+        store.pull(interrupted)
+    assert store.pull(interrupted).path.read_bytes() == MODEL
+    assert storage.requests[-1].headers["Range"] == "bytes=1000-"
+
+
 def test_a_disk_that_fills_up_on_the_way(store, storage, monkeypatch):
     def full(_):
         raise OSError(errno.ENOSPC, "No space left on device")

@@ -1,4 +1,5 @@
 import json
+from types import SimpleNamespace
 
 import pytest
 
@@ -9,6 +10,7 @@ from tenuto.errors import (
     ModelFileError,
     ModelNotFoundError,
     SettingsError,
+    StorageError,
     UnsupportedModelError,
 )
 from tenuto.header import read_header
@@ -135,6 +137,17 @@ def test_a_checkpoint_is_converted_and_only_the_gguf_is_kept(
     assert quantization(store.resolve("org/m:q4_0")) == "Q4_0"
     assert not fetched(storage) & set(unwanted)
     assert stored_files() == ["model.gguf"]
+
+
+def test_a_checkpoint_waits_for_room_to_convert_it(store, hub, storage, checkpoint, monkeypatch):
+    hub.publish("org/m", checkpoint)
+    full = SimpleNamespace(disk_usage=lambda _: SimpleNamespace(free=1000))
+    with monkeypatch.context() as patch, pytest.raises(StorageError, match="Converting needs"):
+        patch.setattr("tenuto.store.convert.writer.shutil", full)
+        store.pull("org/m")
+    storage.requests.clear()
+    store.pull("org/m")
+    assert fetched(storage) == {"config.json", "model.safetensors.index.json"}
 
 
 def test_a_repositorys_name_is_not_taken_for_the_quantization(store, hub, checkpoint):

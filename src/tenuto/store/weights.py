@@ -110,7 +110,7 @@ class Weights:
         try:
             recipe.make(model / recipe.file_name, scratch)
             read_header(model / recipe.file_name)
-        except (ModelFileError, StorageError, UnsupportedModelError) as error:
+        except (ModelFileError, UnsupportedModelError) as error:
             shutil.rmtree(work)  # the same bytes would fail again
             message = str(error).replace(f"{model}{os.sep}", "").replace(f"{scratch}{os.sep}", "")
             error.args = (message.replace(str(scratch), name),)  # those paths are gone now
