@@ -63,6 +63,19 @@ def test_a_busy_moment_does_not_last(samples, monkeypatch):
     assert [bandwidth(fresh_seconds=0) for _ in range(9)] == [20] * 9 and not samples
 
 
+def test_threads_that_lose_their_cores_do_not_make_every_model_look_slow(monkeypatch):
+    def measure(threads, _):
+        crawling = dict.fromkeys(UNTUNED, 1e6)
+        return (
+            replace(rates(12), arithmetic=crawling, operation_seconds=1e-3) if threads > 1 else one
+        )
+
+    one = rates(9)
+    monkeypatch.setattr(gauge, "measure", measure)
+    sample = survey._measure(4, 64 * GB)
+    assert (sample.rates, sample.quiet) == (replace(one, bandwidth=12 * GB), False)
+
+
 @pytest.mark.parametrize("text", ["", "[1]", '[{"rates": {}}]', "zeros"])
 def test_a_damaged_memo_is_measured_again(samples, home, text):
     samples += [(rates(20), True), (rates(30), True)]

@@ -116,6 +116,9 @@ def _measure(threads: int, available_bytes: int) -> _Sample:
         or rates.bandwidth < 0.8 * rates.core_bandwidth  # its threads had to share a core
         or rates.operation_seconds > _SLEEPING_SECONDS
     )
+    if disturbed and threads > 1:  # waiting for each other made them up to forty times slower
+        alone = gauge.measure(1, sweep_bytes)
+        rates = replace(alone, bandwidth=max(alone.bandwidth, rates.bandwidth))
     return _Sample(rates, time.time(), quiet=not disturbed)
 
 
