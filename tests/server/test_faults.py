@@ -99,6 +99,17 @@ def test_it_never_goes_on_with_other_weights(paused, tiny, where):
     assert finish(paused) == STORY
 
 
+def test_a_replaced_partner_is_not_blamed_on_the_model_alone(server, tiny):
+    Store().pull(tiny(kind="Q8_0"), name="small")
+    Store().pull(tiny("gemma2"), name="other")
+    team = {"cascade": {"small": "small"}, "chunking": "token", "ignore_eos": True}
+    leave_paused(server, ASK | team | {"options": {"num_predict": 400}})
+    release(server)
+    server.post("/api/copy", source="other", destination="small")
+    refused = server.post(f"{OWN}/resume")
+    assert (refused.status_code, "or a model of its team" in refused.text) == (409, True)
+
+
 def test_a_model_that_it_left_is_freed_without_a_collection(paused):
     host = weakref.ref(paused.service.residents.all[0].model)
     gc.disable()

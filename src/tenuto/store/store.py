@@ -31,7 +31,7 @@ from tenuto.team import Team
 
 
 class Store:
-    """Holds no state of its own: any number of threads and processes may share one home.
+    """All that counts is on disk: any number of threads and processes may share one home.
 
     `names_only` is for references that strangers send: none can then reach a file or a host.
     """
