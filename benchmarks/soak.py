@@ -116,12 +116,13 @@ class Soak:
         return Counter(kind for kind, told in itertools.chain(*self._told.values()) if told.late)
 
     async def _rest(self, http):
-        """A model's cache is emptied when its last generation goes to disk."""
+        """A model's cache is emptied when its last generation goes to disk. The schema makes sure
+        of llguidance's tokenizer, which a model has or lacks by chance otherwise."""
         call = Visit(http, None).call
         for name in ("small", "embedder") if self.given.embedder else ("small",):
             await call("POST", "/api/generate", model=name, keep_alive=0)
         for cascade in (False, {"small": "small", "threshold": 0}):
-            visit = Visit(http, Question(1))
+            visit = Visit(http, Question(1, schema=not cascade))
             fields = {"cascade": cascade, "draft": "off", "keep_alive": -1, "num_predict": 400}
             async with visit.stream(pause_after_chunk=True, chunking="token", **fields) as chunks:
                 await visits.to_the_first_text(chunks)

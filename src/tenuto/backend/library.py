@@ -6,6 +6,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,7 @@ if sys.platform == "win32":  # where a library answers for its own symbols only
     _libraries += [ctypes.CDLL(str(path)) for path in sorted(PATH.parent.glob("*ggml*.dll"))]
 
 
+@cache
 def function(name: str, result: Any, *arguments: Any) -> Any:
     """A function of libllama or of a library under it. Calls release the GIL."""
     return ctypes.CFUNCTYPE(result, *arguments)((name, _owner(name)))

@@ -11,6 +11,7 @@ import numpy as np
 from tenuto.backend import library
 from tenuto.backend.weights import Weights
 from tenuto.errors import EngineError, MemoryLimitError, TenutoError, UnsupportedModelError
+from tenuto.hardware import heap
 from tenuto.model import Capacity, Checkpoint, Data, Logits, Span
 from tenuto.options import CacheType
 
@@ -21,6 +22,7 @@ _CACHE_TYPES = {
 }
 _WHOLE, _PARTIAL = 0, 1  # llama_state_seq_flags
 
+_get_logits = library.function("llama_get_logits", c_void_p, c_void_p)
 _state_size = library.function("llama_state_seq_get_size_ext", c_size_t, c_void_p, c_int, c_int)
 _COPY_STATE = (c_size_t, c_void_p, c_void_p, c_size_t, c_int, c_int)
 _get_state = library.function("llama_state_seq_get_data_ext", *_COPY_STATE)
@@ -122,6 +124,7 @@ class LlamaModel:
 
     def shrink(self) -> None:
         llama_cpp.llama_memory_clear(self._memory, True)
+        heap.give_back()
 
     def rest(self) -> None:
         library.release_threads()
@@ -143,8 +146,8 @@ class LlamaModel:
         size = self._weights.vocabulary.size
         if not rows:
             return np.empty((0, size), np.float32)
-        pointer = llama_cpp.llama_get_logits(self._context)
-        values = ctypes.cast(pointer, ctypes.POINTER(ctypes.c_float * (rows * size))).contents
+        address = _get_logits(self._context)  # casting a typed pointer would leave a cycle behind
+        values = ctypes.cast(address, ctypes.POINTER(ctypes.c_float * (rows * size))).contents
         return np.frombuffer(memoryview(values), np.float32).reshape(rows, size)
 
     def _fill_batch(self, spans: Sequence[Span]) -> None:

@@ -1,5 +1,6 @@
 """`tenuto serve`: Ollama's and OpenAI's APIs."""
 
+import gc
 import logging
 from dataclasses import fields
 from typing import Annotated
@@ -78,6 +79,7 @@ def serve(
         grace_seconds=grace,
     )
     heap.keep_little()
+    gc.set_threshold(2000)  # Python's own: the quick start's would let garbage lie for many minutes
     server = Server(config)
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("tenuto.server").setLevel(logging.INFO)

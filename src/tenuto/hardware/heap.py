@@ -4,8 +4,10 @@ that swaps models would keep much of each. Other allocators are left alone."""
 import ctypes
 import sys
 
-_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # mallopt's parameters
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8  # mallopt's parameters
 _LARGE_BYTES = 2 * 2**20  # more than a step allocates
+
+_process = ctypes.CDLL(None) if sys.platform == "linux" else None
 
 
 def give_back() -> None:
@@ -14,11 +16,13 @@ def give_back() -> None:
 
 
 def keep_little() -> None:
-    """For a process that is ours. By itself, glibc comes to keep up to 64 MB for each thread."""
+    """For a process that is ours, before it starts threads. They then share one heap, which costs
+    little: Python's take turns anyway, and the kernels' seldom allocate."""
+    _call("mallopt", _ARENA_MAX, 1)
     _call("mallopt", _MMAP_THRESHOLD, _LARGE_BYTES)
     _call("mallopt", _TRIM_THRESHOLD, 2 * _LARGE_BYTES)
 
 
 def _call(name: str, *arguments: int) -> None:
-    if sys.platform == "linux" and (function := getattr(ctypes.CDLL(None), name, None)):
+    if function := getattr(_process, name, None):
         function(*arguments)
