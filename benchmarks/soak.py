@@ -122,7 +122,7 @@ class Soak:
         for name in ("small", "embedder") if self.given.embedder else ("small",):
             await call("POST", "/api/generate", model=name, keep_alive=0)
         for cascade in (False, {"small": "small", "threshold": 0}):
-            visit = Visit(http, Question(1, schema=not cascade))
+            visit = Visit(http, Question(1, schema=True))
             fields = {"cascade": cascade, "draft": "off", "keep_alive": -1, "num_predict": 400}
             async with visit.stream(pause_after_chunk=True, chunking="token", **fields) as chunks:
                 await visits.to_the_first_text(chunks)
