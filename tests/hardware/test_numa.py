@@ -116,10 +116,11 @@ def test_a_policy_that_the_system_refuses_is_no_error(own_node):
 def test_only_misplaced_cached_pages_are_dropped(own_node, tmp_path, monkeypatch):
     path, dropped = tmp_path / "weights", []
     path.write_bytes(bytes(2**22))
+    monkeypatch.delattr(os, "RWF_NOWAIT", raising=False)  # as in conda's Python
     with path.open("rb") as file:
         try:
             (here,) = numa._sample_cache(file.fileno())
-        except (OSError, ValueError):
+        except ValueError:
             pytest.skip("this file system cannot say what is cached")
     monkeypatch.setattr(os, "posix_fadvise", lambda *arguments: dropped.append(arguments[-1]))
     numa.drop_misplaced_cache(path, numa.Choice("isolate", (replace(own_node, number=here),), ""))

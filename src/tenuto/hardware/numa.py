@@ -33,6 +33,7 @@ _MASK_BITS = 1024
 _Mask = ctypes.c_uint64 * (_MASK_BITS // 64)
 _RECLAIMABLE = ("MemFree", "Active(file)", "Inactive(file)", "SReclaimable")
 _SAMPLED_PAGES = 256
+_ONLY_IF_CACHED = 8  # RWF_NOWAIT
 
 
 @dataclass(frozen=True, slots=True)
@@ -165,12 +166,14 @@ def drop_misplaced_cache(path: Path, choice: Choice) -> None:
 
 
 def _sample_cache(descriptor: int) -> Counter[int]:
-    if sys.platform != "linux":
+    """Through libc, since conda's Python, for one, has no flags for `os.preadv`."""
+    if sys.platform != "linux" or not (read := getattr(ctypes.CDLL(None), "preadv2", None)):
         return Counter()
+    byte = ctypes.c_char()
+    vector = (ctypes.c_size_t * 2)(ctypes.addressof(byte), 1)
     with mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ) as pages:
         for offset in range(0, len(pages), len(pages) // _SAMPLED_PAGES + 1):
-            with suppress(BlockingIOError):  # not cached
-                os.preadv(descriptor, [bytearray(1)], offset, os.RWF_NOWAIT)
+            if read(descriptor, vector, 1, ctypes.c_long(offset), _ONLY_IF_CACHED) == 1:
                 pages[offset]  # only a page that was touched shows in numa_maps
         address = np.frombuffer(pages, np.uint8).ctypes.data
         return resident_bytes(only=f"{address:x} ")
