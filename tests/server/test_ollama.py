@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 from datetime import datetime
 
 import ollama
@@ -9,6 +10,7 @@ import pytest
 
 import tenuto
 from support.serving import HELLO, eventually, lines
+from tenuto.engine.meter import Meter
 from tenuto.store import Store
 
 CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Zürich"}}\n</tool_call>'
@@ -34,8 +36,17 @@ def test_streamed_and_whole_answers_are_the_librarys(client):
     for reply in (last, whole, generated):
         assert (reply.done, reply.done_reason, reply.eval_count) == (True, "length", 24)
         assert reply.prompt_eval_count == expected.timings.prompt_n
-        assert reply.total_duration > reply.eval_duration > 0
+        assert reply.total_duration >= reply.eval_duration > 0
         assert datetime.fromisoformat(reply.created_at).tzinfo
+
+
+def test_writing_never_takes_longer_than_the_whole_answer(client, monkeypatch):
+    timings = Meter.timings
+    monkeypatch.setattr(
+        Meter, "timings", lambda *given: replace(timings(*given), predicted_per_second=1e-3)
+    )
+    reply = client.chat("tiny", HELLO, options=SEEDED)
+    assert reply.eval_duration == reply.total_duration
 
 
 def test_a_stream_is_the_default_and_needs_no_content_type(server, puppet):

@@ -110,10 +110,11 @@ class Generate(_Ollama):
 
 
 def _writing_seconds(outcome: Outcome) -> float:
-    """So that `eval_count` over it is the true speed: the first token came with the prompt."""
+    """So that `eval_count` over it is the true speed, though the first token came with the prompt.
+    If that was quicker than the others, this is held to the time that the whole answer took."""
     result = outcome.results[0]
     speed = result.timings.predicted_per_second
-    return len(result.tokens) / speed if speed else 0
+    return min(len(result.tokens) / speed, outcome.total_seconds) if speed else 0
 
 
 def _nanoseconds(seconds: float) -> int:
