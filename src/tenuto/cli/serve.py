@@ -79,7 +79,7 @@ def serve(
         grace_seconds=grace,
     )
     heap.keep_little()
-    gc.set_threshold(2000)  # Python's own: the quick start's would let garbage lie for many minutes
+    gc.set_threshold(2000)  # as in Python 3.13: with the start's, garbage lies for many minutes
     server = Server(config)
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("tenuto.server").setLevel(logging.INFO)

@@ -135,7 +135,7 @@ def _check_space(folder: Path, needed_bytes: int) -> None:
     if free_bytes < needed_bytes:
         raise StorageError(
             f"Converting needs {format_bytes(needed_bytes)} in {folder}, and the disk has "
-            f"{format_bytes(free_bytes)} free. Free some space, or choose a smaller quantization."
+            f"{format_bytes(free_bytes)} free. Free some space, and repeat the command to go on."
         )
 
 
