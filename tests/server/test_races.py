@@ -1,5 +1,6 @@
 """Commands that meet each other halfway."""
 
+import asyncio
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +12,7 @@ from tenuto.hosting.host import Host
 from tenuto.options import Limits, LoadOptions
 from tenuto.saving import shelf
 from tenuto.server import stubs
+from tenuto.server.residents import Residents
 from tenuto.store import Store
 
 ID = "an-id-of-my-own-choice"
@@ -117,6 +119,23 @@ def test_a_stop_during_a_resize_waits_its_turn(serve, beside, monkeypatch):
     server.post("/api/generate", model="tiny", keep_alive=0)
     gate.set()
     assert resizing.result().status_code == 200
+    eventually(lambda: not server.service.residents.all)
+
+
+def test_a_model_does_not_expire_before_whoever_loaded_it_has_it(serve, monkeypatch):
+    admit, loads = Residents._admit, []
+
+    async def admit_as_another_request_ends(self, *given):
+        await admit(self, *given)
+        loads.append(given)
+        if len(loads) == 1:
+            self._settle()
+            await asyncio.sleep(0.05)
+
+    monkeypatch.setattr(Residents, "_admit", admit_as_another_request_ends)
+    server = serve(keep_alive=0)
+    assert server.post("/api/chat", **ASK, num_predict=1).status_code == 200
+    assert len(loads) == 1
     eventually(lambda: not server.service.residents.all)
 
 

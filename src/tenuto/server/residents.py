@@ -105,7 +105,7 @@ class Residents:
         self.budget_bytes = memory_budget(config.options)
         self.all: list[Resident] = []
         self._config = config
-        self._loading = False
+        self._loading: Key | None = None
         self._changed = Signal()
         self._unloading: dict[Resident, asyncio.Task[None]] = {}
 
@@ -123,11 +123,11 @@ class Residents:
                 if self._loading:
                     await self._changed.wait()
                     continue
-                self._loading = True
+                self._loading = key
                 try:
                     await self._load(key, entry, context, cast)
                 finally:
-                    self._loading = False
+                    self._loading = None
             resident.entry, resident.latest_context = entry, resident.context_for(context)
             resident.keep_alive = resident.keep_alive if keep_alive is None else keep_alive
             return Lease(resident, self._settle)
@@ -162,7 +162,8 @@ class Residents:
         for resident in self.all:
             if resident.timer:
                 resident.timer.cancel()
-            if not (resident.leases or resident.leaving or resident.keep_alive == math.inf):
+            wanted = resident.leases or resident.key == self._loading
+            if not (wanted or resident.leaving or resident.keep_alive == math.inf):
                 loop = asyncio.get_running_loop()
                 resident.timer = loop.call_later(resident.seconds_left, self._unload, resident)
         self._changed.send()
