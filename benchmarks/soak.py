@@ -195,8 +195,9 @@ def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("small")
     parser.add_argument("large")
-    parser.add_argument("--embedder")
-    parser.add_argument("--no-swaps", action="store_true")
+    swaps = parser.add_mutually_exclusive_group()  # an embedder evicts the team
+    swaps.add_argument("--embedder")
+    swaps.add_argument("--no-swaps", action="store_true")
     parser.add_argument("--minutes", type=float, default=30)
     parser.add_argument("--deadline", type=float, default=120, help="seconds for one visit")
     parser.add_argument("--rounds", type=int, help="default: one a minute")
