@@ -167,7 +167,7 @@ def drop_misplaced_cache(path: Path, choice: Choice) -> None:
 
 def _sample_cache(descriptor: int) -> Counter[int]:
     """Through libc, since conda's Python, for one, has no flags for `os.preadv`."""
-    if sys.platform != "linux" or not (read := getattr(ctypes.CDLL(None), "preadv2", None)):
+    if not (read := getattr(ctypes.CDLL(None), "preadv2", None)):
         return Counter()
     byte = ctypes.c_char()
     vector = (ctypes.c_size_t * 2)(ctypes.addressof(byte), 1)
