@@ -116,8 +116,8 @@ class Soak:
         return Counter(kind for kind, told in itertools.chain(*self._told.values()) if told.late)
 
     async def _rest(self, http):
-        """A model's cache is emptied when its last generation goes to disk. The schema makes sure
-        of llguidance's tokenizer, which a model has or lacks by chance otherwise."""
+        """A model's cache is emptied when its last generation goes to disk. The schema is for
+        llguidance's tokenizer, whose 22 MB would otherwise come and go with the traffic."""
         call = Visit(http, None).call
         for name in ("small", "embedder") if self.given.embedder else ("small",):
             await call("POST", "/api/generate", model=name, keep_alive=0)
