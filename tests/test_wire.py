@@ -1,4 +1,5 @@
 import json
+import pickle
 
 import pytest
 
@@ -50,6 +51,13 @@ def test_events_come_back_equal(event):
 def test_errors_keep_their_public_class(error, kind):
     back = round_trip(Failed(error)).error
     assert (type(back), str(back)) == (kind, str(error))
+
+
+def test_an_uncounted_prompt_stays_a_lower_bound():
+    error = ContextOverflowError(9, 8, at_least=True)
+    for back in (round_trip(Failed(error)).error, pickle.loads(pickle.dumps(error))):
+        assert back.at_least
+        assert str(back).startswith("The prompt has at least 9 tokens, and the context holds 8")
 
 
 def test_a_kind_that_is_no_error_is_never_made():

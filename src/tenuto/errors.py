@@ -42,16 +42,21 @@ class LimitError(TenutoError):
 
 
 class ContextOverflowError(TenutoError):
-    """A prompt leaves no room for an answer."""
+    """A prompt leaves no room for an answer.
 
-    def __init__(self, prompt_tokens: int, context: int) -> None:
+    With `at_least`, it was refused from its size, and `prompt_tokens` is only a lower bound.
+    """
+
+    def __init__(self, prompt_tokens: int, context: int, *, at_least: bool = False) -> None:
         super().__init__(prompt_tokens, context)
         self.prompt_tokens = prompt_tokens
         self.context = context
+        self.at_least = at_least
 
     def __str__(self) -> str:
+        count = f"at least {self.prompt_tokens}" if self.at_least else self.prompt_tokens
         return (
-            f"The prompt has {self.prompt_tokens} tokens, and the context holds {self.context}, "
+            f"The prompt has {count} tokens, and the context holds {self.context}, "
             "answer included. Shorten the prompt, or raise the context (--context, or context=)."
         )
 

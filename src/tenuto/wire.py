@@ -46,13 +46,16 @@ def encode_error(error: errors.TenutoError) -> dict[str, Any]:
     kind = next(kind for kind in type(error).__mro__ if kind.__module__ == errors.__name__)
     record = {"error": str(error), "kind": kind.__name__}
     if isinstance(error, errors.ContextOverflowError):
-        return record | {"prompt_tokens": error.prompt_tokens, "context": error.context}
+        counts = {"prompt_tokens": error.prompt_tokens, "context": error.context}
+        return record | counts | {"at_least": error.at_least}
     return record
 
 
 def decode_error(record: Mapping[str, Any]) -> errors.TenutoError:
     if record.get("kind") == "ContextOverflowError":
-        return errors.ContextOverflowError(record["prompt_tokens"], record["context"])
+        return errors.ContextOverflowError(
+            record["prompt_tokens"], record["context"], at_least=record.get("at_least", False)
+        )
     kind = getattr(errors, str(record.get("kind")), None)
     if isinstance(kind, type) and issubclass(kind, errors.TenutoError):
         return kind(record["error"])
