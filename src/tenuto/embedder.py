@@ -18,6 +18,7 @@ from tenuto.display import Display
 from tenuto.errors import EngineError, ModelFileError, SettingsError, UnsupportedModelError
 from tenuto.events import Report, ignore
 from tenuto.files import StrPath
+from tenuto.forks import Owner
 from tenuto.hardware.cpu import default_threads
 from tenuto.header import Header, read_header
 from tenuto.messages import valid_text
@@ -83,6 +84,7 @@ class Embedder:
         self.memory_bytes = memory_needed(entry, header)
         self._shape = Shape.of(header, self.context)
         self._door, self._lock, self._closed = threading.Lock(), threading.Lock(), False
+        self._owner = Owner()
         try_in_child(header, self.context, report)
         with ExitStack() as resources:
             self.files = WeightsFiles(header.paths)
@@ -103,8 +105,9 @@ class Embedder:
     def close(self) -> None:
         """Calls that are under way in other threads raise `EngineError`."""
         self._closed = True
-        with self._lock:
-            self._resources.close()
+        if self._owner.is_here:
+            with self._lock:
+                self._resources.close()
 
     def embed(
         self,
@@ -119,6 +122,7 @@ class Embedder:
         One that exceeds the context is cut at its end, or without `truncate` refused. `dimensions`
         keeps the first so many of each vector. Setting `cancel` ends the call with `EngineError`.
         """
+        self._owner.check()
         checks.flag("truncate", truncate)
         width = self.dimensions if dimensions is None else dimensions
         width = checks.integer("dimensions", width, 1, self.dimensions)

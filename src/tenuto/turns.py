@@ -8,25 +8,64 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import TypeAlias
 
-_line: deque[object] = deque()  # the first is computing
-_moved = threading.Condition()
+from tenuto import forks
+
+Rest: TypeAlias = Callable[[], None]  # ends this thread's workers, when another's are to run
+
+
+class _Queue:
+    def __init__(self) -> None:
+        self.clear()
+
+    def clear(self) -> None:
+        self.threads: deque[int] = deque()  # the first is computing
+        self._moved = threading.Condition()
+
+    def join(self, rest: Rest) -> None:
+        thread = threading.get_ident()
+        with self._moved:
+            self.threads.append(thread)
+            if self.threads[0] != thread:
+                rest()
+                self._moved.wait_for(lambda: self.threads[0] == thread)
+
+    def leave(self, rest: Rest) -> None:
+        with self._moved:
+            self.threads.remove(threading.get_ident())
+            if self.threads:
+                rest()
+                self._moved.notify_all()
+
+
+_queue = _Queue()
+forks.in_child(_queue.clear)
 
 
 @contextmanager
-def turn(rest: Callable[[], None]) -> Iterator[None]:
-    """First come, first served. `rest` ends this thread's workers when another's are to run."""
-    place = object()
+def turn(rest: Rest) -> Iterator[None]:
+    """First come, first served."""
     try:
-        with _moved:
-            _line.append(place)
-            if _line[0] is not place:
-                rest()
-                _moved.wait_for(lambda: _line[0] is place)
+        _queue.join(rest)
         yield
     finally:
-        with _moved:
-            _line.remove(place)
-            if _line:
-                rest()
-                _moved.notify_all()
+        _queue.leave(rest)
+
+
+@contextmanager
+def aside(rest: Rest) -> Iterator[None]:
+    """If this thread has the turn, others may compute during the block. It then queues again."""
+    if threading.get_ident() not in _queue.threads.copy():
+        yield
+        return
+    try:
+        _queue.leave(rest)
+        yield
+    finally:
+        _queue.join(rest)
+
+
+def is_taken() -> bool:
+    """Whether any model of this process is computing."""
+    return bool(_queue.threads)

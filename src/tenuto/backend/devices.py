@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_void_p
 from functools import cache
 
+from tenuto import forks
 from tenuto.backend import library
 from tenuto.backend.relay import Relay
 from tenuto.errors import EngineError, SettingsError
@@ -25,6 +26,8 @@ _offered = library.function("ggml_backend_reg_dev_get", c_void_p, c_void_p, c_si
 
 _relays: dict[str, Relay] = {}
 _replacing = threading.Lock()
+forks.around(_replacing.acquire, _replacing.release)
+forks.in_child(_relays.clear)  # their threads stay with the parent
 
 
 def devices(rpc: Sequence[str] = (), *, gpus: bool = True) -> list[Device]:

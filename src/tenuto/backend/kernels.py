@@ -8,7 +8,7 @@ from functools import cache
 import llama_cpp
 import numpy as np
 
-from tenuto import _native
+from tenuto import _native, forks
 from tenuto.backend import library
 from tenuto.backend.graph import Graph
 from tenuto.errors import SettingsError
@@ -28,6 +28,7 @@ _PACKABLE = re.compile(
 _LEAST_BLOCK = 8  # floats have none of their own, so their rows may not be whole ones
 _F32, _Q8_0 = 0, 8
 _attaching = threading.Lock()
+forks.around(_attaching.acquire, _attaching.release)  # no child gets kernels that are half attached
 
 
 def instruction_sets() -> list[str]:

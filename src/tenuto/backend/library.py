@@ -2,6 +2,8 @@
 
 import ctypes
 import logging
+import os
+import re
 import sys
 import threading
 from collections.abc import Iterator
@@ -16,11 +18,19 @@ import llama_cpp
 # from the copy that is in use.
 from llama_cpp.llama_cpp import _lib
 
+from tenuto import _native, forks
+
 PINNED_VERSION = "0.3.38"
 PATH = Path(_lib._name)
 
+log = logging.getLogger("tenuto.llama")
+
 _ERROR = 4  # GGML_LOG_LEVEL_ERROR
-_log = logging.getLogger("tenuto.llama")
+_NO_MEMORY = re.compile(  # as ggml, C++, the C library, OpenMP and Python put it
+    r"(failed|unable) to allocate|insufficient memory|mem_buffer != NULL|bad_alloc"
+    r"|cannot allocate memory|out of memory|thread creation failed|MemoryError",
+    re.IGNORECASE,
+)
 _thread = threading.local()
 
 _libraries: list[ctypes.CDLL] = [_lib]
@@ -37,6 +47,16 @@ def function(name: str, result: Any, *arguments: Any) -> Any:
 def address(name: str) -> int:
     """0, if there is no such symbol."""
     return ctypes.cast(getattr(_owner(name), name, 0), ctypes.c_void_p).value or 0
+
+
+def code_files() -> list[os.stat_result]:
+    """Of all the native code that computes. What is remembered of a run holds for just these."""
+    libraries = sorted({PATH, *PATH.parent.glob("*ggml*")})
+    return [path.stat() for path in (Path(_native.__file__), *libraries)]
+
+
+def lacks_memory(complaint: str) -> bool:
+    return bool(_NO_MEMORY.search(complaint))
 
 
 @contextmanager
@@ -67,9 +87,17 @@ def _receive(level: int, data: bytes, _: object) -> None:
     text = data.decode(errors="replace").strip()
     if level == _ERROR and hasattr(_thread, "errors"):
         _thread.errors.append(text)
-    _log.debug("%r", text)
+    log.debug("%r", text)
 
 
+def _before_fork() -> None:
+    """The child would wait for ever for this thread's workers, which it does not get, and for
+    ggml's one lock, if another thread's step held it."""
+    release_threads()
+    function("ggml_critical_section_start", None)()
+
+
+forks.around(_before_fork, lambda: function("ggml_critical_section_end", None)())
 _receiver = llama_cpp.llama_log_callback(_receive)
 llama_cpp.llama_log_set(_receiver, ctypes.c_void_p())
 llama_cpp.llama_backend_init()

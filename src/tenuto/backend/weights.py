@@ -5,10 +5,11 @@ import os
 from collections import Counter
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 
 import llama_cpp
 
-from tenuto import _native
+from tenuto import _native, forks
 from tenuto.backend import devices, kernels, library
 from tenuto.backend.overrides import overrides
 from tenuto.backend.vocabulary import Vocabulary
@@ -27,6 +28,7 @@ from tenuto.hardware.planner import without_experts
 from tenuto.header import Header
 
 _cpu_buffer_type = library.function("ggml_backend_cpu_buffer_type", ctypes.c_void_p)
+forks.in_child(partial(forks.unlock_cached_properties, Vocabulary))
 
 
 @dataclass(frozen=True, slots=True)
@@ -156,6 +158,11 @@ class Weights:
             return MemoryLimitError(
                 f"There is no room for {path} where it was to go ({refusals[0]}). Close other "
                 "programs that use the device, or choose fewer --gpu-layers."
+            )
+        if any(map(library.lacks_memory, errors)):
+            return MemoryLimitError(
+                f"Memory ran out while {path} was loaded. Close other programs, or set a lower "
+                "--memory-limit, so that the weights are read from the file as needed."
             )
         if "unknown model architecture" in reason or "unsupported model architecture" in reason:
             return UnsupportedModelError(

@@ -7,21 +7,27 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import TypeVar
 
+from tenuto.forks import Owner
+
 _T = TypeVar("_T")
 
 
 class Commands:
     """Any thread may post, and one obeys. Once that has stopped, a command runs where it is posted.
 
-    A finalizer may post in the middle of anything, which both the queue and the lock allow.
+    A finalizer may post in the middle of anything, which both the queue and the lock allow. In a
+    forked process, where it would clean up what is the parent's, `post` does nothing.
     """
 
     def __init__(self) -> None:
         self.lock = threading.RLock()  # no other thread posts while it is held
         self._queue: SimpleQueue[Callable[[], object]] = SimpleQueue()
         self._stopped = False
+        self.owner = Owner()
 
     def post(self, command: Callable[[], object]) -> None:
+        if not self.owner.is_here:
+            return
         with self.lock:
             if self._stopped:
                 command()
@@ -29,6 +35,7 @@ class Commands:
                 self._queue.put(command)
 
     def call(self, command: Callable[[], _T]) -> "Future[_T]":
+        self.owner.check()
         future: Future[_T] = Future()
         future.set_running_or_notify_cancel()
 

@@ -47,8 +47,10 @@ class Engine:
         self._submitted = self._started = 0
         self._commands = Commands()
         self.post, self.call = self._commands.post, self._commands.call
+        self.owner = self._commands.owner
 
     def submit(self, job: Job) -> None:
+        self.owner.check()
         with self._commands.lock:
             if self.closed:
                 raise EngineError(CLOSED)

@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import TypeAlias
 
 from tenuto.events import Done, Event, Failed, GenerationState
+from tenuto.forks import Owner
 
 Wake: TypeAlias = Callable[[], object]
 
@@ -23,6 +24,7 @@ class Generation:
         self._waiting: dict[Wake, int] = {}  # for which index
         self._reader_at = 0  # 0: nobody has begun to read, so there is nobody to wait for
         self._held_for_reader = False
+        self._owner = Owner()
 
     @property
     def finished(self) -> bool:
@@ -54,6 +56,8 @@ class Generation:
 
     def reader_reached(self, index: int) -> bool:
         """Whether the generation was waiting for that, and should be resumed."""
+        if not self._is_live():
+            return False
         with self._lock:
             self._reader_at = max(self._reader_at, index)
             if self._held_for_reader and len(self._events) - index <= MAX_UNREAD // 2:
@@ -95,14 +99,23 @@ class Generation:
 
     def _subscribe(self, wake: Wake, index: int) -> bool:
         """Whether the event is yet to come. If so, `wake` will be called then."""
+        if not self._is_live():
+            return False
         with self._lock:
             if pending := not self.has(index):
                 self._waiting[wake] = index
             return pending
 
     def _unsubscribe(self, wake: Wake) -> None:
-        with self._lock:
-            self._waiting.pop(wake, None)
+        if self._owner.is_here:
+            with self._lock:
+                self._waiting.pop(wake, None)
+
+    def _is_live(self) -> bool:
+        """A forked process may read one that had finished. Any other would never go on there."""
+        if not self.finished:
+            self._owner.check()
+        return self._owner.is_here
 
 
 def _state_after(event: Event) -> GenerationState | None:

@@ -21,6 +21,7 @@ class EngineThread:
 
     @contextmanager
     def borrow(self) -> Iterator[None]:
+        self._engine.owner.check()
         with self._lock:
             if not self._users:
                 raise EngineError(CLOSED)
@@ -31,6 +32,8 @@ class EngineThread:
             self._give_back()
 
     def end(self) -> None:
+        if not self._engine.owner.is_here:
+            return
         self._engine.close()
         if threading.current_thread() is not self._thread:  # a finalizer can run on any thread
             self._thread.join()

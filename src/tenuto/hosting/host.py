@@ -160,6 +160,7 @@ class Host:
 
     def origin(self, cast: Cast | None = None) -> Origin:
         """Of a generation with that `cast`. Reads all the weights, the first time."""
+        self.engine.owner.check()
         context, placement = self.plan.capacity.context, self.plan.placement
         build = (
             f"tenuto {__version__}, arithmetic {ARITHMETIC}, llama-cpp-python {PINNED_VERSION}, "

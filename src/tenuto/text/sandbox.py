@@ -12,6 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from tenuto import forks
 from tenuto.errors import TemplateError
 
 CPU_SECONDS = 5.0  # processor time, so that a busy machine cannot fail a good template
@@ -31,8 +32,7 @@ class Sandbox:
 
     def __init__(self) -> None:
         self._forget()
-        if sys.platform != "win32":
-            os.register_at_fork(after_in_child=self._forget)
+        forks.in_child(self._forget)
         atexit.register(self._stop)
 
     def warm_up(self) -> None:
