@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+import threading
 from dataclasses import replace
 
 import gguf
@@ -10,15 +11,15 @@ import pytest
 
 import tenuto
 from support.tiny import ARCHITECTURES, VOCABULARY
-from tenuto import _native
-from tenuto.backend import kernels, race
+from tenuto import _native, turns
+from tenuto.backend import child, kernels, race
 from tenuto.backend.llama import LlamaModel
 from tenuto.backend.miniature import layers_for, write_miniature
 from tenuto.backend.race import Lap, Race, judge
 from tenuto.backend.weights import Placement, Weights
 from tenuto.cli import main
 from tenuto.doctor import setup
-from tenuto.errors import ModelFileError, StorageError
+from tenuto.errors import EngineError, MemoryLimitError, ModelFileError, StorageError
 from tenuto.hardware.activity import Activity
 from tenuto.header import Header, TensorInfo, read_header
 from tenuto.model import Capacity, Span
@@ -110,7 +111,7 @@ def test_a_mapped_model_is_not_raced(tiny, outcomes):
 
 
 def test_a_race_that_cannot_be_run_leaves_ours(tiny, outcomes, monkeypatch):
-    outcomes += [StorageError("The disk is full."), *[ModelFileError("It crashes.")] * 3]
+    outcomes += [StorageError("The disk is full."), ModelFileError("It crashes.")]
     assert {load(tiny())[:2] for _ in range(4)} == {(BEST, True)}
     monkeypatch.setattr(kernels, "suit", lambda *_: False)
     assert "--kernels stock may be faster" in load(tiny())[2]
@@ -128,6 +129,40 @@ def test_a_machine_that_disturbs_every_race_stops_paying_for_them(tiny, outcomes
     monkeypatch.setattr(race, "is_disturbed", lambda *_: next(busy))
     outcomes += [STOCK_WINS] * 3
     assert {load(tiny())[0] for _ in range(5)} == {BEST}
+
+    monkeypatch.setattr(race, "is_disturbed", lambda *_: False)
+    monkeypatch.setattr(race, "_WEEK_SECONDS", 1)  # which makes it another week
+    outcomes.append(STOCK_WINS)
+    assert load(tiny())[0] == "stock"
+
+
+def test_a_race_that_is_killed_is_run_again(tiny, outcomes):
+    outcomes += [EngineError("It was killed."), MemoryLimitError("Memory ran out."), STOCK_WINS]
+    assert [load(tiny())[0] for _ in range(3)] == [BEST, BEST, "stock"]
+
+
+def test_a_race_gives_way_to_a_model_that_computes(tiny, outcomes, monkeypatch):
+    def compute():
+        with turns.turn(lambda: None):
+            inside.set()
+            done.wait(60)
+
+    def run_trial(*arguments):
+        threading.Thread(target=compute, daemon=True).start()
+        assert inside.wait(10)
+        try:
+            return child.run_trial(*arguments)
+        finally:
+            done.set()
+
+    inside, done = threading.Event(), threading.Event()
+    with monkeypatch.context() as patch:
+        patch.setattr(race, "run_trial", run_trial)
+        assert race.run(read_header(tiny()), 1, lambda _: None) is None
+    outcomes.append(STOCK_WINS)
+    with turns.turn(lambda: None):  # once that model's step is over
+        pass
+    assert load(tiny(), threads=1)[0] == "stock"
 
 
 def test_only_what_takes_the_threads_processors_disturbs():

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from tenuto.backend import library
 from tenuto.backend.weights import Weights
 from tenuto.backend.wordpiece import WordPiece
-from tenuto.errors import EngineError, UnsupportedModelError
+from tenuto.errors import EngineError, MemoryLimitError, UnsupportedModelError
 from tenuto.header import Header
 
 Vectors: TypeAlias = NDArray[np.float32]
@@ -87,10 +87,10 @@ class EmbeddingModel:
         with weights.scope, library.logged_errors() as errors:
             context = llama_cpp.llama_init_from_model(weights.pointer, params)
         if not context:
-            raise UnsupportedModelError(
-                f"Cannot set up {weights.header.paths[0]}: {' '.join(errors[:1])}. "
-                "Choose another model."
-            )
+            cause = f"Cannot set up {weights.header.paths[0]}: {' '.join(errors[:1])}."
+            if any(map(library.lacks_memory, errors)):
+                raise MemoryLimitError(f"{cause} Close other programs, and try again.")
+            raise UnsupportedModelError(f"{cause} Choose another model.")
         self._context = context
         self._batch = llama_cpp.llama_batch_init(params.n_batch, 0, 1)
 

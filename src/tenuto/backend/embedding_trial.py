@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from tenuto import __version__, _native
-from tenuto.backend import child
+from tenuto import __version__
+from tenuto.backend import child, library
 from tenuto.backend.embedding import EmbeddingModel, Shape, Tokenizer
 from tenuto.backend.weights import Placement, Weights
 from tenuto.errors import ModelFileError
@@ -20,7 +20,7 @@ _MODULE = "tenuto.backend.embedding_trial"
 
 def try_in_child(header: Header, context: int, report: Report) -> None:
     """Raises if the model cannot be run. That it can is remembered."""
-    files = [path.stat() for path in (*header.paths, Path(_native.__file__))]
+    files = [path.stat() for path in header.paths] + library.code_files()
     trial = partial(child.run_trial, _MODULE, header, {"context": context}, report)
     remembered([_MODULE, __version__, context], files, trial)
 

@@ -168,6 +168,7 @@ class LlamaModel:
 
 def _setup_error(weights: Weights, errors: list[str]) -> TenutoError:
     cause = f"Cannot set up {weights.header.paths[0]}: {' '.join(errors[:1])}."
-    if weights.on_devices and any("failed to allocate" in error for error in errors):
-        return MemoryLimitError(f"{cause} Choose a smaller --context, or fewer --gpu-layers.")
+    if any(map(library.lacks_memory, errors)):
+        other = "fewer --gpu-layers" if weights.on_devices else "a lower --memory-limit"
+        return MemoryLimitError(f"{cause} Choose a smaller --context, or {other}.")
     return UnsupportedModelError(f"{cause} Try the default --cache-type, or a smaller --context.")

@@ -2,9 +2,9 @@
 
 from dataclasses import asdict, dataclass, fields
 from functools import partial
-from pathlib import Path
 
-from tenuto import __version__, _native
+from tenuto import __version__
+from tenuto.backend import library
 from tenuto.backend.child import run_trial
 from tenuto.backend.weights import Placement
 from tenuto.events import Report
@@ -29,7 +29,7 @@ def probe(
     """Raises if the model cannot be run this way. A good verdict is remembered."""
     request = {"placement": asdict(placement), "threads": threads, "cache_type": cache_type}
     how = [asdict(placement) | {"layout": _kind_of(placement)}, cache_type]
-    files = [path.stat() for path in (*header.paths, Path(_native.__file__))]
+    files = [path.stat() for path in header.paths] + library.code_files()
     question = [[field.name for field in fields(Verdict)], __version__, how]
     trial = partial(run_trial, "tenuto.backend.trial", header, request, report)
     return Verdict(**remembered(question, files, trial))

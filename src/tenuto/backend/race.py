@@ -3,31 +3,37 @@
 import os
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
-from tenuto import __version__, _native
+from tenuto import __version__, turns
 from tenuto.backend import kernels, library
 from tenuto.backend.child import run_trial
-from tenuto.errors import LimitError, ModelFileError, StorageError, UnsupportedModelError
+from tenuto.errors import (
+    EngineError,
+    LimitError,
+    MemoryLimitError,
+    ModelFileError,
+    TenutoError,
+    UnsupportedModelError,
+)
 from tenuto.events import Report
 from tenuto.hardware.activity import Activity, Counters, read_counters
 from tenuto.hardware.cpu import allowed_cpus, processor_name
 from tenuto.header import Header
 from tenuto.memo import recalled, remembered
-from tenuto.turns import turn
 
 CLEARLY = 1.25  # times as fast: beyond the noise, and worth giving up exact results for
 READ_PER_WRITTEN = 4  # tokens, in a typical request
 
 _LEAST_BYTES = 50 * 10**6  # a smaller model is quick on either, and its times are mostly noise
 _GLANCE_SECONDS = 0.1
-_TRIES = 3  # a machine that disturbs every race must not pay for one at every load
-_SPOILED: list[object] = []  # the laps of a race that was disturbed, or crashed
+_TRIES = 3  # in a week: a machine that disturbs every race must not pay for one at every load
+_WEEK_SECONDS = 7 * 24 * 3600
 _TASK = "Timing Tenuto's kernels against llama.cpp's, this once"
 
 
@@ -98,46 +104,60 @@ def is_disturbed(activity: Activity, spare_cpus: int) -> bool:
 
 
 def run(header: Header, threads: int, report: Report) -> Race | None:
-    """None if it cannot be run now, or has been spoiled too often."""
-    if not (subject := _next_subject(header, threads)):
-        return None
+    """None if it cannot be run now. Only its laps, or that the model fails in it, are for good."""
     try:
-        return _judged(remembered(*subject, partial(_laps, header, threads, report)))
-    except (LimitError, OSError, StorageError):
+        return _judged(
+            remembered(*_subject(header, threads), partial(_try, header, threads, report))
+        )
+    except (TenutoError, OSError):
         return None
 
 
 def recall(header: Header, threads: int) -> Race | None:
     """What `run` has found, if it has."""
-    subject = _next_subject(header, threads)
-    return _judged(recalled(*subject)) if subject else None
+    return _judged(recalled(*_subject(header, threads)))
 
 
-def _next_subject(header: Header, threads: int) -> tuple[object, list[os.stat_result]] | None:
-    """The memo of the first try that was not spoiled."""
+def _subject(header: Header, threads: int) -> tuple[object, list[os.stat_result]]:
     question = ["race", __version__, processor_name(), kernels.instruction_set(), threads]
-    files = [path.stat() for path in (*header.paths, Path(_native.__file__), library.PATH)]
-    subjects = (([*question, number], files) for number in range(_TRIES))
-    return next((subject for subject in subjects if recalled(*subject) != _SPOILED), None)
+    return question, [path.stat() for path in header.paths] + library.code_files()
+
+
+def _try(header: Header, threads: int, report: Report) -> object:
+    """The laps of each side, or none. Raises if they would say more about the machine's load."""
+    question, files = _subject(header, threads)
+    tries = ([question, "disturbed", time.time() // _WEEK_SECONDS, n] for n in range(_TRIES))
+    if not (this_try := next((one for one in tries if not recalled(one, files)), None)):
+        raise LimitError("This week's races have all been disturbed.")
+    _give_way()
+    before = read_counters()
+    time.sleep(_GLANCE_SECONDS)
+    if _is_busy(before, threads):
+        raise LimitError("Other programs keep the processor too busy for a race.")
+    with suppress(EngineError, MemoryLimitError):  # its process was killed, or hung
+        if not (laps := _laps(header, threads, report)) or not _is_busy(before, threads):
+            return laps
+    remembered(this_try, files, lambda: True)
+    raise LimitError("The race was disturbed.")
 
 
 def _laps(header: Header, threads: int, report: Report) -> object:
-    """This process's other models wait meanwhile, or it would be their threads that are timed."""
-    with TemporaryDirectory(prefix="tenuto-") as folder, turn(library.release_threads):
+    with TemporaryDirectory(prefix="tenuto-") as folder:
         request = {
             "folder": folder,
             "instruction_set": kernels.instruction_set(),
             "threads": threads,
         }
-        before = read_counters()
-        time.sleep(_GLANCE_SECONDS)
-        if _is_busy(before, threads):
-            raise LimitError("Other programs keep the processor too busy for a race.")
         try:
-            laps = run_trial("tenuto.backend.laps", header, request, report, _TASK)
+            return run_trial("tenuto.backend.laps", header, request, report, _TASK, _give_way)
         except (ModelFileError, UnsupportedModelError):  # not every architecture can lose layers
-            return _SPOILED
-        return _SPOILED if _is_busy(before, threads) else laps
+            return []
+
+
+def _give_way() -> None:
+    """This process's other models do not wait for a race, and their threads would be timed too."""
+    if turns.is_taken():
+        raise LimitError("Another model is computing.")
 
 
 def _is_busy(since: Counters, threads: int) -> bool:

@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass, replace
 from statistics import median
 
 from tenuto import __version__
-from tenuto.backend import kernels, race
+from tenuto.backend import kernels, library, race
 from tenuto.errors import StorageError
 from tenuto.events import Report
 from tenuto.files import atomic_write, home
@@ -85,7 +85,8 @@ def _measured(machine: Machine, fresh_seconds: float) -> Machine:
     """The median of the last quiet measurements. Disturbed ones serve only until there is one."""
     one_node = numa.choices(machine.nodes, "isolate", 0, _SWEEP_BYTES[1])[0]
     threads = cpu.within_quota(one_node.cores, machine.quota)
-    subject = [__version__, machine.name, kernels.instruction_set(), threads]
+    code = [(stat.st_size, stat.st_mtime_ns) for stat in library.code_files()]
+    subject = [__version__, code, machine.name, kernels.instruction_set(), threads]
     memo = _Memo(json.dumps(subject))
     samples = memo.read()
     if samples and not samples[-1].quiet:
