@@ -1,24 +1,67 @@
 """A load's use of its forecast, through the public API."""
 
+import math
+import threading
+
 import tenuto
-from tenuto.planning import lookout
+from support.serving import eventually
+from tenuto.hardware.activity import Activity
+from tenuto.hosting import member
+from tenuto.planning import gauge, lookout, watch
+from tenuto.turns import turn
 
 
-def test_a_lone_generation_that_crawls_says_so_once(tiny, monkeypatch):
-    asked = []
+def test_a_lone_generation_that_crawls_says_so_once_and_nobody_waits(tiny, monkeypatch):
+    def glance(seconds):
+        watchers.append(threading.current_thread())
+        assert answered.wait(20)
+        return Activity(seconds)
 
-    def shortfall(expectation, tokens_per_second, depth):
-        asked.append((tokens_per_second, depth))
-        return tenuto.Notice("It crawls.") if len(asked) == 2 else None
+    def notices():
+        events = model.complete([1, 9, 9], max_tokens=20, ignore_eos=True).events(timeout=10)
+        return [event.text for event in events if isinstance(event, tenuto.Notice)]
 
-    monkeypatch.setattr(lookout, "shortfall", shortfall)
+    watchers, answered = [], threading.Event()
+    monkeypatch.setattr(watch, "glance", glance)
+    monkeypatch.setattr(watch, "FAR_BELOW", math.inf)
+    monkeypatch.setattr(watch, "_LEAST_MEASURED_BYTES", 0)
     monkeypatch.setattr(lookout, "PATIENCE_SECONDS", 0)
     with tenuto.load(tiny(), progress=False) as model:
-        events = model.complete([1, 9, 9], max_tokens=20, ignore_eos=True).events()
-        notices = [event.text for event in events if isinstance(event, tenuto.Notice)]
-    assert notices == ["It crawls."]
-    assert [depth for _, depth in asked] == [5, 8]
-    assert all(speed > 0 for speed, _ in asked)
+        assert notices() == []
+        answered.set()
+        eventually(lambda: watchers and not watchers[0].is_alive())
+        (notice,) = notices()
+        assert notice.startswith("Expected") and notices() == [] and len(watchers) == 1
+
+
+def test_other_models_compute_while_the_machine_is_measured(monkeypatch):
+    held, filler = [], gauge._filler
+    monkeypatch.setattr(
+        gauge, "_filler", lambda *how: held.append(takes_a_turn_elsewhere()) or filler(*how)
+    )
+    gauge.measure(1, 1)
+    assert len(held) > 5
+
+
+def test_other_models_compute_while_one_is_loaded_in_turn(tiny, monkeypatch):
+    loads, load = [], member.load_weights
+    monkeypatch.setattr(
+        member, "load_weights", lambda *how: loads.append(takes_a_turn_elsewhere()) or load(*how)
+    )
+    team = tenuto.Team([tiny(), tiny("llama", "Q4_1")])
+    with tenuto.load(team, memory_limit="11MB", threads=1, progress=False) as model:
+        model.chat("Hi", max_tokens=2).result()
+        assert model._host.in_turn and loads
+
+
+def takes_a_turn_elsewhere():
+    def step():
+        with turn(lambda: None):
+            done.set()
+
+    done = threading.Event()
+    threading.Thread(target=step, daemon=True).start()
+    assert done.wait(10)
 
 
 def test_the_warning_of_a_slow_run_comes_before_the_weights_are_read(tiny, monkeypatch):

@@ -5,6 +5,8 @@ from contextlib import ExitStack, closing
 from functools import cached_property, partial
 from typing import Self
 
+from tenuto import turns
+from tenuto.backend import library
 from tenuto.backend.llama import LlamaModel
 from tenuto.backend.vocabulary import Vocabulary, read_vocabulary
 from tenuto.backend.weights import Weights
@@ -138,5 +140,6 @@ class _Intermittent:
     def _loaded(self) -> Model:
         if self._model is None:
             self._owned.close()  # what a failed load has left
-            self._model = self._load(self._owned)
+            with turns.aside(library.release_threads):
+                self._model = self._load(self._owned)
         return self._model

@@ -27,19 +27,18 @@ def measure(threads: int, sweep_bytes: int) -> Rates:
     tuned = accelerator.tuned_types if accelerator else []
     scope = accelerator or nullcontext()
     try:
-        with turn(library.release_threads):
-            with scope, _bench(threads, tuned) as bench:
-                bandwidth, core_bandwidth = bench.bandwidths(sweep_bytes)
-            with scope, _bench(threads, tuned) as bench:
-                rates = {TENSOR_TYPES[kind].name: bench.packed(kind) for kind in tuned}
-                rates["float"] = bench.unpacked(_F16, 128)
-                rates["plain"] = bench.unpacked(_IQ3_S if tuned else _Q4_0, 128)
-                rates |= {"attention": bench.attention(), "values": bench.values()}
-                operation_seconds = bench.operation_seconds()
-            with _bench(threads, []) as bench:
-                rates["stock_plain"] = bench.unpacked(_Q4_0, 256)
-                rates["stock_float"] = bench.unpacked(_F16, 256)
-                rates["stock_attention"] = bench.attention()
+        with scope, _bench(threads, tuned) as bench:
+            bandwidth, core_bandwidth = bench.bandwidths(sweep_bytes)
+        with scope, _bench(threads, tuned) as bench:
+            rates = {TENSOR_TYPES[kind].name: bench.packed(kind) for kind in tuned}
+            rates["float"] = bench.unpacked(_F16, 128)
+            rates["plain"] = bench.unpacked(_IQ3_S if tuned else _Q4_0, 128)
+            rates |= {"attention": bench.attention(), "values": bench.values()}
+            operation_seconds = bench.operation_seconds()
+        with _bench(threads, []) as bench:
+            rates["stock_plain"] = bench.unpacked(_Q4_0, 256)
+            rates["stock_float"] = bench.unpacked(_F16, 256)
+            rates["stock_attention"] = bench.attention()
     finally:
         library.release_threads()
     arithmetic = {kind: rate / threads for kind, rate in rates.items()}
@@ -126,10 +125,11 @@ class _Bench:
         for result in results:
             self._graph.call("build_forward_expand", graph, result)
         runs: list[float] = []
-        while len(runs) < 3 or (sum(runs) < budget_seconds and len(runs) < 32):
-            started = perf_counter()
-            self._graph.op("graph_compute_with_ctx", graph, threads or self._threads)
-            runs.append(perf_counter() - started)
+        with turn(library.release_threads):  # only for these, so that other models go on
+            while len(runs) < 3 or (sum(runs) < budget_seconds and len(runs) < 32):
+                started = perf_counter()
+                self._graph.op("graph_compute_with_ctx", graph, threads or self._threads)
+                runs.append(perf_counter() - started)
         return min(runs)
 
 

@@ -74,14 +74,19 @@ def placed(expectation: Expectation) -> Iterator[int]:
         yield forecast.threads
 
 
+def falls_short(expectation: Expectation, tokens_per_second: float, depth: int) -> bool:
+    """For a generation that ran alone, with `depth` tokens behind it."""
+    expected = expectation.forecast.pace.tokens_per_second(depth)
+    return expectation.measured and 0 < tokens_per_second < FAR_BELOW * expected
+
+
 def shortfall(
     expectation: Expectation, tokens_per_second: float, depth: int = SHORT_DEPTH
 ) -> Notice | None:
-    """For a generation that ran alone, with `depth` tokens behind it. None comes at once, and a
-    notice after a glance at the other processes, which takes a fifth of a second."""
-    expected = expectation.forecast.pace.tokens_per_second(depth)
-    if not (expectation.measured and 0 < tokens_per_second < FAR_BELOW * expected):
+    """The likely cause, if it `falls_short`. Finding that takes a fifth of a second."""
+    if not falls_short(expectation, tokens_per_second, depth):
         return None
+    expected = expectation.forecast.pace.tokens_per_second(depth)
     since_load = read_counters().since(expectation.counters)
     now = glance(_GLANCE_SECONDS)
     activity = replace(since_load, others_cores=now.others_cores, neighbours=now.neighbours)
