@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from urllib.parse import urlsplit
 
 from tenuto.errors import SettingsError
+from tenuto.urls import public
 
 DEFAULT_PORT = 11434
 
@@ -45,8 +46,9 @@ def parse_address(text: str, default_port: int = DEFAULT_PORT) -> Address:
         usual = _PORTS[scheme.lower()] if scheme else default_port
         port = usual if parts.port is None else parts.port
     except (ValueError, KeyError):
+        shown = public(f"{scheme}://{text.rpartition('://')[2]}").removeprefix("://")
         raise SettingsError(
-            f"{text!r:.80} is not a server's address. Give one such as 127.0.0.1:11434."
+            f"{shown!r:.80} is not a server's address. Give one such as 127.0.0.1:11434."
         ) from None
     host = parts.hostname or "127.0.0.1"
     return Address(host, port, scheme.lower() or "http", parts.path.rstrip("/"))
@@ -57,6 +59,11 @@ def configured_address(environment: Mapping[str, str] = os.environ) -> Address:
 
 
 def variable(name: str, environment: Mapping[str, str] = os.environ) -> str | None:
-    """TENUTO_<name>, else OLLAMA_<name>, without the quotes that a service file may have left."""
-    values = (environment.get(f"{prefix}_{name}", "") for prefix in ("TENUTO", "OLLAMA"))
-    return next(filter(None, (value.strip().strip("\"'") for value in values)), None)
+    """TENUTO_<name>, else OLLAMA_<name>."""
+    values = (unquoted_variable(f"{prefix}_{name}", environment) for prefix in ("TENUTO", "OLLAMA"))
+    return next(filter(None, values), None)
+
+
+def unquoted_variable(name: str, environment: Mapping[str, str] = os.environ) -> str:
+    """Without the quotes that a service file may have left."""
+    return environment.get(name, "").strip().strip("\"'")

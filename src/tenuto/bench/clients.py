@@ -1,12 +1,11 @@
 """Times Tenuto, or any server that has OpenAI's chat route, from where its clients stand."""
 
 import json
-import os
 import secrets
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from operator import attrgetter
 from statistics import median
 from time import perf_counter
@@ -19,7 +18,9 @@ from tenuto.bench.suite import Row, summarize
 from tenuto.errors import EngineError
 from tenuto.loaded import LoadedModel
 from tenuto.options import LoadOptions
+from tenuto.remote.keys import authorization, how_to_give_key
 from tenuto.runtime import load
+from tenuto.urls import public
 
 _FIGURES = {
     "tokens_per_second": ("All clients, prompts included", "tokens/s"),
@@ -56,17 +57,18 @@ class Crowd:
     clients: int
     max_tokens: int
     url: str | None
+    api_key: str | None = field(default=None, repr=False)
 
     @property
     def setup(self) -> dict[str, Any]:
-        return {"model": self.model, "clients": self.clients, "tokens": self.max_tokens}
+        return {"model": public(self.model), "clients": self.clients, "tokens": self.max_tokens}
 
     def rows(self, rounds: int) -> Iterator[Row]:
         with ExitStack() as stack:
             model = stack.enter_context(load(self.model, draft="off", **vars(self.options)))
             sides = [in_library(model, self.max_tokens)]
             if self.url:
-                client = stack.enter_context(client_for(self.url))
+                client = stack.enter_context(client_for(self.url, self.api_key))
                 sides.append(over_http(client, self.model, self.max_tokens))
             for ask in sides:
                 ask("Say yes.")  # a server loads its model now
@@ -75,8 +77,8 @@ class Crowd:
                 prompts = [_new_prompt(number) for number in range(self.clients)]
                 for ask, loads in zip(sides, runs, strict=True):
                     loads.append(measure(ask, prompts, self.clients))
-        for field, (name, unit) in _FIGURES.items():
-            yield summarize(name, unit, runs, attrgetter(field), max)
+        for figure, (name, unit) in _FIGURES.items():
+            yield summarize(name, unit, runs, attrgetter(figure), max)
 
 
 def measure(ask: Ask, prompts: Sequence[str], clients: int) -> Load:
@@ -102,11 +104,11 @@ def in_library(model: LoadedModel, max_tokens: int) -> Ask:
     return ask
 
 
-def client_for(url: str) -> httpx.Client:
-    address, key = parse_address(url), os.environ.get("TENUTO_API_KEY")
+def client_for(url: str, api_key: str | None = None) -> httpx.Client:
+    address = parse_address(url)
     return httpx.Client(
         base_url=address.url.removesuffix("/v1"),
-        headers={"Authorization": f"Bearer {key}"} if key else None,
+        headers=authorization(address, api_key),
         timeout=httpx.Timeout(None, connect=10),
         limits=httpx.Limits(),
         trust_env=not address.is_loopback,
@@ -145,6 +147,9 @@ def _says_something(choice: dict[str, Any]) -> bool:
 def _chunks(client: httpx.Client, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
     try:
         with client.stream("POST", "/v1/chat/completions", json=body) as reply:
+            if reply.status_code == httpx.codes.UNAUTHORIZED:
+                url = str(client.base_url)
+                raise EngineError(f"{url} needs its API key. {how_to_give_key(url)}")
             if reply.is_error:
                 reason = reply.read().decode(errors="replace")
                 raise EngineError(f"{client.base_url} answered {reply.status_code}: {reason:.300}")

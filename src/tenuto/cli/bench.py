@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from tenuto.cli.options import Json, with_load_options
+from tenuto.cli.options import ApiKey, Json, with_load_options
 from tenuto.options import LoadOptions
 
 if TYPE_CHECKING:
@@ -34,6 +34,7 @@ def bench(
         str | None,
         Option(metavar="URL", help="Instead, compare with a server that has MODEL too."),
     ] = None,
+    api_key: ApiKey = None,
     *,
     load_options: LoadOptions,
     as_json: Json = False,
@@ -47,7 +48,7 @@ def bench(
     if clients or against:
         from tenuto.bench.clients import Crowd
 
-        crowd = Crowd(model, load_options, clients or 1, generate or 64, against)
+        crowd = Crowd(model, load_options, clients or 1, generate or 64, against, api_key)
         return _print(crowd.setup, list(crowd.rows(rounds)), against and "server", as_json)
     text = None if perplexity is None else read_text(perplexity)
     work = Workload(rounds, prompt, generate, depth, stock, text, windows)

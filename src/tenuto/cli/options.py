@@ -27,6 +27,10 @@ Draft = Annotated[
     str | None,
     Option(metavar="MODEL|ngram|auto|off", help="Who guesses ahead. It changes only the speed."),
 ]
+ApiKey = Annotated[
+    str | None,
+    Option(metavar="KEY", help="The server's. Only the one at TENUTO_HOST gets TENUTO_API_KEY."),
+]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 
 Context = Annotated[

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from tenuto.cli.layout import table
-from tenuto.cli.options import Json
+from tenuto.cli.options import ApiKey, Json
 
 Host = Annotated[
     str | None, Option(metavar="URL", help="The server. Default: TENUTO_HOST, or 127.0.0.1:11434.")
@@ -19,11 +19,16 @@ Generations = Annotated[
 _FOREVER_SECONDS = 20 * 365 * 86400  # as in Ollama
 
 
-def ps(generations: Generations = False, host: Host = None, as_json: Json = False) -> None:
+def ps(
+    generations: Generations = False,
+    host: Host = None,
+    api_key: ApiKey = None,
+    as_json: Json = False,
+) -> None:
     """List the models that the server has loaded."""
     from tenuto.remote.connection import Connection
 
-    server = Connection.to_tenuto(host, None) if generations else Connection(host)
+    server = Connection.to_tenuto(host, api_key) if generations else Connection(host, api_key)
     with server.failures():
         listed = {"models": server.call("GET", "/api/ps")["models"]}
         tables = [_models(listed["models"])]

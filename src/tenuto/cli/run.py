@@ -93,6 +93,7 @@ def run(
     plausibility: Plausibility = None,
     preview: PreviewWith = None,
     host: Host = None,
+    api_key: options.ApiKey = None,
     local: Local = False,
     keep_alive: KeepAlive = None,
     *,
@@ -112,7 +113,7 @@ def run(
     Settings().updated(changes)  # a mistake should not wait for a download
     preview = preview if can_preview() and not as_json else None
     partners = Partners(draft, tuple(small or ()), threshold, plausibility, preview)
-    source = Source(model, template, load_options, host, local, keep_alive, partners)
+    source = Source(model, template, load_options, host, local, keep_alive, partners, api_key)
     question = None if from_terminal() and not (prompt or as_json) else read_question(prompt)
     with source.open() as loaded, Previewer(loaded, preview, load_options) as previewer:
         settings = {name: value for name, value in changes.items() if value is not None}

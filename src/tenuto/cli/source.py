@@ -51,6 +51,7 @@ class Source:
     local: bool = False
     keep_alive: str | None = None
     partners: Partners = field(default_factory=Partners)
+    api_key: str | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         if self.host is not None and self.local:
@@ -98,7 +99,7 @@ class Source:
         from tenuto.remote.peers import Ollama, OpenAI
         from tenuto.remote.probe import VERSION_HEADER
 
-        connection, context = Connection(url), self.options.context
+        connection, context = Connection(url, self.api_key), self.options.context
         greeting = connection.greeting()
         if VERSION_HEADER in greeting.headers:
             with Display(enabled=True) as display:

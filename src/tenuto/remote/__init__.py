@@ -28,8 +28,9 @@ def connect(
 ) -> "RemoteModel":
     """Like `load`, but a Tenuto server loads the model, and pulls it first if need be.
 
-    The defaults are TENUTO_HOST, TENUTO_API_KEY, and the model that the server has loaded, or else
-    its only one. `keep_alive` is how long the server keeps the model after each use.
+    The defaults are TENUTO_HOST, and the model that the server has loaded, or else its only one.
+    Only the server at TENUTO_HOST gets TENUTO_API_KEY: give another its own as `api_key`.
+    `keep_alive` is how long the server keeps the model after each use.
     A team that has specialists must be stored on the server, and asked for by its name.
     """
     from tenuto.remote.connection import Connection

@@ -1,7 +1,6 @@
 """Requests to one server. Every failure is a `TenutoError`, and none waits on a dead server."""
 
 import json
-import os
 import socket
 import threading
 import weakref
@@ -17,6 +16,7 @@ from tenuto.address import configured_address, parse_address
 from tenuto.errors import DownloadError, LimitError, ModelNotFoundError, SettingsError, TenutoError
 from tenuto.files import MALFORMED
 from tenuto.remote import ServerError
+from tenuto.remote.keys import authorization, how_to_give_key
 from tenuto.remote.probe import VERSION_HEADER
 
 SILENCE_SECONDS = 30.0  # ten of the server's heartbeats
@@ -34,17 +34,15 @@ class Connection:
             raise checks.invalid("url", url, "an address such as http://127.0.0.1:11434")
         self.url = (configured_address() if url is None else parse_address(url)).url
         self.address = parse_address(self.url)
-        direct = self.address.is_loopback
+        direct, key = self.address.is_loopback, authorization(self.address, api_key)
         try:
             self._http = httpx.Client(
-                headers={"User-Agent": f"tenuto/{__version__}", **_authorization(api_key)},
+                headers={"User-Agent": f"tenuto/{__version__}", **key},
                 timeout=httpx.Timeout(SILENCE_SECONDS, connect=_CONNECT_SECONDS),
                 limits=httpx.Limits(max_connections=None, keepalive_expiry=2),
                 trust_env=not direct,
                 verify=not direct or self.address.scheme == "https",  # reading roots takes a while
             )
-        except SettingsError:
-            raise
         except (ImportError, ValueError, OSError) as error:
             raise ServerError(
                 f"Cannot use the proxy or certificate settings ({error}). "
@@ -156,7 +154,7 @@ class Connection:
     def _refusal(self, path: str, status: int, data: bytes) -> TenutoError:
         if status == httpx.codes.UNAUTHORIZED:
             return ServerError(
-                f"The server at {self.url} needs its API key. Set TENUTO_API_KEY to it."
+                f"The server at {self.url} needs its API key. {how_to_give_key(self.url)}"
             )
         record: Any = None
         with suppress(ValueError):
@@ -186,10 +184,3 @@ def _discard(sent: "Future[httpx.Response]") -> None:
     """A reply that nobody waits for any more. The server cancels it when it is closed."""
     if not sent.exception():
         sent.result().close()
-
-
-def _authorization(api_key: str | None) -> dict[str, str]:
-    key = (api_key or os.environ.get("TENUTO_API_KEY", "")).strip()
-    if not (key.isascii() and key.isprintable()):
-        raise SettingsError("The API key holds characters that no header can. Check it.")
-    return {"Authorization": f"Bearer {key}"} if key else {}

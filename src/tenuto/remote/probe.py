@@ -18,10 +18,11 @@ def running_server() -> str | None:
         socket.create_connection((address.host, address.port), _CONNECT_SECONDS).close()
     except (OSError, UnicodeError, SettingsError):
         return None
-    return address.url if _is_tenuto(address) else None
+    return address.url if is_tenuto(address) else None
 
 
-def _is_tenuto(address: Address) -> bool:
+def is_tenuto(address: Address) -> bool:
+    """Asks the server, and sends it no key."""
     from http.client import HTTPConnection, HTTPException, HTTPSConnection
 
     kind = HTTPSConnection if address.scheme == "https" else HTTPConnection
