@@ -11,6 +11,7 @@ from typing import Any
 from tenuto import checks
 from tenuto.errors import SettingsError
 from tenuto.files import StrPath, read_text
+from tenuto.urls import all_public
 
 
 @contextmanager
@@ -75,7 +76,7 @@ def _quotation(text: str, error: Exception) -> str:
     """The line that `error` is about, in which a no-break space or the like can be seen."""
     place = re.search(r"at line (\d+), column \d+\)$", str(error))
     lines = text.split("\n")
-    return f" in {lines[int(place[1]) - 1]!r:.80}" if place else ""
+    return f" in {all_public(lines[int(place[1]) - 1])!r:.80}" if place else ""
 
 
 def _literal(value: object) -> str:

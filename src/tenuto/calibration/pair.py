@@ -135,7 +135,7 @@ def _resolve(reference: str, report: Report) -> tuple[str, ModelEntry]:
     """With its stored name, or else its absolute path."""
     entry = Store().resolve(reference, report)
     if teams.is_team(entry):
-        raise SettingsError(f"{reference} is a team. Name one of its models.")
+        raise SettingsError(f"{entry.name} is a team. Name one of its models.")
     is_file = entry.owner == "user" and isinstance(parse_reference(reference), Path)
     return str(entry.path) if is_file else entry.name, entry
 

@@ -19,6 +19,7 @@ from tenuto.cli.transcript import Transcript, saved_names
 from tenuto.errors import SettingsError, TenutoError
 from tenuto.events import Result
 from tenuto.messages import Message
+from tenuto.store.teams import without_credentials
 
 HELP = '''\
 /clear              Forget the conversation; keep the system prompt and the settings
@@ -124,8 +125,9 @@ class Chat:
             changes = changes | {name: _parse(name, value)}
         settings = self._model.defaults.updated(changes)
         self._transcript.settings = {k: v for k, v in changes.items() if v is not None}
+        values = without_credentials(vars(settings))
         for shown in [name] if name else [setting.name for setting in fields(settings)]:
-            say(f"{shown} = {json.dumps(team.as_json(getattr(settings, shown)))}")
+            say(f"{shown} = {json.dumps(team.as_json(values[shown]))}")
 
     def _cascade_with(self, name: str, text: str) -> dict[str, Any] | None:
         own = self._model.defaults.cascade

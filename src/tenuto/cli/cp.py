@@ -12,7 +12,8 @@ def cp(
     """Give a model another name. The two share their weights."""
     from tenuto.display import Display, printable
     from tenuto.store import Store
+    from tenuto.urls import public
 
     with Display() as display:
         entry = Store().copy(source, destination, display)
-    print(printable(f"Copied {source} to {entry.name}."))
+    print(printable(f"Copied {public(source)} to {entry.name}."))

@@ -11,6 +11,7 @@ from prompt_toolkit.output import create_output
 from tenuto.cli.answer import say
 from tenuto.files import home
 from tenuto.messages import valid_text
+from tenuto.urls import all_public
 
 _QUOTES = '"""'
 
@@ -62,6 +63,8 @@ def _keys() -> KeyBindings:
 
 class _BestEffortHistory(FileHistory):
     def store_string(self, string: str) -> None:
+        if string.lstrip().startswith("/set"):  # it may name a model by a URL
+            string = all_public(string)
         with suppress(OSError):  # a full disk must not end the chat
             super().store_string(valid_text(string))
 

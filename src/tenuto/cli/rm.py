@@ -11,9 +11,10 @@ def rm(
     """Remove models. Your own files, and Ollama's and LM Studio's, are never deleted."""
     from tenuto.display import Display, printable
     from tenuto.store import Store
+    from tenuto.urls import public
 
     store = Store()
     for model in models:
         with Display() as display:
             store.remove(model, display)
-        print(printable(f"Removed {model}."))
+        print(printable(f"Removed {public(model)}."))

@@ -12,6 +12,7 @@ from tenuto.errors import SettingsError, StorageError
 from tenuto.files import atomic_write, could_be_path, expand, file_name, home, read_text, writing
 from tenuto.messages import Message, parse_messages
 from tenuto.settings import Settings
+from tenuto.store.teams import without_credentials
 
 FORMAT = "tenuto-chat"
 VERSION = 1
@@ -37,7 +38,7 @@ class Transcript:
             "version": VERSION,
             "model": model_name,
             "system": self.system,
-            "settings": self.settings,
+            "settings": without_credentials(self.settings),
             "messages": [message.as_dict() for message in self.messages],
         }
         with atomic_write(path, private=True) as file:

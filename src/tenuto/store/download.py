@@ -5,7 +5,7 @@ import os
 import shutil
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO
 
@@ -20,7 +20,7 @@ _PROGRESS_STEP_BYTES = 2**20
 
 @dataclass(frozen=True)
 class RemoteFile:
-    url: str
+    url: str = field(repr=False)  # it may hold credentials
     name: str  # within the folder that it goes to
     size_bytes: int | None = None
     sha256: str | None = None

@@ -1,4 +1,4 @@
-"""Which model a reference leads to on this machine. This uses no network, and changes nothing."""
+"""Which model a reference leads to on this machine. This uses no network."""
 
 import difflib
 import itertools
@@ -24,6 +24,7 @@ from tenuto.store.references import (
 )
 from tenuto.store.sources import default_name
 from tenuto.store.team_file import read_team
+from tenuto.urls import public
 
 
 class Finder:
@@ -64,9 +65,10 @@ class Finder:
     def not_here(self, ref: StrPath) -> ModelNotFoundError:
         if is_team_file(path := self.parse(ref)):
             ref = read_team(path).model
+        ref = public(str(ref))
         return ModelNotFoundError(
             f"{ref} is not on this machine. See `tenuto list`, or get it with `tenuto pull`."
-            + self.suggestion(str(ref))
+            + self.suggestion(ref)
         )
 
     def suggestion(self, text: str) -> str:

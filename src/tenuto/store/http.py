@@ -1,8 +1,10 @@
 """Requests whose every failure is a `DownloadError` that a user can act on."""
 
 import json
+import logging
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,9 +12,22 @@ import httpx
 
 from tenuto.errors import DownloadError, TenutoError
 from tenuto.files import MALFORMED
+from tenuto.urls import all_public, public
 
 _TIMEOUT = httpx.Timeout(120, connect=10)  # a mirror may fetch a file before it sends any of it
 _MAX_REPLY_BYTES = 2**26
+
+_requesting = ContextVar("requesting", default=False)
+
+
+def _hide_credentials(record: logging.LogRecord) -> bool:
+    """httpx logs each URL whole. Only the lines about this module's requests are changed."""
+    if _requesting.get():
+        record.msg, record.args = all_public(record.getMessage()), ()
+    return True
+
+
+logging.getLogger("httpx").addFilter(_hide_credentials)
 
 
 class InterruptedDownloadError(DownloadError):
@@ -39,14 +54,15 @@ class Server:
         host = "the server"
         try:
             host = httpx.URL(url).netloc.decode()
-            with self._connect().stream("GET", url, headers=self.headers | dict(headers)) as reply:
+            with closing(self._get(url, self.headers | dict(headers))) as reply:
                 if not reply.is_success:
                     raise self.explain(reply) or self._refusal(host, reply)
                 yield reply
-        except (httpx.InvalidURL, httpx.UnsupportedProtocol, UnicodeError) as error:
+        except (httpx.InvalidURL, httpx.UnsupportedProtocol, UnicodeError):
             raise DownloadError(
-                f"{url!r:.200} is not a valid http(s) address. Check it."
-            ) from error
+                f"{public(url)!r:.200} is not a valid http(s) address. Check it, and write any "
+                "/, ? or # in a password as %2F, %3F or %23."
+            ) from None
         except (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError) as error:
             raise DownloadError(
                 f"Cannot reach {host} to get {self.subject} ({error}). Check the network and any "
@@ -91,6 +107,13 @@ class Server:
             f"The download of {self.subject} broke off ({cause}). "
             "Run the command again: it goes on from there."
         )
+
+    def _get(self, url: str, headers: Mapping[str, str]) -> httpx.Response:
+        client, before = self._connect(), _requesting.set(True)
+        try:
+            return client.send(client.build_request("GET", url, headers=headers), stream=True)
+        finally:
+            _requesting.reset(before)
 
     def _connect(self) -> httpx.Client:
         try:

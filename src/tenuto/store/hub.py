@@ -35,6 +35,7 @@ from tenuto.store.download import RemoteFile, download
 from tenuto.store.http import Server
 from tenuto.store.references import HubName, parse_name
 from tenuto.store.weights import PLAIN_FILE_NAME, Recipe
+from tenuto.urls import public
 
 DEFAULT_ADDRESS = "https://huggingface.co"
 _METHOD_SUFFIX = re.compile(
@@ -68,9 +69,15 @@ def connect(name: HubName, subject: str) -> Iterator[tuple[Server, str]]:
     if os.environ.get("HF_HUB_OFFLINE", "").lower() in ("1", "true", "yes", "on"):
         raise DownloadError(f"{subject} has to be downloaded, and HF_HUB_OFFLINE is set. Unset it.")
     address = (os.environ.get("HF_ENDPOINT") or DEFAULT_ADDRESS).rstrip("/")
-    headers = {"Authorization": f"Bearer {token}"} if (token := get_token()) else {}
-    with closing(Server(subject, partial(_explain, name, subject, address), headers)) as server:
+    headers = {"Authorization": f"Bearer {token}"} if (token := _token_for(address)) else {}
+    explain = partial(_explain, name, subject, public(address))
+    with closing(Server(subject, explain, headers)) as server:
         yield server, address
+
+
+def _token_for(address: str) -> str | None:
+    """A mirror gets the token that is set beside it, and never the one of `hf auth login`."""
+    return get_token() if address == DEFAULT_ADDRESS else os.environ.get("HF_TOKEN", "").strip()
 
 
 class Repository:
@@ -212,17 +219,16 @@ def _explain(
     name: HubName, subject: str, address: str, reply: httpx.Response
 ) -> TenutoError | None:
     code, status = reply.headers.get("X-Error-Code"), reply.status_code
+    or_log_in = ", or run `hf auth login`" if address == DEFAULT_ADDRESS else ""
     if code == "GatedRepo":
         return DownloadError(
             f"{name.repo} is gated. Accept its terms at {address}/{name.repo}, "
-            "then set HF_TOKEN or run `hf auth login`."
+            f"then set HF_TOKEN{or_log_in}."
         )
     if code == "RevisionNotFound":
         return ModelNotFoundError(f"{name.repo} has no revision {name.revision}. Check its name.")
     if reply.headers.get("X-Error-Message", "").startswith("Invalid credentials"):
-        return DownloadError(
-            "The hub refused your token. Correct HF_TOKEN, or run `hf auth login`."
-        )
+        return DownloadError(f"The hub refused your token. Correct HF_TOKEN{or_log_in}.")
     if code == "RepoNotFound" or (status in (401, 404) and "/api/models/" in reply.url.path):
         return ModelNotFoundError(
             f"There is no model {subject}, here or on the hub. "

@@ -64,7 +64,7 @@ class Keeper:
             raise fixed_quantization(found.name)
         if not found and self._finder.names_only:
             check_host(base)
-        with self._made(source_of(found) if found else base, quant, name) as made:
+        with self._made(source_of(found, base) if found else base, quant, name) as made:
             entry = replace(found, path=made.path, quant=quant) if found else made
             return self._save(definition.applied(entry, name))
 
@@ -116,7 +116,7 @@ class Keeper:
                 )
             own_name, quant = former.name, quant or former.quant
             template = template or former.template
-            reference = source_of(former)
+            reference = source_of(former, reference)
         elif self._finder.names_only:
             check_host(reference)
         try:

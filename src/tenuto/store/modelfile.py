@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tenuto.errors import SettingsError, UnsupportedModelError
+from tenuto.store import teams
 from tenuto.store.definition import Definition
 from tenuto.store.entry import ModelEntry
 from tenuto.store.ollama import SETTING_NAMES
@@ -131,7 +132,7 @@ def _typed(key: str, value: str) -> Any:
 def _options(entry: ModelEntry) -> Iterator[tuple[str, str]]:
     if entry.context:
         yield "num_ctx", str(entry.context)
-    for name, value in entry.parameters.items():
+    for name, value in teams.without_credentials(entry.parameters).items():
         if value is None:  # as a manifest may have it: the default
             continue
         if name == "stop":

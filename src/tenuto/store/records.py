@@ -6,7 +6,8 @@ Names are compared without regard to case, as on the hub and in Ollama.
 import itertools
 import json
 from collections.abc import Collection, Iterator
-from dataclasses import fields
+from contextlib import suppress
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, get_args
 from urllib.parse import quote, unquote
@@ -18,6 +19,7 @@ from tenuto.messages import parse_messages
 from tenuto.options import LoadOptions
 from tenuto.settings import Settings
 from tenuto.store.entry import ModelEntry, Owner
+from tenuto.urls import public
 
 VERSION = 1
 
@@ -39,7 +41,7 @@ class Records:
                     f"{name} was stored by a newer Tenuto (format {record['version']}; this one "
                     f"reads {VERSION}). Upgrade Tenuto, or set TENUTO_HOME to another folder."
                 )
-            return self._entry(record)
+            return self._without_credentials(self._entry(record))
         except (FileNotFoundError, NotADirectoryError):
             return None
         except OSError as error:
@@ -117,6 +119,14 @@ class Records:
         except (FileNotFoundError, NotADirectoryError):
             return []
         return [path for path in paths if path.suffix == ".json" and path.name[0] != "."]
+
+    def _without_credentials(self, entry: ModelEntry) -> ModelEntry:
+        """Earlier versions stored a URL whole. Such a record is written again when it is read."""
+        if (source := public(entry.source)) != entry.source:
+            entry = replace(entry, source=source)
+            with suppress(StorageError):  # a home that is read-only must still open
+                self.write(entry)
+        return entry
 
     def _entry(self, record: dict[str, Any]) -> ModelEntry:
         known = {

@@ -1,19 +1,20 @@
 """What the text that a user gives as a model means. Nothing here touches the network.
 
-`str(reference)` parses to an equal reference. For the two kinds that are names, it is the name
-under which the model is stored.
+`str(reference)` parses to an equal reference, and holds no credential. For the two kinds that are
+names, it is the name under which the model is stored.
 """
 
 import os
 import re
 import unicodedata
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeAlias, TypeGuard
 from urllib.parse import unquote
 
 from tenuto.errors import ModelNotFoundError, SettingsError
 from tenuto.files import StrPath, could_be_path, expand, file_name
+from tenuto.urls import public
 
 BUILT_IN = {
     "smollm2:135m": "HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -79,14 +80,20 @@ class OllamaName:
 
 @dataclass(frozen=True)
 class Url:
-    url: str
+    """`url` is only for requests, since it may hold credentials."""
+
+    url: str = field(repr=False, compare=False)
+    public: str = field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "public", public(self.url))
 
     def __str__(self) -> str:
-        return self.url
+        return self.public
 
     @property
     def file_name(self) -> str:
-        name = unquote(re.split(r"[?#]", self.url)[0].rpartition("/")[2])
+        name = unquote(re.split(r"[?#]", self.public)[0].rpartition("/")[2])
         plain = re.sub(r"[^\w.-]", "_", name, flags=re.ASCII)[-100:]
         return file_name(plain.removesuffix(".gguf") + ".gguf")
 
@@ -114,6 +121,8 @@ def parse_reference(ref: StrPath, folder: Path | None = None) -> Reference:
         return name
     if text.lower().startswith(("http://", "https://")):
         return Url(text)
+    if "://" in text:
+        raise _no_reference(text)
     if text.startswith((".", "~")) or _names_file(text) or "/" in text or os.sep in text:
         return path
     raise _no_reference(text)
@@ -143,8 +152,8 @@ def only_name(ref: StrPath) -> Name:
     if isinstance(ref, str) and "://" not in ref and (name := parse_name(ref.strip())):
         return name
     raise SettingsError(
-        f"{ref!r:.80} is not a model's name, and paths and URLs are not accepted here. "
-        "On the server's machine, give it a name with `tenuto pull PATH_OR_URL --as NAME`."
+        f"{public(str(ref))!r:.80} is not a model's name, and paths and URLs are not accepted "
+        "here. On the server's machine, give it a name with `tenuto pull PATH_OR_URL --as NAME`."
     )
 
 
@@ -162,7 +171,8 @@ def checked_name(text: str) -> str:
     if name := parse_name(text):
         return str(name)
     raise SettingsError(
-        f"{text!r:.80} cannot name a model. Use letters, digits and . _ -, as in mine:small."
+        f"{public(text)!r:.80} cannot name a model. "
+        "Use letters, digits and . _ -, as in mine:small."
     )
 
 
@@ -196,6 +206,6 @@ def _holds_model(path: Path) -> bool:
 
 def _no_reference(text: str) -> ModelNotFoundError:
     return ModelNotFoundError(
-        f"{text!r:.80} is not a model reference. Give a name such as smollm2:360m, "
+        f"{public(text)!r:.80} is not a model reference. Give a name such as smollm2:360m, "
         "a repository such as org/repo, a GGUF or team file, a folder or a URL."
     )

@@ -20,7 +20,10 @@ from tenuto.store.references import (
 from tenuto.store.weights import Recipe
 
 
-def source_of(entry: ModelEntry) -> Reference:
+def source_of(entry: ModelEntry, given: Reference | None = None) -> Reference:
+    """`given` is what led to `entry`. If that is its URL, it has the credentials too."""
+    if isinstance(given, Url):
+        return given
     source = parse_name(entry.source) or parse_reference(entry.source)
     if isinstance(source, Path):
         local.file_entry(source)  # says so if it is gone or damaged

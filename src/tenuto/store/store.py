@@ -28,6 +28,7 @@ from tenuto.store.references import Name, Reference, checked_name, is_team_file,
 from tenuto.store.team_file import read_team
 from tenuto.store.weights import Weights
 from tenuto.team import Team
+from tenuto.urls import public
 
 
 class Store:
@@ -58,7 +59,7 @@ class Store:
         return teams.led_by(main, team.settings, name or main.name)
 
     def find(self, ref: StrPath) -> ModelEntry | None:
-        """The model if it is ready to load. Never uses the network, and changes nothing."""
+        """The model if it is ready to load. Never uses the network."""
         return self._finder.find(ref)
 
     def not_here(self, ref: StrPath) -> ModelNotFoundError:
@@ -221,4 +222,6 @@ class Store:
             return StorageError(f"{path} is a file, not a stored name. See `tenuto list`.")
         if program := OTHER_PROGRAMS.get(entry.owner):
             return StorageError(f"{entry.name} is in {program}'s store. Remove it with {program}.")
-        return ModelNotFoundError(f"{ref} is stored as {entry.name}. Run `tenuto rm {entry.name}`.")
+        return ModelNotFoundError(
+            f"{public(str(ref))} is stored as {entry.name}. Run `tenuto rm {entry.name}`."
+        )

@@ -38,7 +38,7 @@ def describe(entry: ModelEntry, header: Header) -> dict[str, Any]:
         "team_file": entry.team_file,
         "context": entry.context,
         "system": entry.system,
-        "parameters": dict(entry.parameters),
+        "parameters": teams.without_credentials(entry.parameters),
         "messages": list(entry.messages),
         "license": entry.license,
         "template": entry.template or own_template,

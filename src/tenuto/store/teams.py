@@ -1,5 +1,6 @@
 """A team is its main model's entry, with parameters that name the other models."""
 
+import json
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -11,6 +12,7 @@ from tenuto.settings import Settings
 from tenuto.store.entry import ModelEntry
 from tenuto.store.references import name_from_file
 from tenuto.team import DRAFT_MODES, EMBEDDER, as_json
+from tenuto.urls import all_public
 
 SETTINGS = ("draft", "cascade", "specialists")
 
@@ -48,6 +50,14 @@ def by_name(parameters: Mapping[str, Any], name_of: Callable[[str], str]) -> dic
     return {key: as_json(named.get(key, value)) for key, value in parameters.items()}
 
 
+def without_credentials(parameters: Mapping[str, Any]) -> dict[str, Any]:
+    """For storing or showing. A model that has been pulled is found by its URL without them."""
+    return {
+        key: json.loads(all_public(json.dumps(as_json(value)))) if key in SETTINGS else value
+        for key, value in parameters.items()
+    }
+
+
 def settings_of(parameters: Mapping[str, Any]) -> Settings:
     return Settings().updated({key: parameters.get(key) for key in SETTINGS})
 
@@ -64,7 +74,8 @@ def is_team(entry: ModelEntry) -> bool:
 
 def as_data(entry: ModelEntry) -> dict[str, Any] | None:
     """What makes it a team, if it is one."""
-    settings = {key: as_json(value) for key in SETTINGS if (value := entry.parameters.get(key))}
+    shown = without_credentials(entry.parameters)
+    settings = {key: value for key in SETTINGS if (value := shown.get(key))}
     return {"partners": list(needs(settings)), **settings} if is_team(entry) else None
 
 

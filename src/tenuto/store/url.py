@@ -5,18 +5,27 @@ from contextlib import closing, contextmanager
 
 import httpx
 
+from tenuto.errors import DownloadError
 from tenuto.events import Report
 from tenuto.header import shard_names
 from tenuto.store.download import RemoteFile, download
 from tenuto.store.http import Server
 from tenuto.store.references import Url
 from tenuto.store.weights import Recipe
+from tenuto.urls import lacks_query, public
 
 
 @contextmanager
 def url_recipe(url: Url, report: Report) -> Iterator[Recipe]:
+    if lacks_query(url.url):
+        raise _needs_whole_url(url, "cannot be fetched without its query")
+
+    def explain(reply: httpx.Response) -> DownloadError | None:
+        refused = reply.status_code in (httpx.codes.UNAUTHORIZED, httpx.codes.FORBIDDEN)
+        return _needs_whole_url(url, f"answered {reply.status_code}") if refused else None
+
     names = shard_names(url.file_name)
-    with closing(Server(url.file_name)) as server:
+    with closing(Server(url.file_name, explain)) as server:
         probes = [probe(server, shard_url(url, name), name) for name in names]
         files = [file for file, _ in probes]
         yield Recipe(
@@ -42,4 +51,12 @@ def probe(server: Server, url: str, name: str) -> tuple[RemoteFile, str]:
     else:
         size = "" if "Content-Encoding" in headers else headers.get("Content-Length", "")
     version = headers.get("ETag") or headers.get("Last-Modified")
-    return RemoteFile(url, name, int(size) if size.isdecimal() else None), f"{url} {size} {version}"
+    file = RemoteFile(url, name, int(size) if size.isdecimal() else None)
+    return file, f"{public(url)} {size} {version}"
+
+
+def _needs_whole_url(url: Url, problem: str) -> DownloadError:
+    return DownloadError(
+        f"{url} {problem}. Tenuto stores no password or token, so give the whole URL, with one "
+        "that is valid: tenuto pull URL --as NAME"
+    )
