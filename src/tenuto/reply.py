@@ -89,29 +89,36 @@ class Reply:
         self._pieces: deque[str] = deque()  # cut from events that were read, and not yet handed on
         self._told: set[Notice] = set()
         self._warned = False
+        self._cancelled = False  # by `cancel()`, whether or not the model was still writing
         weakref.finalize(self, steering.abandon)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.cancel()
+        self._steering.cancel()  # what has been written can still be read
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        self.cancel()
+        self.__exit__()
 
     def __iter__(self) -> Iterator[str]:
         yield from self._leftovers()
         self._show_prompt(None)
-        yield from filter(None, map(self._text_of, self.events()))
+        for event in self.events():
+            if self._cancelled:
+                return
+            if text := self._text_of(event):
+                yield text
 
     async def __aiter__(self) -> AsyncIterator[str]:
         for text in self._leftovers():
             yield text
         async for event in self.events_async():
+            if self._cancelled:
+                return
             if text := self._text_of(event):
                 yield text
 
@@ -152,17 +159,18 @@ class Reply:
         self, *, pause: bool = False, unit: Unit = "phrase", timeout: float | None = None
     ) -> Iterator[str]:
         """The text in pieces for speech. With `pause`, the model rests while the loop's body runs,
-        and leaving the loop early leaves it paused."""
+        and leaving the loop early leaves it paused. Once it is cancelled, no piece follows."""
         self._begin_phrases(unit)
         if not self._read:
             self._want_more(pause)
             self._show_prompt(_deadline(timeout))
         events, ended = self.events(timeout), False
-        while self._pieces or not ended:
+        while (self._pieces or not ended) and not self._interrupted:
             if self._pieces:
                 if pause:
                     self._steering.pause(Pause.PHRASE).result()
-                yield self._pieces.popleft()
+                if not self._interrupted:
+                    yield self._pieces.popleft()
             else:
                 self._want_more(pause)
                 ended = self._cut(next(events))
@@ -175,11 +183,12 @@ class Reply:
 
         self._begin_phrases(unit)
         events, ended = self.events_async(), False
-        while self._pieces or not ended:
+        while (self._pieces or not ended) and not self._interrupted:
             if self._pieces:
                 if pause:
                     await asyncio.wrap_future(self._steering.pause(Pause.PHRASE))
-                yield self._pieces.popleft()
+                if not self._interrupted:
+                    yield self._pieces.popleft()
             else:
                 self._want_more(pause)
                 ended = self._cut(await anext(events))
@@ -206,8 +215,17 @@ class Reply:
         self._steering.save(path)
 
     def cancel(self) -> None:
-        """Stops within a step. The result has the text so far, and `finish_reason` "cancelled"."""
+        """Stops within a step, and ends any loop over the text or its phrases with nothing more.
+
+        The result has all that was written, and `finish_reason` "cancelled" unless it had ended.
+        """
+        self._cancelled = True
         self._steering.cancel()
+
+    @property
+    def _interrupted(self) -> bool:
+        """Also by others: its model was closed, or its server was told to cancel it."""
+        return self._cancelled or self._generation.final_state == "cancelled"
 
     def _wait(self, index: int, deadline: float | None) -> Event:
         while True:
@@ -291,7 +309,9 @@ class Reply:
 
     def _leftovers(self) -> Iterator[str]:
         """What a loop over phrases had read and not handed on."""
-        while text := self._pieces.popleft() if self._pieces else self._splitter.flush():
+        while not self._cancelled and (
+            text := self._pieces.popleft() if self._pieces else self._splitter.flush()
+        ):
             yield text
 
 

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 from tenuto.control import Control
 from tenuto.engine.job import Pause
 from tenuto.errors import ModelFileError, StorageError, TenutoError
-from tenuto.events import Done, Failed, GenerationState, Preview, Text
+from tenuto.events import Done, Event, Failed, GenerationState, Preview, Text
 from tenuto.loaded import LoadedModel
 from tenuto.reply import Reply
 from tenuto.server import stubs
@@ -225,9 +225,18 @@ class Ticket:
                 await self._going.wait()
                 if isinstance(chunk, Text) and chunk.text and not ended:
                     await self._pause_for_chunk()
-                self.transcript.add(choice, chunk)
+                self._record(choice, chunk)
         if self.transcript.error:
             self._stop()
+
+    def _record(self, choice: int, chunk: Event) -> None:
+        """Phrases are for speech, so none follows a cancel, even if the model had written it."""
+        if self._cancelled and self.terms.chunking != "token":
+            if isinstance(chunk, Text | Preview):
+                return
+            if isinstance(chunk, Done):
+                chunk = Done(replace(chunk.result, finish_reason="cancelled"))
+        self.transcript.add(choice, chunk)
 
     async def _pause_for_chunk(self) -> None:
         """The engine has usually stopped there by itself, and this does not wait."""
