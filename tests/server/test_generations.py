@@ -98,7 +98,6 @@ def test_a_pause_loses_nothing_and_a_stream_can_be_attached_again(server, puppet
     assert 0 < status["tokens"] <= 21
     assert puppet.steps == steps
 
-    server.wait_for_hang_up(ID)
     server.post(f"{OWN}/resume")
     assert expected[:5] + said(rest(server, 5)) == said(rest(server)) == expected
     eventually(lambda: not list(shelf.folder().rglob("*.*")))

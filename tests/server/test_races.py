@@ -1,6 +1,7 @@
 """Commands that meet each other halfway."""
 
 import asyncio
+import math
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -67,6 +68,36 @@ def test_a_cancel_overtakes_a_pause_and_a_disconnect_does_not(server, puppet, be
     puppet.free()
     assert (cancelling.result().json()["state"], pausing.result().status_code) == ("cancelled", 200)
     eventually(lambda: not list(shelf.folder().rglob("*.*")))
+
+
+@pytest.mark.parametrize("release", ["compute", "memory"])
+@pytest.mark.parametrize(("seconds", "ending"), [(math.inf, "done"), (0, "cancelled")])
+def test_a_hang_up_that_is_noticed_just_after_a_resume_does_not_undo_it(
+    server, puppet, monkeypatch, release, seconds, ending
+):
+    monkeypatch.setattr("tenuto.server.ticket.LATE_HANG_UP_SECONDS", seconds, raising=False)
+    puppet.says("One is here. Two is here.")
+    with sent(server, "/api/chat", ASK | {"pause_after_chunk": True}):
+        eventually(lambda: server.http.get(OWN).json().get("state") == "paused")
+        server.post(f"{OWN}/pause", release=release)
+        puppet.allow(0)
+        server.post(f"{OWN}/resume", pause_after_chunk=False)
+    server.wait_for_hang_up(ID)
+    puppet.free()
+    eventually(lambda: not server.service.tickets.working)
+    assert state(server) == ending
+
+
+def test_one_who_attaches_after_a_resume_and_hangs_up_cancels(server, puppet):
+    pause_one(server, puppet)
+    puppet.allow(0)
+    server.post(f"{OWN}/resume", pause_after_chunk=False)
+    with server.http.stream("GET", f"{OWN}/stream"):
+        pass
+    server.wait_for_hang_up(ID)
+    puppet.free()
+    eventually(lambda: not server.service.tickets.working)
+    assert state(server) == "cancelled"
 
 
 def test_a_release_a_resume_and_an_eviction_all_end(

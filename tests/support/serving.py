@@ -40,7 +40,6 @@ class Running:
         return self.http.post(path, json=body)
 
     def wait_for_hang_up(self, generation_id):
-        """One that is noticed only after a resume would cancel its generation."""
         if ticket := self.service.tickets._by_id.get(generation_id):
             eventually(lambda: not ticket._readers)
 

@@ -5,6 +5,7 @@ its transcript. Paused on disk it has no task and no model, and a resume starts 
 """
 
 import asyncio
+import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -25,6 +26,9 @@ from tenuto.server.launch import Begin, Launch, Launcher
 from tenuto.server.terms import Outcome, Terms
 from tenuto.server.transcript import Transcript
 from tenuto.server.waiting import in_daemon, uninterrupted
+
+# A hang-up and the resume after it come on two connections, and may be noticed in either order.
+LATE_HANG_UP_SECONDS = 2.0
 
 _GONE = "This generation has ended on another server, or expired."
 _REPLACED = (
@@ -58,6 +62,7 @@ class Ticket:
         self._overdue: asyncio.Task[None] | None = None
         self._refusal: TenutoError | None = None  # why the latest launch failed
         self._readers = 0
+        self._resumed_at = -math.inf
         self._cancelled = False
 
     @property
@@ -93,13 +98,16 @@ class Ticket:
 
     @contextmanager
     def reading(self) -> Iterator[None]:
-        """When the last reader leaves, that cancels it, unless it is paused."""
+        """When the last reader leaves, that cancels it, unless it is paused, or may have been when
+        the reader hung up."""
+        attached_at = monotonic()
         self._readers += 1
         try:
             yield
         finally:
             self._readers -= 1
-            if not self._readers and self._going.is_set():
+            may_be_late = self._resumed_at >= max(attached_at, monotonic() - LATE_HANG_UP_SECONDS)
+            if not self._readers and self._going.is_set() and not may_be_late:
                 self.cancel()
 
     def start(self, begin: Begin, keep_alive: float | None, held: ExitStack | None = None) -> None:
@@ -133,6 +141,8 @@ class Ticket:
         async with self._commanding:
             if pause_after_chunk is not None:
                 self.terms = replace(self.terms, pause_after_chunk=pause_after_chunk)
+            if not self._going.is_set():
+                self._resumed_at = monotonic()
             if not self.on_disk:
                 return self._go_on()
             self._restore()
