@@ -5,15 +5,19 @@ import os
 import stat
 import subprocess
 import sys
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from itertools import count
 
 import pytest
 
 import tenuto
 from support.replies import notices, paused_completion
+from support.serving import eventually
 from support.tiny import ARCHITECTURES, write_tiny
 from tenuto import reply as reply_module
+from tenuto.backend.weights_files import WeightsFiles
 from tenuto.engine import runner
 from tenuto.hosting import host
 from tenuto.saving import file, shelf
@@ -37,7 +41,9 @@ def whole(model, **changes):
 
 
 def files_on_shelf():
-    shelf._later(lambda: None).result()
+    for thread in threading.enumerate():
+        if thread.name.startswith("tenuto-shelf"):
+            eventually(lambda thread=thread: not thread.is_alive())
     return [saved.path for saved in tenuto.paused()]
 
 
@@ -200,6 +206,64 @@ def test_an_expired_file_is_deleted_with_a_notice(model):
     new.resume()
     assert "over 7 days" in notices(new) and "computing the tokens again" in notices(old)
     assert old.result().tokens == new.result().tokens
+
+
+def test_a_second_pause_at_the_same_place_puts_off_the_expiry(model):
+    old, new = midway(model), midway(model)
+    path = old.pause("memory")
+    os.utime(path, (time.time() - 8 * 86400,) * 2)
+    assert old.pause("memory") == path
+    assert {path, new.pause("memory")} == set(files_on_shelf())
+
+
+def test_nobody_waits_while_another_models_weights_are_hashed(model, tmp_path, monkeypatch):
+    hashing, gate, digest = threading.Event(), threading.Event(), WeightsFiles._digest
+
+    def slow(files):
+        hashing.set()
+        gate.wait()
+        return digest(files)
+
+    (quick := midway(model)).pause("memory")
+    monkeypatch.setattr(WeightsFiles, "_digest", slow)
+    with tenuto.load(write_tiny(tmp_path / "new.gguf")) as other, ThreadPoolExecutor() as pool:
+        pausing = pool.submit(midway(other).pause, "memory")
+        try:
+            assert hashing.wait(60)
+            quick.resume()
+            assert quick.result(timeout=30).finish_reason == "length"
+            assert midway(model).pause("memory").exists()
+        finally:
+            gate.set()
+        assert pausing.result().exists()
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it has no fork")
+def test_a_forked_child_writes_while_its_parent_is_writing(model, tmp_path):
+    midway(model).save(tmp_path / "saved")
+    program = """if True:
+        import os, signal, sys, threading
+        from tenuto.options import Limits
+        from tenuto.saving import file, shelf
+
+        saved, writing, gate = file.read_saved(sys.argv[1]), threading.Event(), threading.Event()
+        def put():
+            one = shelf.DiskShelf(lambda: saved.origin, Limits(), print)
+            one.put(saved.sequence, None)
+            return one
+        shelf.write_saved = lambda *_: writing.set() or gate.wait()
+        put()
+        writing.wait()
+        if not os.fork():
+            signal.alarm(30)
+            shelf.write_saved = file.write_saved
+            put().wait()
+            os._exit(0)
+        gate.set()
+        sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
+    """
+    subprocess.run([sys.executable, "-c", program, tmp_path / "saved"], check=True)
+    assert len(files_on_shelf()) == 1
 
 
 def test_reading_a_paused_reply_waits_and_warns_once(model, monkeypatch, caplog):

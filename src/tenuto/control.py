@@ -1,8 +1,10 @@
 """What a caller can do to one generation, from any thread."""
 
+import math
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -11,6 +13,7 @@ from tenuto.decoding.decoder import Decoder
 from tenuto.engine.engine import Engine
 from tenuto.engine.generation import Generation
 from tenuto.engine.job import Job, Pause
+from tenuto.errors import TenutoError
 from tenuto.events import GenerationState
 from tenuto.files import StrPath
 from tenuto.hosting.cast import Cast
@@ -74,12 +77,22 @@ class Control:
         self._shelf.wait()
         return self._shelf.path
 
-    def keep(self) -> Path:
-        """Like `release`, but one that has just ended is saved too, for a reader who is behind."""
+    def keep(self, *, last_chance: bool = False) -> Path:
+        """Like `release`, but one that has just ended is saved too, for a reader who is behind.
+
+        With `last_chance` it cannot stay in memory, so it is saved however many files there are.
+        """
+        if last_chance:
+            self._shelf.max_files = math.inf
         if not self.release():
             self._shelf.put(self._job.sequence.copy(), None)
             self._shelf.wait()
         return self._shelf.path
+
+    def prepare_to_save(self) -> None:
+        """Does now what makes the first save from a model slow: hashing its weights."""
+        with suppress(TenutoError):  # the save will say so
+            self._shelf.origin()
 
     def lift(self, *reasons: Pause) -> "Future[bool]":
         engine = self._host.engine

@@ -82,5 +82,6 @@ def serve(
     gc.set_threshold(2000)  # as in Python 3.13: with the start's, garbage lies for many minutes
     server = Server(config)
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("tenuto.server").setLevel(logging.INFO)
+    for name in ("tenuto.server", "tenuto.paused"):
+        logging.getLogger(name).setLevel(logging.INFO)
     server.serve_forever()

@@ -1,20 +1,24 @@
 """The folder of generations that were paused to disk, and its limits.
 
-One thread does all reading and writing, in the order asked, so the engine never waits for a disk.
+Each generation's file is read and written in the background, in the order asked. So the engine
+never waits for a disk, and no generation waits while the weights of another's model are hashed.
 """
 
+import logging
 import os
 import secrets
+import sys
+import threading
 import time
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from copy import copy
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from tenuto.errors import LimitError, StorageError, TenutoError
-from tenuto.events import Notice
+from tenuto.events import Notice, ignore
 from tenuto.files import expand, home, writing
 from tenuto.model import State
 from tenuto.options import Limits
@@ -28,7 +32,19 @@ Tell: TypeAlias = Callable[[Notice], None]
 KEEP_DAYS = 7
 MAX_FILES = 1024
 
-_disk = ThreadPoolExecutor(1, "tenuto-shelf")
+log = logging.getLogger("tenuto.paused")
+
+_room = threading.Lock()  # held from a look at the folder's limits to the end of the write
+
+
+def _forget_writers() -> None:
+    """A forked child has none of the threads that may have held the lock."""
+    global _room
+    _room = threading.Lock()
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_forget_writers)
 
 
 def folder() -> Path:
@@ -58,12 +74,14 @@ class DiskShelf:
         self.path = path or folder() / f"{time.time_ns():x}-{secrets.token_hex(4)}.tenuto"
         self._limits, self._report = limits, report
         self.wanted = self._used = path is not None  # wanted: the user knows of the file
+        self.max_files: float = MAX_FILES  # in the folder, for this one to be added
         self._length: int | None = None  # of the sequence in the file
         self._writing: Future[TenutoError | None] | None = None
+        self._later = _Serial().submit
 
     def put(self, sequence: Sequence, state: State | None) -> None:
         self._used = True
-        self._writing = _later(self._write, sequence, state)
+        self._writing = self._later(self._write, sequence, state)
 
     def wait(self) -> None:
         """Until the last `put` is on disk. Raises if it could not be."""
@@ -71,15 +89,15 @@ class DiskShelf:
             raise error
 
     def fetch(self, deliver: Callable[[State | None], None]) -> None:
-        _later(lambda: deliver(self._read_state()))
+        self._later(lambda: deliver(self._read_state()))
 
     def read_state(self) -> State | None:
-        state: State | None = _later(self._read_state).result()
+        state: State | None = self._later(self._read_state).result()
         return state
 
     def discard(self, *, unfinished: bool) -> None:
         if self._used and not (unfinished and self.wanted):
-            _later(self.path.unlink, True)
+            self._later(delete, self.path, "its generation is over")
 
     def _write(self, sequence: Sequence, state: State | None) -> TenutoError | None:
         """Returns a copy of its error, since the traceback would keep the state in memory."""
@@ -87,16 +105,19 @@ class DiskShelf:
             with writing(self.path):
                 if state or self._length != len(sequence.tokens) or not self.path.exists():
                     self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-                    self._store(sequence, self._within_limits(state))
+                    origin = self.origin()  # the first time, this reads all the weights
+                    with _room:
+                        self._store(origin, sequence, self._within_limits(state))
                     self._length = len(sequence.tokens)
+                else:
+                    os.utime(self.path)  # it expires after its latest pause
         except TenutoError as error:
             self._report(Notice(f"This generation stays in memory, without its cache. {error}"))
             return copy(error)
         return None
 
-    def _store(self, sequence: Sequence, state: State | None) -> None:
+    def _store(self, origin: Origin, sequence: Sequence, state: State | None) -> None:
         """A disk that is too full for the state may still hold the tokens."""
-        origin = self.origin()
         try:
             write_saved(self.path, origin, sequence, state)
         except StorageError as error:
@@ -106,8 +127,9 @@ class DiskShelf:
             self._report(Notice(f"This generation is saved without its cache. {error}"))
 
     def _within_limits(self, state: State | None) -> State | None:
-        sizes = _sweep(self.path, self._report)
-        if len(sizes) >= MAX_FILES:
+        others = set(self.path.parent.glob("*.tenuto")) - {self.path}
+        sizes = sweep(others, self._report)
+        if len(sizes) >= self.max_files and not self.path.exists():
             raise LimitError(
                 f"{len(sizes)} generations are paused in {self.path.parent}, which is the limit. "
                 "Restore some, or delete their files."
@@ -150,27 +172,53 @@ def usable_state(saved: Saved, origin: Origin, report: Tell) -> State | None:
     return state
 
 
-def _sweep(own: Path, report: Tell) -> list[int]:
-    """Deletes what has expired. Returns the others' sizes."""
+def sweep(paths: Iterable[Path], report: Tell = ignore) -> list[int]:
+    """Deletes those that have expired. Returns the others' sizes."""
     sizes = []
-    for path in set(own.parent.glob("*.tenuto")) - {own}:
+    for path in paths:
         with suppress(OSError):  # it is another process's, and gone or in use
             stat = path.stat()
             if time.time() - stat.st_mtime < KEEP_DAYS * 86400:
                 sizes.append(stat.st_size)
             else:
                 path.unlink()
-                report(Notice(f"Deleted {path}, which was paused over {KEEP_DAYS} days ago."))
+                notice = Notice(f"Deleted {path}, which was paused over {KEEP_DAYS} days ago.")
+                log.warning("%s", notice.text)  # the one who is told is not its owner
+                report(notice)
     return sizes
 
 
-def _later(task: Callable[..., Any], *arguments: object) -> "Future[Any]":
-    """While Python exits there are no more threads, and the task runs at once."""
-    with suppress(RuntimeError):
-        return _disk.submit(task, *arguments)
-    future: Future[Any] = Future()
-    try:
-        future.set_result(task(*arguments))
-    except Exception as error:
-        future.set_exception(error)
-    return future
+def delete(path: Path, reason: str) -> None:
+    with suppress(OSError):  # it is gone already, or will expire
+        path.unlink()
+        log.info("Deleted %s, since %s.", path, reason)
+
+
+class _Serial:
+    """Runs tasks in the background, one after the other. It has no thread while it has no task."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()  # a finalizer may submit in the middle of anything
+        self._unfinished: list[Future[Any]] = []
+
+    def submit(self, task: Callable[..., Any], *arguments: object) -> "Future[Any]":
+        future: Future[Any] = Future()
+        with self._lock:
+            earlier = self._unfinished.copy()
+            self._unfinished.append(future)
+        future.add_done_callback(self._unfinished.remove)
+
+        def run() -> None:
+            wait(earlier)
+            try:
+                future.set_result(task(*arguments))
+            except Exception as error:
+                future.set_exception(error)
+
+        worker = ThreadPoolExecutor(1, "tenuto-shelf")  # Python waits for it before it exits
+        try:
+            worker.submit(run)
+        except RuntimeError:  # it is exiting already, and starts no more threads
+            run()
+        worker.shutdown(wait=False)
+        return future

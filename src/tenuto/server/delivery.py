@@ -77,6 +77,8 @@ class Delivery(Response):
             if text or clock() >= due:
                 yield text or dialect.heartbeat()
                 due = clock() + self._heartbeat_seconds
+            if not latest:
+                await asyncio.sleep(0)  # a reader who is far behind must not hold up the others
         dialect.previews = [""] * len(dialect.previews)
         if transcript.error:
             yield dialect.failure(transcript.error)

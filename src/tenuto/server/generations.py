@@ -77,8 +77,7 @@ async def cancel(generation_id: str, service: Served) -> Response:
     except stubs.DamagedStubError:
         ticket = service.tickets.without_record(generation_id)
     ticket.cancel()
-    while not ticket.transcript.ended:
-        await ticket.transcript.changed.wait()
+    await ticket.ended()
     return Json(_status(ticket))
 
 

@@ -1,9 +1,12 @@
 """Listens, serves, and shuts down."""
 
 import errno
+import signal
 import socket
 import sys
-from contextlib import suppress
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from types import FrameType
 
 import httpx
@@ -68,6 +71,17 @@ class Server(uvicorn.Server):
         if not (self.address.is_loopback or self.service.config.api_key):
             log.warning("Anyone who can reach this port can use and delete models. See --api-key.")
         self.run([self._listener])
+
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """uvicorn's own are SIGINT and SIGTERM. Closing the terminal sends SIGHUP."""
+        with super().capture_signals(), ExitStack() as restore:
+            if sys.platform != "win32" and threading.current_thread() is threading.main_thread():
+                before = signal.getsignal(signal.SIGHUP)
+                if before is not signal.SIG_IGN:  # as it is under nohup
+                    signal.signal(signal.SIGHUP, self.handle_exit)
+                    restore.callback(signal.signal, signal.SIGHUP, before)
+            yield
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """A second signal ends the grace period, but what is running still goes to disk."""

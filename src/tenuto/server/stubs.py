@@ -15,7 +15,7 @@ from pydantic import TypeAdapter
 
 from tenuto import wire
 from tenuto.events import Done
-from tenuto.files import MALFORMED, atomic_write, delete_old, writing
+from tenuto.files import MALFORMED, atomic_write, writing
 from tenuto.saving import shelf
 from tenuto.server.config import MAX_CHOICES
 from tenuto.server.dialects import DIALECTS
@@ -55,7 +55,7 @@ def write(stub: Stub) -> None:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with atomic_write(path, private=True) as file:
         file.write(json.dumps(record).encode())
-    delete_old(path.parent.iterdir(), shelf.KEEP_DAYS * 86400)
+    shelf.sweep(path.parent.iterdir())
 
 
 def read(generation_id: str) -> Stub | None:
@@ -72,11 +72,12 @@ def read_all() -> list[Stub]:
     return list(filter(None, found))
 
 
-def delete(generation_id: str, files: Mapping[int, Path]) -> None:
+def delete(generation_id: str, reason: str) -> None:
+    """The stub alone, which frees the id."""
     stub = _path(generation_id)
-    for path in (stub, stub.with_suffix(".lock"), *files.values()):
-        with suppress(OSError):
-            path.unlink()
+    shelf.delete(stub, reason)
+    with suppress(OSError):
+        stub.with_suffix(".lock").unlink()
 
 
 @contextmanager

@@ -15,10 +15,11 @@ from typing import Any, TypeVar
 
 from tenuto.control import Control
 from tenuto.engine.job import Pause
-from tenuto.errors import ModelFileError, StorageError, TenutoError
+from tenuto.errors import LimitError, ModelFileError, StorageError, TenutoError
 from tenuto.events import Done, Event, Failed, GenerationState, Preview, Text
 from tenuto.loaded import LoadedModel
 from tenuto.reply import Reply
+from tenuto.saving import shelf
 from tenuto.server import stubs
 from tenuto.server.chunks import Chunker
 from tenuto.server.errors import HttpError, expected, log
@@ -30,6 +31,7 @@ from tenuto.server.waiting import in_daemon, uninterrupted
 # A hang-up and the resume after it come on two connections, and may be noticed in either order.
 LATE_HANG_UP_SECONDS = 2.0
 
+_EVENTS_AT_ONCE = 256
 _GONE = "This generation has ended on another server, or expired."
 _REPLACED = (
     "{}, or a model of its team, has other weights now than this generation was made with. "
@@ -63,7 +65,9 @@ class Ticket:
         self._refusal: TenutoError | None = None  # why the latest launch failed
         self._readers = 0
         self._resumed_at = -math.inf
+        self._deleting: list[asyncio.Future[None]] = []
         self._cancelled = False
+        self._last_chance = False  # to be saved
 
     @property
     def state(self) -> GenerationState:
@@ -131,14 +135,22 @@ class Ticket:
                 self._rest()
                 await self._halt(Pause.USER)
 
-    async def release(self) -> None:
-        """Pauses it on disk, and lets go of its model."""
+    def prepare_to_save(self) -> None:
+        """In the background. Whoever stops a server may not wait long for it."""
+        for control in self._controls[:1]:
+            in_daemon(control.prepare_to_save)
+
+    async def release(self, *, last_chance: bool = False) -> None:
+        """Pauses it on disk, and lets go of its model. `last_chance`: the server is ending."""
+        self._last_chance |= last_chance
         await self.pause()
         await self._launched()
         await self._give_up()
 
     async def resume(self, pause_after_chunk: bool | None = None) -> None:
         async with self._commanding:
+            if self._last_chance:
+                raise LimitError("The server is shutting down. Resume this when it is back.")
             if pause_after_chunk is not None:
                 self.terms = replace(self.terms, pause_after_chunk=pause_after_chunk)
             if not self._going.is_set():
@@ -152,7 +164,7 @@ class Ticket:
         if self.on_disk:
             with stubs.claimed(self.terms.id):
                 self.transcript.cancel()
-                stubs.delete(self.terms.id, self.files)
+                self._delete()
                 return self._stopped(None)
         self._cancelled = True
         if not self.launch:
@@ -161,6 +173,12 @@ class Ticket:
         for control in self._controls:
             control.cancel()
         return self._go_on()
+
+    async def ended(self) -> None:
+        """Waits for its end, and for the deletion of its files if that has begun."""
+        while not self.transcript.ended:
+            await self.transcript.changed.wait()
+        await asyncio.gather(*self._deleting)
 
     def check_on_disk(self) -> None:
         """Fails it if it was waiting on disk, and is no longer there."""
@@ -227,6 +245,8 @@ class Ticket:
             event = await generation.wait_async(read)
             assert event
             read, ended = read + 1, isinstance(event, Done | Failed)
+            if read % _EVENTS_AT_ONCE == 0:
+                await asyncio.sleep(0)  # a restored one has thousands ready, and others wait
             for chunk in chunker.feed(event):
                 if isinstance(chunk, Text) and (repeats := repeats - 1) >= 0:
                     continue
@@ -307,7 +327,7 @@ class Ticket:
                 return
             choices = self.transcript.open_choices
             controls = [launch.replies[choice].control for choice in choices]
-            keeping = in_daemon(lambda: [control.keep() for control in controls])
+            keeping = in_daemon(lambda: [c.keep(last_chance=self._last_chance) for c in controls])
             if not (paths := await self._unless_stopped(keeping)):
                 return
             files = dict(zip(choices, paths, strict=True))
@@ -335,6 +355,13 @@ class Ticket:
 
         self.start(restore, None, held)
 
+    def _delete(self) -> None:
+        """A file with KV state is large enough for its deletion to hold up other streams."""
+        reason, loop = f"its generation is {self.state}", asyncio.get_running_loop()
+        stubs.delete(self.terms.id, reason)
+        files, self.files = self.files.values(), {}
+        self._deleting += (loop.run_in_executor(None, shelf.delete, f, reason) for f in files)
+
     def _stop(self) -> None:
         if self._task:
             self._task.cancel()
@@ -349,7 +376,7 @@ class Ticket:
         if self.transcript.ended:
             self._total_seconds = self._total_seconds or monotonic() - self.began
             if self.files and not self.transcript.error:
-                stubs.delete(self.terms.id, self.files)
+                self._delete()
         if held:
             held.close()
         self._working(self, False)

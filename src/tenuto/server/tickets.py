@@ -7,16 +7,22 @@ from time import monotonic
 from weakref import WeakValueDictionary
 
 from tenuto.errors import EngineError, LimitError, TenutoError
+from tenuto.saving.shelf import KEEP_DAYS
 from tenuto.server import stubs
 from tenuto.server.config import Config
 from tenuto.server.errors import HttpError, log
 from tenuto.server.launch import Begin, Launcher
 from tenuto.server.terms import Terms
 from tenuto.server.ticket import Ticket
+from tenuto.server.waiting import in_daemon
 
 _READABLE_SECONDS = 300
 _READABLE_ENTRIES = 50_000  # in all ended tickets, each of which counts as at least _LEAST_ENTRIES
 _LEAST_ENTRIES = 50
+_UNKNOWN = (
+    f"There is no such generation. One that has ended is kept for {_READABLE_SECONDS // 60} "
+    f"minutes at most, and one that is paused for {KEEP_DAYS} days."
+)
 _STOPPING = "The server is shutting down."
 
 
@@ -64,7 +70,7 @@ class Tickets:
             elif not stub and ticket and ticket.on_disk:
                 ticket = None
         if ticket is None:
-            raise HttpError(404, "There is no such generation. One that has ended is kept briefly.")
+            raise HttpError(404, _UNKNOWN)
         return ticket
 
     def without_record(self, generation_id: str) -> Ticket:
@@ -73,8 +79,10 @@ class Tickets:
         return self._by_id.setdefault(generation_id, self._new(blank))
 
     async def unfinished(self) -> list[Ticket]:
-        stored = await asyncio.to_thread(stubs.read_all)
-        found = {stub.terms.id: self._new(stub) for stub in stored}
+        found = {}
+        for stub in await in_daemon(stubs.read_all):
+            found[stub.terms.id] = self._new(stub)
+            await asyncio.sleep(0)  # there may be a thousand, each with thousands of chunks
         found |= {ticket.terms.id: ticket for ticket in self.working}
         return sorted(found.values(), key=lambda ticket: ticket.terms.created)
 
@@ -85,6 +93,8 @@ class Tickets:
     async def drain(self, hurry: Callable[[], bool]) -> None:
         """Gives answers a while to end, and pauses the rest on disk."""
         self.stopping, deadline = True, monotonic() + self._config.grace_seconds
+        for ticket in self.working:
+            ticket.prepare_to_save()
         while any(ticket.state != "paused" for ticket in self.working):
             if hurry() or monotonic() > deadline:
                 break
@@ -94,7 +104,7 @@ class Tickets:
     async def _put_away(self, ticket: Ticket) -> None:
         if ticket.launch and not self._hangs(ticket):
             try:
-                await ticket.release()
+                await ticket.release(last_chance=True)
             except TenutoError as error:
                 log.error("A generation is lost. %s", error)
         if not ticket.transcript.ended:
