@@ -7,7 +7,6 @@ never waits for a disk, and no generation waits while the weights of another's m
 import logging
 import os
 import secrets
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -17,6 +16,7 @@ from copy import copy
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from tenuto import forks
 from tenuto.errors import LimitError, StorageError, TenutoError
 from tenuto.events import Notice, ignore
 from tenuto.files import expand, home, writing
@@ -43,8 +43,7 @@ def _forget_writers() -> None:
     _room = threading.Lock()
 
 
-if sys.platform != "win32":
-    os.register_at_fork(after_in_child=_forget_writers)
+forks.in_child(_forget_writers)
 
 
 def folder() -> Path:
