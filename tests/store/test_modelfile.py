@@ -68,9 +68,7 @@ def test_mistakes(text, error, message):
         parse_modelfile(text)
 
 
-TEXT = st.lists(
-    st.sampled_from(['"', '"""', "\n", " ", "\t", "#", "é", "\\", "FROM a"]), min_size=1
-)
+TEXT = st.lists(st.sampled_from(['"', '"""', *"\n \t#é\\'“”", "FROM a", '["a"]', "= "]), min_size=1)
 
 
 @given(TEXT.map("".join), TEXT.map("".join))
@@ -89,5 +87,7 @@ def test_what_is_written_gives_the_same_model(first, second):
     modelfile = parse_modelfile(write_modelfile(entry, "m"))
     definition = modelfile.definition.checked(ignore)
     assert (modelfile.base, definition.applied(entry, "m")) == ("m", entry)
-    if '"""' not in first + second:  # then nothing is left to inherit
+    if not any(
+        part in first + second for part in ('"""', "FROM", '"#', '" #', '"\t#')
+    ):  # then nothing is left to inherit
         assert definition.applied(ModelEntry("m", entry.path, "m"), "m") == entry

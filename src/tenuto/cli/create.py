@@ -25,11 +25,11 @@ def create(
     from tenuto.store.modelfile import parse_modelfile
     from tenuto.text.template import Template
 
-    modelfile = parse_modelfile(read_text(file))
-    if source := jinja_source(modelfile.definition.template, ignore):
-        Template(source, "The TEMPLATE").check()
-    store = Store()
+    store, text = Store(), read_text(file)
     with Display() as display, chdir(expand(file).parent):  # where a path in FROM starts
+        modelfile = parse_modelfile(text, display)
+        if source := jinja_source(modelfile.definition.template, ignore):
+            Template(source, "The TEMPLATE").check()
         entry = store.create(
             name, modelfile.base, modelfile.definition, quant=quant, report=display
         )

@@ -1,6 +1,7 @@
 """`tenuto show`."""
 
 import json
+import sys
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
@@ -50,7 +51,7 @@ def show(
         (terms, entry.license),
     ]
     if text := next((text for wanted, text in parts if wanted), _as_text(facts)):
-        print(printable(text))
+        print(text if modelfile and not sys.stdout.isatty() else printable(text))  # to be read back
 
 
 def _as_text(facts: dict[str, Any]) -> str:

@@ -68,9 +68,12 @@ class Definition:
 
 def jinja_source(template: str | None, report: Report) -> str | None:
     """None for a Go template that only repeats what Ollama had: the GGUF's own does that job."""
-    if not template or _OLLAMAS_NO_TEMPLATE.fullmatch(template):
+    if not template:
         return None
     template = valid_text(template)
+    if _OLLAMAS_NO_TEMPLATE.fullmatch(template):
+        report(Notice("The TEMPLATE is Ollama's blank one. The model's own template is used."))
+        return None
     if "{%" in template or ("{{" in template and not _GO_FIELD.search(template)):
         return template
     if ollama.has_blob(template.encode()):

@@ -1,28 +1,25 @@
-"""Ollama's Modelfile: an instruction on each line, whose value may be quoted over several."""
+"""Ollama's Modelfile: what its instructions mean, and how a model is written as one."""
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from tenuto.errors import SettingsError, UnsupportedModelError
+from tenuto.events import Report, ignore
 from tenuto.store import teams
 from tenuto.store.definition import Definition
 from tenuto.store.entry import ModelEntry
+from tenuto.store.modelfile_syntax import Instruction, instructions, invalid, notice
 from tenuto.store.ollama import SETTING_NAMES
 from tenuto.team import DRAFT_MODES
 
 NO_ADAPTERS = "Tenuto cannot apply a LoRA adapter. Merge it into the weights, and use those."
 
-_HEAD = re.compile(r"(?:(PARAMETER|MESSAGE)[^\S\n]+(\S+)|(\S+))[^\S\n]*", re.IGNORECASE)
-_BLANKS_AND_COMMENTS = re.compile(r"(?:\s|#.*)*+")
-_VALUE = re.compile(
-    r'"""(.*?)"""[ \t]*$|"(?!"")(.*?)"[ \t]*$|(?!")([^\n]*)', re.DOTALL | re.MULTILINE
-)
-_ENDS_A_VALUE = re.compile(r'"""[ \t]*\r?\n|\r')
-_FOR_OLLAMA_ALONE = ("PARSER", "RENDERER", "REQUIRES")  # they name parts of its own code
+_KNOWN = "FROM, SYSTEM, PARAMETER, TEMPLATE, MESSAGE or LICENSE"
+_ROLES = ("system", "user", "assistant", "tool")
 _WORDS = {"draft": DRAFT_MODES, "format": ("json",)}
 _OPTION_NAMES = {setting: option for option, setting in SETTING_NAMES.items()}
 
@@ -33,61 +30,99 @@ class Modelfile:
     definition: Definition
 
 
-@dataclass
-class _Found:
-    values: dict[str, list[str]] = field(default_factory=dict)
-    parameters: dict[str, Any] = field(default_factory=dict)
-    messages: list[dict[str, str]] = field(default_factory=list)
-
-
-def parse_modelfile(text: str) -> Modelfile:
-    found = _Found()
-    for line, instruction, key, value in _instructions(text):
-        match instruction:
-            case "PARAMETER" if key == "stop":
-                found.parameters.setdefault(key, []).append(value)
-            case "PARAMETER" if key and value:
-                found.parameters[key] = _typed(key, value)
-            case "MESSAGE" if key:
-                found.messages.append({"role": key, "content": value})
-            case "PARAMETER" | "MESSAGE":
-                raise _invalid(line, f"{instruction} takes a name and a value. Give both.")
-            case "FROM" | "SYSTEM" | "TEMPLATE" | "LICENSE":
-                found.values.setdefault(instruction, []).append(value)
-            case "ADAPTER":
-                raise UnsupportedModelError(f"Line {line} of the Modelfile: {NO_ADAPTERS}")
-            case _ if instruction not in _FOR_OLLAMA_ALONE:
-                known = "FROM, SYSTEM, PARAMETER, TEMPLATE, MESSAGE or LICENSE"
-                raise _invalid(line, f"there is no instruction {instruction!r:.40}. Use {known}.")
-    bases = found.values.get("FROM", [])
-    if len(bases) != 1 or not bases[0]:
+def parse_modelfile(text: str, report: Report = ignore) -> Modelfile:
+    """`report` is told of each line that has no effect, or that may be meant another way."""
+    found = _Found(report)
+    for instruction in instructions(text, report):
+        found.add(instruction)
+    if not found.texts.get("FROM"):
         raise SettingsError("A Modelfile needs exactly one FROM, as in: FROM smollm2:360m")
-    last = {instruction: values[-1] for instruction, values in found.values.items()}
     definition = Definition(
-        system=last.get("SYSTEM"),
-        template=last.get("TEMPLATE"),
+        system=found.texts.get("SYSTEM"),
+        template=found.texts.get("TEMPLATE"),
         parameters=found.parameters,
         messages=found.messages or None,
-        license="\n".join(found.values.get("LICENSE", ())) or None,
+        license="\n".join(found.licenses) or None,
     )
-    return Modelfile(bases[0], definition)
+    return Modelfile(found.texts["FROM"], definition)
+
+
+class _Found:
+    def __init__(self, report: Report) -> None:
+        self.texts: dict[str, str] = {}
+        self.parameters: dict[str, Any] = {}
+        self.messages: list[dict[str, str]] = []
+        self.licenses: list[str] = []
+        self._report = report
+        self._lines: dict[str, int] = {}  # of what can be set only once
+
+    def add(self, one: Instruction) -> None:
+        match one.name:
+            case "PARAMETER" | "MESSAGE" if not (one.key and (one.value or one.quoted)):
+                raise invalid(one.line, f"{one.name} takes a name and a value. Give both.")
+            case "PARAMETER" if one.key == "stop":
+                self.parameters.setdefault("stop", []).extend(self._stops(one))
+            case "PARAMETER":
+                self._set_once(SETTING_NAMES.get(one.key, one.key), one.line)
+                self.parameters[one.key] = self._checked(one, _typed(one.key, one.value))
+            case "MESSAGE":
+                if one.key not in _ROLES:
+                    self._tell(one, f"{one.key!r:.40} is taken as the role. Did you mean user?")
+                self.messages.append({"role": one.key, "content": one.value})
+            case "FROM" if "FROM" in self.texts:
+                raise invalid(one.line, "there can be only one FROM. Remove the others.")
+            case "FROM" | "SYSTEM" | "TEMPLATE":
+                self._set_once(one.name, one.line)
+                self.texts[one.name] = one.value
+            case "LICENSE":
+                self.licenses.append(one.value)
+            case "PARSER" | "RENDERER" | "REQUIRES":
+                self._tell(one, f"{one.name} concerns Ollama's own code, and is left out.")
+            case "ADAPTER":
+                raise UnsupportedModelError(f"Line {one.line} of the Modelfile: {NO_ADAPTERS}")
+            case _:
+                word = one.name.partition("://")[0]  # a URL may hold a password
+                raise invalid(one.line, f"there is no instruction {word!r:.40}. Use {_KNOWN}.")
+
+    def _stops(self, one: Instruction) -> list[str]:
+        listed = None if one.quoted else _typed("stop", one.value)
+        if listed and isinstance(listed, list) and all(isinstance(text, str) for text in listed):
+            return list(self._checked(one, listed))
+        if "\\" in one.value:
+            self._tell(one, 'a \\ is a plain character here. For escapes, write JSON: ["\\n"].')
+        return list(self._checked(one, [one.value]))
+
+    def _checked(self, one: Instruction, value: Any) -> Any:
+        if value is None:
+            self._tell(one, f"null leaves {one.key} as it is in the model of FROM.")
+        try:
+            Definition(parameters={one.key: value}).checked(ignore)
+        except SettingsError as error:
+            raise invalid(one.line, error) from None
+        return value
+
+    def _set_once(self, subject: str, line: int) -> None:
+        if earlier := self._lines.get(subject):
+            self._report(notice(earlier, f"this has no effect: line {line} sets {subject} again."))
+        self._lines[subject] = line
+
+    def _tell(self, one: Instruction, doubt: str) -> None:
+        self._report(notice(one.line, doubt))
 
 
 def write_modelfile(entry: ModelEntry, base: str) -> str:
     """`base` leads to `entry`, so a text that the format cannot quote is still inherited."""
-    groups = [
-        [("TEMPLATE", entry.template)] if entry.template else [],
-        [("SYSTEM", entry.system)] if entry.system else [],
-        [(f"PARAMETER {name}", value) for name, value in _options(entry)],
-        [(f"MESSAGE {message['role']}", message["content"]) for message in entry.messages],
-        [("LICENSE", entry.license)] if entry.license else [],
-    ]
-    lines = [f"FROM {_quoted(base)}"]
-    for group in groups:
-        if any(_ENDS_A_VALUE.search(value) for _, value in group):
-            lines.append(f"# {group[0][0]} cannot be quoted here, and comes from the model above.")
-        else:
-            lines += [f"{head} {_quoted(value)}" for head, value in group]
+    groups = {
+        "TEMPLATE": [_written("TEMPLATE", entry.template)] if entry.template else [],
+        "SYSTEM": [_written("SYSTEM", entry.system)] if entry.system else [],
+        "PARAMETER": [_written(f"PARAMETER {name}", value) for name, value in _options(entry)],
+        "MESSAGE": list(map(_written_message, entry.messages)),
+        "LICENSE": [_written("LICENSE", entry.license)] if entry.license else [],
+    }
+    lines = [_written("FROM", base) or f"FROM {base}"]
+    for name, group in groups.items():
+        inherited = f"# {name} cannot be written here, and comes from the model above."
+        lines += filter(None, group) if all(group) else [inherited]
     return "\n".join(lines) + "\n"
 
 
@@ -99,19 +134,28 @@ def write_parameters(entry: ModelEntry) -> str:
     )
 
 
-def _instructions(text: str) -> Iterator[tuple[int, str, str, str]]:
-    """Each with its line's number, and the name that PARAMETER and MESSAGE take first."""
-    position, line = 0, 1
-    while (blanks := _BLANKS_AND_COMMENTS.match(text, position)) and (
-        head := _HEAD.match(text, blanks.end())
-    ):
-        line += blanks[0].count("\n")
-        value = _VALUE.match(text, head.end())
-        if not value or not value.lastindex:
-            raise _invalid(line, "a quote is never closed. Close it at the end of a line.")
-        content = value[3].strip() if value[3] else value[value.lastindex]
-        yield line, (head[1] or head[3]).upper(), (head[2] or "").lower(), content
-        position, line = value.end(), line + value[0].count("\n")
+def _written(head: str, value: str) -> str | None:
+    """The plainest line that reads back as `value`, if any does."""
+    if "\r" in value or "\0" in value:  # reading the file would change or refuse it
+        return None
+    listlike = head == "PARAMETER stop" and value.startswith('["')
+    if value and not listlike and _reads_as(line := f"{head} {value}", value, doubtless=True):
+        return line
+    return line if _reads_as(line := f'{head} """{value}"""', value) else None
+
+
+def _reads_as(line: str, value: str, *, doubtless: bool = False) -> bool:
+    doubts: list[object] = []
+    with suppress(SettingsError):
+        values = [one.value for one in instructions(line, doubts.append)]
+        return values == [value] and not (doubtless and doubts)
+    return False
+
+
+def _written_message(message: Mapping[str, Any]) -> str | None:
+    """MESSAGE has no place for a tool call, and reads its role as one word in small letters."""
+    is_plain = len(message) == 2 and re.fullmatch(r"[a-z_]+", message["role"])
+    return _written(f"MESSAGE {message['role']}", message["content"]) if is_plain else None
 
 
 def _typed(key: str, value: str) -> Any:
@@ -140,12 +184,3 @@ def _options(entry: ModelEntry) -> Iterator[tuple[str, str]]:
         else:
             text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
             yield _OPTION_NAMES.get(name, name), text
-
-
-def _quoted(value: str) -> str:
-    bare = value and value == value.strip() and "\n" not in value and value[0] != '"'
-    return value if bare else f'"""{value}"""'
-
-
-def _invalid(line: int, problem: str) -> SettingsError:
-    return SettingsError(f"Line {line} of the Modelfile: {problem}")
