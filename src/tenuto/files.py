@@ -88,7 +88,7 @@ def atomic_write(path: StrPath, *, private: bool = False) -> Iterator[BinaryIO]:
     with writing(path):
         if target.exists() and not target.is_file():
             raise StorageError(f"Cannot write {path}: it is not a file. Choose another name.")
-        delete_old(target.parent.glob(_ANY_DRAFT), _DRAFT_SECONDS)
+        delete_old_drafts(target.parent)
         draft = target.with_name(f"{target.name[:48]}.{os.urandom(4).hex()}{_DRAFT_SUFFIX}")
         try:
             opener = partial(os.open, mode=0o600 if private else 0o666)
@@ -114,6 +114,11 @@ def writing(path: StrPath) -> Iterator[None]:
         else:
             problem = f"{error.strerror or error}. Check the folder and its permissions."
         raise StorageError(f"Cannot write {path}: {problem}") from error
+
+
+def delete_old_drafts(folder: Path) -> None:
+    """Those that `atomic_write` left in a process that was killed."""
+    delete_old(folder.glob(_ANY_DRAFT), _DRAFT_SECONDS)
 
 
 def delete_old(paths: Iterable[Path], seconds: float) -> None:

@@ -80,7 +80,9 @@ def test_on_a_full_disk_it_stays_in_memory(paused, monkeypatch, tiny, kind):
 
     monkeypatch.setattr(Path, "replace", full)
     assert "the disk is full" in release(paused).json()["error"]
-    assert paused.http.request("DELETE", "/api/delete", json={"model": "tiny"}).status_code == 200
+    assert paused.http.request(
+        "DELETE", "/api/delete", json={"model": "tiny", "force": True}
+    ).is_success
     assert finish(paused) == STORY
     eventually(lambda: not on_disk() and not paused.loaded())
 

@@ -212,7 +212,7 @@ def test_a_resume_that_fails_keeps_the_generation(server, puppet, tiny):
     puppet.says(STORY)
     leave_paused(server, ASK)
     server.post(f"{OWN}/pause", release="memory")
-    Store().remove("tiny")
+    Store().remove("tiny", force=True)
     assert server.post(f"{OWN}/resume").status_code == 404
     Store().pull(tiny(), name="tiny")
     assert state(server) == "paused"

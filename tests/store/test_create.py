@@ -99,6 +99,8 @@ def test_from_an_uploaded_gguf(store, home, shards, stored_files):
     entry = store.create("up", upload(store, gguf_files("x.gguf", shards=shards)), Definition())
     assert len(read_header(entry.path).tensors) == 2 * shards
     store.remove("up")
+    [(kept, _)] = store.trash.all()
+    store.remove(kept.name)
     assert stored_files() == list((home / "blobs").iterdir()) == []
 
 

@@ -94,7 +94,8 @@ def debris(home):
         os.utime(path, (0, 0))
     Store(home).copy("other", "other")
     keys = tuple(entry.path.parent.name for entry in Store(home).list())
-    names = (path.name for path in home.glob("*/*") if path.suffix != ".json")
+    found = [*home.glob("[!t]*/*"), *home.glob("trash/*/*")]
+    names = (path.name for path in found if path.suffix != ".json" or "trash" in path.parts)
     return [name for name in names if not name.startswith(keys)] + list(home.glob("partial/*"))
 
 

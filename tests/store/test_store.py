@@ -67,7 +67,7 @@ def test_a_folder_is_converted_again_when_it_changes(store, tmp_path, stored_fil
     assert store.find(folder) == store.find("tuned") == first
     write_checkpoint(folder, seed=1, dtype="F32")
     assert store.resolve(folder).path != first.path
-    assert stored_files() == ["model.gguf"]
+    assert stored_files() == ["model.gguf"] * 2  # the first is in the trash
     store.remove("tuned")
     assert (folder / "model.safetensors").exists()
 

@@ -10,10 +10,10 @@ def cp(
     destination: Annotated[str, Argument(metavar="DESTINATION", help="Its second name.")],
 ) -> None:
     """Give a model another name. The two share their weights."""
+    from tenuto.cli.stores import open_store
     from tenuto.display import Display, printable
-    from tenuto.store import Store
     from tenuto.urls import public
 
     with Display() as display:
-        entry = Store().copy(source, destination, display)
+        entry = open_store().copy(source, destination, display)
     print(printable(f"Copied {public(source)} to {entry.name}."))

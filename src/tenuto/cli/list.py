@@ -2,13 +2,18 @@
 
 import json
 from collections.abc import Sequence
-from typing import Any
+from datetime import datetime
+from typing import Annotated, Any
+
+from typer import Option
 
 from tenuto.cli.layout import table
 from tenuto.cli.options import Json
 
+Trash = Annotated[bool, Option("--trash", help="Instead, those that were replaced or removed.")]
 
-def list_models(as_json: Json = False) -> None:
+
+def list_models(trash: Trash = False, as_json: Json = False) -> None:
     """List the models on this machine, Ollama's and LM Studio's included."""
     from tenuto.display import Display
     from tenuto.errors import ModelFileError
@@ -17,6 +22,8 @@ def list_models(as_json: Json = False) -> None:
     from tenuto.store import Store
     from tenuto.store.summary import summarize
 
+    if trash:
+        return _list_trash(as_json)
     models = []
     with Display() as display:
         for entry in Store().list(display):
@@ -26,7 +33,22 @@ def list_models(as_json: Json = False) -> None:
                 display(Notice(f"{entry.name} is left out. {error}"))
         if not models and not as_json:
             display(Notice("There are no models yet. Try: tenuto run smollm2:360m"))
-    print(json.dumps(models, indent=2) if as_json else table(_rows(models)))
+    return print(json.dumps(models, indent=2) if as_json else table(_rows(models)))
+
+
+def _list_trash(as_json: bool) -> None:
+    from tenuto.store import Store
+
+    models = [
+        {
+            "name": entry.name,
+            "source": entry.source,
+            "kept_until": datetime.fromtimestamp(end).astimezone().isoformat(timespec="seconds"),
+        }
+        for entry, end in sorted(Store().trash.all(), key=lambda pair: -pair[1])
+    ]
+    rows = [("NAME", "SOURCE", "KEPT UNTIL"), *(tuple(model.values()) for model in models)]
+    print(json.dumps(models, indent=2) if as_json else table(rows))
 
 
 def _rows(models: list[dict[str, Any]]) -> Sequence[Sequence[str]]:

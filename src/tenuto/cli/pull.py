@@ -29,16 +29,16 @@ def pull(
     ] = None,
 ) -> None:
     """Download, convert or register a model or a team."""
+    from tenuto.cli.stores import open_store
     from tenuto.display import Display, printable
     from tenuto.header import read_header
-    from tenuto.store import Store
     from tenuto.store.summary import summarize
     from tenuto.text.template import read_template
     from tenuto.units import format_bytes
 
     source = None if template is None else read_template(template).source
     with Display() as display:
-        entry = Store().pull(ref, quant=quant, name=name, template=source, report=display)
+        entry = open_store().pull(ref, quant=quant, name=name, template=source, report=display)
     facts = summarize(entry, read_header(entry.path))
     size = format_bytes(facts["size_bytes"])
     partners = ", ".join(facts["team"]["partners"]) if facts["team"] else ""

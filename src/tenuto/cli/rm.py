@@ -2,19 +2,26 @@
 
 from typing import Annotated
 
-from typer import Argument
+from typer import Argument, Option
 
 
 def rm(
     models: Annotated[list[str], Argument(metavar="MODEL...", help="Names from `tenuto list`.")],
+    force: Annotated[
+        bool, Option("--force", "-f", help="Also remove a model that paused answers need.")
+    ] = False,
 ) -> None:
     """Remove models. Your own files, and Ollama's and LM Studio's, are never deleted."""
+    from tenuto.cli.stores import open_store
     from tenuto.display import Display, printable
-    from tenuto.store import Store
+    from tenuto.store.paused import NeededError
     from tenuto.urls import public
 
-    store = Store()
+    store = open_store()
     for model in models:
-        with Display() as display:
-            store.remove(model, display)
+        try:
+            with Display() as display:
+                store.remove(model, display, force=force)
+        except NeededError as error:
+            raise NeededError(f"{error} Or add --force.") from None
         print(printable(f"Removed {public(model)}."))

@@ -10,16 +10,18 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 
 from tenuto.errors import ModelNotFoundError, SettingsError, StorageError, UnsupportedModelError
-from tenuto.events import Report, ignore
+from tenuto.events import Notice, Progress, Report, ignore
 from tenuto.server.bodies import Body, MessageList
 from tenuto.server.catalog import Named
-from tenuto.server.errors import HttpError, no_such_model
+from tenuto.server.errors import HttpError, Json, log, no_such_model
 from tenuto.server.openapi import LINES
 from tenuto.server.progress import Task
-from tenuto.server.service import Served
+from tenuto.server.service import Served, Service
+from tenuto.store import Store
 from tenuto.store.definition import Definition, jinja_source
 from tenuto.store.entry import OTHER_PROGRAMS
 from tenuto.store.modelfile import NO_ADAPTERS
+from tenuto.store.paused import NeededError
 from tenuto.text.template import Template
 
 Digest = Annotated[str, Path(json_schema_extra={"pattern": "^sha256:[0-9a-f]{64}$"})]
@@ -62,10 +64,34 @@ class Copy(Body):
     destination: str
 
 
+class Delete(Named):
+    force: bool = False
+
+
+class _Notices:
+    """A `Report` that logs the store's notices, and keeps them for the reply."""
+
+    def __init__(self, forward: Report = ignore) -> None:
+        self._forward = forward
+        self._texts: list[str] = []
+
+    def __call__(self, event: Progress | Notice) -> None:
+        if isinstance(event, Notice):
+            log.info("%r", event.text)
+            self._texts.append(event.text)
+        self._forward(event)
+
+    def reply(self) -> Response:
+        """Without any it is empty, as Ollama's is."""
+        return Json({"notices": self._texts}) if self._texts else Response()
+
+
 @router.post("/api/pull", responses=LINES)
 async def pull(body: Pull, service: Served) -> Response:
+    store = await _store(service)
+
     def work(report: Report) -> None:
-        service.store.pull(body.model, report=report)
+        store.pull(body.model, report=_Notices(report))
 
     return Task(work, "pulling manifest", body.stream, service.config.heartbeat_seconds)
 
@@ -81,34 +107,45 @@ async def create(body: Create, service: Served) -> Response:
         )
     if bool(body.base) == bool(body.files):
         raise SettingsError("Give either 'from', a model's name, or 'files', its uploaded blobs.")
+    store = await _store(service)
 
     def work(report: Report) -> None:
         if source := jinja_source(body.template, ignore):
             Template(source, "The template").check()
         base, quant = body.base or body.files, body.quantize or body.quantization or None
-        service.store.create(body.model, base, body.definition(), quant=quant, report=report)
+        notices = _Notices(report)
+        store.create(body.model, base, body.definition(), quant=quant, report=notices)
 
     return Task(work, "creating model", body.stream, service.config.heartbeat_seconds)
 
 
 @router.post("/api/copy", response_class=Response)
-def copy(body: Copy, service: Served) -> Response:
-    if not service.store.find(body.source):
-        raise _not_found(body.source)
-    service.store.copy(body.source, body.destination)
-    return Response()
+async def copy(body: Copy, service: Served) -> Response:
+    store, notices = await _store(service), _Notices()
+
+    def work() -> None:
+        if not (store.find(body.source) or store.trash.read(body.source)):
+            raise _not_found(body.source)
+        store.copy(body.source, body.destination, notices)
+
+    await asyncio.to_thread(work)
+    return notices.reply()
 
 
 @router.delete("/api/delete", response_class=Response)
-async def delete(body: Named, service: Served) -> Response:
-    """Answers under way go on to their end, and so can those that are paused in memory."""
-    entry = None
+async def delete(body: Delete, service: Served) -> Response:
+    """Answers under way go on to their end. A model that paused ones need takes `force`."""
+    store, entry, notices = await _store(service), None, _Notices()
     with suppress(StorageError):  # a damaged record can be deleted too
-        entry = await asyncio.to_thread(service.store.find, body.model)
-    if entry and any(resident.entry.name == entry.name for resident in service.residents.all):
-        await service.residents.stop(entry, shelving=False)
+        entry = await asyncio.to_thread(store.find, body.model)
     try:
-        await asyncio.to_thread(service.store.remove, body.model)
+        if not body.force:
+            await asyncio.to_thread(store.check_removable, body.model)
+        if entry and any(resident.entry.name == entry.name for resident in service.residents.all):
+            await service.residents.stop(entry, shelving=False)
+        await asyncio.to_thread(store.remove, body.model, notices, force=body.force)
+    except NeededError as error:
+        raise HttpError(409, f'{error} Or send "force": true.') from error
     except ModelNotFoundError:
         if entry:
             raise
@@ -117,7 +154,7 @@ async def delete(body: Named, service: Served) -> Response:
         if entry and entry.owner in OTHER_PROGRAMS:
             raise HttpError(409, str(error)) from error
         raise
-    return Response()
+    return notices.reply()
 
 
 @router.head("/api/blobs/{digest}", response_class=Response)
@@ -147,6 +184,13 @@ async def upload_blob(digest: Digest, request: Request, service: Served) -> Resp
     except ClientDisconnect:
         return Response(status_code=499)
     return Response(status_code=201)
+
+
+async def _store(service: Service) -> Store:
+    """The server's store, told which models its paused answers need."""
+    tickets = await service.tickets.unfinished()
+    paused = [ticket.terms.model for ticket in tickets if ticket.state == "paused"]
+    return Store(service.store.home, names_only=True, paused_on_server=lambda: paused)
 
 
 def _not_found(name: str) -> ModelNotFoundError:

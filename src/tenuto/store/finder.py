@@ -24,12 +24,14 @@ from tenuto.store.references import (
 )
 from tenuto.store.sources import default_name
 from tenuto.store.team_file import read_team
+from tenuto.store.trash import Trash
 from tenuto.urls import public
 
 
 class Finder:
-    def __init__(self, records: Records, names_only: bool) -> None:
+    def __init__(self, records: Records, trash: Trash, names_only: bool) -> None:
         self._records = records
+        self._trash = trash
         self.names_only = names_only
 
     def parse(self, ref: StrPath) -> Reference:
@@ -51,7 +53,8 @@ class Finder:
         if isinstance(reference, Path) and (entry := local.file_entry(reference)):
             return entry
         if isinstance(reference, Name):
-            entry = self._records.read(str(reference)) or best_match(reference, self._records.all())
+            entry = self._records.read(str(reference)) or self._trash.read(str(reference))
+            entry = entry or best_match(reference, self._records.all())
         else:
             entry = self._made_from(reference)
         return entry if entry and entry.path.exists() else None
@@ -66,6 +69,10 @@ class Finder:
         if is_team_file(path := self.parse(ref)):
             ref = read_team(path).model
         ref = public(str(ref))
+        if self._trash.read(ref):
+            return ModelNotFoundError(
+                f"The weights of {ref} were not kept. `tenuto cp {ref} NAME` fetches them again."
+            )
         return ModelNotFoundError(
             f"{ref} is not on this machine. See `tenuto list`, or get it with `tenuto pull`."
             + self.suggestion(ref)

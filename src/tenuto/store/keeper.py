@@ -9,6 +9,7 @@ from tenuto.errors import DownloadError, ModelNotFoundError, SettingsError, Tenu
 from tenuto.events import Notice, Report
 from tenuto.store import local, teams
 from tenuto.store.definition import Definition
+from tenuto.store.displacing import Displacer
 from tenuto.store.entry import OTHER_PROGRAMS, ModelEntry
 from tenuto.store.finder import Finder
 from tenuto.store.matching import has_quantization
@@ -23,10 +24,18 @@ _UPLOADED = "an upload"  # in place of a source
 class Keeper:
     """For one command, whose notices and progress go to `report`."""
 
-    def __init__(self, finder: Finder, records: Records, weights: Weights, report: Report) -> None:
+    def __init__(
+        self,
+        finder: Finder,
+        records: Records,
+        weights: Weights,
+        displacer: Displacer,
+        report: Report,
+    ) -> None:
         self._finder = finder
         self._records = records
         self._weights = weights
+        self._displacer = displacer
         self._report = report
 
     def pull(
@@ -42,6 +51,15 @@ class Keeper:
         """Stores a model whose weights are here. None if they were removed just now."""
         with self._weights.hold(entry.path, self._report):
             return self._save(entry) if entry.path.exists() else None
+
+    def forget(self, name: str) -> bool:
+        """Whether there was such a name."""
+        return self._displacer.delete(name)
+
+    def fetch_again(self, entry: ModelEntry) -> ModelEntry:
+        """Stores a model from the trash whose weights were not kept."""
+        with self._made(source_of(entry), entry.quant, entry.name) as made:
+            return self._save(replace(entry, path=made.path, owner=made.owner))
 
     def derive(
         self,
@@ -138,8 +156,5 @@ class Keeper:
 
     def _save(self, entry: ModelEntry) -> ModelEntry:
         teams.check_name(entry.name, teams.needs(entry.parameters))
-        former = self._records.former(entry.name)
-        self._records.write(entry)
-        if former and former.path != entry.path:
-            self._report(Notice(f"This replaces the earlier {entry.name}."))
+        self._displacer.write(entry)
         return entry

@@ -29,9 +29,9 @@ class NewerRecordError(StorageError):
 
 
 class Records:
-    def __init__(self, home: Path) -> None:
+    def __init__(self, home: Path, folder: str = "models") -> None:
         self._home = home
-        self._folder = home / "models"
+        self._folder = home / folder
 
     def read(self, name: str) -> ModelEntry | None:
         try:
@@ -93,6 +93,14 @@ class Records:
             self._folder.mkdir(parents=True, exist_ok=True)
         with atomic_write(self._path(entry.name)) as file:
             file.write(json.dumps(record, indent=2).encode() + b"\n")
+
+    def migrate(self) -> None:
+        """Takes the credentials out of every record that has any, which reading it does."""
+        if self.mention("://"):
+            list(self.all())
+
+    def written_at(self, name: str) -> float:
+        return self._path(name).stat().st_mtime
 
     def delete(self, name: str) -> bool:
         """Whether there was a record to delete."""

@@ -6,7 +6,7 @@ when it is needed, because every start of the program passes through this module
 
 import builtins
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -19,13 +19,16 @@ from tenuto.files import StrPath
 from tenuto.store import teams
 from tenuto.store.blobs import Blobs
 from tenuto.store.definition import Definition
+from tenuto.store.displacing import Displacer
 from tenuto.store.entry import OTHER_PROGRAMS, ModelEntry
 from tenuto.store.finder import Finder
 from tenuto.store.keeper import Keeper
 from tenuto.store.matching import smallest
+from tenuto.store.paused import PausedAnswers
 from tenuto.store.records import Records
 from tenuto.store.references import Name, Reference, checked_name, is_team_file, parse_name
 from tenuto.store.team_file import read_team
+from tenuto.store.trash import Trash
 from tenuto.store.weights import Weights
 from tenuto.team import Team
 from tenuto.urls import public
@@ -34,15 +37,26 @@ from tenuto.urls import public
 class Store:
     """All that counts is on disk: any number of threads and processes may share one home.
 
+    A model that loses its name goes to the `trash`, and a notice says how to get it back.
     `names_only` is for references that strangers send: none can then reach a file or a host.
+    `paused_on_server` gives the model of each answer that a server has paused. Those on disk are
+    found without it.
     """
 
-    def __init__(self, home: Path | None = None, *, names_only: bool = False) -> None:
+    def __init__(
+        self,
+        home: Path | None = None,
+        *,
+        names_only: bool = False,
+        paused_on_server: Callable[[], Iterable[str]] = tuple,
+    ) -> None:
         self.home = files.expand(home) if home else files.home()
         self.blobs = Blobs(self.home)
+        self.trash = Trash(self.home)
         self._records = Records(self.home)
         self._weights = Weights(self.home)
-        self._finder = Finder(self._records, names_only)
+        self._finder = Finder(self._records, self.trash, names_only)
+        self._paused_on_server = paused_on_server
 
     def resolve(self, ref: StrPath, report: Report = ignore) -> ModelEntry:
         """The model, which is pulled first if it is not here. Of a team, only its main model is."""
@@ -103,14 +117,18 @@ class Store:
         return self._pull_team(reference, name, report)
 
     def copy(self, ref: StrPath, name: str, report: Report = ignore) -> ModelEntry:
-        """Gives a model that is here a second name, in place of whatever had that name."""
+        """Gives a model that is here a second name, or takes one out of the trash."""
         name, entry = self._writable(name), self.find(ref)
         if entry and is_team_file(path := self._finder.parse(ref)):
             return self._pull_team(path, name, report)
         with self._changing(report) as keeper:
-            if entry and (copied := keeper.keep(replace(entry, name=name))):
-                return copied
-        raise self.not_here(ref)
+            copied = entry and keeper.keep(replace(entry, name=name))
+            if trashed := self.trash.read(str(ref)):
+                copied = copied or keeper.fetch_again(replace(trashed, name=name))
+                self.trash.delete(trashed.name)
+        if not copied:
+            raise self.not_here(ref)
+        return copied
 
     def create(
         self,
@@ -139,26 +157,42 @@ class Store:
                 found = self._finder.locate(reference)
             return keeper.derive(name, reference, found, definition, quant)
 
-    def remove(self, ref: StrPath, report: Report = ignore) -> None:
-        """Forgets a name, and deletes its weights if they are Tenuto's and have no other name."""
+    def remove(self, ref: StrPath, report: Report = ignore, *, force: bool = False) -> None:
+        """Forgets a name, and deletes its weights if they are Tenuto's and have no other name.
+
+        A model that paused answers need is refused, or with `force`, goes to the trash whole.
+        """
+        if not force:
+            self.check_removable(ref)
         removed = False
-        with self._changing(report):
+        with self._changing(report) as keeper:
             for name in self._names_of(ref):
-                self._records.former(name)  # refuses a newer format
-                forgotten = self._records.delete(name)
+                forgotten = keeper.forget(name)
                 removed |= forgotten | self._weights.discard_partial(name)
                 for team in teams.in_need_of(name, self._records.all()) if forgotten else ():
                     report(Notice(f"The team {team} needs {name}. Pull it again to use the team."))
         if not removed:
             raise self._not_removed(ref)
 
+    def check_removable(self, ref: StrPath) -> None:
+        """Raises if `remove` would refuse it for the sake of paused answers."""
+        answers = PausedAnswers(self._records, self._paused_on_server)
+        for name in self._names_of(ref):
+            if entry := self._records.former(name) or self.trash.read(name):
+                answers.check_unneeded(entry)
+
     @contextmanager
     def _changing(self, report: Report) -> Iterator[Keeper]:
         """Sweeps after a failure too, which may be for want of the space that this frees."""
+        answers = PausedAnswers(self._records, self._paused_on_server)
+        displacer = Displacer(self._records, self.trash, answers, report)
         try:
-            yield Keeper(self._finder, self._records, self._weights, report)
+            yield Keeper(self._finder, self._records, self._weights, displacer, report)
         finally:
-            self._weights.sweep(self._records.mention)
+            self._records.migrate()
+            self.trash.expire(answers.needing)
+            # In this order, since a model enters the trash before it loses its record.
+            self._weights.sweep(lambda key: self._records.mention(key) or self.trash.keeps(key))
             self.blobs.sweep()
 
     def _writable(self, name: str) -> str:

@@ -1,0 +1,76 @@
+"""Which models the paused answers need in order to go on."""
+
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from tenuto.errors import StorageError
+from tenuto.events import ignore
+from tenuto.store.entry import ModelEntry
+from tenuto.store.records import Records
+from tenuto.store.references import parse_name
+from tenuto.urls import public
+
+if TYPE_CHECKING:
+    from tenuto.saving.file import Saved
+
+
+class NeededError(StorageError):
+    """A model was not removed, since paused answers need it."""
+
+
+class PausedAnswers:
+    """For one command. `ask_server` gives the model of each answer that a server has paused."""
+
+    def __init__(self, records: Records, ask_server: Callable[[], Iterable[str]]) -> None:
+        self._records, self._ask_server = records, ask_server
+
+    def needing(self, entry: ModelEntry) -> int:
+        """Those that would lose their weights with it, or the name that they find those by.
+
+        A file names the model that its weights were loaded as, which may be any copy of it.
+        """
+        others = (one for one in self._records.all() if one.name.lower() != entry.name.lower())
+        is_last = bool(self._on_disk) and all(one.path != entry.path for one in others)
+        on_disk = sum(
+            (is_last and saved.origin.path == str(entry.path))
+            or ((is_last or entry.created) and _leads_to(saved.origin.name, entry))
+            or any(_leads_to(partner, entry) for partner in _partners_of(saved))
+            for saved in self._on_disk
+        )
+        return max(on_disk, sum(_leads_to(model, entry) for model in self._on_server))
+
+    def check_unneeded(self, entry: ModelEntry) -> None:
+        if count := self.needing(entry):
+            raise NeededError(
+                f"{entry.name} was not removed: {who_needs(count)} it. "
+                "Resume or cancel what is paused first (`tenuto ps --generations`, or in Python "
+                "`tenuto.paused()`)."
+            )
+
+    @cached_property
+    def _on_server(self) -> list[str]:
+        return list(self._ask_server())
+
+    @cached_property
+    def _on_disk(self) -> "list[Saved]":
+        from tenuto.saving import shelf  # it is slow to import
+
+        with suppress(OSError):
+            return shelf.paused(ignore)
+        return []
+
+
+def who_needs(count: int) -> str:
+    return "a paused answer needs" if count == 1 else f"{count} paused answers need"
+
+
+def _partners_of(saved: "Saved") -> tuple[str, ...]:
+    return (*saved.origin.partners, *saved.sequence.settings.partners)
+
+
+def _leads_to(reference: str, entry: ModelEntry) -> bool:
+    if name := parse_name(reference):
+        return str(name).lower() == entry.name.lower()
+    return entry.owner == "tenuto" and not entry.created and public(reference) == entry.source
