@@ -51,7 +51,7 @@ def main() -> None:
     parser.add_argument("--python", default=sys.executable)
     arguments = parser.parse_args()
     with tenuto.load_embedder(f"{arguments.repo}:{arguments.quant}") as model:
-        ours = model.embed(TEXTS).vectors
+        ours = model.embed(TEXTS, truncate=True).vectors
     request = json.dumps([arguments.repo, model.context, TEXTS])
     output = subprocess.check_output([arguments.python, "-c", REFERENCE], input=request, text=True)
     theirs = np.array(json.loads(output))

@@ -2,6 +2,7 @@ import json
 import math
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -70,11 +71,54 @@ def unit(vector):
 def test_vectors_are_those_of_the_checkpoint(bert):
     model, checkpoint = bert
     expected = [ids("hello", "world"), ids(), ids("a", "b", "c", "!"), ids(*"x" * 46)]
-    result = model.embed(TEXTS)
+    result = model.embed(TEXTS, truncate=True)
     assert (result.tokens, result.truncated) == (sum(map(len, expected)), 1)
     assert (model.context, model.dimensions, result.vectors.dtype) == (48, 64, np.float32)
     for vector, tokens in zip(result.vectors, expected, strict=True):
         assert vector @ unit(reference_states(checkpoint.weights, tokens).mean(0)) > 0.99999
+
+
+def test_all_of_a_long_text_counts_by_its_length(bert):
+    model, checkpoint = bert
+    windows = [ids(*"x" * 46), ids(*"a" * 46), ids(*"b" * 9)]
+    means = [unit(reference_states(checkpoint.weights, window).mean(0)) for window in windows]
+    expected = np.average(means, axis=0, weights=[46, 46, 9])
+    text = "x " * 46 + "a " * 46 + "b " * 9
+    result = model.embed(["hello", text, ids(*text.split()), "x " * 101])
+    assert (result.tokens, result.truncated) == (3 + 3 * 107, 0)
+    assert result.vectors[1:3] == pytest.approx(np.array([unit(expected)] * 2), abs=2e-3)
+    assert result.vectors[1] != pytest.approx(result.vectors[3], abs=2e-2)
+    assert model.embed(text, dimensions=5).vectors[0] == pytest.approx(unit(expected[:5]), abs=5e-3)
+
+
+@pytest.mark.parametrize("truncate", [None, True, False])
+def test_no_amount_of_white_space_hides_a_word(model, truncate):
+    result = model.embed(" " * 50_000 + "hello", truncate=truncate)
+    assert np.array_equal(result.vectors, model.embed("hello").vectors) and not result.truncated
+
+
+def test_a_text_is_tokenized_in_parts_as_it_is_needed(model, monkeypatch):
+    def counted(part, **how):
+        sizes.append(len(part))
+        return encode(part, **how)
+
+    cancel, sizes, encode = threading.Event(), [], model._tokenizer.encode
+    monkeypatch.setattr(model._tokenizer, "encode", counted)
+    monkeypatch.setattr(embedder, "turn", lambda rest: cancel.set() or nullcontext())
+    with pytest.raises(EngineError, match="cancelled"):
+        model.embed("<" * 8_000_000, cancel=cancel)
+    assert len(sizes) == 1 and sizes[0] < 10_000
+
+
+@pytest.mark.parametrize("kind", ["bert", "llama"])
+def test_parts_give_the_tokens_of_the_whole(model, tmp_path, monkeypatch, kind):
+    if kind == "llama":
+        path = write_tiny(tmp_path / "last.gguf", keys={"llama.pooling_type": 3})
+        model = tenuto.load_embedder(path, threads=1)
+    words = np.random.default_rng(0).choice(["hello", "worlds", "a!", "\n b", " c", "京"], 300)
+    whole = model.embed(" ".join(words))
+    monkeypatch.setattr("tenuto.backend.embedding_tokens.PART_CHARACTERS", 40)
+    assert np.array_equal(model.embed(" ".join(words)).vectors, whole.vectors)
 
 
 def test_a_model_from_the_hub_keeps_its_pooling(tmp_path, monkeypatch):

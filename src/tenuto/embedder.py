@@ -1,16 +1,19 @@
 """Texts as vectors."""
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Self, TypeAlias
+from itertools import chain, islice
+from typing import NamedTuple, Self, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tenuto import checks
 from tenuto.backend import library
-from tenuto.backend.embedding import MAX_TEXTS, EmbeddingModel, Shape, Tokenizer, Vectors, pooling
+from tenuto.backend.embedding import MAX_TEXTS, EmbeddingModel, Shape, Vectors, pooling
+from tenuto.backend.embedding_tokens import Tokenizer, parts
 from tenuto.backend.embedding_trial import try_in_child
 from tenuto.backend.weights import Placement, Weights
 from tenuto.backend.weights_files import WeightsFiles
@@ -21,7 +24,6 @@ from tenuto.files import StrPath
 from tenuto.forks import Owner
 from tenuto.hardware.cpu import default_threads
 from tenuto.header import Header, read_header
-from tenuto.messages import valid_text
 from tenuto.options import LoadOptions
 from tenuto.store import ModelEntry, Store
 from tenuto.turns import turn
@@ -30,7 +32,6 @@ Texts: TypeAlias = str | Sequence[str | Sequence[int]]
 
 DEFAULT_CONTEXT = 2048  # most models read a text in one step, whose time grows with its square
 _MIN_CONTEXT = 8
-_TOKEN_CHARACTERS = 128  # more than a token has on average in any text, so the rest is never read
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +39,14 @@ class Embeddings:
     vectors: Vectors  # a row of length 1 for each text
     tokens: int  # that were read
     truncated: int  # texts that were cut to the context
+
+
+class _Window(NamedTuple):
+    """As much of a text as the model reads at once."""
+
+    text: int  # its place in the input
+    tokens: list[int]  # with the opening and the closing ones
+    weight: int  # the others, or 1 if there are none
 
 
 def embeds(header: Header) -> bool:
@@ -113,47 +122,70 @@ class Embedder:
         self,
         texts: Texts,
         *,
-        truncate: bool = True,
+        truncate: bool | None = None,
         dimensions: int | None = None,
         cancel: threading.Event | None = None,
     ) -> Embeddings:
         """A text may be given as this model's token ids, its opening and closing ones included.
 
-        One that exceeds the context is cut at its end, or without `truncate` refused. `dimensions`
-        keeps the first so many of each vector. Setting `cancel` ends the call with `EngineError`.
+        One that exceeds the context is read in windows, and gets their mean, weighted by length.
+        `truncate=True` cuts it at its end instead, and False refuses it. `dimensions` keeps the
+        first so many of each vector. Setting `cancel` ends the call with `EngineError`.
         """
         self._owner.check()
-        checks.flag("truncate", truncate)
+        if truncate is not None:
+            checks.flag("truncate", truncate)
         width = self.dimensions if dimensions is None else dimensions
         width = checks.integer("dimensions", width, 1, self.dimensions)
         if isinstance(texts, bytes) or not isinstance(texts, Sequence):
             raise checks.invalid("The input", texts, "a text or a list of texts")
-        sequences, truncated = [], 0
-        for index, text in enumerate([texts] if isinstance(texts, str) else texts):
-            with self._held(cancel):
-                tokens, whole = self._tokens(text)
-            if not (whole or truncate):
-                raise SettingsError(
-                    f"The input length exceeds the context length: text {index} has over "
-                    f"{self.context} tokens. Split it, or allow truncate."
-                )
-            sequences.append(tokens)
-            truncated += not whole
-        vectors = self._unit(self._compute(sequences, cancel)[:, :width])
-        return Embeddings(vectors, sum(map(len, sequences)), truncated)
+        texts = [texts] if isinstance(texts, str) else texts
+        bodies = [text if isinstance(text, str) else self._unframed(text) for text in texts]
+        each = (self._windows(index, body, cancel) for index, body in enumerate(bodies))
+        windows, truncated = (
+            (chain.from_iterable(each), 0) if truncate is None else self._firsts(each, truncate)
+        )
+        sums, tokens = np.zeros((len(texts), self.dimensions)), 0
+        try:
+            for group in _groups(windows, self._shape.step_tokens):
+                for window, vector in zip(group, self._compute(group, cancel), strict=True):
+                    sums[window.text] += window.weight * vector
+                    tokens += len(window.tokens)
+        finally:
+            library.release_threads()
+        return Embeddings(_unit(sums[:, :width]), tokens, truncated)
 
-    def _tokens(self, text: object) -> tuple[list[int], bool]:
-        """The tokens that fit, and whether they are all."""
+    def _firsts(self, each: Iterable[Iterator[_Window]], cut: bool) -> tuple[list[_Window], int]:
+        """The first window of each text, and how many texts have more."""
+        firsts, truncated = [], 0
+        for windows in each:
+            firsts.append(next(windows))
+            truncated += (more := next(windows, None)) is not None
+            if more and not cut:
+                raise SettingsError(
+                    f"The input length exceeds the context length: text {more.text} has over "
+                    f"{self.context} tokens. Split it, or leave truncate unset to embed all of it."
+                )
+        return firsts, truncated
+
+    def _windows(
+        self, index: int, text: str | list[int], cancel: threading.Event | None
+    ) -> Iterator[_Window]:
+        """At least one. The text is tokenized only as far as they are asked for."""
         opening, closing = self._tokenizer.opening, self._tokenizer.closing
         room = self.context - len(opening) - len(closing)
-        if isinstance(text, str):
-            read = valid_text(text[: room * _TOKEN_CHARACTERS])
-            body = self._tokenizer.encode(read, room + 1)
-            whole = len(body) <= room and len(text) <= room * _TOKEN_CHARACTERS
-        else:
-            body = self._unframed(text)
-            whole = len(body) <= room
-        return [*opening, *body[:room], *closing] or self._tokenizer.encode(" ", 1), whole
+        tokens = self._tokens(text, cancel) if isinstance(text, str) else iter(text)
+        body = list(islice(tokens, room))
+        framed = [*opening, *body, *closing] or list(self._tokens(" ", cancel))[:1]
+        yield _Window(index, framed, len(body) or 1)
+        while body := list(islice(tokens, room)):
+            yield _Window(index, [*opening, *body, *closing], len(body))
+
+    def _tokens(self, text: str, cancel: threading.Event | None) -> Iterator[int]:
+        for number, part in enumerate(parts(text)):
+            with self._held(cancel):
+                tokens = self._tokenizer.encode(part, continues=number > 0)
+            yield from tokens
 
     def _unframed(self, ids: object) -> list[int]:
         """The frame is asked for, and not added, as it is what tells ours from another's ids."""
@@ -170,26 +202,18 @@ class Embedder:
             )
         return body
 
-    def _compute(self, sequences: list[list[int]], cancel: threading.Event | None) -> Vectors:
-        rows, size = [np.empty((0, self.dimensions), np.float32)], self._shape.batch_tokens
-        try:
-            for group in _groups(sequences, self._shape.step_tokens):
-                with self._held(cancel):
-                    for start in range(0, len(group[0]), size):
-                        self._check_wanted(cancel)
-                        with turn(library.release_threads):
-                            last = self._model.step([t[start : start + size] for t in group], start)
-                    self._weights.check()
-                rows.append(last)
-        finally:
-            library.release_threads()
-        return np.concatenate(rows)
-
-    def _unit(self, vectors: Vectors) -> Vectors:
+    def _compute(self, group: list[_Window], cancel: threading.Event | None) -> Vectors:
+        size = self._shape.batch_tokens
+        with self._held(cancel):
+            for start in range(0, len(group[0].tokens), size):
+                self._check_wanted(cancel)
+                texts = [window.tokens[start : start + size] for window in group]
+                with turn(library.release_threads):
+                    vectors = self._model.step(texts, start)
+            self._weights.check()
         if not np.isfinite(vectors).all():
             raise ModelFileError(f"{self.name} computes NaN for this input. Use another build.")
-        lengths = np.linalg.norm(vectors, axis=1, keepdims=True)
-        return np.asarray(vectors / np.maximum(lengths, 1e-12), np.float32)
+        return _unit(vectors)
 
     @contextmanager
     def _held(self, cancel: threading.Event | None) -> Iterator[None]:
@@ -208,16 +232,22 @@ class Embedder:
         self._weights.check()
 
 
-def _groups(sequences: list[list[int]], step_tokens: int) -> Iterator[list[list[int]]]:
-    """Neighbours that fit in one step. A longer text is a group by itself."""
-    group: list[list[int]] = []
-    for tokens in sequences:
-        if group and (len(group) == MAX_TEXTS or sum(map(len, group)) + len(tokens) > step_tokens):
+def _groups(windows: Iterable[_Window], step_tokens: int) -> Iterator[list[_Window]]:
+    """Neighbours that fit in one step. A longer one is a group by itself."""
+    group: list[_Window] = []
+    for window in windows:
+        tokens = sum(len(one.tokens) for one in (*group, window))
+        if group and (len(group) == MAX_TEXTS or tokens > step_tokens):
             yield group
             group = []
-        group.append(tokens)
+        group.append(window)
     if group:
         yield group
+
+
+def _unit(vectors: NDArray[np.floating]) -> Vectors:
+    lengths = np.linalg.norm(vectors, axis=1, keepdims=True)
+    return np.asarray(vectors / np.maximum(lengths, 1e-12), np.float32)
 
 
 def _context(entry: ModelEntry, header: Header) -> int:

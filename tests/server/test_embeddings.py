@@ -37,10 +37,26 @@ def test_every_route_gives_the_librarys_vectors(server):
     for options in ({}, {"encoding_format": "float"}):  # the client's own choice is base64
         reply = create(model="bert", input=TEXTS, **options)
         assert np.array([item.embedding for item in reply.data]) == vectors
-        assert (reply.usage.total_tokens, reply.truncated) == (expected.tokens, 1)
+        assert reply.usage.total_tokens == expected.tokens
     for tokens in ([2, 4, 5, 3], [[2, 4, 5, 3]]):
         assert create(model="bert", input=tokens).data[0].embedding == first
     assert len(create(model="bert", input="a", dimensions=3).data[0].embedding) == 3
+
+
+@pytest.mark.parametrize("path", ["/api/embed", "/api/embeddings", "/v1/embeddings"])
+def test_a_long_text_is_cut_only_on_request(server, path):
+    def embed(ending, **more):
+        field = "prompt" if path == "/api/embeddings" else "input"
+        return server.post(path, model="bert", **{field: "x " * 46 + ending * 40}, **more)
+
+    def differ(**more):
+        first, second = (embed(ending, **more).json() for ending in ("a ", "b "))
+        keys = ("embeddings", "embedding", "data")
+        return any(first.get(key) != second.get(key) for key in keys), first.get("truncated")
+
+    assert differ() == differ(truncate=None) == (True, None)
+    assert differ(truncate=True) == (False, 1)
+    assert embed("a ", truncate=False).status_code == 400
 
 
 def test_no_input_loads_or_unloads(server):

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Sequence
 from ctypes import c_int, c_void_p
 from dataclasses import dataclass
-from itertools import islice
 from typing import TypeAlias
 
 import llama_cpp
@@ -12,7 +11,6 @@ from numpy.typing import NDArray
 
 from tenuto.backend import library
 from tenuto.backend.weights import Weights
-from tenuto.backend.wordpiece import WordPiece
 from tenuto.errors import EngineError, MemoryLimitError, UnsupportedModelError
 from tenuto.header import Header
 
@@ -21,7 +19,6 @@ Vectors: TypeAlias = NDArray[np.float32]
 MAX_TEXTS = 32  # in one step
 _STEP_WORK = 5 * 10**9  # parameters times tokens: about a tenth of a second on two cores
 _MEAN, _FIRST, _LAST, _RANK = 1, 2, 3, 4  # enum llama_pooling_type
-_BERT_UNKNOWN = 100
 
 _output_width = library.function("llama_model_n_embd_out", c_int, c_void_p)
 
@@ -52,22 +49,6 @@ def pooling(header: Header) -> int | None:
         return int(declared)
     ranks = declared == _RANK or any(t.name.startswith("cls.") for t in header.tensors)
     return _MEAN if "bert" in header.architecture and not ranks else None
-
-
-class Tokenizer:
-    """Any thread may use it. A marker that a text spells out stays text."""
-
-    def __init__(self, weights: Weights) -> None:
-        self._vocabulary = weights.vocabulary
-        self.size = weights.vocabulary.size
-        self._word_piece = _word_piece(weights)
-        self.opening, self.closing = _frame(weights)
-
-    def encode(self, text: str, limit: int) -> list[int]:
-        """At most `limit` tokens, without the opening and the closing ones."""
-        if self._word_piece:
-            return list(islice(self._word_piece.encode(text), limit))
-        return self._vocabulary.encode(text, markers=False)[:limit]
 
 
 class EmbeddingModel:
@@ -120,28 +101,3 @@ class EmbeddingModel:
                 slot_counts[count], slots[count][0] = 1, slot
                 count += 1
         batch.n_tokens = count
-
-
-def _word_piece(weights: Weights) -> WordPiece | None:
-    metadata, vocabulary = weights.header.metadata, weights.vocabulary
-    if metadata.get("tokenizer.ggml.model") != "bert":
-        return None
-    unknown = metadata.get("tokenizer.ggml.unknown_token_id", _BERT_UNKNOWN)
-    lowercase = metadata.get("tokenizer.ggml.normalizer.lowercase", True)
-    return WordPiece(
-        {vocabulary.spelling(token): token for token in range(vocabulary.size)},
-        unknown=unknown if 0 <= unknown < vocabulary.size else 0,
-        lowercase=lowercase,
-        strip_accents=metadata.get("tokenizer.ggml.normalizer.strip_accents", lowercase),
-    )
-
-
-def _frame(weights: Weights) -> tuple[list[int], list[int]]:
-    """The tokens that libllama puts before and after a text. It has no call that says so."""
-    buffer = (llama_cpp.llama_token * 16)()
-    vocabulary = llama_cpp.llama_model_get_vocab(weights.pointer)
-    assert vocabulary
-    framed = buffer[: llama_cpp.llama_tokenize(vocabulary, b"a", 1, buffer, 16, True, False)]
-    text = weights.vocabulary.encode("a", markers=False)
-    start = framed.index(text[0])
-    return framed[:start], framed[start + len(text) :]

@@ -8,7 +8,8 @@ import numpy as np
 
 from tenuto import __version__
 from tenuto.backend import child, library
-from tenuto.backend.embedding import EmbeddingModel, Shape, Tokenizer
+from tenuto.backend.embedding import EmbeddingModel, Shape
+from tenuto.backend.embedding_tokens import Tokenizer
 from tenuto.backend.weights import Placement, Weights
 from tenuto.errors import ModelFileError
 from tenuto.events import Report
@@ -28,7 +29,7 @@ def try_in_child(header: Header, context: int, report: Report) -> None:
 def _trial(path: str, context: int) -> Iterator[bool]:
     weights = Weights(read_header(Path(path)), Placement())
     tokenizer, shape = Tokenizer(weights), Shape.of(weights.header, context)
-    text = [*tokenizer.opening, *tokenizer.encode("A tést, 試.", 4), *tokenizer.closing]
+    text = [*tokenizer.opening, *tokenizer.encode("A tést, 試.")[:4], *tokenizer.closing]
     text = text[: shape.step_tokens // 2]
     if not np.isfinite(EmbeddingModel(weights, shape, threads=1).step([text, text])).all():
         raise ModelFileError(f"{path} is damaged: it computes NaN. Get the file again.")

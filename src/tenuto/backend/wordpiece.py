@@ -26,8 +26,8 @@ class WordPiece:
         self._lowercase, self._strip_accents = lowercase, strip_accents
 
     def encode(self, text: str) -> Iterator[int]:
-        plain = "".join([_normalized(c, self._lowercase, self._strip_accents) for c in text])
-        for word in plain.split():
+        table = {ord(c): _normalized(c, self._lowercase, self._strip_accents) for c in set(text)}
+        for word in text.translate(table).split():
             yield from self._split(word)
 
     def _split(self, word: str) -> list[int]:

@@ -31,7 +31,7 @@ router = APIRouter()
 class Embedding(Body):
     model: Annotated[str, Field(min_length=1)]
     keep_alive: KeepAlive | None = None
-    truncate: bool = True
+    truncate: bool | None = None  # all of a long text counts
     dimensions: Annotated[Whole, Field(ge=0)] = 0
 
 
