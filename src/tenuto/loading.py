@@ -5,10 +5,12 @@ from dataclasses import dataclass, replace
 
 from tenuto.backend import devices, kernels, race
 from tenuto.backend.probe import Verdict, probe
+from tenuto.backend.unsupported import check_is_model
 from tenuto.backend.weights import Placement
 from tenuto.errors import EngineError, MemoryLimitError, ModelFileError, UnsupportedModelError
 from tenuto.events import Notice, Report
 from tenuto.hardware import device_pool, planner
+from tenuto.hardware.attention import AttentionScratch, attention_scratch
 from tenuto.hardware.cpu import default_threads
 from tenuto.hardware.memory import available_bytes
 from tenuto.hardware.placement import Device, Layout, Split, place
@@ -41,9 +43,15 @@ class LoadPlan:
         """Whether the last few tokens can always be taken back. A sliding window still has them."""
         return self.verdict.rewinds or (self.verdict.window > 0 and not self.verdict.slot_bytes)
 
+    def attention(self, header: Header) -> AttentionScratch:
+        on_cpu = self.split.shares[None].cell_bytes if self.split else self.verdict.cell_bytes
+        ours = bool(self.placement.instruction_set and on_cpu)
+        return attention_scratch(header, self.threads, ours=ours)
+
 
 def plan_load(header: Header, options: LoadOptions, report: Report, parallel: int = 1) -> LoadPlan:
     """Reports each choice that will make the model slower or worse than the user may expect."""
+    check_is_model(header, header.paths[0])
     threads = _threads(options, report)
     trials = _Trials(header, options, threads, _instruction_set(options, report), report)
     plan = _on_devices(trials, report) or _on_cpu(trials, report)
@@ -66,7 +74,12 @@ def plan_pool(
     parallel = parallel if verdict.batches else 1
     lazy = planner.is_lazy(placement.instruction_set is not None)
     footprint = planner.Footprint(
-        verdict.cell_bytes, verdict.slot_bytes, lazy, verdict.rewinds, verdict.window
+        verdict.cell_bytes,
+        verdict.slot_bytes,
+        lazy,
+        verdict.rewinds,
+        verdict.window,
+        plan.attention(header),
     )
     if plan.split:
         capacity, memory_bytes = device_pool.plan_pool(

@@ -42,7 +42,8 @@ def pytest_generate_tests(metafunc):
     places = ["ggml", "driver"] if options.sanitized else ["ggml"]
     usable = [(name, place) for name in _native.instruction_sets() for place in places]
     targets = EMULATED if options.emulated else usable
-    if hasattr(metafunc.module, "Matrix"):  # the portable set leaves its products to ggml
+    only_products = hasattr(metafunc.module, "Matrix") and not hasattr(metafunc.module, "Case")
+    if only_products:  # which the portable set leaves to ggml
         targets = [(name, at) for name, at in targets if name != "portable" or at == "ggml"]
     metafunc.parametrize("accelerator", targets, indirect=True, ids="-".join)
 

@@ -33,7 +33,7 @@ class Driver:
 
     def take_over(self, module, monkeypatch):
         """Tests that build a graph of their own are about the bridge, and are skipped."""
-        monkeypatch.setattr(module, "Graph", lambda *_: pytest.skip("needs ggml"))
+        monkeypatch.setattr(module, "Graph", lambda *_: pytest.skip("needs ggml"), raising=False)
         if hasattr(module, "Matrix"):
             monkeypatch.setattr(module.Matrix, "times", partialmethod(_times, self))
         if hasattr(module, "Case"):

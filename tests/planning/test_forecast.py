@@ -27,7 +27,8 @@ def has(advice, *phrases):
 
 @pytest.mark.parametrize("architecture", ["llama", "qwen3next"])
 def test_a_load_decides_as_the_plan_said(tiny, architecture):
-    header, options = read_header(tiny(architecture)), LoadOptions(memory_limit="1GB", device="cpu")
+    header = read_header(tiny(architecture))
+    options = LoadOptions(memory_limit="1GB", device="cpu", threads=2)
     loaded, planned = plan_load(header, options, ignore, 8), forecast(header, laptop(), options, 8)
     assert planned.division.capacity == loaded.capacity
     assert planned.division.mapped == loaded.placement.mapped

@@ -4,6 +4,7 @@ import pytest
 
 from tenuto.backend.trial import try_model
 from tenuto.backend.weights import Placement, Weights
+from tenuto.hardware.attention import AttentionScratch
 from tenuto.header import Header, TensorInfo, read_header
 from tenuto.planning.state import estimate_state
 
@@ -33,7 +34,7 @@ def test_the_estimate_is_the_trials_verdict(tiny, architecture, cache_type):
     weights = Weights(model, Placement())
     *_, verdict = try_model(weights, 1, cache_type)
     weights.close()
-    estimate = estimate_state(model, cache_type).footprint(lazy=True)
+    estimate = estimate_state(model, cache_type).footprint(AttentionScratch(), lazy=True)
     assert 0 <= verdict.cell_bytes - estimate.cell_bytes <= 24  # a saved cell has its position too
     assert estimate.slot_bytes == pytest.approx(verdict.slot_bytes, rel=0.01)
     assert (estimate.window, estimate.rewinds) == (verdict.window, verdict.rewinds)

@@ -15,6 +15,7 @@ from itertools import accumulate
 from typing import Literal
 
 from tenuto.errors import SettingsError
+from tenuto.hardware.attention import MASK_BYTES
 from tenuto.hardware.planner import EXPERTS, scratch_bytes
 from tenuto.header import Header
 from tenuto.options import LoadOptions
@@ -23,7 +24,6 @@ from tenuto.units import format_bytes
 _LAYER = re.compile(rf"blk\.(\d+)\.(?P<expert>{EXPERTS})?")
 _OUTPUT = re.compile(r"output|cls")
 _RECURRENT = re.compile(r"ssm_|shortconv|time_mix")
-_MASK_BYTES = 2 * 512  # for each cell: a 16-bit number for each token of a step
 _MOST_MARGIN_BYTES = 2**30
 _MOST_LAYERS = 512  # libllama's limit
 
@@ -62,7 +62,7 @@ class Share:
     @property
     def pool_cell_bytes(self) -> int:
         """What one more cell in a device's pool costs, with the scratch memory that it brings."""
-        return self.cell_bytes + _MASK_BYTES
+        return self.cell_bytes + MASK_BYTES
 
 
 @dataclass(frozen=True, slots=True)
@@ -158,7 +158,7 @@ class _Model:
         self.layers = [_Layer() for _ in range(self.layer_count + 1)]
         self.context, self.input_bytes = context, 0
         self.scratch_bytes = scratch_bytes(header)
-        self.device_scratch_bytes = self.scratch_bytes + context * _MASK_BYTES
+        self.device_scratch_bytes = self.scratch_bytes + context * MASK_BYTES
         self._add_weights(header)
         self._add_state(header, cell_bytes, slot_bytes)
         self.has_experts = any(layer.expert_bytes for layer in self.layers)

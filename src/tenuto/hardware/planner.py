@@ -2,9 +2,10 @@
 
 import re
 import sys
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from tenuto.errors import MemoryLimitError
+from tenuto.hardware.attention import AttentionScratch
 from tenuto.header import Header
 from tenuto.model import Capacity
 from tenuto.units import format_bytes
@@ -28,6 +29,7 @@ class Footprint:
     lazy: bool  # the pool takes memory only as it is used
     rewinds: bool = True  # if not, it needs checkpoints
     window: int = 0
+    attention: AttentionScratch = field(default_factory=AttentionScratch)
 
 
 def is_lazy(ours: bool) -> bool:
@@ -64,20 +66,21 @@ def plan_capacity(
     weights_bytes = header.size_bytes
     if not weights_fit(header, budget_bytes):  # the file's cached pages get half
         weights_bytes = min(weights_bytes, budget_bytes // 2)
-    fixed_bytes = weights_bytes + scratch_bytes(header)
+    fixed_bytes = weights_bytes + scratch_bytes(header) + footprint.attention.fixed_bytes
+    cell_bytes = footprint.cell_bytes + footprint.attention.cell_bytes
     checkpoint_bytes = 0 if footprint.rewinds else max(1, (budget_bytes - fixed_bytes) // 8)
     fixed_bytes += checkpoint_bytes
     spare_bytes = budget_bytes - fixed_bytes
 
     slots = parallel if footprint.lazy or not footprint.slot_bytes else 1
     slots = max(1, min(slots, spare_bytes // 4 // max(footprint.slot_bytes, 1)))
-    room = (spare_bytes - slots * footprint.slot_bytes) // max(footprint.cell_bytes, 1)
+    room = (spare_bytes - slots * footprint.slot_bytes) // max(cell_bytes, 1)
     room -= room % CELL_PADDING
 
     if context is None:
         context = min(default_context(header), max(room, LEAST_CONTEXT))
     if context > room:
-        needed_bytes = fixed_bytes + footprint.slot_bytes + context * footprint.cell_bytes
+        needed_bytes = fixed_bytes + footprint.slot_bytes + context * cell_bytes
         smaller = f"a context of {room} or less" if room > 0 else "a smaller model"
         raise MemoryLimitError(
             f"A context of {context} tokens needs {format_bytes(needed_bytes)} with this model, "
@@ -101,6 +104,7 @@ def plan_capacity(
 def most_bytes(header: Header, footprint: Footprint, capacity: Capacity, budget_bytes: int) -> int:
     """The memory that a model takes once its pool is full."""
     pool_bytes = capacity.cells * footprint.cell_bytes + capacity.slots * footprint.slot_bytes
+    pool_bytes += footprint.attention.total_bytes(capacity.cells)
     fixed_bytes = header.size_bytes + scratch_bytes(header) + capacity.checkpoint_bytes
     return min(budget_bytes, fixed_bytes + pool_bytes)
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from tenuto.errors import MemoryLimitError
 from tenuto.hardware import device_pool, numa, planner
+from tenuto.hardware.attention import AttentionScratch, attention_scratch
 from tenuto.hardware.cpu import within_quota
 from tenuto.hardware.machine import Machine
 from tenuto.hardware.placement import Share, Split, place
@@ -27,6 +28,7 @@ class Division:
 
     split: Split
     capacity: Capacity
+    attention: AttentionScratch
     mapped: bool  # the weights are too large for the budget
     ours: bool  # our kernels compute it
     keeps_shared: bool = False  # though mapped, all but the experts are packed
@@ -72,7 +74,9 @@ class Forecast:
         work, capacity = self.pace.work, self.division.capacity
         step_tokens = self.pace.prompt_step_tokens(min(speed.PROMPT_TOKENS, self.context))
         return {
-            name: _on_device(name, work, capacity) if name else _in_ram(work, capacity, step_tokens)
+            name: _on_device(name, work, capacity)
+            if name
+            else _in_ram(work, self.division, step_tokens)
             for name in work.split.shares
         }
 
@@ -122,8 +126,8 @@ def forecast_division(
     """Of the NUMA policies that the options and the nodes' memory allow, it takes the faster."""
     split, capacity = division.split, division.capacity
     work = Work(header, state, split)
-    most = _in_ram(work, capacity, capacity.step_tokens)
-    alone = _in_ram(work, replace(capacity, cells=capacity.context, slots=1), capacity.step_tokens)
+    one = replace(division, capacity=replace(capacity, cells=capacity.context, slots=1))
+    most, alone = (_in_ram(work, each, capacity.step_tokens) for each in (division, one))
     cached_bytes = machine.memory.available_bytes - alone.scratch_bytes
     choices = numa.choices(machine.nodes, options.numa, alone.total_bytes, most.total_bytes)
     forecasts = []
@@ -151,15 +155,17 @@ def _divide(
     split = place(header, machine.devices, options, state.cell_bytes, context, state.slot_bytes)
     on_cpu = split.left_on_cpu(header)
     mapped = not planner.weights_fit(on_cpu, budget)
+    attends = ours and split.shares[None].cell_bytes > 0
+    attention = attention_scratch(header, options.threads or machine.threads, ours=attends)
     weights = mapped, ours, mapped and planner.shared_weights_fit(on_cpu, budget)
-    footprint = state.footprint(lazy=planner.is_lazy(ours))
+    footprint = state.footprint(attention, lazy=planner.is_lazy(ours))
     try:
         wishes = (footprint, options.context, budget, parallel)
         capacity, _ = device_pool.plan_pool(header, split, *wishes)
     except MemoryLimitError as error:
         context = options.context or min(context, planner.LEAST_CONTEXT)
-        return Division(split, Capacity(context, context), *weights, str(error))
-    return Division(split, capacity, *weights)
+        return Division(split, Capacity(context, context), attention, *weights, str(error))
+    return Division(split, capacity, attention, *weights)
 
 
 def _on_device(name: str, work: Work, capacity: Capacity) -> Usage:
@@ -168,13 +174,15 @@ def _on_device(name: str, work: Work, capacity: Capacity) -> Usage:
     return Usage(share.weights_bytes, _kv_bytes(share, capacity), share.step_bytes + masks_bytes)
 
 
-def _in_ram(work: Work, capacity: Capacity, step_tokens: int) -> Usage:
+def _in_ram(work: Work, division: Division, step_tokens: int) -> Usage:
     """Of the scratch memory that the planner sets aside, only what steps touch is resident."""
     share, state, row_bytes = work.split.shares[None], work.state, 2 * 4 * work.vocabulary
+    capacity = division.capacity
     activations_bytes = max(0, share.scratch_bytes - capacity.step_rows * row_bytes)
     step_bytes = (
         activations_bytes * step_tokens // capacity.step_tokens + capacity.slots * row_bytes
     )
+    step_bytes += division.attention.total_bytes(capacity.cells)
     window_bytes = min(state.window, capacity.context) * state.windowed_share * state.cell_bytes
     checkpoints_bytes = _KEPT_CHECKPOINTS * capacity.slots * int(state.slot_bytes + window_bytes)
     return Usage(

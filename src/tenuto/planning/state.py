@@ -6,6 +6,7 @@ A load learns the same from a trial run, which needs the weights.
 import re
 from dataclasses import dataclass
 
+from tenuto.hardware.attention import AttentionScratch
 from tenuto.hardware.planner import Footprint
 from tenuto.header import Header
 from tenuto.options import CacheType
@@ -33,9 +34,9 @@ class State:
         """How many cells a layer attends to on average, for a token that follows `depth` others."""
         return depth - self.windowed_share * max(0, depth - self.window)
 
-    def footprint(self, *, lazy: bool) -> Footprint:
+    def footprint(self, attention: AttentionScratch, *, lazy: bool) -> Footprint:
         rewinds = not (self.slot_bytes or self.window)
-        return Footprint(self.cell_bytes, self.slot_bytes, lazy, rewinds, self.window)
+        return Footprint(self.cell_bytes, self.slot_bytes, lazy, rewinds, self.window, attention)
 
 
 def estimate_state(header: Header, cache_type: CacheType) -> State:

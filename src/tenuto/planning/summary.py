@@ -102,8 +102,10 @@ def _filling(plan: Forecast) -> str:
 
 
 def _lazy_bytes(plan: Forecast) -> int:
-    """The part of the KV that takes memory only as it is used."""
-    return plan.usage[None].kv_bytes if is_lazy(plan.division.ours) else 0
+    """What takes memory only as cells are used: the KV, and attention's scratch memory."""
+    division = plan.division
+    attention_bytes = division.attention.total_bytes(division.capacity.cells)
+    return plan.usage[None].kv_bytes + attention_bytes if is_lazy(division.ours) else 0
 
 
 def _threads(plan: Forecast) -> str:

@@ -54,7 +54,8 @@ def expect(header: Header, plan: LoadPlan, options: LoadOptions, report: Report)
         header, (), LoadOptions(), verdict.cell_bytes, plan.capacity.context, verdict.slot_bytes
     )
     ours = bool(placement.instruction_set)
-    division = Division(split, plan.capacity, placement.mapped, ours, placement.keeps_shared)
+    weights = placement.mapped, ours, placement.keeps_shared
+    division = Division(split, plan.capacity, plan.attention(header), *weights)
     forecast = forecast_division(header, machine, survey.respecting(options), state, division)
     if options.numa == "isolate" and forecast.numa.policy == "interleave":
         report(Notice(f"Spreading over all NUMA nodes, since {forecast.numa.reason}."))

@@ -1,0 +1,99 @@
+"""Ties `ARITHMETIC` to the bits that the kernels compute.
+
+A saved KV cache is reused while that number is the same. So if a test here fails, raise it, and
+add a line to both tables for each instruction set. The failure has the digest, and
+`make test-emulated` gives those that this processor lacks. Never edit a line that is there.
+"""
+
+import hashlib
+import math
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from gguf import GGML_QUANT_SIZES
+from gguf import GGMLQuantizationType as Kind
+
+from kernels.test_attention import Case
+from kernels.test_matmul import TUNED, Matrix
+from tenuto.hosting.host import ARITHMETIC
+
+PRODUCTS = {
+    (2, "avx2"): "a4ad950e46f6f2f5",
+    (2, "avxvnni"): "289d2ff1665655d3",
+    (2, "avx512"): "a4ad950e46f6f2f5",
+    (2, "avx512vnni"): "289d2ff1665655d3",
+    (2, "neon"): "289d2ff1665655d3",
+}
+ATTENTION = {
+    (2, "portable"): "62f267e1ccc50a8f",
+    (2, "avx2"): "9849417f8d626b8b",
+    (2, "avxvnni"): "9849417f8d626b8b",
+    (2, "avx512"): "d4ade2e78045de66",
+    (2, "avx512vnni"): "d4ade2e78045de66",
+    (2, "neon"): "a63d2adce119ae6a",
+}
+
+
+def noise(*shape):
+    """Bytes that no version of NumPy or of ggml has a part in."""
+    data = hashlib.shake_128(repr(shape).encode()).digest(math.prod(shape))
+    return np.frombuffer(data, np.uint8).reshape(shape).copy()
+
+
+def numbers(*shape):
+    """From -4 to 4, with all of a float's digits in use."""
+    return np.float32(noise(*shape, 4).view("<i4")[..., 0] / 2**29)
+
+
+def matrix_of(accelerator, name, rows=37, depth=768):
+    """Any codes, and scales that are finite."""
+    matrix = Matrix(accelerator, name, np.zeros((rows, depth)))
+    block_weights, block_bytes = GGML_QUANT_SIZES[matrix.kind]
+    blocks = noise(rows * depth // block_weights, block_bytes)
+    if name == "MXFP4":
+        blocks[:, 0] = 120 + blocks[:, 0] % 8
+    else:
+        blocks[:, 1::2] &= 0xBF  # the highest bit of any exponent
+    matrix.data = blocks.tobytes()
+    return matrix
+
+
+def case_of(tokens, cells, width):
+    visible = np.arange(cells) <= np.arange(cells - tokens, cells)[:, None]
+    keys, values = numbers(2, 2, cells, width)
+    mask = np.where(visible, -(np.arange(cells) % 3), -np.inf)[None]
+    return Case(numbers(1, 6, tokens, width), keys, values, mask, np.arange(cells)[None])
+
+
+def digest(results):
+    assert all(np.isfinite(result).all() and result.any() for result in results)
+    return hashlib.sha256(b"".join(result.tobytes() for result in results)).hexdigest()[:16]
+
+
+def check(known, accelerator, results):
+    key = ARITHMETIC, accelerator.instruction_set.removeprefix("simde_")
+    assert {key: digest(results)} == {key: known.get(key)}, __doc__
+
+
+def test_products(accelerator):
+    if not accelerator.tuned_types:
+        pytest.skip("its products are ggml's")
+    matrices = [matrix_of(accelerator, name) for name in TUNED]
+    results = [matrix.times(numbers(columns, 768)) for matrix in matrices for columns in (1, 19)]
+    check(PRODUCTS, accelerator, results)
+
+
+def test_attention(accelerator):
+    plain = case_of(5, 40, 64)
+    cases = [
+        plain,
+        case_of(1, 600, 128),
+        case_of(20, 50, 80),
+        replace(plain, kind=Kind.Q8_0),
+        replace(plain, values=plain.values * 1000),
+        replace(plain, soft_cap=3.0),
+        replace(plain, max_bias=8.0),
+        replace(plain, sinks=numbers(6)),
+    ]
+    check(ATTENTION, accelerator, [case.compute() for case in cases])
