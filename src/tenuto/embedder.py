@@ -15,6 +15,7 @@ from tenuto.backend import library
 from tenuto.backend.embedding import MAX_TEXTS, EmbeddingModel, Shape, Vectors, pooling
 from tenuto.backend.embedding_tokens import Tokenizer, parts
 from tenuto.backend.embedding_trial import try_in_child
+from tenuto.backend.unsupported import check_is_model
 from tenuto.backend.weights import Placement, Weights
 from tenuto.backend.weights_files import WeightsFiles
 from tenuto.display import Display
@@ -53,10 +54,13 @@ def embeds(header: Header) -> bool:
     return pooling(header) is not None
 
 
-def not_an_embedder(name: str) -> UnsupportedModelError:
-    return UnsupportedModelError(
-        f"{name} is not an embedding model. Use one such as sentence-transformers/all-MiniLM-L6-v2."
-    )
+def check_embeds(header: Header, name: str) -> None:
+    check_is_model(header, name)
+    if not embeds(header):
+        raise UnsupportedModelError(
+            f"{name} is not an embedding model. "
+            "Use one such as sentence-transformers/all-MiniLM-L6-v2."
+        )
 
 
 def load_embedder(
@@ -87,8 +91,7 @@ class Embedder:
     ) -> None:
         threads = LoadOptions(threads=threads).threads or default_threads()
         self.header = header = read_header(entry.path)
-        if not embeds(header):
-            raise not_an_embedder(entry.name)
+        check_embeds(header, entry.name)
         self.name, self.context = entry.name, _context(entry, header)
         self.memory_bytes = memory_needed(entry, header)
         self._shape = Shape.of(header, self.context)
@@ -254,7 +257,7 @@ def _context(entry: ModelEntry, header: Header) -> int:
     """Never more than the model's own: past its table of positions, libllama ends the process."""
     own = _size(header, "context_length")
     if own < _MIN_CONTEXT:
-        raise ModelFileError(f"{entry.name} states no usable context length. Get the file again.")
+        raise ModelFileError(f"{entry.name} states no usable context length. Use another build.")
     return min(own, max(entry.context or DEFAULT_CONTEXT, _MIN_CONTEXT))
 
 

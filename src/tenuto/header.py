@@ -132,7 +132,10 @@ def read_header(path: Path, whole_bytes: Mapping[Path, int] = MappingProxyType({
     if isinstance(count, int) and count > 1:
         header = _read_shards(path, count, whole_bytes)
     if not isinstance(header.metadata.get("general.architecture"), str):
-        raise ModelFileError(f"{path} names no architecture, so it is not a model. {_AGAIN}")
+        raise ModelFileError(
+            f"{path} names no architecture, so it is not a model, but other data such as an "
+            "importance matrix. Give the model's own file."
+        )
     return header
 
 

@@ -25,6 +25,7 @@ from typing import Any
 
 from tenuto import errors
 from tenuto.backend import library
+from tenuto.backend.unsupported import as_ollamas_build
 from tenuto.errors import EngineError, MemoryLimitError, ModelFileError, TenutoError
 from tenuto.events import Progress, Report
 from tenuto.header import Header
@@ -104,7 +105,7 @@ def _verdict(ending: _Ending, header: Header) -> object:
     if "verdict" in ending.said and (ending.status == 0 or ending.crashed):
         return ending.said["verdict"]
     if ending.crashed:
-        raise ModelFileError(
+        raise as_ollamas_build(header, reason) or ModelFileError(
             f"{path} crashes llama.cpp ({reason}). The file may be damaged: get it again, or "
             "choose another build."
         )

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tenuto.backend import library
+from tenuto.backend.unsupported import is_reranker
 from tenuto.backend.weights import Weights
 from tenuto.errors import EngineError, MemoryLimitError, UnsupportedModelError
 from tenuto.header import Header
@@ -18,7 +19,7 @@ Vectors: TypeAlias = NDArray[np.float32]
 
 MAX_TEXTS = 32  # in one step
 _STEP_WORK = 5 * 10**9  # parameters times tokens: about a tenth of a second on two cores
-_MEAN, _FIRST, _LAST, _RANK = 1, 2, 3, 4  # enum llama_pooling_type
+_MEAN, _FIRST, _LAST = 1, 2, 3  # enum llama_pooling_type
 
 _output_width = library.function("llama_model_n_embd_out", c_int, c_void_p)
 
@@ -47,8 +48,7 @@ def pooling(header: Header) -> int | None:
     declared = header.get("pooling_type")
     if declared in (_MEAN, _FIRST, _LAST):
         return int(declared)
-    ranks = declared == _RANK or any(t.name.startswith("cls.") for t in header.tensors)
-    return _MEAN if "bert" in header.architecture and not ranks else None
+    return _MEAN if "bert" in header.architecture and not is_reranker(header) else None
 
 
 class EmbeddingModel:

@@ -12,6 +12,7 @@ import llama_cpp
 from tenuto import _native, forks
 from tenuto.backend import devices, kernels, library
 from tenuto.backend.overrides import overrides
+from tenuto.backend.unsupported import as_ollamas_build
 from tenuto.backend.vocabulary import Vocabulary
 from tenuto.backend.weights_files import WeightsFiles
 from tenuto.errors import (
@@ -164,13 +165,16 @@ class Weights:
                 f"Memory ran out while {path} was loaded. Close other programs, or set a lower "
                 "--memory-limit, so that the weights are read from the file as needed."
             )
+        if ollamas := as_ollamas_build(self.header, reason):
+            return ollamas
         if "unknown model architecture" in reason or "unsupported model architecture" in reason:
             return UnsupportedModelError(
                 f"{path} has the architecture {self.header.architecture!r}, which this version of "
                 "Tenuto cannot run. Choose another model, or look for a newer Tenuto."
             )
         return ModelFileError(
-            f"Cannot load {path}: {reason}. Get the file again, or another build."
+            f"Cannot load {path}: {reason}. It was probably made for another program, or another "
+            "version of llama.cpp. Choose another build of the model."
         )
 
 

@@ -13,7 +13,7 @@ from fastapi import APIRouter, Request
 from pydantic import Field, SkipValidation
 from starlette.responses import Response
 
-from tenuto.embedder import Embedder, Embeddings, embeds, not_an_embedder
+from tenuto.embedder import Embedder, Embeddings, check_embeds
 from tenuto.errors import SettingsError
 from tenuto.server.bodies import Body, KeepAlive, Whole
 from tenuto.server.catalog import look_up
@@ -93,8 +93,7 @@ async def _embed(
 ) -> tuple[Embeddings, int]:
     """With the time at which the model was ready. `at_most` lets `dimensions` exceed its own."""
     entry, header = await asyncio.to_thread(look_up, service.store, body.model)
-    if not embeds(header):
-        raise not_an_embedder(entry.name)
+    check_embeds(header, entry.name)
     if not texts and body.keep_alive == 0:
         await service.residents.stop(entry)
         return Embeddings(np.empty((0, 0), np.float32), 0, 0), monotonic_ns()
