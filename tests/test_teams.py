@@ -11,7 +11,7 @@ import pytest
 
 import tenuto
 from support.replies import notices, paused_midway
-from support.tiny import ARCHITECTURES
+from support.tiny import ARCHITECTURES, write_tiny
 from tenuto.backend.weights import Weights
 from tenuto.decoding.topics import Topics
 from tenuto.hosting import cast
@@ -216,6 +216,14 @@ def test_mistakes(make, message):
 def test_a_preview_without_a_smaller_model_says_so(pair):
     with tenuto.load(pair[1]) as model:
         assert "Name one as draft" in notices(model.chat("Hi", preview=True, **LONG))
+
+
+def test_a_draft_that_is_refused_is_not_loaded(tiny, tmp_path):
+    foreign = write_tiny(tmp_path / "foreign.gguf", keys={"tokenizer.ggml.eos_token_id": 9})
+    with tenuto.load(tiny(), threads=1) as model:
+        with pytest.raises(tenuto.UnsupportedModelError, match="another tokenizer"):
+            model.chat("Hi", draft=foreign)
+        assert model._host.partners == []
 
 
 @pytest.mark.real

@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 import ollama
 import pytest
 
+from support.checkpoints import write_bert
 from support.serving import HELLO, eventually, lines
 from support.tiny import write_tiny
 from tenuto.backend.weights import Weights
@@ -118,6 +119,42 @@ def test_models_that_do_not_fit_together_take_turns_within_the_budget(serve, thr
     assert set(texts) == {expected}
     assert max(sizes) <= 13e6
     assert len(server.loaded()) < 3
+
+
+def test_a_pool_shrinks_before_its_model_is_unloaded(serve, three, loads):
+    server = serve(options=LoadOptions(memory_limit="32MB", threads=1))
+    residents, expected = server.service.residents, chat(server, "a")
+    before = residents.all[0].memory_bytes
+    assert [chat(server, name) for name in "bcabc"] == [expected] * 5
+    assert sorted(server.loaded()) == loads == ["a", "b", "c"]
+    sizes = {resident.entry.name: resident.memory_bytes for resident in residents.all}
+    assert sizes["a"] < before and sum(sizes.values()) <= 32e6
+
+
+def test_a_model_whose_memory_would_not_help_stays(serve, three, tmp_path):
+    Store().pull(write_bert(tmp_path / "bert").folder)
+    server = serve(options=LoadOptions(memory_limit="13MB", threads=1))
+    server.post("/api/embed", model="bert", input="a")
+    for name in "ab":
+        chat(server, name)
+    assert sorted(server.loaded()) == ["b", "bert"]
+
+
+def test_what_is_refused_is_not_loaded_and_unloads_nothing(serve, three, loads, tmp_path):
+    foreign = write_tiny(tmp_path / "foreign.gguf", keys={"tokenizer.ggml.eos_token_id": 9})
+    broken = write_tiny(tmp_path / "broken.gguf", edit=lambda weights: weights.popitem())
+    adapter = write_tiny(tmp_path / "adapter.gguf", keys={"general.type": "adapter"})
+    for path in (foreign, broken, adapter):
+        Store().pull(path, name=path.stem)
+    server = serve(max_models=1)
+    chat(server, "a")
+    for model, more, words in [
+        ("a", {"draft": "foreign"}, "another tokenizer"),
+        ("broken", {}, "Cannot load broken"),
+        ("adapter", {}, "adapter is a LoRA adapter"),
+    ]:
+        assert words in server.post("/api/chat", model=model, **BRIEF | more).json()["error"]
+        assert server.loaded() == loads == ["a"]
 
 
 def test_under_pressure_a_paused_generation_goes_to_disk_and_comes_back(serve, three, puppet):

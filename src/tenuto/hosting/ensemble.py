@@ -12,7 +12,8 @@ from tenuto.decoding.routed import RoutedDecoder
 from tenuto.decoding.specialists import SpecialistDecoder
 from tenuto.decoding.speculative import SpeculativeDecoder
 from tenuto.decoding.writer import Writer
-from tenuto.errors import StorageError, UnsupportedModelError
+from tenuto.errors import StorageError
+from tenuto.hosting.alphabet import foreign_drafter
 from tenuto.hosting.cast import Cast
 from tenuto.hosting.host import Host
 from tenuto.hosting.member import Member
@@ -146,10 +147,7 @@ class Ensemble:
         if draft not in self._settings.partners or not (writer := self._writers.get(draft)):
             return None
         if self._is_foreign(writer):
-            raise UnsupportedModelError(
-                f"{writer.name} has another tokenizer, so it cannot make drafts for this model. "
-                "Choose a smaller model of the same family, or ngram."
-            )
+            raise foreign_drafter(writer.name)
         return replace(writer, assists=True)
 
     def _is_foreign(self, writer: Writer) -> bool:

@@ -33,7 +33,7 @@ from tenuto.saving.origin import Origin
 from tenuto.store import ModelEntry
 from tenuto.team import Specialist
 
-ARITHMETIC = 2  # raise it with any change to the kernels that changes a result
+ARITHMETIC = 2  # raise it with any change to the kernels that changes a result: a test says when
 _KEPT_TOPICS = 8
 
 
@@ -117,6 +117,15 @@ class Host:
         return (max(sizes) if self.in_turn else sum(sizes)) + self.embedder_bytes
 
     @property
+    def least_bytes(self) -> int:
+        """The lowest memory limit under which all its models would keep their contexts."""
+        seats, held_bytes = [member.seat for member in self._members.values()], self.memory_bytes
+        if self.in_turn or any(seat.plan.split or seat.plan.placement.mapped for seat in seats):
+            return held_bytes
+        sizes = (seat.least_bytes(seat.plan.capacity.context, held_bytes) for seat in seats)
+        return min(held_bytes, sum(sizes) + self.embedder_bytes)
+
+    @property
     def embedder_bytes(self) -> int:
         return self._embedder.memory_bytes if self._embedder else 0
 
@@ -152,6 +161,8 @@ class Host:
             context, parallel = self.plan.capacity.context, self.engine.limits.parallel
             for part in self._missing(cast):
                 seat = seating.partner(part, context, self._options, ignore, parallel)
+                if part in cast.drafters:
+                    seat.check_drafts_for(self.main.alphabet)
                 member = self._partner(seat, ignore)
                 self.engine.call(partial(self.engine.add, member.model, member.writer.pace))
                 self._members = self._members | {seat.part.key: member}
@@ -217,9 +228,12 @@ class Host:
         files, cache_type = WeightsFiles(seat.header.paths), self._options.cache_type
         if self.in_turn:
             return Member.in_turn(seat, files, cache_type, self._owned)
-        weights = self._owned.enter_context(closing(load_weights(seat, files, report)))
+        with ExitStack() as on_failure:
+            weights = on_failure.enter_context(closing(load_weights(seat, files, report)))
+            member = Member.resident(seat, files, weights, cache_type, on_failure)
+            self._owned.enter_context(on_failure.pop_all())
         self._resident.append(weights)
-        return Member.resident(seat, files, weights, cache_type, self._owned)
+        return member
 
     def _load_embedder(self, cast: Cast, report: Report) -> None:
         if cast.embedder and not self._embedder:

@@ -9,6 +9,7 @@ from tenuto.errors import MemoryLimitError, TenutoError
 from tenuto.events import Notice, Report
 from tenuto.header import read_header
 from tenuto.hosting import seating
+from tenuto.hosting.alphabet import read_alphabet
 from tenuto.hosting.cast import Cast, Part, distinct, understudy
 from tenuto.hosting.seating import Seat
 from tenuto.loading import memory_budget
@@ -35,8 +36,10 @@ def line_up(main: Seat, cast: Cast, options: LoadOptions, report: Report, parall
     def with_drafter(seats: Sequence[Seat], part: Part) -> Sequence[Seat] | None:
         """No context is given up for one."""
         with suppress(MemoryLimitError):
-            fixed = replace(options, context=seats[0].plan.capacity.context)
-            return seating.together(joined(seats, part), fixed, budget_bytes, parallel)
+            more, context = joined(seats, part), seats[0].plan.capacity.context
+            for drafter in more[len(seats) :]:
+                drafter.check_drafts_for(read_alphabet(main.header))
+            return seating.together(more, replace(options, context=context), budget_bytes, parallel)
         return None
 
     seats: Sequence[Seat] = joined([main], *cast.writers)

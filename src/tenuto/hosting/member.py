@@ -1,8 +1,8 @@
 """One of a host's models."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
-from functools import cached_property, partial
+from functools import partial
 from typing import Self
 
 from tenuto import turns
@@ -17,12 +17,10 @@ from tenuto.decoding.writer import Writer
 from tenuto.events import Report, ignore
 from tenuto.hardware.planner import has_long_rope, without_experts
 from tenuto.header import Header
+from tenuto.hosting.alphabet import alphabet_of
 from tenuto.hosting.seating import Seat
 from tenuto.model import Capacity, Checkpoint, Data, Logits, Model, Span
 from tenuto.options import CacheType
-
-_SAMPLE_STEP = 16
-_UNPADDED = 4096  # a family's vocabularies agree up to a multiple of this
 
 
 class Member:
@@ -30,6 +28,7 @@ class Member:
         self, seat: Seat, model: Model, vocabulary: Vocabulary, files: WeightsFiles
     ) -> None:
         self.seat, self.model, self.vocabulary, self.files = seat, model, vocabulary, files
+        self._alphabet = ""
         plan = seat.plan
         self.writer = Writer(
             model,
@@ -66,13 +65,10 @@ class Member:
         capacity, long_rope = self.seat.plan.capacity, partial(has_long_rope, self.seat.header)
         return context <= capacity.cells and long_rope(context) == long_rope(capacity.context)
 
-    @cached_property
-    def alphabet(self) -> Hashable:
-        """Equal for models whose token ids mean the same."""
-        vocabulary = self.vocabulary
-        end = vocabulary.size // _UNPADDED * _UNPADDED
-        sample = range(0, end, _SAMPLE_STEP) if end else range(vocabulary.size)
-        return hash((*map(vocabulary.spelling, sample), vocabulary.end_tokens))
+    @property
+    def alphabet(self) -> str:
+        self._alphabet = self._alphabet or alphabet_of(self.vocabulary)
+        return self._alphabet
 
 
 def load_weights(seat: Seat, files: WeightsFiles, report: Report = ignore) -> Weights:

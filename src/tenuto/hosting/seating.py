@@ -8,6 +8,7 @@ from tenuto.errors import MemoryLimitError, UnsupportedModelError
 from tenuto.events import Progress, Report, ignore
 from tenuto.hardware import planner
 from tenuto.header import Header, read_header
+from tenuto.hosting.alphabet import foreign_drafter, read_alphabet
 from tenuto.hosting.cast import Part
 from tenuto.loading import LoadPlan, plan_load, plan_pool
 from tenuto.options import LoadOptions
@@ -27,9 +28,16 @@ class Seat:
         plan, verdict = self.plan, self.plan.verdict
         if plan.split or plan.placement.mapped:
             return min(plan.memory_bytes, int(_PAGED_SHARE * budget_bytes))
-        state_bytes = (context + planner.CELL_PADDING) * verdict.cell_bytes + verdict.slot_bytes
+        cells = context + planner.CELL_PADDING
+        state_bytes = cells * verdict.cell_bytes + verdict.slot_bytes
         fixed_bytes = self.header.size_bytes + 2 * planner.scratch_bytes(self.header)
+        fixed_bytes += plan.attention(self.header).total_bytes(cells)
         return fixed_bytes + state_bytes * (1 if verdict.rewinds else 2)
+
+    def check_drafts_for(self, alphabet: str) -> None:
+        """Before its weights are loaded, or others are unloaded for them."""
+        if read_alphabet(self.header) != alphabet:
+            raise foreign_drafter(self.part.entry.name)
 
 
 def partner(part: Part, context: int, options: LoadOptions, report: Report, parallel: int) -> Seat:

@@ -6,14 +6,22 @@ All of this runs on the event loop. One model is loaded at a time, while the oth
 import asyncio
 import math
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from time import monotonic
 from typing import Self
 
+from tenuto.backend.unsupported import check_is_model
 from tenuto.checks import INT32_MAX
 from tenuto.embedder import Embedder, embeds, memory_needed
-from tenuto.errors import ModelFileError
+from tenuto.errors import (
+    EngineError,
+    MemoryLimitError,
+    ModelFileError,
+    TenutoError,
+    UnsupportedModelError,
+)
 from tenuto.events import Notice, Progress
 from tenuto.hardware.planner import weights_fit
 from tenuto.header import Header, read_header
@@ -23,6 +31,7 @@ from tenuto.loading import memory_budget
 from tenuto.server import shares
 from tenuto.server.config import Config
 from tenuto.server.errors import log
+from tenuto.server.room import Holding, next_cut
 from tenuto.server.waiting import Signal, in_daemon, uninterrupted
 from tenuto.store import ModelEntry
 
@@ -47,6 +56,13 @@ class Resident:
     @property
     def memory_bytes(self) -> int:
         return self.model.memory_bytes
+
+    @property
+    def holding(self) -> Holding:
+        model, busy = self.model, any(not lease.give_up for lease in self.leases)
+        if isinstance(model, Host) and not (self.leaving or model.is_dead):
+            return Holding(model.memory_bytes, model.least_bytes, busy)
+        return Holding(model.memory_bytes, model.memory_bytes, busy)
 
     @property
     def seconds_left(self) -> float:
@@ -105,6 +121,7 @@ class Residents:
         self.budget_bytes = memory_budget(config.options)
         self.all: list[Resident] = []
         self._config = config
+        self._limits = replace(config.limits, max_paused=INT32_MAX)  # the server counts those
         self._loading: Key | None = None
         self._changed = Signal()
         self._unloading: dict[Resident, asyncio.Task[None]] = {}
@@ -131,9 +148,9 @@ class Residents:
             resident.entry, resident.latest_context = entry, resident.context_for(context)
             resident.keep_alive = resident.keep_alive if keep_alive is None else keep_alive
             return Lease(resident, self._settle)
-        except ModelFileError as error:
+        except (EngineError, MemoryLimitError, ModelFileError, UnsupportedModelError) as error:
             log.error("%r", str(error))
-            raise ModelFileError(str(error).replace(str(entry.path), entry.name)) from error
+            raise type(error)(str(error).replace(str(entry.path), entry.name)) from error
         finally:
             self._settle()
 
@@ -170,6 +187,7 @@ class Residents:
 
     async def _load(self, key: Key, entry: ModelEntry, context: int | None, cast: Cast) -> None:
         header = await asyncio.to_thread(read_header, entry.path)
+        check_is_model(header, entry.name)
         if (former := self._find(key)) and (former.is_dead or former in self._unloading):
             await self._evict(former)
         elif embeds(header):
@@ -195,21 +213,20 @@ class Residents:
     ) -> None:
         """A host that lacks the context or a partner is replaced, and hands its weights on."""
         options = replace(self._config.options, memory_limit=self.budget_bytes)
-        limits = replace(self._config.limits, max_paused=INT32_MAX)  # the server counts those
         old = former.model if former else None
         assert not isinstance(old, Embedder)
         if former:
             former.leaving = True
             self._settle()
-        await self._make_room(former, partial(weights_fit, header))  # for its trial run
+        await self._free(former, partial(weights_fit, header))  # for its trial run
         wish = await asyncio.to_thread(
-            shares.wish, entry, header, options, limits, context, cast, old
+            shares.wish, entry, header, options, self._limits, context, cast, old
         )
         room_bytes = await self._make_room(former, wish.fits)
         if former:
             await self._vacate(former)
         options = wish.options(room_bytes, sharing=self._config.max_models > 1)
-        host = partial(Host, entry, options, limits, _log_notice, old, wish.cast)
+        host = partial(Host, entry, options, self._limits, _log_notice, old, wish.cast)
         await uninterrupted(self._admit(key, entry, header, host, wish.usual_context))
 
     async def _admit(
@@ -229,20 +246,54 @@ class Residents:
                 self.all.remove(former)
         if isinstance(model, Embedder):
             context = model.context
-        keep_alive = (former or self._config).keep_alive
-        self.all.append(Resident(key, entry, header, model, context or 0, keep_alive))
+        resident = Resident(key, entry, header, model, context or 0, self._config.keep_alive)
+        if former:
+            resident.keep_alive, resident.idle_since = former.keep_alive, former.idle_since
+            resident.latest_context = former.latest_context
+        self.all.append(resident)
         log.info(
             "%s %s in %.1f s", "Resized" if former else "Loaded", entry.name, monotonic() - began
         )
 
     async def _make_room(self, own: Resident | None, fits: Callable[[int], bool]) -> int:
-        """Unloads others, the idle first, until `fits` says so of the bytes that are left."""
+        """A place among the most models that may be loaded, and memory as `_free` finds it."""
+        while len(others := self._others(own)) >= self._config.max_models:
+            await self._evict(others[0])
+        return await self._free(own, fits)
+
+    async def _free(self, own: Resident | None, fits: Callable[[int], bool]) -> int:
+        """Shrinks or unloads others until `fits` says so of the bytes that are left."""
         while True:
-            others = [resident for resident in self.all if resident is not own]
-            room_bytes = self.budget_bytes - sum(resident.memory_bytes for resident in others)
-            if not others or (len(others) < self._config.max_models and fits(room_bytes)):
-                return room_bytes
-            await self._evict(min(others, key=self._reluctance))
+            holdings = {other: other.holding for other in self._others(own)}
+            if not (cut := next_cut(holdings, self.budget_bytes, fits)):
+                return self.budget_bytes - sum(other.memory_bytes for other in holdings)
+            if cut.kept_bytes:
+                await self._shrink(cut.model, cut.kept_bytes)
+            else:
+                await self._evict(cut.model)
+
+    def _others(self, own: Resident | None) -> list[Resident]:
+        """In the order in which they should go."""
+        return sorted((other for other in self.all if other is not own), key=self._reluctance)
+
+    async def _shrink(self, resident: Resident, limit_bytes: int) -> None:
+        """Its weights get a smaller pool. If that fails, it is unloaded."""
+        old, entry = resident.model, resident.entry
+        assert isinstance(old, Host)
+        context, cast = old.plan.capacity.context, old.cast.current()
+        options = replace(self._config.options, context=context, memory_limit=limit_bytes)
+        host = partial(Host, entry, options, self._limits, _log_notice, old, cast)
+        try:
+            resident.leaving = True
+            self._settle()
+            await self._vacate(resident)
+            with suppress(TenutoError):
+                admit = self._admit(resident.key, entry, resident.header, host, resident.context)
+                await uninterrupted(admit)
+        finally:
+            resident.leaving = resident in self._unloading
+        if (shrunk := self._find(resident.key)) and shrunk.memory_bytes > limit_bytes:
+            await self._evict(shrunk)
 
     async def _evict(self, resident: Resident) -> None:
         try:

@@ -1,0 +1,38 @@
+"""Which models' token ids mean the same."""
+
+import hashlib
+import json
+
+from tenuto import __version__
+from tenuto.backend.vocabulary import Vocabulary, read_vocabulary
+from tenuto.errors import UnsupportedModelError
+from tenuto.header import Header
+from tenuto.memo import remembered
+
+_SAMPLE_STEP = 16
+_UNPADDED = 4096  # a family's vocabularies agree up to a multiple of this
+
+
+def alphabet_of(vocabulary: Vocabulary) -> str:
+    """Equal for models whose token ids mean the same."""
+    end = vocabulary.size // _UNPADDED * _UNPADDED
+    sample = range(0, end, _SAMPLE_STEP) if end else range(vocabulary.size)
+    facts = [*map(vocabulary.spelling, sample), sorted(vocabulary.end_tokens)]
+    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
+
+
+def read_alphabet(header: Header) -> str:
+    """Without the weights, of a file that has passed its trial."""
+
+    def read() -> str:
+        with read_vocabulary(header.paths[0]) as vocabulary:
+            return alphabet_of(vocabulary)
+
+    return str(remembered(["alphabet", __version__], [header.paths[0].stat()], read))
+
+
+def foreign_drafter(name: str) -> UnsupportedModelError:
+    return UnsupportedModelError(
+        f"{name} has another tokenizer, so it cannot make drafts for this model. "
+        "Choose a smaller model of the same family, or ngram."
+    )
