@@ -58,6 +58,9 @@ class Blobs:
 
     def recipe(self, files: Mapping[str, str], quant: str | None, report: Report) -> Recipe:
         """`files` has the digest of each file's name: one GGUF, its shards, or a checkpoint."""
+        from tenuto.store.convert.purposes import check_files
+
+        check_files("The upload", files)
         if any(map(_SAFETENSORS.fullmatch, files)):
             return self._checkpoint_recipe(files, quant, report)
         names = sorted(files)

@@ -31,6 +31,7 @@ from tenuto.header import shard_names
 from tenuto.store import convert
 from tenuto.store.builds import builds, choose, labels
 from tenuto.store.convert.checkpoint import INDEX
+from tenuto.store.convert.purposes import ADAPTER_CONFIG, OtherPurposeError, check_files
 from tenuto.store.download import RemoteFile, download
 from tenuto.store.http import Server
 from tenuto.store.references import HubName, parse_name
@@ -99,6 +100,8 @@ class Repository:
     def recipe(self, wanted: str | None, report: Report) -> Recipe:
         if path := choose(self.files, wanted):
             return self._gguf_recipe(path, report)
+        if not builds(self.files):
+            check_files(self._name.repo, self.files, self._adapter_config)
         names_file = wanted and wanted.lower().endswith(".gguf")
         if "config.json" in self.files and not names_file:
             try:
@@ -109,6 +112,9 @@ class Repository:
         if available := labels(self.files):
             raise ModelNotFoundError(f"{self._name.repo} has no {wanted}. It has: {available}.")
         raise self._no_weights()
+
+    def _adapter_config(self) -> object:
+        return self._server.json(self.files[ADAPTER_CONFIG].url)
 
     def _gguf_recipe(self, path: str, report: Report) -> Recipe:
         paths = shard_names(path)
@@ -141,6 +147,8 @@ class Repository:
         except convert.PrequantizedError as error:
             problem = f"is quantized with {error.method}, which Tenuto cannot convert"
             raise self._unsupported(f"{self._name.repo} {problem}.", prequantized=True) from error
+        except OtherPurposeError:
+            raise
         except UnsupportedModelError as error:
             raise UnsupportedModelError(f"{error}{self._gguf_command()}") from error
 

@@ -1,10 +1,12 @@
 """The user's own files and folders. They are only ever read."""
 
 import hashlib
+import json
 from pathlib import Path
 
 from tenuto.errors import ModelNotFoundError, StorageError
 from tenuto.events import Report
+from tenuto.files import read_text
 from tenuto.header import read_header
 from tenuto.store.builds import choose
 from tenuto.store.entry import ModelEntry
@@ -23,6 +25,8 @@ def file_entry(path: Path, quant: str | None = None) -> ModelEntry | None:
             f"Cannot read {str(path)!r:.200}. Check the path and its permissions."
         ) from error
     if names is not None:
+        if not choose(names, None):
+            _check_purpose(path, names)
         if "config.json" in names and any(name.endswith(".safetensors") for name in names):
             return None
         if chosen := choose(names, quant):
@@ -35,6 +39,12 @@ def file_entry(path: Path, quant: str | None = None) -> ModelEntry | None:
             )
     path = read_header(path).paths[0]
     return ModelEntry(name_from_file(path.name), path, source=str(path), owner="user")
+
+
+def _check_purpose(folder: Path, names: list[str]) -> None:
+    from tenuto.store.convert.purposes import ADAPTER_CONFIG, check_files
+
+    check_files(str(folder), names, lambda: json.loads(read_text(folder / ADAPTER_CONFIG)))
 
 
 def fingerprint(folder: Path) -> str:

@@ -199,7 +199,8 @@ def _names_file(text: str) -> bool:
 
 def _holds_model(path: Path) -> bool:
     try:
-        return path.is_file() or (path / "config.json").is_file() or any(path.glob(ANY_GGUF))
+        configs = (path / "config.json", path / "adapter_config.json")
+        return path.is_file() or any(map(Path.is_file, configs)) or any(path.glob(ANY_GGUF))
     except OSError:  # too long for a path, or in a folder that is not ours to read
         return False
 

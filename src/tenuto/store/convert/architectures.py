@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from tenuto.errors import UnsupportedModelError
 from tenuto.store.convert.checkpoint import POOLING
 from tenuto.store.convert.config import Config, Metadata, Sizes
+from tenuto.store.convert.purposes import check_purpose
 from tenuto.store.convert.rope import scaling_kind
 
 Rows: TypeAlias = NDArray[np.intp]  # row numbers, shaped like a tensor without its last axis
@@ -165,6 +166,7 @@ def check_bert(config: Mapping[str, Any], has_pooling: bool) -> None:
 
 def find_architecture(config: Mapping[str, Any]) -> Architecture:
     """The rule for a config.json, or UnsupportedModelError."""
+    check_purpose(config)
     if quantization := config.get("quantization_config") or config.get("quantization"):
         raise PrequantizedError(_method(quantization))
     names = config.get("architectures")
