@@ -6,7 +6,7 @@ import os
 import re
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -101,6 +101,18 @@ def atomic_write(path: StrPath, *, private: bool = False) -> Iterator[BinaryIO]:
             draft.replace(target)
         finally:
             draft.unlink(missing_ok=True)
+
+
+def check_replaceable(path: StrPath, kind: str, is_of_kind: Callable[[bytes], object]) -> None:
+    """Refuses a file that a write would destroy. `is_of_kind` is given its first 64 KiB."""
+    target = expand(path)
+    with writing(path):
+        if not target.is_file():
+            return
+        with target.open("rb") as file:
+            start = file.read(2**16)
+    if start and not is_of_kind(start):
+        raise StorageError(f"{path} exists and is not {kind}. Choose another name, or delete it.")
 
 
 @contextmanager

@@ -10,6 +10,7 @@ import pytest
 import tenuto
 from support import tiny as tiny_models
 from tenuto.calibration.conditions import conditions
+from tenuto.calibration.outputs import check_outputs
 from tenuto.calibration.pair import Pair, Task, load_pair
 from tenuto.calibration.prompts import Prompt
 from tenuto.cli import main
@@ -54,6 +55,7 @@ def end_at(monkeypatch, answers, error):
 
 def test_every_row_is_measured_and_the_files_are_written(calibrate, tiny, tmp_path):
     status, out, _ = calibrate("--json", "--output=team.toml", "--plot=trade.svg")
+    check_outputs("team.toml", "trade.svg")  # a second run may replace them
     found = json.loads(out)
     rows = {row["name"]: row for row in found["rows"]}
     assert (status, found["prompts"], len(rows)) == (0, 5, 8)
@@ -99,11 +101,13 @@ def test_an_early_end_reports_the_whole_prompts(error, expected, calibrate, monk
 
 
 def test_half_a_prompt_is_shown_and_replaces_no_team(calibrate, monkeypatch, tmp_path):
-    (tmp_path / "team.toml").write_text("mine")
+    (tmp_path / "team.toml").write_text(
+        earlier := "# The row of `tenuto calibrate`, which measured:"
+    )
     end_at(monkeypatch, 2, KeyboardInterrupt)
     _, out, _ = calibrate("--output=team.toml")
     assert "lookup" in out and "draft" not in out and "Too few prompts" in out
-    assert (tmp_path / "team.toml").read_text() == "mine"
+    assert (tmp_path / "team.toml").read_text() == earlier
 
 
 def test_no_answer_in_time(calibrate, monkeypatch):

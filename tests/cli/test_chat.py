@@ -86,6 +86,21 @@ def test_a_saved_chat_is_private_and_goes_on_where_it_was(home, capsys):
     assert "\nmine\n" in capsys.readouterr().err
 
 
+def test_save_replaces_another_chat_only_when_told_to(home, capsys):
+    def saved():
+        return [message.content for message in Transcript.load("mine").messages[::2]]
+
+    chat("one", "/save mine", "two", "/save mine")
+    chat("/load mine", "three", "/set seed 1", "/save mine")
+    assert saved() == ["one", "two", "three"]
+    chat("other", "/save mine")
+    chat("/load mine", "/clear", "/save mine")
+    assert capsys.readouterr().err.count("/save! mine") == 2
+    assert saved() == ["one", "two", "three"]
+    chat("other", "/save! mine")
+    assert saved() == ["other"]
+
+
 def test_save_does_not_replace_some_other_file(tmp_path, capsys):
     path = tmp_path / "notes.txt"
     path.write_text("Precious")

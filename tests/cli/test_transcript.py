@@ -100,7 +100,7 @@ def test_a_full_disk_leaves_the_old_file(home, monkeypatch):
     CHAT.save("mine", "model")
     with monkeypatch.context() as patch, pytest.raises(StorageError, match="disk is full"):
         patch.setattr(os, "fsync", full)
-        Transcript().save("mine", "model")
+        Transcript().save("mine", "model", force=True)
     assert Transcript.load("mine") == CHAT
     assert [path.name for path in (home / "chats").iterdir()] == ["mine.json"]
 
@@ -109,11 +109,11 @@ def test_a_process_that_dies_while_it_saves_leaves_the_old_file():
     CHAT.save("mine", "model")
     program = (
         "import os; from tenuto.cli.transcript import Transcript;"
-        "os.fsync = lambda _: os._exit(9); Transcript().save('mine', 'model')"
+        "os.fsync = lambda _: os._exit(9); Transcript().save('mine', 'model', force=True)"
     )
     assert subprocess.run([sys.executable, "-c", program]).returncode == 9
     assert (Transcript.load("mine"), saved_names()) == (CHAT, ["mine"])
-    Transcript("Next").save("mine", "model")
+    Transcript("Next").save("mine", "model", force=True)
     assert Transcript.load("mine").system == "Next"
 
 

@@ -8,9 +8,11 @@ from pathlib import Path
 from tenuto.calibration import plot
 from tenuto.calibration.findings import Findings
 from tenuto.errors import SettingsError, StorageError
-from tenuto.files import StrPath, expand, writing
+from tenuto.files import StrPath, check_replaceable, expand, writing
 from tenuto.store.references import name_from_file
 from tenuto.store.team_file import write_team
+
+_MARK = "of `tenuto calibrate`, which measured:"
 
 
 def check_outputs(team_file: str | None, picture: str | None) -> None:
@@ -19,8 +21,10 @@ def check_outputs(team_file: str | None, picture: str | None) -> None:
             tempfile.TemporaryFile(dir=Path.cwd()).close()
     else:
         _check("--output", team_file, (".toml",))
+        _check_team_file(team_file)
     if picture is not None:
         _check("--plot", picture, plot.SUFFIXES)
+        plot.check_replaces_plot(picture)
         plot.require_matplotlib()
 
 
@@ -30,9 +34,16 @@ def save_team(findings: Findings, path: str | None) -> str | None:
     if not (verdict.best and (verdict.pays or path)):
         return None
     path = path or _free_name(findings.large, findings.small)
-    comment = f'The row "{verdict.best.condition.name}" of `tenuto calibrate`, which measured:'
+    comment = f'The row "{verdict.best.condition.name}" {_MARK}'
+    _check_team_file(path)
     write_team(path, verdict.best.condition.team, f"{comment}\n\n{findings.as_text()}")
     return path
+
+
+def _check_team_file(path: str) -> None:
+    check_replaceable(
+        path, "a team file that calibrate wrote", lambda start: _MARK.encode() in start
+    )
 
 
 def _check(option: str, path: StrPath, suffixes: tuple[str, ...]) -> None:

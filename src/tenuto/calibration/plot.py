@@ -7,7 +7,7 @@ from tenuto.calibration.conditions import Kind
 from tenuto.calibration.findings import Findings
 from tenuto.calibration.rows import Row
 from tenuto.errors import SettingsError
-from tenuto.files import StrPath, atomic_write, expand
+from tenuto.files import StrPath, atomic_write, check_replaceable, expand
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -25,6 +25,11 @@ def require_matplotlib() -> None:
         raise SettingsError(
             '--plot needs the extra "plots". In Tenuto\'s folder, run: pip install ".[plots]"'
         ) from error
+
+
+def check_replaces_plot(path: StrPath) -> None:
+    """matplotlib puts its address in the metadata of a PNG and of an SVG."""
+    check_replaceable(path, "a plot", lambda start: b"matplotlib.org" in start)
 
 
 def save_plot(findings: Findings, path: StrPath) -> None:

@@ -27,14 +27,14 @@ HELP = '''\
 /set [NAME [VALUE]] Show the settings, or change one; with no value, restore its default
 /set small MODEL    Let a smaller model write what it is sure of; /set cascade off ends that
 /set [no]think      Let a model that can think do so first, or not
-/save NAME          Save the chat under a name, or to a path
+/save NAME          Save the chat under a name, or to a path; /save! replaces another chat
 /load [NAME]        Go on with a saved chat, or list them
 /stats              Show the model, the context in use and the last answer's speed
 /bye                Leave (or Ctrl-D)
 
 Ctrl-C stops an answer. For several lines, press Alt-Enter, or put them between """ and """.'''
 
-_COMMAND = re.compile(r"/([a-z?]+)(?:\s+(.*))?", re.DOTALL)
+_COMMAND = re.compile(r"/([a-z?]+!?)(?:\s+(.*))?", re.DOTALL)
 
 
 class Chat:
@@ -57,6 +57,7 @@ class Chat:
             "system": self._system,
             "set": self._set,
             "save": self._save,
+            "save!": lambda name: self._save(name, force=True),
             "load": self._load,
             "stats": self._stats,
             "help": lambda _: say(HELP),
@@ -137,10 +138,10 @@ class Chat:
         value = _parse(name, text) if text else getattr(own or team.Cascade, name)
         return adjusted(cascade, {name: value}, way_out="/set small MODEL")
 
-    def _save(self, name: str) -> None:
+    def _save(self, name: str, *, force: bool = False) -> None:
         if not name:
             raise SettingsError("Give the chat a name: /save NAME.")
-        say(f"Saved to {self._transcript.save(name, self._model.name)}.")
+        say(f"Saved to {self._transcript.save(name, self._model.name, force=force)}.")
 
     def _load(self, name: str) -> None:
         if not name:

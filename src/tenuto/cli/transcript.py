@@ -2,7 +2,6 @@
 
 import json
 import os
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -26,10 +25,15 @@ class Transcript:
     settings: dict[str, Any] = field(default_factory=dict)
     messages: tuple[Message, ...] = ()
 
-    def save(self, name: str, model_name: str) -> Path:
+    def save(self, name: str, model_name: str, *, force: bool = False) -> Path:
+        """It replaces an earlier state of this chat, and with `force`, any other saved chat."""
         path = _path(name)
-        if not _may_replace(path):
+        if os.path.lexists(path) and not _is_chat(path):
             raise StorageError(f"{path} exists and is not a saved chat. Choose another name.")
+        if os.path.lexists(path) and not (force or self._continues(name)):
+            raise StorageError(
+                f"{path} holds another chat. Choose another name, or replace it: /save! {name}"
+            )
         if path.parent == _folder():
             with writing(path):
                 path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -44,6 +48,16 @@ class Transcript:
         with atomic_write(path, private=True) as file:
             file.write(json.dumps(saved, indent=2, ensure_ascii=False).encode(errors="replace"))
         return path
+
+    def _continues(self, name: str) -> bool:
+        try:
+            saved = self.load(name)
+        except StorageError:  # it is damaged, or a newer Tenuto's
+            return False
+        if saved.messages:
+            return self.messages[: len(saved.messages)] == saved.messages
+        has_settings = saved.settings.items() <= without_credentials(self.settings).items()
+        return has_settings and saved.system in (None, self.system)
 
     @classmethod
     def load(cls, name: str) -> Self:
@@ -102,7 +116,8 @@ def _read(path: Path) -> dict[str, Any]:
     return saved
 
 
-def _may_replace(path: Path) -> bool:
-    with suppress(StorageError):
-        return not os.path.lexists(path) or bool(_read(path))
-    return False
+def _is_chat(path: Path) -> bool:
+    try:
+        return bool(_read(path))
+    except StorageError:
+        return False

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from tenuto import toml
-from tenuto.errors import ModelNotFoundError, SettingsError
-from tenuto.files import StrPath, atomic_write, expand
+from tenuto.errors import ModelNotFoundError, SettingsError, TenutoError
+from tenuto.files import StrPath, atomic_write, check_replaceable, expand
 from tenuto.store.references import is_team_file, parse_reference
 from tenuto.team import DRAFT_MODES, Specialist, Team, reference
 
@@ -59,8 +59,17 @@ def write_team(path: StrPath, team: Team, comment: str = "") -> None:
     except UnicodeEncodeError as error:
         line = error.object[: error.end].rpartition("\n")[2]
         raise SettingsError(f"{line[-80:]!r} is not valid Unicode. Change it.") from None
+    check_replaceable(path, "a team file", lambda _: _is_team_file(path))
     with atomic_write(path) as file:
         file.write(data)
+
+
+def _is_team_file(path: StrPath) -> bool:
+    try:
+        read_team(path)
+    except TenutoError:
+        return False
+    return True
 
 
 def _regrouped(values: dict[str, Any]) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 from tenuto.errors import SettingsError
-from tenuto.files import StrPath, atomic_write
+from tenuto.files import StrPath, atomic_write, check_replaceable
 
 Output: TypeAlias = Callable[[bytes], None]
 
@@ -16,6 +16,7 @@ AHEAD_SECONDS = 20  # of sound in the buffer, beyond which nothing more is prepa
 
 @contextmanager
 def wav_file(path: StrPath, sample_rate: int) -> Iterator[Output]:
+    check_replaceable(path, "a WAV file", lambda start: start[:4] + start[8:12] == b"RIFFWAVE")
     with atomic_write(path) as file, wave.open(file, "wb") as wav:
         wav.setnchannels(1)
         wav.setsampwidth(2)
