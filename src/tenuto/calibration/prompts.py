@@ -3,17 +3,21 @@
 import json
 import random
 import re
+import unicodedata
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from decimal import Decimal
 from itertools import dropwhile
 
+from tenuto.calibration import table
 from tenuto.errors import SettingsError
 from tenuto.files import StrPath, expand, read_text
 from tenuto.messages import Message, parse_messages
+from tenuto.pasted import parse_json, unfenced
 
 _FIELDS = ("messages", "prompt", "question", "turns")
+_JSON_START = re.compile(r'\s*(?:\[\s*)?\{\s*"|\s*\[\s*"')
 _NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:\d+(?:,\d{3}(?!\d))*(?:\.\d+)?|\.\d+)", re.ASCII)
 
 
@@ -55,39 +59,56 @@ BUILT_IN = tuple(
 
 def read_prompts(path: StrPath) -> list[Prompt]:
     """In a fixed shuffle, since files are often sorted by subject and time may run out."""
-    prompts = []
-    for place, item in _items(read_text(path), path):
-        try:
-            prompts.append(_prompt(item))
-        except SettingsError as error:
-            raise SettingsError(f"{path}, {place}: {error}") from None
+    text, suffix = unfenced(read_text(path)), expand(path).suffix.lower()
+    try:
+        prompts = [_prompt_at(place, item) for place, item in _items(text, suffix)]
+    except SettingsError as error:
+        raise SettingsError(f"{path}, {error}") from None
     if not prompts:
         raise SettingsError(f"{path} holds no prompts. Put one on each line.")
     random.Random(0).shuffle(prompts)
     return prompts
 
 
-def _items(text: str, path: StrPath) -> Iterator[tuple[str, object]]:
-    if isinstance(whole := _parsed(text), list | dict):
+def _items(text: str, suffix: str) -> Iterator[tuple[str, object]]:
+    lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
+    is_json = suffix in (".json", ".jsonl", ".ndjson") or _JSON_START.match(text)
+    spans_lines = is_json and lines and lines[0][1].rstrip().endswith(("[", "{", ","))
+    if isinstance(whole := parse_json(text) if spans_lines else _parsed(text), list | dict):
         items = whole if isinstance(whole, list) else [whole]
         yield from ((f"item {number}", item) for number, item in enumerate(items, 1))
-        return
-    named_json = expand(path).suffix.lower() in (".json", ".jsonl", ".ndjson")
-    is_json = named_json or re.match(r'\s*\{\s*"', text)
-    for number, line in enumerate(text.split("\n"), 1):
-        if not line.strip():
-            continue
-        if (item := _parsed(line) if is_json else line.strip()) is None:
-            raise SettingsError(
-                f'{path}, line {number}: this is not JSON. Write {{"prompt": "..."}} on each line.'
-            )
-        yield f"line {number}", item
+    elif is_json:
+        yield from ((f"line {number}", parse_json(line, number)) for number, line in lines)
+    elif (rows := _rows(text, named_table=suffix in table.SUFFIXES)) is not None:
+        yield from ((f"line {number}", row) for number, row in rows)
+    else:
+        yield from ((f"line {number}", line.strip()) for number, line in lines)
+
+
+def _rows(text: str, *, named_table: bool) -> list[tuple[int, dict[str, str]]] | None:
+    """None if it is no table."""
+    header = table.find_header(text)
+    if header and (named_table or table.is_evident(header, text)):
+        return list(table.rows(text, header))
+    if named_table and text.strip():
+        raise SettingsError(
+            "line 1: no column is named prompt. Begin with a header such as: prompt,answer. "
+            "Or, for one prompt on each line, give the file a name that ends in .txt."
+        )
+    return None
 
 
 def _parsed(text: str) -> object:
     with suppress(ValueError, RecursionError):
         return json.loads(text)
     return None
+
+
+def _prompt_at(place: str, item: object) -> Prompt:
+    try:
+        return _prompt(item)
+    except SettingsError as error:
+        raise SettingsError(f"{place}: {error}") from None
 
 
 def _prompt(item: object) -> Prompt:
@@ -109,7 +130,21 @@ def _expected(answer: object) -> str | None:
         return None
     if not isinstance(answer, str | int | float):
         raise SettingsError(f"answer must be a text or a number, not {answer!r:.80}.")
-    return str(answer).rpartition("####")[2].strip() or None  # GSM8K's working comes before that
+    text = str(answer).rpartition("####")[2].strip()  # GSM8K's working comes before that
+    return _as_number(text) or text or None
+
+
+def _as_number(text: str) -> str | None:
+    """In the spelling that answers are compared in, if a spreadsheet has given it another."""
+    wide = (unicodedata.east_asian_width(char) == "F" for char in text)
+    plain = (unicodedata.normalize("NFKC", text) if any(wide) else text).replace("\u2212", "-")
+    if re.fullmatch(r"\([\d.,]+\)|[\d.,]+-", plain):
+        raise SettingsError(
+            f"the answer {text:.40} may be a negative number. Write it as -12 or as 12."
+        )
+    if re.fullmatch(r"-?\d+(?:\.\d+)?e[+-]\d{1,3}", plain, re.IGNORECASE | re.ASCII):
+        return f"{Decimal(plain):f}"
+    return plain if _NUMBER.fullmatch(plain) else None
 
 
 def _value(number: str) -> Decimal:

@@ -23,7 +23,7 @@ def _file(help_text: str) -> Any:
 def calibrate(
     large: Annotated[str, Argument(help="The main model's name, path or URL.")],
     small: Annotated[str, Option(metavar="MODEL", help="A smaller one, best of the same family.")],
-    prompts: Annotated[str | None, _file("Your own: one on each line, or JSONL.")] = None,
+    prompts: Annotated[str | None, _file("Your own: one on each line, CSV or JSONL.")] = None,
     seconds: Annotated[float, Option(metavar="N", help="The most time to measure for.")] = 180,
     max_tokens: Annotated[
         int | None, Option(metavar="N", help="Of an answer. Default: what the time allows.")

@@ -21,11 +21,12 @@ def create(
     from tenuto.display import Display, printable
     from tenuto.events import ignore
     from tenuto.files import expand, read_text
+    from tenuto.pasted import unfenced
     from tenuto.store.definition import jinja_source
     from tenuto.store.modelfile import parse_modelfile
     from tenuto.text.template import Template
 
-    store, text = open_store(), read_text(file)
+    store, text = open_store(), unfenced(read_text(file))
     with Display() as display, chdir(expand(file).parent):  # where a path in FROM starts
         modelfile = parse_modelfile(text, display)
         if source := jinja_source(modelfile.definition.template, ignore):

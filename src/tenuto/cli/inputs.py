@@ -1,7 +1,6 @@
 """What a command reads besides its arguments: piped input, and the schema of `--format`."""
 
 import io
-import json
 import os
 import sys
 import threading
@@ -10,6 +9,7 @@ from typing import Any
 from tenuto import checks
 from tenuto.errors import SettingsError
 from tenuto.files import encoding_of, expand, read_text
+from tenuto.pasted import parse_json, unfenced
 from tenuto.settings import json_schema
 
 PATIENCE_SECONDS = 2.0
@@ -38,11 +38,11 @@ def read_format(text: str | None) -> str | dict[str, Any] | None:
     inline = text.lstrip().startswith("{")
     if not (inline or os.path.lexists(expand(text))):
         raise checks.invalid("--format", text, "json, a JSON schema, or a file that holds one")
-    source = text if inline else read_text(text)
+    source = text if inline else unfenced(read_text(text))
     try:
-        schema = json.loads(source)
-    except (ValueError, RecursionError) as error:
-        raise SettingsError(f"The schema of --format is not JSON: {error}. Correct it.") from None
+        schema = parse_json(source)
+    except SettingsError as error:
+        raise SettingsError(f"The schema of --format, {error} Correct it.") from None
     return json_schema("The schema of --format", schema)
 
 
