@@ -2,7 +2,7 @@
 
 import json
 import re
-from typing import Any
+from typing import Any, NoReturn
 
 from tenuto.errors import SettingsError
 
@@ -24,8 +24,13 @@ def unfenced(text: str) -> str:
 
 def parse_json(text: str, first_line: int = 1) -> Any:
     """A `SettingsError` gives the line and the cause."""
+
+    def refuse(word: str) -> NoReturn:
+        place = re.search(rf"[:,[]\s*({word})", text)
+        raise json.JSONDecodeError(f"{word} is no number", text, place.start(1) if place else 0)
+
     try:
-        return json.loads(text)
+        return json.loads(text, parse_constant=refuse)
     except json.JSONDecodeError as error:
         line = first_line + error.lineno - 1
         raise SettingsError(f"line {line}: this is not JSON: {_cause(error)}.") from None

@@ -18,6 +18,7 @@ def test_a_code_fence_is_ignored(tmp_path):
         ('```\n{"type": "object",\n}\n```', "line [23]: .* a comma comes before"),
         ('{\n// mine\n"type": "object"}', "line 2: .* no comments"),
         ("{'type': 'object'}", "only straight"),
+        ('{\n"maximum": Infinity}', "line 2: .* Infinity is no number"),
         ('{"uniqueItems": True}', "true, false and null"),
         ('{\xa0"type": "object"}', "plain spaces"),
     ],

@@ -128,7 +128,7 @@ def _prompt(item: object) -> Prompt:
 def _expected(answer: object) -> str | None:
     if answer is None:
         return None
-    if not isinstance(answer, str | int | float):
+    if not isinstance(answer, str | int | float) or answer != answer:  # pandas writes NaN
         raise SettingsError(f"answer must be a text or a number, not {answer!r:.80}.")
     text = str(answer).rpartition("####")[2].strip()  # GSM8K's working comes before that
     return _as_number(text) or text or None
