@@ -1,12 +1,28 @@
 """Every failure that a user can act on. A message names the cause and the way out."""
 
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_LEADING_NAME = re.compile(r"[a-z][a-z0-9_.]*(?=[ :])")
+
 
 class TenutoError(Exception):
     """The base of all errors that Tenuto raises on purpose."""
 
+    setting: str | None = None  # the one at fault, by its name in the library
+
 
 class SettingsError(TenutoError, ValueError):
-    """A setting, an option or a message has a value that cannot be used."""
+    """A setting, an option or a message has a value that cannot be used.
+
+    A message about one setting begins with its name, as in "max_tokens must be ...". A server can
+    then put the name that its client used in that place. For other messages, see `concerning`.
+    """
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message)
+        self.setting = found[0] if (found := _LEADING_NAME.match(message)) else None
 
 
 class ModelNotFoundError(TenutoError):
@@ -63,3 +79,13 @@ class ContextOverflowError(TenutoError):
 
 class EngineError(TenutoError):
     """The engine could not go on with a generation."""
+
+
+@contextmanager
+def concerning(setting: str) -> Iterator[None]:
+    """A block or a function in which every `SettingsError` is about `setting`, or a part of it."""
+    try:
+        yield
+    except SettingsError as error:
+        error.setting = setting
+        raise

@@ -32,7 +32,7 @@ def test_only_known_pages_may_call(serve):
         preflight = server.http.options("/api/chat", headers={"origin": origin, **asking})
         assert preflight.headers["access-control-allow-origin"] == origin
         reply = server.http.get("/", headers={"origin": origin})
-        assert reply.headers["access-control-expose-headers"] == "X-Generation-Id"
+        assert reply.headers["access-control-expose-headers"] == "X-Generation-Id, X-Request-Id"
     for origin in ["https://other.example", "null", "", "http://localhost.other.example"]:
         for headers in ({"origin": origin}, {"origin": origin, **asking}):
             reply = server.http.request(
@@ -40,6 +40,18 @@ def test_only_known_pages_may_call(serve):
             )
             assert (reply.status_code, "OLLAMA_ORIGINS" in reply.text) == (403, True), origin
             assert "access-control-allow-origin" not in reply.headers
+
+
+def test_a_known_page_may_reach_a_private_network(serve):
+    http = serve(origins=("https://mine.example",), api_key="secret").http
+    asking = {
+        "access-control-request-method": "POST",
+        "access-control-request-private-network": "true",
+    }
+    for origin, status, allowed in [("mine", 200, "true"), ("other", 403, None)]:
+        reply = http.options("/api/chat", headers={"origin": f"https://{origin}.example", **asking})
+        assert reply.status_code == status
+        assert reply.headers.get("access-control-allow-private-network") == allowed
 
 
 def test_a_key_guards_all_but_liveness(serve):

@@ -1,13 +1,12 @@
 """The ASGI application: the routes, behind the guard."""
 
-from time import monotonic
+from contextlib import suppress
 
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tenuto import __version__
 from tenuto.errors import SettingsError, TenutoError
@@ -20,13 +19,16 @@ from tenuto.server import (
     ollama,
     openai,
     page,
+    request_log,
     responses,
     status,
 )
-from tenuto.server.errors import HttpError, Json, error_response, expected, log
+from tenuto.server.errors import HttpError, Json, error_response, expected, has_openai_errors
+from tenuto.server.fields import field_at_fault, sent_part
 from tenuto.server.guard import Doorman, Guard, origin_pattern
 from tenuto.server.openapi import describe_replies
 from tenuto.server.service import Service
+from tenuto.server.unpacking import JsonBody, PlainPath
 
 _ROUTERS = (
     ollama.router,
@@ -56,63 +58,67 @@ def create_app(service: Service) -> FastAPI:
     describe_replies(app)
     for kind in (TenutoError, RequestValidationError, HTTPException):
         app.add_exception_handler(kind, _refuse)
+    # The last that is added sees a request first.
+    app.add_middleware(JsonBody)
     app.add_middleware(Guard, service.config)
     app.add_middleware(  # outside the guard: a preflight has no key, and a page must see a 401
         CORSMiddleware,
         allow_origin_regex=origin_pattern(service.config),
         allow_methods=["*"],
         allow_headers=["*"],
-        expose_headers=["X-Generation-Id"],
+        allow_private_network=True,
+        expose_headers=["X-Generation-Id", request_log.HEADER],
     )
     app.add_middleware(Doorman, service.config)
-    app.add_middleware(_Recorder, service)
+    app.add_middleware(PlainPath)
+    app.add_middleware(request_log.RequestLog, service.metrics.requests)
     return app
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
-    headers = {}
+    headers, field = {}, None
     if isinstance(error, RequestValidationError):
-        error = SettingsError(_first_problem(error))
+        error, field = _first_problem(error)
     elif isinstance(error, HTTPException):
-        headers, error = dict(error.headers or {}), HttpError(error.status_code, error.detail)
-    response = error_response(request.url.path, expected(error))
+        headers, error = dict(error.headers or {}), _http_error(error)
+    failure = expected(error)
+    response = error_response(
+        request.scope["path"], failure, field or await _field(request, failure)
+    )
     response.headers.update(headers)
     return response
 
 
-def _first_problem(error: RequestValidationError) -> str:
+async def _field(request: Request, error: TenutoError) -> str | None:
+    """Only the errors of a route that has parsed its body are about a field."""
+    route = request.scope.get("route")
+    if isinstance(error, HttpError) or not getattr(route, "body_field", None):
+        return None
+    with suppress(ValueError, RecursionError):  # it has none, or that is not JSON
+        openai = has_openai_errors(request.scope["path"])
+        return field_at_fault(error, await request.json(), openai=openai)
+    return None
+
+
+def _http_error(error: HTTPException) -> HttpError:
+    if not isinstance(error.__cause__, UnicodeDecodeError):
+        return HttpError(error.status_code, error.detail)
+    return HttpError(400, "The body is not text in UTF-8. Send JSON in UTF-8, plain or in gzip.")
+
+
+def _first_problem(error: RequestValidationError) -> tuple[SettingsError, str | None]:
+    """With the field that it is in, if pydantic says which."""
     problem = error.errors()[0]
+    _, *steps = problem["loc"]
     if problem["type"] == "json_invalid":
-        return f"The body is not valid JSON: {problem['ctx']['error']} at {problem['loc'][-1]}."
-    field = ".".join(map(str, problem["loc"][1:]))[:120]
-    if problem["type"] == "missing":
-        return f"{field or 'A JSON body'} is required"
+        cause = f"{problem['ctx']['error']} at {steps[-1]}"
+        return SettingsError(f"The body is not valid JSON: {cause}."), None
     if problem["type"] == "value_error":
-        return str(problem["ctx"]["error"])
-    return f"{field or 'The body'}: {problem['msg']}."
-
-
-class _Recorder:
-    """Counts and logs each request by its route, since its path may hold a generation's id."""
-
-    def __init__(self, app: ASGIApp, service: Service) -> None:
-        self._app, self._requests = app, service.metrics.requests
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        began, status_code = monotonic(), 499  # the client left before any reply
-
-        async def watching(message: Message) -> None:
-            nonlocal status_code
-            status_code = message.get("status", status_code)
-            await send(message)
-
-        try:
-            await self._app(scope, receive, watching)
-        except Exception as error:
-            failure = expected(error)
-            if status_code == 499:
-                await error_response(scope["path"], failure)(scope, receive, watching)
-        finally:
-            route = getattr(scope.get("route"), "path", "other")
-            self._requests.labels(route, status_code).inc()
-            log.info("%d %s %s %.3f s", status_code, scope["method"], route, monotonic() - began)
+        return SettingsError(str(problem["ctx"]["error"])), None
+    if problem["type"] == "missing":
+        missing = ".".join(map(str, steps))[:120]
+        return SettingsError(f"{missing or 'A JSON body'} is required"), missing or None
+    # pydantic's path goes on with the members of a union, which are no fields.
+    sent = sent_part(steps, error.body) or sent_part(["options", *steps], error.body)
+    field = str(sent or next(iter(steps), ""))[:120]
+    return SettingsError(f"{field or 'The body'}: {problem['msg']}."), field or None

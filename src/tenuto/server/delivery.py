@@ -10,7 +10,8 @@ from starlette.types import Receive, Scope, Send
 
 from tenuto.events import Notice, Preview, PromptProgress, Text
 from tenuto.server.dialects import DIALECTS
-from tenuto.server.errors import Json
+from tenuto.server.errors import FAILURE, Json
+from tenuto.server.redaction import reason_of
 from tenuto.server.terms import Entry
 from tenuto.server.ticket import Ticket
 from tenuto.server.waiting import while_connected
@@ -38,6 +39,8 @@ class Delivery(Response):
                 self._send_stream(send) if self._stream else self._send_whole(scope, receive, send)
             )
             await while_connected(receive, sending)
+        if error := self._ticket.transcript.error:
+            scope[FAILURE] = reason_of(error)
 
     async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> None:
         transcript = self._ticket.transcript

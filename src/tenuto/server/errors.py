@@ -2,13 +2,17 @@
 
 import json
 import logging
+import traceback
+from contextvars import ContextVar
 from typing import Any
 
 from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
 
 from tenuto import errors, wire
 from tenuto.errors import TenutoError
 from tenuto.files import home
+from tenuto.server.redaction import reason_of
 
 _STATUSES = {
     errors.SettingsError: 400,
@@ -19,9 +23,23 @@ _STATUSES = {
     errors.LimitError: 503,
 }
 _OPENAI_TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error"}
+_OPENAI_CODES = {
+    errors.ContextOverflowError: "context_length_exceeded",
+    errors.ModelNotFoundError: "model_not_found",
+}
+# The ways out that messages name for the command line and the library, and what a client can do.
+_WAYS_OUT = {
+    "--context, or context=": "num_ctx",
+    "--context": "num_ctx",
+    "--template, or template=": "/api/create",
+    "--memory-limit": "the server's memory limit",
+}
 _OWN_ROUTES = ("/api/generations", "/api/loaded")
 
+FAILURE = "tenuto.failure"  # the key in a request's scope for the `reason_of` its failure
+
 log = logging.getLogger("tenuto.server")
+request_id = ContextVar("request_id", default="-")
 
 
 class HttpError(TenutoError):
@@ -57,44 +75,73 @@ def status_of(error: TenutoError) -> int:
     return next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 500)
 
 
-def message_of(error: TenutoError) -> str:
-    """Where the server keeps its files is not its clients' business."""
-    return str(error).replace(str(home()), "$TENUTO_HOME")
+def message_of(error: TenutoError, field: str | None = None) -> str:
+    """In a client's terms. `field` is what it sent for the setting at fault."""
+    message = _without_home(error)
+    if not isinstance(error, errors.SettingsError):  # those quote values, which stay as they are
+        for words, over_http in _WAYS_OUT.items():
+            message = message.replace(words, over_http)
+    elif field and error.setting and message.startswith(error.setting):
+        message = field + message.removeprefix(error.setting)
+    return message
 
 
-def ollama_error(error: TenutoError) -> dict[str, Any]:
-    return {"error": message_of(error)}
+def ollama_error(error: TenutoError, field: str | None = None) -> dict[str, Any]:
+    return {"error": message_of(error, field)}
 
 
-def openai_error(error: TenutoError) -> dict[str, Any]:
+def openai_error(error: TenutoError, field: str | None = None) -> dict[str, Any]:
     status = status_of(error)
     kind = _OPENAI_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
-    body: dict[str, Any] = {"message": message_of(error), "type": kind, "param": None, "code": None}
-    if isinstance(error, errors.ContextOverflowError):  # OpenAI's code, and llama-server's counts
-        counts = {"n_prompt_tokens": error.prompt_tokens, "n_ctx": error.context}
-        body |= {"code": "context_length_exceeded", **counts}
+    code = next((code for known, code in _OPENAI_CODES.items() if isinstance(error, known)), None)
+    body: dict[str, Any] = {
+        "message": message_of(error, field),
+        "type": kind,
+        "param": field,
+        "code": code,
+    }
+    if isinstance(error, errors.ContextOverflowError):  # llama-server's counts
+        body |= {"n_prompt_tokens": error.prompt_tokens, "n_ctx": error.context}
     return {"error": body}
 
 
 def own_error(error: TenutoError) -> dict[str, Any]:
     """Ollama's shape, and what `tenuto.connect` needs to raise the same exception."""
-    return wire.encode_error(error) | ollama_error(error)
+    return wire.encode_error(error) | {"error": _without_home(error)}
 
 
 def has_openai_errors(path: str) -> bool:
     return path.startswith("/v1")
 
 
-def error_response(path: str, error: TenutoError) -> Response:
-    shape = own_error if path.startswith(_OWN_ROUTES) else ollama_error
-    body, status = (openai_error if has_openai_errors(path) else shape)(error), status_of(error)
-    headers = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}.get(status)
-    return Json(body, status, headers)
+def error_response(path: str, error: TenutoError, field: str | None = None) -> Response:
+    if path.startswith(_OWN_ROUTES):
+        return _Refusal(error, own_error(error))
+    shape = openai_error if has_openai_errors(path) else ollama_error
+    return _Refusal(error, shape(error, field))
 
 
 def expected(error: Exception) -> TenutoError:
     """A bug is logged with its traceback, and becomes an error that a client can be told."""
     if isinstance(error, TenutoError):
         return error
-    log.error("A request failed", exc_info=error)
+    frames = "".join(traceback.format_tb(error.__traceback__))  # `exc_info` could quote a prompt
+    log.error("%s met a bug:\n%s%s", request_id.get(), frames, reason_of(error))
     return errors.EngineError(f"Tenuto failed ({type(error).__name__}). Please report this bug.")
+
+
+class _Refusal(Json):
+    def __init__(self, error: TenutoError, body: dict[str, Any]) -> None:
+        status = status_of(error)
+        headers = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}.get(status)
+        super().__init__(body, status, headers)
+        self._reason = reason_of(error)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope[FAILURE] = self._reason
+        await super().__call__(scope, receive, send)
+
+
+def _without_home(error: TenutoError) -> str:
+    """Where the server keeps its files is not its clients' business."""
+    return str(error).replace(str(home()), "$TENUTO_HOME")

@@ -6,13 +6,12 @@ import secrets
 import socket
 from collections.abc import Iterable
 
-from starlette.datastructures import Headers, MutableHeaders
-from starlette.exceptions import HTTPException
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tenuto.address import Address
 from tenuto.server import page
-from tenuto.server.config import MAX_BODY_BYTES, Config
+from tenuto.server.config import Config
 from tenuto.server.errors import HttpError, error_response
 
 _LOCAL_ORIGINS = (
@@ -23,7 +22,6 @@ _LOCAL_NAMES = ("localhost", "*.localhost", "*.local", "*.internal")
 _HOST = re.compile(r"\[(?P<v6>[0-9a-f:.]+)\](:\d*)?|(?P<name>[^:]*?)\.?(:\d*)?")
 _OPEN_PATHS = {"/", "/health", *page.PATHS}
 _NO_KEY = "This server needs its API key. Send `Authorization: Bearer KEY`."
-_TOO_LARGE = f"The request is larger than {MAX_BODY_BYTES // 2**20} MiB. Send less at a time."
 
 
 def origin_pattern(config: Config) -> str:
@@ -48,7 +46,8 @@ class Doorman:
 
     def _refusal(self, headers: Headers) -> str | None:
         host, origin = headers.get("host", ""), headers.get("origin")
-        if self._checks_host and not self._knows_host(host):
+        # HTTP/1.0 may leave the name out, as health checks do. A browser never does.
+        if self._checks_host and "host" in headers and not self._knows_host(host):
             return (
                 f"This server does not answer to the name {host!r:.80}. "
                 "Start it with --allow-host, or set TENUTO_ALLOWED_HOSTS."
@@ -75,21 +74,16 @@ class Doorman:
 
 
 class Guard:
-    """Asks for the API key, and limits the size of a body."""
+    """Asks for the API key."""
 
     def __init__(self, app: ASGIApp, config: Config) -> None:
         self._app = app
         self._key = config.api_key.strip().encode() if config.api_key else None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        path, headers, app = scope["path"], MutableHeaders(scope=scope), self._app
-        if path not in _OPEN_PATHS and not self._has_key(headers):
+        path, app = scope["path"], self._app
+        if path not in _OPEN_PATHS and not self._has_key(Headers(scope=scope)):
             app = error_response(path, HttpError(401, _NO_KEY))
-        elif not path.startswith("/api/blobs/"):
-            headers["content-type"] = "application/json"  # Ollama's own `curl -d` calls it a form
-            receive = _limited(receive)
-            if int(headers.get("content-length", 0)) > MAX_BODY_BYTES:
-                app = error_response(path, HttpError(413, _TOO_LARGE))
         await app(scope, receive, send)
 
     def _has_key(self, headers: Headers) -> bool:
@@ -100,18 +94,3 @@ class Guard:
 
 def _wildcards(patterns: Iterable[str]) -> list[str]:
     return [re.escape(pattern).replace(r"\*", ".*") for pattern in patterns]
-
-
-def _limited(receive: Receive) -> Receive:
-    """For a body that does not declare its length."""
-    size_bytes = 0
-
-    async def counting() -> Message:
-        nonlocal size_bytes
-        message = await receive()
-        size_bytes += len(message.get("body", b""))
-        if size_bytes > MAX_BODY_BYTES:
-            raise HTTPException(413, _TOO_LARGE)
-        return message
-
-    return counting

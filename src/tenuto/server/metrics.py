@@ -4,6 +4,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 
 from tenuto.events import Notice
 from tenuto.server.errors import log
+from tenuto.server.redaction import as_text, reason_of, without_values
 from tenuto.server.ticket import Ticket
 
 _SECONDS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 180)
@@ -48,12 +49,11 @@ class Metrics:
             return
         if transcript.first_text_at is not None:
             self._first_token.labels(model).observe(transcript.first_text_at - ticket.began)
+        subject = f"{ticket.request_id} {as_text(model)}"
         for notice in {event.text for _, event in transcript.entries if isinstance(event, Notice)}:
-            log.info("%s: %r", model, notice)
+            log.info("%s: %s", subject, without_values(notice))
         if transcript.error:
-            log.warning(
-                "%s: failed: %r", model, str(transcript.error).replace(ticket.terms.id, "ID")
-            )
+            log.warning("%s: failed: %s", subject, reason_of(transcript.error))
         for result in transcript.results.values():
             timings = result.timings
             self._tokens.labels(model, "read").inc(timings.prompt_n)
@@ -65,7 +65,7 @@ class Metrics:
             self._seconds.labels(model, "written").inc(timings.predicted_ms / 1000)
             log.info(
                 "%s: %s after %d tokens at %.1f/s; prompt: %d at %.0f/s, %d cached",
-                model,
+                subject,
                 result.finish_reason,
                 timings.predicted_n,
                 timings.predicted_per_second,

@@ -5,6 +5,8 @@ import hashlib
 import threading
 from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
+from contextvars import copy_context
+from functools import partial
 from typing import Any, TypeAlias
 
 from starlette.responses import Response
@@ -12,7 +14,8 @@ from starlette.types import Receive, Scope, Send
 
 from tenuto.errors import LimitError, TenutoError
 from tenuto.events import Notice, Progress, Report
-from tenuto.server.errors import Json, dumps, error_response, expected, ollama_error
+from tenuto.server.errors import FAILURE, Json, dumps, error_response, expected, ollama_error
+from tenuto.server.redaction import reason_of
 from tenuto.server.waiting import while_connected
 
 Line: TypeAlias = dict[str, Any]
@@ -43,7 +46,8 @@ class Task(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if not _places.acquire(blocking=False):
             raise LimitError(f"{MAX_TASKS} models are being pulled or created. Try again later.")
-        threading.Thread(target=self._run, name="tenuto-store", daemon=True).start()
+        run = partial(copy_context().run, self._run)  # which has the request's id, for the log
+        threading.Thread(target=run, name="tenuto-store", daemon=True).start()
         try:
             await while_connected(receive, self._deliver(scope, receive, send))
         finally:
@@ -76,6 +80,8 @@ class Task(Response):
         async for news in self._until_the_end():
             if isinstance(news, TenutoError) and not begun:
                 return await error_response(scope["path"], news)(scope, receive, send)
+            if isinstance(news, TenutoError):
+                scope[FAILURE] = reason_of(news)
             if not self._stream:
                 continue
             lines = [ollama_error(news) if isinstance(news, TenutoError) else news]

@@ -11,7 +11,7 @@ from types import FrameType
 
 import httpx
 import uvicorn
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from tenuto.address import Address
 from tenuto.errors import SettingsError
@@ -21,26 +21,20 @@ from tenuto.server.errors import log
 from tenuto.server.service import Service
 from tenuto.text.sandbox import SANDBOX
 
+_NOT_HTTP = f"Send plain HTTP/1.1, with at most {MAX_HEAD_BYTES // 2**20} MiB of headers."
 
-class _Http(HttpToolsProtocol):
-    """It sends a chunk for less of the processor than h11 does, but takes headers of any size."""
 
-    _head_bytes: int | None = None  # while a request's head is arriving
+class _Http(H11Protocol):
+    """uvicorn's other parser, httptools, drops the body of a request that offers an upgrade."""
 
-    def on_message_begin(self) -> None:
-        self._head_bytes = 0
-        super().on_message_begin()
+    def _should_upgrade(self) -> bool:
+        """Java's client offers HTTP/2 with each request, and uvicorn would warn of each."""
+        return False
 
-    def on_headers_complete(self) -> None:
-        self._head_bytes = None
-        super().on_headers_complete()
-
-    def data_received(self, data: bytes) -> None:
-        super().data_received(data)
-        if self._head_bytes is not None:
-            self._head_bytes += len(data)
-            if self._head_bytes > MAX_HEAD_BYTES:
-                self.send_400_response("The request's headers are too large.")
+    def send_400_response(self, msg: str) -> None:
+        client, _ = self.client or ("-", 0)
+        log.info("- %s 400: it sent no valid HTTP/1, or headers that are too large", client)
+        super().send_400_response(_NOT_HTTP)
 
 
 class Server(uvicorn.Server):
@@ -53,6 +47,7 @@ class Server(uvicorn.Server):
         settings = uvicorn.Config(
             create_app(self.service),
             http=_Http,
+            h11_max_incomplete_event_size=MAX_HEAD_BYTES,
             ws="none",
             lifespan="off",
             log_config=None,

@@ -22,8 +22,9 @@ from tenuto.reply import Reply
 from tenuto.saving import shelf
 from tenuto.server import stubs
 from tenuto.server.chunks import Chunker
-from tenuto.server.errors import HttpError, expected, log
+from tenuto.server.errors import HttpError, expected, log, request_id
 from tenuto.server.launch import Begin, Launch, Launcher
+from tenuto.server.redaction import reason_of
 from tenuto.server.terms import Outcome, Terms
 from tenuto.server.transcript import Transcript
 from tenuto.server.waiting import in_daemon, uninterrupted
@@ -54,6 +55,7 @@ class Ticket:
         self.files: Mapping[int, Path] = stub.files  # they stay until the end
         self.launch: Launch | None = None
         self.began = monotonic()
+        self.request_id = request_id.get()  # for the log: the request that began it, or found it
         self.model_name: str | None = None  # as the store has it
         self._launcher, self._memory_seconds, self._working = launcher, memory_seconds, working
         self._prompts: dict[int, tuple[int, ...]] = {}
@@ -314,7 +316,7 @@ class Ticket:
         try:
             await self._give_up()
         except TenutoError as error:
-            log.warning("A paused generation stays in memory. %s", error)
+            log.warning("%s stays paused in memory: %s", self.request_id, reason_of(error))
 
     async def _give_up(self) -> None:
         await uninterrupted(self._move_to_disk())

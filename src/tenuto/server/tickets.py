@@ -12,6 +12,7 @@ from tenuto.server import stubs
 from tenuto.server.config import Config
 from tenuto.server.errors import HttpError, log
 from tenuto.server.launch import Begin, Launcher
+from tenuto.server.redaction import reason_of
 from tenuto.server.terms import Terms
 from tenuto.server.ticket import Ticket
 from tenuto.server.waiting import in_daemon
@@ -106,7 +107,7 @@ class Tickets:
             try:
                 await ticket.release(last_chance=True)
             except TenutoError as error:
-                log.error("A generation is lost. %s", error)
+                log.error("%s is lost: %s", ticket.request_id, reason_of(error))
         if not ticket.transcript.ended:
             resume = f"It is paused on disk: POST /api/generations/{ticket.terms.id}/resume."
             ticket.fail(LimitError(f"{_STOPPING} {resume if ticket.files else 'Ask again later.'}"))
