@@ -21,7 +21,7 @@ _OPENAI = {
     "top_logprobs": ("top_logprobs", "logprobs"),
 }
 _COMMON = {
-    "context": ("context", "num_ctx"),  # in Ollama's, `context` is the tokens of earlier turns
+    "context": ("num_ctx",),
     **{name: (f"cascade.{name}",) for name in ("small", "threshold", "plausibility")},
 }
 

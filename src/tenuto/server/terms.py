@@ -29,10 +29,21 @@ class Terms:
 
 
 @dataclass(frozen=True, slots=True)
+class Usage:
+    """One choice's tokens. `cached` is a part of `prompt`, and `thinking` of `answer`."""
+
+    prompt: int
+    cached: int
+    answer: int
+    thinking: int
+
+
+@dataclass(frozen=True, slots=True)
 class Outcome:
-    """A result and a prompt for each choice."""
+    """For each choice: a result, its usage, and its prompt unless an earlier server read that."""
 
     results: tuple[Result, ...]
+    usages: tuple[Usage, ...]
     prompts: tuple[tuple[int, ...], ...]
     load_seconds: float
     total_seconds: float

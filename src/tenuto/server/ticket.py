@@ -95,9 +95,11 @@ class Ticket:
     @property
     def outcome(self) -> Outcome:
         choices = range(self.terms.choices)
+        prompts = tuple(self._prompts.get(choice, ()) for choice in choices)
         return Outcome(
             tuple(self.transcript.results[choice] for choice in choices),
-            tuple(self._prompts.get(choice, ()) for choice in choices),
+            tuple(self.transcript.usage(choice, len(prompts[choice])) for choice in choices),
+            prompts,
             self._load_seconds,
             self._total_seconds or monotonic() - self.began,
         )
@@ -258,6 +260,7 @@ class Ticket:
                 if isinstance(chunk, Text) and chunk.text and not ended:
                     await self._pause_for_chunk()
                 self._record(choice, chunk)
+        self.transcript.count_thinking(choice, generation.since(0))
         if self.transcript.error:
             self._stop()
 

@@ -2,11 +2,12 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from itertools import takewhile
 from time import monotonic
 
 from tenuto.errors import TenutoError
-from tenuto.events import Done, Event, Failed, Preview, Result, Text, Timings
-from tenuto.server.terms import Entry
+from tenuto.events import Done, Event, Failed, Preview, PromptProgress, Result, Text, Timings
+from tenuto.server.terms import Entry, Usage
 from tenuto.server.waiting import Signal
 
 
@@ -24,6 +25,7 @@ class Transcript:
         self.error: TenutoError | None = None
         self.first_text_at: float | None = None
         self._choices = choices
+        self._thinking_tokens: dict[int, int] = {}
         for entry in entries:
             self.add(*entry)
 
@@ -58,6 +60,23 @@ class Transcript:
     def chunks(self, choice: int = 0) -> Iterator[Text]:
         return (event for n, event in self.entries if n == choice and isinstance(event, Text))
 
+    def count_thinking(self, choice: int, events: Iterable[Event]) -> None:
+        """From the engine's own events, since a phrase's chunk also has the tokens before it."""
+        self._thinking_tokens[choice] = _thinking_tokens(events)
+
+    def usage(self, choice: int, prompt_tokens: int) -> Usage:
+        """Of a choice that has ended. `prompt_tokens` is 0 if an earlier server read the prompt.
+
+        The timings do not say what was cached: they may be of a reading after a pause to disk.
+        """
+        events = (event for n, event in self.entries if n == choice)
+        reading = PromptProgress(0, 0, 0, 0)
+        for event in takewhile(lambda event: not isinstance(event, Text), events):
+            reading = event if isinstance(event, PromptProgress) else reading
+        prompt = prompt_tokens or reading.total
+        thinking = self._thinking_tokens.get(choice) or _thinking_tokens(self.chunks(choice))
+        return Usage(prompt, min(prompt, reading.cache), len(self.results[choice].tokens), thinking)
+
     def fail(self, error: TenutoError) -> None:
         for choice in self.open_choices:
             self.add(choice, Failed(error))
@@ -81,3 +100,13 @@ class Transcript:
                 tokens_by_model=dict(writers),
             )
             self.add(choice, Done(result))
+
+
+def _thinking_tokens(events: Iterable[Event]) -> int:
+    """Only an answer's start can be thinking, so it is all up to the last token that added any."""
+    written = thinking = 0
+    for event in events:
+        if isinstance(event, Text):
+            written += len(event.tokens)
+            thinking = written if event.thinking else thinking
+    return thinking

@@ -69,7 +69,7 @@ class _Ollama(Dialect):
             "done_reason": result.finish_reason,
             "total_duration": _nanoseconds(outcome.total_seconds),
             "load_duration": _nanoseconds(outcome.load_seconds),
-            "prompt_eval_count": len(outcome.prompts[0]),
+            "prompt_eval_count": outcome.usages[0].prompt,
             "prompt_eval_duration": _nanoseconds(timings.prompt_ms / 1000),
             "eval_count": len(result.tokens),
             "eval_duration": _nanoseconds(_writing_seconds(outcome)),
@@ -103,7 +103,7 @@ class Generate(_Ollama):
         result = outcome.results[0]
         tokens = (
             ()
-            if self.terms.details["raw"] or result.mixed_ids
+            if self.terms.details["raw"] or result.mixed_ids or not outcome.prompts[0]
             else outcome.prompts[0] + result.tokens
         )
         return super()._summary(outcome) | present(context=tokens)

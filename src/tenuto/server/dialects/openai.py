@@ -96,17 +96,16 @@ class _OpenAi(Dialect):
 
     def _usage(self, outcome: Outcome) -> Object:
         """A prompt counts once, however many answers it gets."""
-        firsts = list(zip(outcome.prompts, outcome.results, strict=True))[
-            :: self.terms.details["n"]
-        ]
-        read = sum(len(prompt) for prompt, _ in firsts)
-        cached = sum(min(len(prompt), result.timings.cache_n) for prompt, result in firsts)
-        written = sum(len(result.tokens) for result in outcome.results)
+        firsts = outcome.usages[:: self.terms.details["n"]]
+        read, cached = sum(one.prompt for one in firsts), sum(one.cached for one in firsts)
+        written = sum(one.answer for one in outcome.usages)
+        thought = sum(one.thinking for one in outcome.usages)
         return {
             "prompt_tokens": read,
             "completion_tokens": written,
             "total_tokens": read + written,
             "prompt_tokens_details": {"cached_tokens": cached},
+            "completion_tokens_details": {"reasoning_tokens": thought},
         }
 
 
@@ -166,5 +165,8 @@ class Completion(_OpenAi):
 
 
 def _finish(result: Result) -> Object:
+    """OpenAI has no reason for a cancel. "length" is its one for an answer that is not whole."""
+    if result.finish_reason == "cancelled":
+        return {"finish_reason": "length", "cancelled": True}
     called = result.tool_calls and result.finish_reason == "stop"
     return {"finish_reason": "tool_calls" if called else result.finish_reason}

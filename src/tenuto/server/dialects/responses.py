@@ -1,14 +1,16 @@
 """OpenAI's responses: a list of items (reasoning, text, calls), each opened, filled and closed."""
 
+from collections.abc import Mapping
 from dataclasses import asdict
 from itertools import count
 from time import time
+from typing import Any
 
 from tenuto.errors import TenutoError
 from tenuto.events import PromptProgress, Text, ToolCall
 from tenuto.server.dialects.dialect import Dialect, Object, as_chunk, extensions, logprobs
 from tenuto.server.dialects.openai import HEARTBEAT, arguments
-from tenuto.server.errors import dumps, message_of
+from tenuto.server.errors import dumps, openai_error, status_of
 from tenuto.server.terms import Outcome, Terms
 
 _STATUSES = {"stop": "completed", "length": "incomplete", "cancelled": "cancelled"}
@@ -35,6 +37,7 @@ class Responses(Dialect):
         self._items: list[Object] = []
         self._part: Object | None = None  # the last item's, while that is open
         self._numbers = count()
+        self._echo = _echo(terms.details)
 
     def opening(self) -> str:
         response = self._response("in_progress")
@@ -53,14 +56,20 @@ class Responses(Dialect):
         return HEARTBEAT
 
     def ending(self, outcome: Outcome) -> str:
-        closing = ("" if self._items else self._write("message", "", logprobs=[])) + self._close()
+        status = "completed" if outcome.results[0].finish_reason == "stop" else "incomplete"
+        closing = "" if self._items else self._write("message", "", logprobs=[])
+        closing += self._close(status)
         response = self._summary(outcome)
         kind = "completed" if response["status"] == "completed" else "incomplete"
         return closing + self._event(kind, response=response)
 
     def failure(self, error: TenutoError) -> str:
-        failed = {"error": {"code": "server_error", "message": message_of(error)}}
-        return self._event("failed", response=self._response("failed") | failed)
+        """A response's own error has a fixed list of codes, and the event before it takes any."""
+        told = openai_error(error)["error"]
+        event = self._any_event("error", **{k: told[k] for k in ("code", "message", "param")})
+        code = "invalid_prompt" if status_of(error) == 400 else "server_error"
+        failed = {"error": {"code": code, "message": told["message"]}}
+        return event + self._event("failed", response=self._response("failed") | failed)
 
     def whole(self, outcome: Outcome) -> Object:
         self.text(0, as_chunk(outcome.results[0]))
@@ -94,7 +103,7 @@ class Responses(Dialect):
         self._items[-1][parts].append(self._part)
         return events + self._part_event(f"{part_event}.added", part=self._part)
 
-    def _close(self) -> str:
+    def _close(self, status: str = "completed") -> str:
         if not (part := self._part):
             return ""
         _, part_event, text_event = _PARTS[self._items[-1]["type"]]
@@ -102,7 +111,7 @@ class Responses(Dialect):
         events = self._part_event(f"{text_event}.done", **said)
         events += self._part_event(f"{part_event}.done", part=part)
         self._part = None
-        return events + self._done()
+        return events + self._done(status)
 
     def _call(self, call: ToolCall) -> str:
         events = self._add(
@@ -119,9 +128,9 @@ class Responses(Dialect):
         self._items.append(item)
         return events + self._event("output_item.added", output_index=index, item=item)
 
-    def _done(self) -> str:
+    def _done(self, status: str = "completed") -> str:
         item = self._items[-1]
-        item["status"] = "completed"
+        item["status"] = status
         return self._event("output_item.done", output_index=len(self._items) - 1, item=item)
 
     def _part_event(self, kind: str, **fields: object) -> str:
@@ -133,9 +142,12 @@ class Responses(Dialect):
         return self._event(kind, **where, **fields)
 
     def _event(self, kind: str, **fields: object) -> str:
+        return self._any_event(f"response.{kind}", **fields)
+
+    def _any_event(self, kind: str, **fields: object) -> str:
         fields |= self._tell_preview()
-        event = {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
-        return f"event: {event['type']}\ndata: {dumps(event)}\n\n"
+        event = {"type": kind, "sequence_number": next(self._numbers), **fields}
+        return f"event: {kind}\ndata: {dumps(event)}\n\n"
 
     def _response(self, status: str) -> Object:
         return {
@@ -147,21 +159,48 @@ class Responses(Dialect):
             "output": self._items,
             **dict.fromkeys(("completed_at", "error", "incomplete_details", "usage")),
             **_CONSTANT,
-            **{name: value for name, value in self.terms.details.items() if name != "preview"},
+            **self._echo,
         }
 
     def _summary(self, outcome: Outcome) -> Object:
-        result, read = outcome.results[0], len(outcome.prompts[0])
+        result, usage = outcome.results[0], outcome.usages[0]
         cut = result.finish_reason == "length"
         return self._response(_STATUSES[result.finish_reason]) | {
             "completed_at": int(time()),
             "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
             "usage": {
-                "input_tokens": read,
-                "input_tokens_details": {"cached_tokens": min(read, result.timings.cache_n)},
-                "output_tokens": len(result.tokens),
-                "output_tokens_details": {"reasoning_tokens": 0},
-                "total_tokens": read + len(result.tokens),
+                "input_tokens": usage.prompt,
+                "input_tokens_details": {
+                    "cached_tokens": usage.cached,
+                    "cache_write_tokens": usage.prompt - usage.cached,  # all that is read is kept
+                },
+                "output_tokens": usage.answer,
+                "output_tokens_details": {"reasoning_tokens": usage.thinking},
+                "total_tokens": usage.prompt + usage.answer,
             },
             **extensions(result),
         }
+
+
+def _echo(details: Mapping[str, Any]) -> Object:
+    """What a response repeats of its request: in OpenAI's form, however loosely that was sent."""
+    echo = {name: value for name, value in details.items() if name != "preview"}
+    echo["tools"] = list(filter(None, map(_function, details["tools"])))
+    if (choice := details["tool_choice"]) not in ("auto", "none", "required"):
+        named = _function(choice) if isinstance(choice, dict) else None
+        echo["tool_choice"] = {"type": "function", "name": named["name"]} if named else "auto"
+    if (wanted := details["text"]["format"])["type"] == "json_schema":
+        echo["text"] = {"format": {"name": "response", "schema": {}} | wanted}
+    return echo
+
+
+def _function(tool: Object) -> Object | None:
+    """None for any other kind of tool."""
+    match tool:
+        case {"function": {"name": str()} as function} | ({"name": str()} as function):
+            kinds = {"name": str, "description": str, "parameters": dict, "strict": bool}
+            kept = {
+                k: function[k] for k, kind in kinds.items() if isinstance(function.get(k), kind)
+            }
+            return {"type": "function", "parameters": None, "strict": None} | kept
+    return None
