@@ -20,9 +20,9 @@ class SettingsError(TenutoError, ValueError):
     then put the name that its client used in that place. For other messages, see `concerning`.
     """
 
-    def __init__(self, message: str) -> None:
-        super().__init__(message)
-        self.setting = found[0] if (found := _LEADING_NAME.match(message)) else None
+    def __init__(self, *args: object) -> None:
+        super().__init__(*args)
+        self.setting = found[0] if (found := _LEADING_NAME.match(str(self))) else None
 
 
 class ModelNotFoundError(TenutoError):

@@ -85,6 +85,16 @@ def test_a_template_that_refuses_names_no_flag(server, tiny):
     assert error["message"].endswith("give another template with /api/create.")
 
 
+@pytest.mark.parametrize("path", [CHAT, RESPONSES, "/api/chat"])
+def test_every_api_is_told_what_was_decided_for_it(server, path):
+    turns = [{"role": role, "content": "x" * 200} for role in ("user", "assistant") * 2] + HELLO
+    short = {"max_tokens": 1, "max_output_tokens": 1, "num_predict": 1, "stream": False}
+    reply = ask(server, path, messages=turns, input=turns, truncate=True, **short).json()
+    (notice,) = reply["notices"]
+    assert str(reply["truncated_messages"]) in notice
+    assert "notices" not in ask(server, path, **short).json()
+
+
 def test_an_error_about_a_part_of_a_setting_is_about_that_setting():
     with pytest.raises(errors.SettingsError) as caught, errors.concerning("tools"):
         raise errors.SettingsError("A tool's name must be text.")

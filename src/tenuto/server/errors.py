@@ -32,6 +32,8 @@ _WAYS_OUT = {
     "--context, or context=": "num_ctx",
     "--context": "num_ctx",
     "--template, or template=": "/api/create",
+    "--template": "template",
+    "--quant": "quantize",
     "--memory-limit": "the server's memory limit",
 }
 _OWN_ROUTES = ("/api/generations", "/api/loaded")
@@ -77,13 +79,16 @@ def status_of(error: TenutoError) -> int:
 
 def message_of(error: TenutoError, field: str | None = None) -> str:
     """In a client's terms. `field` is what it sent for the setting at fault."""
-    message = _without_home(error)
-    if not isinstance(error, errors.SettingsError):  # those quote values, which stay as they are
-        for words, over_http in _WAYS_OUT.items():
-            message = message.replace(words, over_http)
-    elif field and error.setting and message.startswith(error.setting):
-        message = field + message.removeprefix(error.setting)
-    return message
+    message = str(error)
+    if error.setting and message.startswith(error.setting):  # the rest quotes a value
+        return (field or error.setting) + _without_home(message.removeprefix(error.setting))
+    return for_clients(message)
+
+
+def for_clients(message: str) -> str:
+    for words, over_http in _WAYS_OUT.items():
+        message = message.replace(words, over_http)
+    return _without_home(message)
 
 
 def ollama_error(error: TenutoError, field: str | None = None) -> dict[str, Any]:
@@ -107,7 +112,7 @@ def openai_error(error: TenutoError, field: str | None = None) -> dict[str, Any]
 
 def own_error(error: TenutoError) -> dict[str, Any]:
     """Ollama's shape, and what `tenuto.connect` needs to raise the same exception."""
-    return wire.encode_error(error) | {"error": _without_home(error)}
+    return wire.encode_error(error) | {"error": _without_home(str(error))}
 
 
 def has_openai_errors(path: str) -> bool:
@@ -142,6 +147,6 @@ class _Refusal(Json):
         await super().__call__(scope, receive, send)
 
 
-def _without_home(error: TenutoError) -> str:
+def _without_home(message: str) -> str:
     """Where the server keeps its files is not its clients' business."""
-    return str(error).replace(str(home()), "$TENUTO_HOME")
+    return message.replace(str(home()), "$TENUTO_HOME")

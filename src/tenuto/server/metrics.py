@@ -2,7 +2,6 @@
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from tenuto.events import Notice
 from tenuto.server.errors import log
 from tenuto.server.redaction import as_text, reason_of, without_values
 from tenuto.server.ticket import Ticket
@@ -50,7 +49,7 @@ class Metrics:
         if transcript.first_text_at is not None:
             self._first_token.labels(model).observe(transcript.first_text_at - ticket.began)
         subject = f"{ticket.request_id} {as_text(model)}"
-        for notice in {event.text for _, event in transcript.entries if isinstance(event, Notice)}:
+        for notice in transcript.notices:
             log.info("%s: %s", subject, without_values(notice))
         if transcript.error:
             log.warning("%s: failed: %s", subject, reason_of(transcript.error))

@@ -47,3 +47,4 @@ class Outcome:
     prompts: tuple[tuple[int, ...], ...]
     load_seconds: float
     total_seconds: float
+    notices: tuple[str, ...]  # of all choices, each once

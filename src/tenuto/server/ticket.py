@@ -102,6 +102,7 @@ class Ticket:
             prompts,
             self._load_seconds,
             self._total_seconds or monotonic() - self.began,
+            self.transcript.notices,
         )
 
     @contextmanager

@@ -6,7 +6,17 @@ from itertools import takewhile
 from time import monotonic
 
 from tenuto.errors import TenutoError
-from tenuto.events import Done, Event, Failed, Preview, PromptProgress, Result, Text, Timings
+from tenuto.events import (
+    Done,
+    Event,
+    Failed,
+    Notice,
+    Preview,
+    PromptProgress,
+    Result,
+    Text,
+    Timings,
+)
 from tenuto.server.terms import Entry, Usage
 from tenuto.server.waiting import Signal
 
@@ -36,6 +46,10 @@ class Transcript:
     @property
     def ended(self) -> bool:
         return self.error is not None or len(self.results) == self._choices
+
+    @property
+    def notices(self) -> tuple[str, ...]:
+        return tuple({event.text: None for _, event in self.entries if isinstance(event, Notice)})
 
     def add(self, choice: int, event: Event) -> None:
         if self.error or choice in self.results:

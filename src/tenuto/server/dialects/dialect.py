@@ -6,6 +6,7 @@ from typing import Any, ClassVar, TypeAlias
 
 from tenuto.errors import TenutoError
 from tenuto.events import Logprob, Notice, PromptProgress, Result, Text
+from tenuto.server.errors import for_clients
 from tenuto.server.terms import Outcome, Terms
 
 Object: TypeAlias = dict[str, Any]
@@ -73,10 +74,13 @@ def as_chunk(result: Result) -> Text:
     return Text(result.text, result.tokens, result.logprobs, result.thinking, result.tool_calls)
 
 
-def extensions(result: Result) -> Object:
+def extensions(outcome: Outcome, choice: int = 0) -> Object:
     """Tenuto's own fields in a last chunk."""
+    result = outcome.results[choice]
     return {"timings": asdict(result.timings), "exact": result.exact} | present(
-        truncated_messages=result.truncated_messages, tokens_by_model=dict(result.tokens_by_model)
+        truncated_messages=result.truncated_messages,
+        tokens_by_model=dict(result.tokens_by_model),
+        notices=list(map(for_clients, outcome.notices)),
     )
 
 

@@ -73,7 +73,7 @@ class _Ollama(Dialect):
             "prompt_eval_duration": _nanoseconds(timings.prompt_ms / 1000),
             "eval_count": len(result.tokens),
             "eval_duration": _nanoseconds(_writing_seconds(outcome)),
-            **extensions(result),
+            **extensions(outcome),
         }
 
 

@@ -52,12 +52,12 @@ class _OpenAi(Dialect):
 
     def ending(self, outcome: Outcome) -> str:
         events = [
-            self._event([self._delta(choice, _NOTHING) | _finish(result)], **extensions(result))
-            for choice, result in enumerate(outcome.results)
+            self._event([self._delta(n, _NOTHING) | _finish(result)], **extensions(outcome, n))
+            for n, result in enumerate(outcome.results)
         ]
         if self.terms.details["usage"]:
             usage = self._usage(outcome)
-            events.append(self._event([], usage=usage, **extensions(outcome.results[0])))
+            events.append(self._event([], usage=usage, **extensions(outcome)))
         return "".join(events) + "data: [DONE]\n\n"
 
     def failure(self, error: TenutoError) -> str:
@@ -69,7 +69,7 @@ class _OpenAi(Dialect):
             for choice, result in enumerate(outcome.results)
         ]
         more = {"choices": choices, "usage": self._usage(outcome)}
-        return self._head(self.whole_kind) | more | extensions(outcome.results[0])
+        return self._head(self.whole_kind) | more | extensions(outcome)
 
     @abstractmethod
     def _choice(self, choice: int, whole: Text) -> Object: ...

@@ -178,7 +178,7 @@ class Responses(Dialect):
                 "output_tokens_details": {"reasoning_tokens": usage.thinking},
                 "total_tokens": usage.prompt + usage.answer,
             },
-            **extensions(result),
+            **extensions(outcome),
         }
 
 
