@@ -16,6 +16,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux fork
     [
         "own_model_while_the_parent_computes",
         "own_model_though_a_lock_was_taken",
+        "own_pause_to_disk",
         "the_parents_are_refused_and_unharmed",
     ],
 )
