@@ -12,6 +12,7 @@ find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_native NOMINSIZE
   csrc/module.cpp
+  csrc/file_watch.cpp
   csrc/sampling.cpp
   csrc/bridge/accelerator.cpp
   csrc/bridge/buffers.cpp

@@ -6,8 +6,10 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include "breaks.h"
 #include "bridge/accelerator.h"
 #include "bridge/buffers.h"
+#include "file_watch.h"
 #include "sampling.h"
 
 namespace nb = nanobind;
@@ -61,6 +63,18 @@ NB_MODULE(_native, module) {
       .def_prop_ro("tuned_types", tuned_types)
       .def_ro("declined", &Accelerator::declined)
       .def_ro("misread", &Accelerator::misread);
+
+  nb::class_<Breaks>(module, "Breaks")
+      .def(nb::init<>())
+      .def("begin", &Breaks::begin)
+      .def("end", &Breaks::end)
+      .def_prop_ro("callback", [](const Breaks&) { return uintptr_t(&Breaks::on_node); })
+      .def_prop_ro("address", [](const Breaks& self) { return uintptr_t(&self); });
+
+  nb::class_<FileWatch>(module, "FileWatch")
+      .def(nb::init<const std::vector<int>&>())
+      .def_prop_ro("written", &FileWatch::written)
+      .def_prop_ro("unreadable", &FileWatch::unreadable);
 
   module.def("likeliest", [](const LogitsArray& logits, int32_t count) {
     return likeliest(logits_of(logits), count);

@@ -3,6 +3,7 @@ import math
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from tenuto import embedder
 from tenuto.backend import embedding
 from tenuto.errors import EngineError, ModelFileError, SettingsError, UnsupportedModelError
 from tenuto.store import Store, convert
+from tenuto.turns import turn
 
 TEXTS = ["hello world", "", "a b c!", "x " * 100]
 
@@ -188,6 +190,29 @@ def test_a_call_can_be_cancelled_between_steps(model, monkeypatch):
     with pytest.raises(EngineError, match="cancelled"):
         model.embed(["x " * 40] * 5, cancel=cancel)
     assert len(steps) == 1
+
+
+def test_a_long_step_lets_others_compute_and_can_be_interrupted(bert, monkeypatch):
+    def other_model():
+        with turn(lambda: None):
+            computed.set()
+
+    def check(cancel):
+        if stepping:
+            threading.Thread(target=other_model, daemon=True).start()
+            assert computed.wait(10)
+            raise KeyboardInterrupt
+
+    model, computed, stepping, text = bert[0], threading.Event(), [], "a b " * 23
+    expected, fill = model.embed(text).vectors, model._model._fill_batch
+    monkeypatch.setattr(embedding, "_BREAK_SECONDS", 0)
+    monkeypatch.setattr(model._model, "_shape", replace(model._shape, step_tokens=8))
+    assert model.embed(text).vectors == pytest.approx(expected, abs=1e-6)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(model._model, "_fill_batch", lambda *how: stepping.append(fill(*how)))
+        patch.setattr(model, "_check_wanted", check)
+        model.embed(text)
+    assert model.embed(text).vectors == pytest.approx(expected, abs=1e-6)
 
 
 def test_a_causal_model_reads_a_long_text_in_steps(tmp_path, monkeypatch):

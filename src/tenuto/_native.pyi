@@ -1,4 +1,4 @@
-"""Our C++: kernels that attach to ggml, and sampling."""
+"""Our C++: kernels that attach to ggml, sampling, and what Python cannot do amid a step."""
 
 from collections.abc import Callable
 
@@ -36,6 +36,34 @@ class Accelerator:
     @property
     def misread(self) -> str:
         """Packed weights that a node read as if they were plain, or ""."""
+
+class Breaks:
+    """`callback` and `address` are a libllama context's `cb_eval` and its data."""
+
+    def begin(self, pause: Callable[[], None], seconds: float, /) -> None:
+        """Until `end`, a step calls `pause` at most that often, and stops if it raises."""
+
+    def end(self) -> None:
+        """Raises what `pause` raised."""
+
+    @property
+    def callback(self) -> int: ...
+    @property
+    def address(self) -> int: ...
+
+class FileWatch:
+    """While it lives, a read of a mapping of these files gives zeros instead of SIGBUS.
+
+    It works on Linux. Elsewhere it sees nothing.
+    """
+
+    def __init__(self, descriptors: list[int], /) -> None: ...
+    @property
+    def written(self) -> bool:
+        """Whether this machine has written to one, whatever became of its size and time."""
+    @property
+    def unreadable(self) -> bool:
+        """Whether a mapping has given zeros, because a file was cut short or its disk failed."""
 
 def likeliest(logits: NDArray[np.float32], count: int, /) -> list[int]:
     """Token ids, best first."""

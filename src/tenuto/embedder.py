@@ -27,7 +27,7 @@ from tenuto.hardware.cpu import default_threads
 from tenuto.header import Header, read_header
 from tenuto.options import LoadOptions
 from tenuto.store import ModelEntry, Store
-from tenuto.turns import turn
+from tenuto.turns import aside, turn
 
 Texts: TypeAlias = str | Sequence[str | Sequence[int]]
 
@@ -102,6 +102,7 @@ class Embedder:
             self.files = WeightsFiles(header.paths)
             self._weights = weights = Weights(header, Placement(), report)
             resources.callback(weights.close)
+            self.files.check_in_place()
             self._tokenizer = Tokenizer(weights)
             self._model = EmbeddingModel(weights, self._shape, threads)
             resources.callback(self._model.close)
@@ -113,6 +114,11 @@ class Embedder:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    @property
+    def is_dead(self) -> bool:
+        """It computes from a file that was overwritten."""
+        return bool(self._weights.failure)
 
     def close(self) -> None:
         """Calls that are under way in other threads raise `EngineError`."""
@@ -206,13 +212,17 @@ class Embedder:
         return body
 
     def _compute(self, group: list[_Window], cancel: threading.Event | None) -> Vectors:
+        def pause() -> None:
+            with aside(library.release_threads):
+                self._check_wanted(cancel)
+
         size = self._shape.batch_tokens
         with self._held(cancel):
             for start in range(0, len(group[0].tokens), size):
                 self._check_wanted(cancel)
                 texts = [window.tokens[start : start + size] for window in group]
                 with turn(library.release_threads):
-                    vectors = self._model.step(texts, start)
+                    vectors = self._model.step(texts, start, pause)
             self._weights.check()
         if not np.isfinite(vectors).all():
             raise ModelFileError(f"{self.name} computes NaN for this input. Use another build.")

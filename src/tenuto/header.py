@@ -4,20 +4,22 @@
     padding to the alignment | tensor data
 
 The file is untrusted: every length is checked against the bytes that are left before anything is
-allocated for it. This runs at every start, so it needs only the standard library.
+allocated for it. It is not mapped, since that would end the process if it were cut short meanwhile.
+This runs at every start, so it needs only the standard library.
 """
 
 import math
-import mmap
+import os
 import re
 import stat
 import struct
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from tenuto.errors import ModelFileError
 from tenuto.units import format_bytes
@@ -68,6 +70,7 @@ _MAX_KEPT_ARRAY = 1024  # enough for one value per layer
 _MAX_STRING_BYTES = 2**26  # some files embed a whole tokenizer.json
 _MAX_STRINGS = 2**24  # in one array; a file of zeros is otherwise billions of empty ones
 _MAX_DIMENSIONS = 4
+_CHUNK_BYTES = 2**16
 _SHARD_NAME = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf", re.DOTALL)
 _AGAIN = "Download it again."
 
@@ -178,8 +181,7 @@ def _read_file(path: Path, whole_bytes: int | None) -> Header:
             start = file.read(256)
             if not start.startswith(b"GGUF"):
                 raise ModelFileError(f"{path} {_what_else(start)}")
-            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                return _Parser(path, data, whole_bytes or len(data)).header()
+            return _Parser(path, file, whole_bytes).header()
     except OSError as error:
         raise ModelFileError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
 
@@ -201,10 +203,11 @@ def _what_else(start: bytes) -> str:
 
 
 class _Parser:
-    def __init__(self, path: Path, data: mmap.mmap, whole_bytes: int) -> None:
+    def __init__(self, path: Path, file: BinaryIO, whole_bytes: int | None) -> None:
         self._path = path
-        self._data = data
-        self._whole_bytes = whole_bytes
+        self._file = file
+        self._size_bytes = os.fstat(file.fileno()).st_size
+        self._whole_bytes = whole_bytes or self._size_bytes
         self._position = len(b"GGUF")
 
     def header(self) -> Header:
@@ -294,27 +297,37 @@ class _Parser:
         self._require(count * 8)
         if count > _MAX_STRINGS:
             raise self._corrupt(f"it has a list of {count} strings")
-        data, position, length_at = self._data, self._position, struct.Struct("<Q").unpack_from
-        try:
-            for _ in range(count):
-                position += 8 + length_at(data, position)[0]
-        except (struct.error, OverflowError):
-            position += 8  # the length that lies beyond the end
-        self._advance(position - self._position)
+        length_at = struct.Struct("<Q").unpack_from
+        while count:
+            self._require(8)
+            start, offset = self._position, 0
+            chunk = self._read(start, min(_CHUNK_BYTES, self._size_bytes - start))
+            with suppress(struct.error, OverflowError):  # the next length lies beyond the chunk
+                while count:
+                    offset += 8 + length_at(chunk, offset)[0]
+                    count -= 1
+            self._advance(offset)
 
     def _string(self) -> str:
         length = self._number("Q")
         start = self._advance(length)
         if length > _MAX_STRING_BYTES:
             raise self._corrupt(f"it has a string of {format_bytes(length)}")
-        return self._data[start : start + length].decode(errors="replace")
+        return self._read(start, length).decode(errors="replace")
 
     def _number(self, code: str) -> Any:
         return self._numbers(code, 1)[0]
 
     def _numbers(self, code: str, count: int) -> tuple[Any, ...]:
         layout = f"<{count}{code}"
-        return struct.unpack_from(layout, self._data, self._advance(struct.calcsize(layout)))
+        size_bytes = struct.calcsize(layout)
+        return struct.unpack(layout, self._read(self._advance(size_bytes), size_bytes))
+
+    def _read(self, start: int, size_bytes: int) -> bytes:
+        self._file.seek(start)
+        if len(data := self._file.read(size_bytes)) < size_bytes:
+            raise ModelFileError(f"{self._path} was cut short while it was read. Try again.")
+        return data
 
     def _advance(self, size_bytes: int) -> int:
         """Moves past `size_bytes`, and returns where they start."""
@@ -323,7 +336,7 @@ class _Parser:
         return self._position - size_bytes
 
     def _require(self, size_bytes: int) -> None:
-        if self._position + size_bytes > len(self._data):
+        if self._position + size_bytes > self._size_bytes:
             raise ModelFileError(
                 f"{self._path} is cut off or corrupt: its header runs past the end. {_AGAIN}"
             )

@@ -57,7 +57,14 @@ def truncate(path, other):
     os.truncate(path, 4096)
 
 
+def overwrite_keeping_the_time(path, other):
+    before = path.stat()
+    overwrite(path, other)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
 HARMS = [delete, rename_over, overwrite, truncate]
+UNSTAMPED = [overwrite_keeping_the_time] * (sys.platform == "linux")
 REFUSALS = (tenuto.ModelFileError, tenuto.ModelNotFoundError)
 
 
@@ -92,7 +99,7 @@ def test_any_drafter_will_do_or_none(paths, other, harm, guesses):
         assert model.restore(saved).result().logprobs == reply.result().logprobs == whole.logprobs
 
 
-@pytest.mark.parametrize("harm", HARMS)
+@pytest.mark.parametrize("harm", HARMS + UNSTAMPED)
 def test_a_mapped_file_is_not_read_once_it_has_changed(paths, other, harm):
     with tenuto.load(paths["large"], kernels="stock", **OPTIONS) as model:
         whole, reply = model.chat("Hi", **REQUEST).result(), paused_midway(model, **REQUEST)
@@ -106,7 +113,7 @@ def test_a_mapped_file_is_not_read_once_it_has_changed(paths, other, harm):
         assert model._host.is_dead
 
 
-@pytest.mark.parametrize("harm", HARMS)
+@pytest.mark.parametrize("harm", HARMS + UNSTAMPED)
 def test_a_team_that_is_loaded_in_turn_notices(paths, other, harm):
     team = tenuto.Team(paths.values(), **EAGER)
     with tenuto.load(team, memory_limit="11MB", **OPTIONS) as model:
@@ -116,9 +123,18 @@ def test_a_team_that_is_loaded_in_turn_notices(paths, other, harm):
             model.chat("Hi", **REQUEST).result()
 
 
-def test_nothing_is_saved_under_the_name_of_weights_that_did_not_make_it(paths, other, tmp_path):
+@pytest.mark.parametrize("harm", [overwrite, truncate])
+def test_an_answer_is_saved_though_its_file_was_overwritten(tiny, paths, other, tmp_path, harm):
     with tenuto.load(paths["large"], **OPTIONS) as model:
-        reply = paused_midway(model, **REQUEST)
+        whole, reply = model.chat("Hi", **REQUEST).result(), paused_midway(model, **REQUEST)
+        harm(paths["large"], other)
+        reply.save(tmp_path / "saved")
+    assert tenuto.restore(tmp_path / "saved", tiny(), threads=1).result().logprobs == whole.logprobs
+
+
+def test_nothing_is_saved_under_the_name_of_weights_that_did_not_make_it(paths, other, tmp_path):
+    with tenuto.load(paths["large"], memory_limit="7.9MB", context=256, **OPTIONS) as model:
+        reply = paused_midway(model, **REQUEST)  # a model that is paged is hashed only on demand
         overwrite(paths["large"], other)
         with pytest.raises(tenuto.StorageError, match="overwritten after it was loaded"):
             reply.save(tmp_path / "saved")

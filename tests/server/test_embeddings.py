@@ -1,3 +1,5 @@
+import os
+import sys
 import threading
 
 import httpx
@@ -57,6 +59,18 @@ def test_a_long_text_is_cut_only_on_request(server, path):
     assert differ() == differ(truncate=None) == (True, None)
     assert differ(truncate=True) == (False, 1)
     assert embed("a ", truncate=False).status_code == 400
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells of such a write")
+def test_an_embedder_whose_file_was_written_to_is_loaded_anew(server):
+    before = server.post("/api/embed", model="bert", input="a").json()["embeddings"]
+    former, path = server.service.residents.all[0], Store().find("bert").path
+    stat = path.stat()
+    path.chmod(0o600)
+    path.write_bytes(path.read_bytes())
+    os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns))
+    assert server.post("/api/embed", model="bert", input="a").json()["embeddings"] == before
+    assert server.service.residents.all != [former]
 
 
 def test_no_input_loads_or_unloads(server):

@@ -1,6 +1,6 @@
 """A libllama context that turns each of a few token sequences into one vector."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from ctypes import c_int, c_void_p
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -9,6 +9,7 @@ import llama_cpp
 import numpy as np
 from numpy.typing import NDArray
 
+from tenuto import _native
 from tenuto.backend import library
 from tenuto.backend.unsupported import is_reranker
 from tenuto.backend.weights import Weights
@@ -19,6 +20,7 @@ Vectors: TypeAlias = NDArray[np.float32]
 
 MAX_TEXTS = 32  # in one step
 _STEP_WORK = 5 * 10**9  # parameters times tokens: about a tenth of a second on two cores
+_BREAK_SECONDS = 0.02  # of computing, between two breaks in a long step
 _MEAN, _FIRST, _LAST = 1, 2, 3  # enum llama_pooling_type
 
 _output_width = library.function("llama_model_n_embd_out", c_int, c_void_p)
@@ -55,7 +57,7 @@ class EmbeddingModel:
     """Owns a `llama_context`, and borrows the weights. One thread at a time may use it."""
 
     def __init__(self, weights: Weights, shape: Shape, threads: int) -> None:
-        self._weights = weights
+        self._weights, self._shape, self._breaks = weights, shape, _native.Breaks()
         self.dimensions: int = _output_width(weights.pointer)
         params = llama_cpp.llama_context_default_params()
         params.n_seq_max, params.kv_unified = MAX_TEXTS, True
@@ -65,6 +67,8 @@ class EmbeddingModel:
         params.n_threads = params.n_threads_batch = threads
         params.embeddings, params.pooling_type = True, pooling(weights.header)
         params.op_offload = False
+        params.cb_eval = llama_cpp.ggml_backend_sched_eval_callback(self._breaks.callback)
+        params.cb_eval_user_data = self._breaks.address
         with weights.scope, library.logged_errors() as errors:
             context = llama_cpp.llama_init_from_model(weights.pointer, params)
         if not context:
@@ -79,13 +83,27 @@ class EmbeddingModel:
         llama_cpp.llama_batch_free(self._batch)
         llama_cpp.llama_free(self._context)
 
-    def step(self, texts: Sequence[Sequence[int]], start: int = 0) -> Vectors:
-        """With `start`, the tokens go on from so many that the steps before have read."""
+    def step(
+        self,
+        texts: Sequence[Sequence[int]],
+        start: int = 0,
+        pause: Callable[[], None] | None = None,
+    ) -> Vectors:
+        """With `start`, the tokens go on from so many that the steps before have read.
+
+        An encoder reads even a long text in one step, which can take seconds. Such a step calls
+        `pause` now and then, and ends if that raises.
+        """
         if not start and (memory := llama_cpp.llama_get_memory(self._context)):
             llama_cpp.llama_memory_clear(memory, False)
         self._fill_batch(texts, start)
-        with self._weights.scope, library.logged_errors() as errors:
-            status = llama_cpp.llama_decode(self._context, self._batch)
+        if pause and self._batch.n_tokens > self._shape.step_tokens:
+            self._breaks.begin(pause, _BREAK_SECONDS)
+        try:
+            with self._weights.scope, library.logged_errors() as errors:
+                status = llama_cpp.llama_decode(self._context, self._batch)
+        finally:
+            self._breaks.end()
         if status:
             raise EngineError(f"llama.cpp could not compute a step: {' '.join(errors) or status}.")
         rows = [llama_cpp.llama_get_embeddings_seq(self._context, i) for i in range(len(texts))]

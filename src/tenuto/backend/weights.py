@@ -95,9 +95,8 @@ class Weights:
     @property
     def failure(self) -> str:
         """Why the model can no longer compute, or "". What it has answered since is worthless."""
-        if (mapped := self._mapped) and mapped.overwritten:
-            name = self.header.paths[0].name
-            return f"{name} was overwritten while it was in use. Load the model again."
+        if (mapped := self._mapped) and (failure := mapped.failure):
+            return failure
         return next((relay.failure for relay in self._relays if relay.failure), "")
 
     def check(self) -> None:

@@ -6,14 +6,22 @@ import threading
 import weakref
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 
+from tenuto import _native
 from tenuto.errors import ModelFileError, StorageError
+from tenuto.events import Progress, Report, ignore
+from tenuto.files import home
 from tenuto.memo import remembered
 
 
 class WeightsFiles:
-    """They stay open, so only overwriting them in place can take their content away."""
+    """They stay open, so only overwriting them in place can take their content away.
+
+    While this lives, a mapping of them that can no longer be read gives zeros, and does not end
+    the process. Whoever computes from one looks at `failure` afterwards.
+    """
 
     def __init__(self, paths: Iterable[Path]) -> None:
         self._paths, opened = list(paths), ExitStack()
@@ -23,37 +31,59 @@ class WeightsFiles:
         except OSError as error:
             cause = f"Cannot read {error.filename}: {error.strerror}."
             raise ModelFileError(f"{cause} Get the file again.") from error
+        self._watch = _native.FileWatch([file.fileno() for file in self._files])
         self._stats = [os.fstat(file.fileno()) for file in self._files]
         self._lock = threading.Lock()
         self._sha256 = ""
 
     @property
     def overwritten(self) -> bool:
-        return not self._match(os.fstat(file.fileno()) for file in self._files)
+        return self._watch.written or not self._match(os.fstat(f.fileno()) for f in self._files)
+
+    @property
+    def failure(self) -> str:
+        """Why a mapping of them no longer holds the weights, or ""."""
+        name = self._paths[0].name
+        with suppress(OSError):  # such as a network folder that is gone
+            if self.overwritten:
+                return f"{name} was overwritten while it was in use. Load the model again."
+            if not self._watch.unreadable:
+                return ""
+        return f"{name} can no longer be read. Check its disk, and load the model again."
+
+    @property
+    def may_be_overwritten(self) -> bool:
+        """Neither Tenuto's store nor Ollama's ever writes to a file that it has finished."""
+        path = self._paths[0].resolve()
+        return not (path.is_relative_to(home().resolve()) or path.name.startswith("sha256-"))
 
     def check_in_place(self) -> None:
         """Raises unless their paths still lead to them, unchanged."""
         with suppress(OSError):
-            if self._match(path.stat() for path in self._paths):
+            if self._match(path.stat() for path in self._paths) and not self._watch.written:
                 return
         raise ModelFileError(f"{self._paths[0].name} has changed or is gone. Load the model again.")
 
-    def sha256(self) -> str:
+    def sha256(self, report: Report = ignore) -> str:
         """Of the shards, one after the other. Reads them all, the first time that anybody asks."""
         with self._lock:
-            self._sha256 = self._sha256 or str(remembered(["sha256"], self._stats, self._digest))
+            digest = partial(self._digest, report)
+            self._sha256 = self._sha256 or str(remembered(["sha256"], self._stats, digest))
             return self._sha256
 
     def _match(self, stats: Iterable[os.stat_result]) -> bool:
         return list(map(_version, stats)) == list(map(_version, self._stats))
 
-    def _digest(self) -> str:
+    def _digest(self, report: Report) -> str:
         digest, name = hashlib.sha256(), self._paths[0].name
+        done_bytes, total_bytes = 0, sum(stat.st_size for stat in self._stats)
         try:
             for file in self._files:
                 file.seek(0)
                 while chunk := file.read(2**20):
                     digest.update(chunk)
+                    done_bytes += len(chunk)
+                    report(Progress("Hashing the model, this once", done_bytes, total_bytes))
         except OSError as error:
             raise StorageError(f"Cannot read {name}: {error.strerror}. Check its disk.") from error
         if self.overwritten:

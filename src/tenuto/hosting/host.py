@@ -132,7 +132,8 @@ class Host:
     @property
     def is_dead(self) -> bool:
         """It has been closed, has lost a worker, or computes from a file that was overwritten."""
-        return self.engine.closed or any(weights.failure for weights in self._resident)
+        failed = any(weights.failure for weights in self._resident)
+        return self.engine.closed or failed or bool(self._embedder and self._embedder.is_dead)
 
     def serves(self, context: int) -> bool:
         """Whether all its writers can go on with a conversation of that length."""

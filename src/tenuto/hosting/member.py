@@ -72,13 +72,19 @@ class Member:
 
 
 def load_weights(seat: Seat, files: WeightsFiles, report: Report = ignore) -> Weights:
-    """libllama opens the paths for itself, so they must lead to `files` before and after."""
+    """libllama opens the paths for itself, so they must lead to `files` before and after.
+
+    Saving a generation takes the files' hash, so that is found while they still hold these weights.
+    Files that are larger than memory would take too long.
+    """
     files.check_in_place()
     with ExitStack() as on_failure:
         weights = on_failure.enter_context(
             closing(Weights(seat.header, seat.plan.placement, report))
         )
         files.check_in_place()
+        if files.may_be_overwritten and not seat.plan.placement.mapped:
+            files.sha256(report)
         on_failure.pop_all()
     return weights
 

@@ -81,16 +81,18 @@ class Resident:
 
     @property
     def is_dead(self) -> bool:
-        return isinstance(self.model, Host) and self.model.is_dead
+        return self.model.is_dead
 
     def context_for(self, wanted: int | None) -> int:
         return shares.allowed(self.header, wanted, self.context)
 
     def serves(self, wanted: int | None, cast: Cast) -> bool:
         model = self.model
-        if self.leaving or not isinstance(model, Host):
-            return not self.leaving
-        return not model.is_dead and model.serves(self.context_for(wanted)) and model.has(cast)
+        if self.leaving or model.is_dead:
+            return False
+        return isinstance(model, Embedder) or (
+            model.serves(self.context_for(wanted)) and model.has(cast)
+        )
 
 
 class Lease:
