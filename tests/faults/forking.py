@@ -40,8 +40,10 @@ def held_by_another_thread(hold):
 
     threading.Thread(target=run, daemon=True).start()
     inside.wait()
-    yield
-    done.set()
+    try:
+        yield
+    finally:
+        done.set()
 
 
 def answer(model):
