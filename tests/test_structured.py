@@ -3,7 +3,9 @@
 import json
 import subprocess
 import sys
+import threading
 import zlib
+from dataclasses import replace
 from functools import reduce
 
 import numpy as np
@@ -12,6 +14,7 @@ import pytest
 
 import tenuto
 from support.scripted import END_TOKEN, ByteVocabulary, Rig, ScriptedModel, events, result, writer
+from support.serving import eventually
 from tenuto.decoding.grammar import Grammars
 from tenuto.decoding.plain import PlainDecoder
 from tenuto.errors import SettingsError
@@ -47,7 +50,7 @@ MARKED = ByteVocabulary(*sorted({m for d in DIALECTS.values() for m in d.markers
 def sequence_of(vocabulary=PLAIN, offer=None, dialect="hermes", seed=0, prompt=None, **settings):
     settings = Settings(**settings)
     prompt = Prompt((1,), (), dialect=DIALECTS[dialect], **prompt or {})
-    shape = shape_of(prompt, vocabulary.markers, settings.format, offer)
+    shape, _ = shape_of(prompt, vocabulary.markers, settings.format, offer)
     return Sequence((1,), settings, seed, settings.max_tokens or 500, shape=shape)
 
 
@@ -121,6 +124,110 @@ def test_calls_with_control_tokens_pass_as_the_model_wrote_them(dialect, choice)
     assert (answer.text, [(c.name, c.arguments) for c in answer.tool_calls]) == ("", calls)
 
 
+OPENINGS = {
+    "hermes": "Let me see. <tool_call>\n{",
+    "granite": "<|tool_call|>[",
+    "llama3": '{"name": "weather", "parameters"',
+    "mistral": "[TOOL_CALLS]w",
+    "mistral-list": "[TOOL_CALLS] [",
+    "qwen-coder": "<tool_call>\n<function",
+}
+
+
+@pytest.mark.parametrize("vocabulary", [PLAIN, MARKED])
+@pytest.mark.parametrize("dialect", DIALECTS)
+def test_a_call_that_the_model_has_begun_by_itself_is_well_formed(dialect, vocabulary):
+    sequence = sequence_of(vocabulary, parse_offer(TOOLS[:1], parallel=False), dialect)
+    answer = result(run(sequence, vocabulary, OPENINGS[dialect] + "oops"))
+    (call,) = answer.tool_calls
+    assert answer.text == "Let me see." * (dialect == "hermes")
+    assert Weather.model_validate(call.arguments, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("dialect", "wish"),
+    [
+        ("hermes", "Calls start with <tool_call> and end."),
+        ("hermes", "<think>I could say <tool_call>{ now</think>No."),
+        ("llama3", '{"name": "Bob", "parameters": 3}'),
+        ("llama3", "x" + " " * 600 + '{"name": "clock", "parameters": 3}'),
+    ],
+)
+def test_what_is_no_call_stays_free(dialect, wish):
+    sequence = sequence_of(PLAIN, parse_offer(TOOLS), dialect, prompt={"thinking": MAY})
+    mask = Grammars(PLAIN).mask(sequence)
+    assert all(mask.allowed(list(wish[:end].encode())) is None for end in range(len(wish)))
+
+
+def test_a_mask_for_calls_forgets_rejected_drafts():
+    sequence = sequence_of(offer=parse_offer(TOOLS))
+    call = DIALECTS["hermes"].write([Call("clock", {})]).encode()
+    used, grammars = Grammars(PLAIN).mask(sequence), Grammars(PLAIN)
+    answers = [(b"Hm " + call + call)[:end] for end in range(2 * len(call) + 4)]
+    for index in np.random.default_rng(0).permutation(len(answers)):
+        answer, fresh = list(answers[index]), grammars.mask(sequence.copy())
+        assert np.array_equal(used.allowed(answer), fresh.allowed(answer))
+    assert used.allowed(list(call)) is None and used.allowed(list(call[:-1])).sum() == 1
+
+
+def test_one_faulty_tool_is_named_and_stops_no_call():
+    sloppy = {"type": "object", "properties": {"a": {"type": "int"}, "b": {"$ref": "#/nowhere"}}}
+    offer = parse_offer([*TOOLS, {"name": "odd", "parameters": sloppy}], "required")
+    shape, notices = shape_of(Prompt((1,), (), dialect=DIALECTS["hermes"]), {}, None, offer)
+    (notice,) = notices
+    assert "odd" in notice and notice.endswith("/properties/a/type, /properties/b/$ref")
+    wish = DIALECTS["hermes"].write([Call("odd", {"a": 1})])
+    (call,) = result(run(Sequence((1,), Settings(), 0, 99, shape=shape), wish=wish)).tool_calls
+    assert (call.name, call.arguments) == ("odd", {"a": 1})
+
+
+@pytest.mark.parametrize(
+    ("schema", "start", "whole"),
+    [
+        ({"type": "number"}, "1", "1" + "0" * 20),
+        ({"type": "integer"}, "-1", "-1" + "0" * 20),
+        ({"type": "number"}, "1.", "1." + "0" * 21),
+        ({"type": "number"}, "1e1", "1e100"),
+        ({"type": "number", "exclusiveMinimum": 0}, "0.", "0." + "0" * 21 + "1"),
+        ({"type": "string"}, '"$1', '"$1' + "0" * 127 + '"'),
+        ({"type": "string", "pattern": "^[0-9a-f]{40}$"}, '"', '"' + "0" * 40 + '"'),
+    ],
+)
+def test_a_model_that_loves_zeros_still_closes_its_json(schema, start, whole):
+    def script(seen):
+        wish = b'{"n":' + start.encode()
+        logits = np.zeros(PLAIN.size)
+        logits[list(b'0"}1')] = 80, 60, 40, 20
+        logits[list(wish[len(seen) - 1 : len(seen)])] = 100
+        return logits
+
+    format = {"properties": {"n": schema}, "required": ["n"]}
+    rig = Rig(ScriptedModel(script=script))
+    job = rig.restore(sequence_of(format=format))
+    rig.finish()
+    assert (result(job).text, result(job).finish_reason) == (f'{{"n":{whole}}}', "stop")
+
+
+SKY = Sky.model_json_schema()
+
+
+@pytest.mark.parametrize(
+    "format",
+    [
+        {"name": "sky", "strict": True, "schema": SKY},
+        {"type": "json_schema", "json_schema": {"name": "sky", "schema": SKY}},
+        {"type": "json_schema", "json_schema": SKY},
+        {"response_format": {"type": "json_schema", "name": "sky", "schema": SKY}},
+        {"type": "function", "function": {"name": "sky", "parameters": SKY}},
+        {"name": "sky", "description": "The sky", "input_schema": SKY},
+        {"Type": "Object", "Properties": {"clear": {"TYPE": "BOOLEAN"}}, "Required": ["clear"]},
+        {"properties": SKY["properties"], "required": ["clear"]},
+    ],
+)
+def test_a_schema_holds_in_the_forms_that_people_have_it_in(format):
+    assert Sky.model_validate_json(result(run(sequence_of(format=format), wish='"No"')).text)
+
+
 def test_with_tools_and_a_format_the_model_may_do_either():
     def answer(wish):
         return result(run(sequence_of(offer=parse_offer(TOOLS), format=Sky), wish=wish))
@@ -151,10 +258,11 @@ def test_a_continued_message_is_the_start_of_the_json():
         Grammars(PLAIN).mask(sequence_of(prompt={"prefill": "Sure"}, format=Sky))
 
 
-def test_saved_at_any_token_it_goes_on_with_the_same_events(tmp_path):
-    offer = parse_offer(TOOLS, "required")
-    start = sequence_of(MARKED, offer, prompt={"thinking": MAY}, format="json")
-    wish = "<think>Hm</think>\n" + DIALECTS["hermes"].write([Call("clock", {})]) + "\n<tool_call>"
+@pytest.mark.parametrize("choice", ["auto", "required"])
+def test_saved_at_any_token_it_goes_on_with_the_same_events(tmp_path, choice):
+    offer = parse_offer(TOOLS, choice)
+    start = sequence_of(MARKED, offer, prompt={"thinking": MAY}, max_tokens=130)
+    wish = "<think>Hm</think>\n" + DIALECTS["hermes"].write([Call("clock", {})]) + "\n<tool_call>{"
 
     def texts(job):
         return [event for event in events(job) if isinstance(event, Text)]
@@ -189,8 +297,9 @@ def model(tiny):
         ("yaml", '"json" or a JSON schema'),
         (5, "a JSON schema"),
         ({"type": "text"}, "Invalid type: text. Correct"),
-        ({"type": "array", "uniqueItems": True}, "uniqueItems"),
-        ({"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}, "uniqueItems"),
+        ({"name": "string", "age": "integer"}, "not a JSON schema: it has 'name'"),
+        ({"title": {"type": "string"}}, "not a JSON schema: it has 'title'"),
+        ({"type": "json_schema", "json_schema": {"name": "a", "shema": {}}}, "not a JSON schema"),
         ({"$ref": "other.json"}, "other.json"),
         ({"$ref": "#"}, "no value satisfies"),
         ({"const": float("nan")}, "cannot be used"),
@@ -228,3 +337,29 @@ def test_a_plain_answer_does_not_import_llguidance(tiny):
 def test_stop_strings_are_bounded(stop):
     with pytest.raises(SettingsError, match="up to 256 strings of up to 1024"):
         Settings(stop=stop)
+
+
+def test_indexing_a_vocabulary_lets_other_threads_run():
+    """With a switch interval of an hour, another thread runs only where the GIL is let go."""
+    pieces, turns = [b"%d" % number for number in range(50_000)], []
+    vocabulary = ByteVocabulary()
+    vocabulary.size, vocabulary.piece = len(pieces), pieces.__getitem__
+    vocabulary.encode_continuation = lambda text: []
+    Grammars(PLAIN).mask(sequence := sequence_of(format="json"))  # imports are done
+    sequence.shape, done = replace(sequence.shape, grammar='start: "1"'), threading.Event()
+
+    own = threading.get_ident()
+
+    def other():
+        while not done.wait(0.0005):
+            turns.append(sys._current_frames()[own].f_code.co_qualname)
+
+    interval, thread = sys.getswitchinterval(), threading.Thread(target=other)
+    sys.setswitchinterval(3600)
+    try:
+        thread.start()
+        eventually(lambda: Grammars(vocabulary).mask(sequence) and "Tokenizer.__init__" in turns)
+    finally:
+        done.set()
+        sys.setswitchinterval(interval)
+        thread.join()

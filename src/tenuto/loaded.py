@@ -27,6 +27,7 @@ from tenuto.saving.file import Saved, read_saved, unsaved
 from tenuto.sequence import Sequence, Shape
 from tenuto.settings import Settings, SettingsChanges
 from tenuto.store import ModelEntry
+from tenuto.text.capabilities import thinking_tags
 from tenuto.text.prompt import Prompt, chat_prompt, completion_prompt, following
 from tenuto.text.shape import shape_of
 from tenuto.text.template import Template
@@ -71,6 +72,7 @@ class LoadedModel:
         self.kernels = host.plan.placement.instruction_set or "stock"
         writers = filter(None, map(host.member, host.cast.writers))
         self.exact = all(member.writer.exact for member in (host.main, *writers))
+        self.can_think = thinking_tags(template.source) is not None
         self._host = host
         self._find = cache(find)
         self._lead = (self.defaults.partners and entry.parent) or entry.name
@@ -131,7 +133,10 @@ class LoadedModel:
             budget = prompt_budget(self.context, settings.max_tokens) if truncate else None
             bos = prompt.tokens[:1] if self._vocabulary.wants_bos else ()
             prompt = following(earlier, prompt, bos, self.context, budget)
-        shape = shape_of(prompt, markers, settings.format, offer, may_think=think is not False)
+        shape, notices = shape_of(prompt, markers, settings.format, offer, think is not False)
+        prompt = replace(
+            prompt, notices=(*prompt.notices, *(offer.notices if offer else ()), *notices)
+        )
         alone = partial(chat_alone, prompt, shape, continue_final_message)
         return self._start(prompt, settings, shape, None if earlier else alone)
 
@@ -140,14 +145,14 @@ class LoadedModel:
         settings = self._settings(changes)
         if isinstance(prompt, str):
             with self._host.borrow():
-                tokens = completion_prompt(prompt, self._vocabulary)
+                tokens = completion_prompt(prompt, self._vocabulary, self.context)
         elif not (tokens := self._token_ids(prompt, "The prompt")):
             raise SettingsError("The prompt is empty. Give some text or token ids.")
         if len(tokens) >= self.context:
             raise ContextOverflowError(len(tokens), self.context)
-        raw = Prompt(tokens, ())
+        shape, notices = shape_of(Prompt(tokens, ()), {}, settings.format)
         alone = partial(complete_alone, partial(self.detokenize, tokens))
-        return self._start(raw, settings, shape_of(raw, {}, settings.format), alone)
+        return self._start(Prompt(tokens, (), notices=tuple(notices)), settings, shape, alone)
 
     def restore(self, path: StrPath) -> Reply:
         """Goes on with a saved generation, which must have been made with these weights."""
@@ -191,7 +196,8 @@ class LoadedModel:
         size = self._vocabulary.size
         is_list = isinstance(values, Iterable) and not isinstance(values, bytes)
         tokens: list[Any] = list(values) if is_list else [None]  # type: ignore[call-overload]
-        if not all(isinstance(token, Integral) and 0 <= int(token) < size for token in tokens):
+        are_whole = all(issubclass(kind, Integral) for kind in set(map(type, tokens)))
+        if not (are_whole and 0 <= min(tokens, default=0) <= max(tokens, default=0) < size):
             raise SettingsError(f"{name} must hold token ids from 0 to {size - 1}: {values!r:.80}.")
         return tuple(map(int, tokens))
 
@@ -203,6 +209,7 @@ class LoadedModel:
         ensemble = self._ensemble(settings, lead)
         with self._host.borrow():
             prompts, absences = own_prompts(ensemble.soloists(), alone)
+            markers = set(self._vocabulary.markers.values())
         room = self.context - len(prompt.tokens)
         sequence = Sequence(
             prompt.tokens,
@@ -214,6 +221,8 @@ class LoadedModel:
             shape=shape,
             lead=lead,
             prompts=prompts,
+            system_tokens=prompt.system_tokens,
+            message_ends=tuple(n for n, token in enumerate(prompt.tokens, 1) if token in markers),
         )
         generation = Generation()
         for text in (*prompt.notices, *ensemble.notices(), *absences):

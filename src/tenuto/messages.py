@@ -1,14 +1,19 @@
 """The messages of a conversation. They are checked once, when they are made."""
 
+import json
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, is_dataclass
 from types import MappingProxyType
 from typing import Any, TypeAlias
 
-from tenuto.errors import SettingsError
+from tenuto.errors import SettingsError, concerning
 
 _ROLE_ALIASES = {"human": "user", "ai": "assistant"}
-_SUBSTANCE = {"content", "tool_calls", "thinking", "reasoning", "reasoning_content"}
+_SUBSTANCE = {"content", "tool_calls", "function_call", "refusal", "tool_call_id"}
+_SUBSTANCE |= {"thinking", "reasoning", "reasoning_content"}
+_THINKING_PARTS = ("thinking", "reasoning", "redacted_thinking")
+_MEDIA_PARTS = ("image", "image_url", "input_image", "audio", "input_audio", "file", "input_file")
+_UNSEEN = "[An image, sound or file was left out here, since this model reads only text.]"
 _MAX_DEPTH = 64
 
 
@@ -42,6 +47,7 @@ class Message:
 Messages: TypeAlias = str | Iterable[Message | Mapping[str, Any]]
 
 
+@concerning("messages")
 def parse_messages(messages: Messages) -> tuple[Message, ...]:
     """A conversation from a list of messages, or from one string, which is the user's."""
     if isinstance(messages, str):
@@ -82,20 +88,53 @@ def json_value(value: object, owner: str, depth: int = 0) -> Any:
 def _parse_message(message: object) -> Message:
     if isinstance(message, Message):
         return message
-    if not isinstance(message, Mapping) or not message.keys() & _SUBSTANCE:
+    is_empty_answer = message == {"role": "assistant"}  # as clients write one that had no text
+    if not isinstance(message, Mapping) or not (message.keys() & _SUBSTANCE or is_empty_answer):
         raise SettingsError(f"A message is a dict with a role and content, not {message!r:.80}.")
     extra = dict(message)
-    if extra.pop("images", None):
+    role, content, images = (extra.pop(key, None) for key in ("role", "content", "images"))
+    if role in ("tool", "function"):  # the second is OpenAI's former name
+        return Message("tool", _result_text(content) + _UNSEEN * bool(images), extra)
+    if images:
         raise _only_text("images")
-    role, content = extra.pop("role", None), extra.pop("content", None)
+    if call := extra.pop("function_call", None):
+        extra["tool_calls"] = extra.get("tool_calls") or [call]
     if isinstance(content, list | tuple):
-        content = "\n".join(map(_part_text, content))
+        content = "\n".join(_part_text(part) for part in content if not _is_repeated(part, extra))
+    if not content and isinstance(extra.get("refusal"), str):
+        content = extra.pop("refusal")
     return Message(role, "" if content is None else content, extra)
+
+
+def _result_text(content: object) -> str:
+    """Whatever a tool has returned, the conversation must be able to go on."""
+    match content:
+        case None:
+            return ""
+        case str(text) | {"type": "text" | "input_text" | "output_text", "text": str(text)}:
+            return text
+        case {"type": kind} if kind in _MEDIA_PARTS:
+            return _UNSEEN
+        case [_, *_] if all(_kind(part) or isinstance(part, str) for part in content):
+            return "\n".join(map(_result_text, content))
+    return json.dumps(json_value(content, "A tool's result"), ensure_ascii=False)
+
+
+def _is_repeated(part: object, fields: Mapping[str, Any]) -> bool:
+    """LangChain keeps another provider's thinking and calls among the parts of an answer."""
+    is_call = _kind(part) in ("tool_use", "tool_call", "function_call")
+    return _kind(part) in _THINKING_PARTS or (is_call and bool(fields.get("tool_calls")))
+
+
+def _kind(part: object) -> object:
+    return part.get("type") if isinstance(part, Mapping) else None
 
 
 def _part_text(part: object) -> str:
     match part:
         case str(text) | {"type": "text" | "input_text" | "output_text", "text": str(text)}:
+            return text
+        case {"type": "refusal", "refusal": str(text)}:
             return text
         case {"type": str(kind)} if kind != "text":
             raise _only_text(f"a part of type {kind!r:.40}")

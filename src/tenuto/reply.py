@@ -29,7 +29,8 @@ from tenuto.events import (
     Text,
     ignore,
 )
-from tenuto.files import StrPath
+from tenuto.files import StrPath, check_replaceable
+from tenuto.saving.file import is_saved
 from tenuto.text.phrases import Splitter, Unit
 
 if TYPE_CHECKING:
@@ -211,7 +212,11 @@ class Reply:
         self._steering.resume()
 
     def save(self, path: StrPath) -> None:
-        """Writes the generation as it is now, for `tenuto.restore`. The reply is not affected."""
+        """Writes the generation as it is now, for `tenuto.restore`. The reply is not affected.
+
+        It replaces a saved generation, and no other kind of file.
+        """
+        check_replaceable(path, "a saved generation", is_saved)
         self._steering.save(path)
 
     def cancel(self) -> None:

@@ -36,6 +36,7 @@ class Shape:
     """What an answer must look like, and what it may hold besides text."""
 
     grammar: str | None = None  # in llguidance's Lark
+    trigger: str = ""  # a regular expression; with one, the grammar is only for what follows each
     prefill: str = ""  # the start of what the grammar describes, if that is in the prompt
     thinking: Thinking | None = None
     dialect: str | None = None  # of its tool calls
@@ -58,6 +59,8 @@ class Sequence:
     lead: str = ""  # the name of a team's main model, whose prompt that is
     prompts: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # of others, by name
     exact: bool = True  # False once it has been restored where other arithmetic is used
+    system_tokens: int = 0  # how much of the prompt is only the system prompt and the tools
+    message_ends: tuple[int, ...] = ()  # the places in the prompt that follow a marker
     segments: list[Segment] = field(default_factory=list, init=False)
     tokens: list[int] = field(init=False)  # the prompt's and the answer's, each in its writer's ids
     largest_token: int = field(init=False)

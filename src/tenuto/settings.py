@@ -8,7 +8,7 @@ from types import MappingProxyType
 from typing import Any, Literal, Self, TypedDict
 
 from tenuto import checks, team
-from tenuto.errors import SettingsError
+from tenuto.errors import SettingsError, concerning
 from tenuto.messages import json_value
 from tenuto.team import Cascade, Specialist
 
@@ -42,6 +42,7 @@ class SettingsChanges(TypedDict, total=False):
     top_logprobs: int | None
     priority: int | None
     cache_salt: str | None
+    user: str | None
     format: str | Mapping[str, Any] | type | None
     draft: team.Reference | None
     cascade: Cascade | Mapping[str, Any] | Literal[False] | None
@@ -69,7 +70,8 @@ class Settings:
     logprobs: bool = False
     top_logprobs: int = 0
     priority: int = 0  # lower goes first, as in vLLM
-    cache_salt: str | None = None  # only generations with the same salt share cached tokens
+    cache_salt: str | None = None  # a secret: those who have the same share every cached token
+    user: str | None = None  # different users share only the cache of a system prompt and tools
     format: Literal["json"] | Mapping[str, Any] | None = None  # any JSON object, or a JSON schema
     draft: str = "auto"  # who guesses ahead, which changes no text: a model, "ngram" or "off"
     cascade: Cascade | None = None
@@ -101,8 +103,9 @@ class Settings:
             specialists=team.specialists_of(self.specialists),
             preview=checks.flag("preview", self.preview),
         )
-        if not isinstance(self.cache_salt, str | None):
-            raise checks.invalid("cache_salt", self.cache_salt, "a string")
+        for name in ("cache_salt", "user"):
+            if not isinstance(value := getattr(self, name), str | None):
+                raise checks.invalid(name, value, "a string")
 
     @property
     def partners(self) -> tuple[str, ...]:
@@ -171,6 +174,7 @@ def _stop_strings(value: object) -> tuple[str, ...]:
     return strings
 
 
+@concerning("logit_bias")
 def _logit_bias(value: object) -> Mapping[int, float]:
     if not isinstance(value, Mapping):
         raise checks.invalid("logit_bias", value, "a mapping from token ids to numbers")

@@ -35,7 +35,7 @@ def test_finished_conversations_keep_one_context_of_cells():
 
 def test_visitors_who_come_together_share_the_cells_of_one_system_prompt():
     rig = Rig()
-    jobs = [rig.submit([*SYSTEM, number]) for number in range(8)]
+    jobs = [rig.submit([*SYSTEM, number], system=100) for number in range(8)]
     rig.finish()
     assert [result(job).tokens for job in jobs] == [solo([*SYSTEM, n]) for n in range(8)]
     assert rig.cache.cells_used == len(SYSTEM) + 8 * 8 == rig.model.computed
@@ -43,7 +43,7 @@ def test_visitors_who_come_together_share_the_cells_of_one_system_prompt():
 
 def test_a_visitor_does_not_spoil_anothers_conversation():
     rig = Rig()
-    first = rig.run([*SYSTEM, *b"my long question"])
+    first = rig.run([*SYSTEM, *b"my long question"], system=100)
     assert rig.run([*SYSTEM, *b"another question"]).timings.cache_n == len(SYSTEM)
     assert rig.run([*SYSTEM, *b"my long question", *first.tokens, 1]).timings.prompt_n == 2
 
@@ -56,19 +56,19 @@ def test_only_the_same_salt_shares():
 
 
 @pytest.mark.parametrize(("rewinds", "computed"), [(True, 1), (False, CHECKPOINT_MARGIN + 10)])
-def test_an_aborted_answer_that_is_sent_back_is_cached(rewinds, computed):
+def test_an_aborted_answer_that_is_sent_back_with_its_salt_is_cached(rewinds, computed):
     rig = Rig(ScriptedModel(rewinds=rewinds))
-    aborted = rig.submit(SYSTEM, 50)
+    aborted = rig.submit(SYSTEM, 50, cache_salt="own")
     while len(aborted.sequence.answer) < 13:  # three more than its reader saw
         rig.steps(1)
     rig.engine.cancel(aborted)
-    rest = rig.run([*SYSTEM, *result(aborted).tokens[:10]], 40)
+    rest = rig.run([*SYSTEM, *result(aborted).tokens[:10]], 40, cache_salt="own")
     assert (rest.tokens, rest.timings.prompt_n) == (solo(SYSTEM, 50)[10:], computed)
 
 
 def test_a_model_that_cannot_rewind_learns_where_conversations_part():
     rig = Rig(ScriptedModel(rewinds=False))
-    results = [rig.run([*SYSTEM, *[number] * 30]) for number in range(3)]
+    results = [rig.run([*SYSTEM, *[number] * 30], system=100) for number in range(3)]
     assert [done.timings.cache_n for done in results] == [0, 0, len(SYSTEM)]
     assert results[2].tokens == solo([*SYSTEM, *[2] * 30])
 

@@ -178,3 +178,15 @@ def test_format_2_still_opens():
     assert sequence.segments[0].logprobs[0].top[0].logprob == -0.25
     assert saved.origin.partners == {"small": "1" * 64, "maths": "2" * 64}
     assert saved.read_state().data == b"cells"
+
+
+def test_saving_replaces_a_saved_generation_and_no_other_file(tiny, tmp_path):
+    (notes := tmp_path / "notes.txt").write_text("Buy milk.")
+    with tenuto.load(tiny(), progress=False) as model:
+        for user in ("first", "second"):
+            (reply := model.chat("Hi", max_tokens=1, user=user)).save(tmp_path / "saved")
+        with pytest.raises(tenuto.StorageError, match="exists and is not a saved generation"):
+            reply.save(notes)
+    assert notes.read_text() == "Buy milk."
+    saved = file.read_saved(tmp_path / "saved").sequence
+    assert saved.settings.user == "second" and saved.system_tokens and saved.message_ends

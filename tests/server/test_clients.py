@@ -15,6 +15,7 @@ from pydantic import BaseModel
 
 from tenuto.loaded import LoadedModel
 from tenuto.options import LoadOptions
+from tenuto.store import Store
 
 TEXT = "Grüezi, world."
 CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Zürich"}}\n</tool_call>'
@@ -123,3 +124,14 @@ def test_llamaindex_calls_a_tool(llamaindex, puppet):
     puppet.says(CALL)
     tool = FunctionTool.from_defaults(weather, description="Weather")
     assert str(llamaindex.predict_and_call([tool], "Hi")) == "Sun in Zürich"
+
+
+@pytest.mark.real
+def test_a_real_model_without_tools_in_its_template_calls_one_and_then_answers(serve, smollm2):
+    Store().pull(smollm2, name="real")
+    llm = ChatOpenAI(model="real", base_url=f"{serve().url}/v1", api_key="none", temperature=0)
+    begun = [HumanMessage("What is the weather in Paris?")]
+    call = llm.bind_tools([weather], tool_choice="weather").invoke(begun)
+    result = ToolMessage("It is 18 degrees.", tool_call_id=call.tool_calls[0]["id"])
+    answer = llm.bind_tools([weather]).invoke([*begun, call, result], max_tokens=40)
+    assert not answer.tool_calls and "18" in answer.content

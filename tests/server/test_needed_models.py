@@ -94,9 +94,11 @@ def test_python_restores_an_answer_whose_model_was_replaced(server, puppet):
     assert tenuto.restore(saved.path).result().text == STORY
 
 
-@pytest.mark.parametrize("route", ["create", "copy"])
-def test_a_replaced_definition_comes_back_over_http(server, route):
+@pytest.mark.parametrize(
+    ("route", "stream"), [("create", True), ("create", False), ("copy", False)]
+)
+def test_a_replaced_definition_comes_back_over_http(server, route, stream):
     server.post("/api/create", model="pirate", system="Arr.", **{"from": "mine"})
     body = {"model": "PIRATE", "from": "mine", "source": "mine", "destination": "PIRATE"}
-    copy_back(server, server.post(f"/api/{route}", **body))
+    copy_back(server, server.post(f"/api/{route}", stream=stream, **body))
     assert server.post("/api/show", model="pirate").json()["system"] == "Arr."

@@ -74,11 +74,11 @@ def test_stop_strings_and_logprobs(client, puppet):
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_tool_is_called_and_its_result_is_taken(client, puppet, stream):
     puppet.says(CALL)
-    big = {"num_ctx": 512}
+    big, city = {"num_ctx": 1024}, {"type": "object", "properties": {"city": {"type": "string"}}}
     reply = client.chat(
         "tiny",
         HELLO,
-        tools=[{"type": "function", "function": {"name": "weather"}}],
+        tools=[{"type": "function", "function": {"name": "weather", "parameters": city}}],
         stream=stream,
         options=big,
     )
@@ -144,7 +144,7 @@ def test_options_of_old_clients_are_accepted(client):
         ("chat", {"messages": HELLO, "think": True}, 400, "think"),
         ("chat", {"messages": HELLO, "format": "xml"}, 400, "format"),
         ("chat", {"messages": HELLO, "options": {"temperature": "hot"}}, 400, "temperature"),
-        ("chat", {"messages": HELLO, "options": {"top_p": 7}}, 400, "top_p"),
+        ("chat", {"messages": HELLO, "options": {"top_p": "x"}}, 400, "top_p"),
         ("chat", {"messages": HELLO, "keep_alive": "soon"}, 400, "keep_alive"),
         ("chat", {"messages": HELLO, "generation_id": "short"}, 400, "generation_id"),
         ("chat", {"messages": HELLO, "pause_after_chunk": True, "stream": False}, 400, "stream"),

@@ -11,7 +11,7 @@ import tenuto
 from support.serving import HELLO
 
 CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Zürich"}}\n</tool_call>'
-WEATHER = {"name": "weather"}
+WEATHER = {"name": "weather", "parameters": {"properties": {"city": {}}}}
 ENDLESS = {"ignore_eos": True}
 
 
@@ -143,7 +143,7 @@ PICTURE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url
         ("completions", {"prompt": "Hi", "echo": True}, "echo"),
         ("completions", {"prompt": "Hi", "best_of": 3}, "best_of"),
         ("responses", {"input": "Hi", "previous_response_id": "resp_1"}, "stored state"),
-        ("responses", {"input": "Hi", "tools": [{"type": "web_search"}]}, "function tools"),
+        ("responses", {"input": "Hi", "tools": [{"type": "web_search"}]}, "tools[0] must be"),
         ("responses", {"input": [{"type": "item_reference"}]}, "item_reference"),
     ],
 )

@@ -7,6 +7,7 @@ import traceback
 
 import pytest
 
+import tenuto
 from support.ggufs import gguf_bytes, gguf_files
 from tenuto.address import parse_address
 from tenuto.cli import main
@@ -149,3 +150,13 @@ def test_a_mirrors_password_is_not_shown(hub, store, monkeypatch):
     hub.publish("org/m", {"m-Q8_0.gguf": gguf_bytes()}, token="hf_member")
     with pytest.raises(DownloadError, match=f"terms at {hub.url}/org/m"):
         store.pull("org/m")
+
+
+def test_a_saved_generation_keeps_none_of_a_partners(storage, tiny, tmp_path):
+    small = signed(storage.add({"small.gguf": tiny(kind="Q8_0").read_bytes()}))
+    with tenuto.load(tiny(), cascade={"small": [small]}) as model:
+        reply = model.chat("Hi", max_tokens=4)
+        text = reply.result().text
+        reply.save(path := tmp_path / "saved")
+    assert b"SECRET" not in path.read_bytes()
+    assert tenuto.restore(path).result().text == text

@@ -157,10 +157,10 @@ class Rig:
         self.engine.add(model, Pace())  # not the writer's, so that no test depends on timing
         return added
 
-    def submit(self, prompt, max_tokens=8, seed=0, decoder=None, **settings):
-        return self.restore(
-            Sequence(tuple(prompt), Settings(**settings), seed, max_tokens), decoder=decoder
-        )
+    def submit(self, prompt, max_tokens=8, seed=0, decoder=None, system=0, **settings):
+        sequence = Sequence(tuple(prompt), Settings(**settings), seed, max_tokens)
+        sequence.system_tokens = system
+        return self.restore(sequence, decoder=decoder)
 
     def restore(self, sequence, state=None, decoder=None, slow=False):
         job = Job(sequence, decoder or self.decoder, Generation(), MemoryShelf(slow), state)

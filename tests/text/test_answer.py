@@ -24,10 +24,17 @@ def test_a_dialect_reads_what_it_writes(dialect):
     assert parsed(f" {DIALECTS[dialect].write([F, G])}\n", dialect=dialect) == ("", "", [F, G])
 
 
+@pytest.mark.parametrize("dialect", ["hermes", "qwen-coder"])
+def test_a_last_call_that_lacks_only_its_closing_tag_is_a_call(dialect):
+    unclosed = DIALECTS[dialect].write([G, F]).removesuffix("\n</tool_call>")
+    assert parsed(unclosed, dialect=dialect) == ("", "", [G, F])
+
+
 @pytest.mark.parametrize("dialect", DIALECTS)
 def test_a_call_that_is_cut_short_or_of_no_offered_tool_is_content(dialect):
     whole = DIALECTS[dialect].write([F])
-    cut = [whole[:end] for end in range(len(whole))]
+    unclosed = whole.removesuffix(DIALECTS[dialect].closer).rstrip()
+    cut = [whole[:end] for end in range(len(unclosed))]
     for text in (*cut, DIALECTS[dialect].write([Call("h", {})])):
         assert summed([text.encode()], dialect=dialect) == ("", text, [])
 

@@ -108,7 +108,7 @@ def test_a_template_that_ignores_tools_gets_them_in_its_messages(template):
     assert text.startswith("(system Be brief.\n\nYou can call") and '{"name": "clock", "d' in text
     assert text.endswith(
         '(assistant <tool_call>\n{"name": "clock", "arguments": {}}\n</tool_call>)'
-        "(user <tool_response>\nnoon\n</tool_response>)"
+        "(user The tool clock returned: noon\n\nIf that is enough, answer me now in plain words.)"
     )
     assert prompt.dialect.name == "hermes" and "Hermes format" in prompt.notices[0]
 
@@ -124,25 +124,59 @@ def test_the_text_of_tools_and_calls_stays_text(template):
     assert "<|im_end|>" in text and "<|im_start|>" in text and "«" not in text
 
 
-@pytest.mark.parametrize("arguments", ["{", "[1]", "{} {}", 5])
-def test_bad_arguments_in_the_history_are_named(arguments):
-    with pytest.raises(SettingsError, match="arguments must be an object"):
-        prompt_of(history(arguments), NATIVE)
+@pytest.mark.parametrize(
+    ("arguments", "shown"),
+    [
+        ('{"city": "Ro', r'{"input": "{\"city\": \"Ro"}'),
+        ("[1]", '{"input": "[1]"}'),
+        ("{} {}", '{"input": "{} {}"}'),
+        (5, '{"input": 5}'),
+        ("null", "{}"),
+        (" ", "{}"),
+        (r'"{\"city\": \"Rome\"}"', '{"city": "Rome"}'),
+    ],
+)
+def test_whatever_arguments_a_call_once_had_the_model_sees_them(arguments, shown):
+    _, text = prompt_of(history(arguments), CONTENT)
+    assert f'{{"name": "clock", "arguments": {shown}}}' in text
+
+
+@pytest.mark.parametrize(
+    "tool",
+    [
+        {"name": "clock", "input_schema": {"properties": {"zone": {}}}},
+        {"type": "function", "name": "clock", "parameters": '{"properties": {"zone": {}}}'},
+        {
+            "function": {
+                "name": "clock",
+                "parameters": {"Type": "OBJECT", "Properties": {"zone": {}}},
+            }
+        },
+    ],
+)
+def test_a_tool_is_taken_in_other_apis_shapes(tool):
+    assert parse_offer([tool]).schemas == {"clock": {"type": "object", "properties": {"zone": {}}}}
+
+
+def test_repeated_and_hosted_tools_leave_the_others_on_offer():
+    other = {"function": {"name": "clock", "description": "Another"}}
+    offer = parse_offer([CLOCK, {"type": "web_search"}, CLOCK, other])
+    assert offer.tools == parse_offer([CLOCK]).tools
+    assert [notice[:8] for notice in offer.notices] == ["tools[1]", "tools[3]"]
 
 
 @pytest.mark.parametrize(
     ("arguments", "problem"),
     [
         ((CLOCK,), "must be a list"),
-        (([{"name": "clock"}],), "A tool must be"),
-        (([CLOCK | {"type": "web_search"}],), "A tool must be"),
+        (([CLOCK, {"function": {}}],), r"tools\[1\] must be"),
+        (([CLOCK | {"type": "web_search"}],), r"tools\[0\] must be"),
         (([{"function": {"name": 'a"b'}}],), "without quotes"),
         (([{"function": {"name": "a", "parameters": {"type": "string"}}}],), '"object"'),
-        (([CLOCK, CLOCK],), "same name"),
         (([CLOCK] * 513,), "more than 512"),
         (([], "required"), "tools lacks"),
         (([CLOCK], {"function": {"name": "other"}}), "tools lacks"),
-        (([CLOCK], "any"), "tool_choice must be"),
+        (([CLOCK], "some"), "tool_choice must be"),
         (([CLOCK], None, "yes"), "true or false"),
     ],
 )
@@ -190,7 +224,7 @@ def test_thinking_may_open_with_a_marker_and_a_word(monkeypatch):
     tags = ("<|im_start|>thought", "<|im_end|>")
     monkeypatch.setattr("tenuto.text.capabilities._THINKING_TAGS", [tags])
     prompt, _ = prompt_of([ASK], CONTENT + "{# <|im_end|> #}", None, think=True)
-    shape = shape_of(prompt, {"<|im_start|>": 3, "<|im_end|>": 4}, "json")
+    shape, _ = shape_of(prompt, {"<|im_start|>": 3, "<|im_end|>": 4}, "json")
     assert shape.spellings == {3: "<|im_start|>", 4: "<|im_end|>"}
     assert '(<[3]> "thought")' in shape.grammar
     assert not llguidance.LLMatcher.validate_grammar(shape.grammar)

@@ -9,7 +9,7 @@ from tenuto.errors import ContextOverflowError
 from tenuto.messages import Message
 from tenuto.text.prompt import chat_prompt
 from tenuto.text.template import read_template
-from tenuto.text.truncation import recent_turns
+from tenuto.text.truncation import Budget, recent_turns
 
 SYSTEM = Message("system", "Be brief.")
 
@@ -24,14 +24,18 @@ def size(messages):
     return sum(1 + len(message.content) for message in messages)
 
 
+def cut(messages, tokens, count=size):
+    return recent_turns(messages, Budget(tokens, tokens), count)
+
+
 def prompt_of(messages, **options):
     return chat_prompt(messages, read_template("chatml"), small_vocabulary(), **options)
 
 
-@given(lengths=st.lists(st.integers(0, 80), max_size=40), budget=st.integers(1, 400))
+@given(lengths=st.lists(st.integers(1, 80), max_size=40), budget=st.integers(1, 400))
 def test_only_the_oldest_whole_turns_go_and_only_when_they_must(lengths, budget):
     messages = chat(lengths)
-    system, *rest = kept = recent_turns(messages, budget, size)
+    system, *rest = kept = cut(messages, budget)
     assert system == SYSTEM
     assert rest[0].role == "user"
     assert tuple(rest) == messages[-len(rest) :]
@@ -42,26 +46,51 @@ def test_only_the_oldest_whole_turns_go_and_only_when_they_must(lengths, budget)
 def test_most_turns_of_a_long_chat_keep_their_prefix_and_use_the_context():
     lengths = random.Random(0).choices(range(20, 100), k=300)
     messages = chat(lengths)
-    kept = [recent_turns(messages[:end], 2000, size) for end in range(100, len(messages), 2)]
+    kept = [cut(messages[:end], 2000) for end in range(100, len(messages), 2)]
     assert len({turns[1] for turns in kept}) < len(kept) / 6
     assert min(map(size, kept)) > 800
 
 
 def test_one_huge_old_turn_takes_no_others_with_it():
     messages = chat([5000] + [5] * 20)
-    assert recent_turns(messages, 1000, size) == (SYSTEM, *messages[3:])
+    assert cut(messages, 1000) == (SYSTEM, *messages[3:])
 
 
 def test_the_work_is_bounded_by_the_context_and_not_by_the_conversation():
     messages, counted = chat([10] * 20_000), []
-    recent_turns(messages, 4000, lambda kept: counted.append(len(kept)) or size(kept))
+    cut(messages, 4000, lambda kept: counted.append(len(kept)) or size(kept))
     assert sum(counted) < len(messages) / 3
 
 
 def test_a_late_system_message_outlives_its_turn():
     messages = list(chat([50] * 10))
     messages.insert(3, late := Message("developer", "In French."))
-    assert recent_turns(tuple(messages), 100, size)[:2] == (SYSTEM, late)
+    assert cut(tuple(messages), 100)[:2] == (SYSTEM, late)
+
+
+CALLED = Message("assistant", "One moment.", {"tool_calls": [{"name": "read"}]})
+
+
+@pytest.mark.parametrize(
+    "unanswered",
+    [
+        [Message("user", "d" * 500)],
+        [Message("document", "d" * 500)],
+        [Message("user", "d" * 500), Message("system", "Be kind.")],
+        [Message("user", "d" * 500), Message("assistant", "")],
+        [Message("user", "Read it."), CALLED, Message("tool", "d" * 500)],
+    ],
+)
+def test_nothing_goes_that_came_after_the_last_answer(unanswered):
+    *earlier, question = chat([10])
+    assert cut((*earlier, *unanswered, question), 100) == (SYSTEM, *unanswered, question)
+
+
+def test_nothing_goes_while_a_short_answer_has_room():
+    messages = chat([7500, 100])
+    length = len(prompt_of(messages, context=9999).tokens)
+    assert prompt_of(messages, context=length + 256).messages == messages
+    assert prompt_of(messages, context=length + 255).messages == (SYSTEM, *messages[3:])
 
 
 def test_the_user_is_told_and_the_answer_has_room():

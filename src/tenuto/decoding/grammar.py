@@ -6,71 +6,119 @@ about, so drafts that were rejected and rounds that were dropped leave no trace.
 
 import re
 import threading
-from collections.abc import Collection, Mapping
-from typing import TYPE_CHECKING, Protocol
+from typing import NamedTuple, Protocol
 from weakref import WeakKeyDictionary
 
-import numpy as np
-from numpy.typing import NDArray
-
+from tenuto.decoding.lexicon import Allowed, Lexicon, Vocabulary
 from tenuto.errors import EngineError, SettingsError
-from tenuto.sequence import Sequence
+from tenuto.matcher import Matcher
+from tenuto.sequence import Sequence, Shape
+from tenuto.sharing import common_prefix
 
-if TYPE_CHECKING:
-    from llguidance import LLMatcher, LLTokenizer
-
-
-class Vocabulary(Protocol):
-    """What decoders need of a tokenizer."""
-
-    @property
-    def size(self) -> int: ...
-
-    @property
-    def end_tokens(self) -> Collection[int]: ...
-
-    @property
-    def markers(self) -> Mapping[str, int]: ...
-
-    def piece(self, token: int) -> bytes: ...
-
-    def encode_continuation(self, text: str) -> list[int]: ...
+_TAIL_BYTES = 512  # of free text, in which a trigger is looked for
 
 
-class Mask:
+class Mask(Protocol):
     """One Sequence's grammar. One thread at a time may use it."""
 
-    def __init__(self, matcher: "LLMatcher") -> None:
-        self._matcher = matcher
-        self._answer: list[int] = []
-
-    def allowed(self, answer: list[int]) -> NDArray[np.bool_]:
-        """For each token, whether it may follow `answer`."""
-        self._move_to(answer)
-        bias = self._matcher.compute_logit_bias()
-        self._check()
-        return np.frombuffer(bias, np.uint8).astype(np.bool_)
+    def allowed(self, answer: list[int]) -> Allowed | None:
+        """For each token, whether it may follow `answer`. None: all may."""
 
     def is_complete(self, answer: list[int]) -> bool:
         """Whether nothing can follow `answer`."""
+
+
+class _WholeMask:
+    """Holds an answer to its grammar from the first token to the last."""
+
+    def __init__(self, grammar: str, lexicon: Lexicon) -> None:
+        self._matcher, self._lexicon = Matcher(lexicon.tokenizer, grammar), lexicon
+        self._answer: list[int] = []
+        self._matcher.allowed()  # finds a schema that nothing can even start
+        if problem := self._matcher.problem:
+            raise SettingsError(f"A schema cannot be used: {problem}. Correct or simplify it.")
+
+    def allowed(self, answer: list[int]) -> Allowed:
         self._move_to(answer)
-        return self._matcher.is_stopped()
+        allowed = self._matcher.allowed()
+        self._check()
+        return self._lexicon.without_endless_digits(allowed, answer)
+
+    def is_complete(self, answer: list[int]) -> bool:
+        self._move_to(answer)
+        return self._matcher.is_stopped
+
+    def starts_with(self, tokens: list[int]) -> bool:
+        self._move_to([])
+        return not tokens or self._matcher.accepts(tokens)
+
+    def skip(self, tokens: list[int]) -> None:
+        """From now on, answers start after these."""
+        self._move_to(tokens)
+        self._answer = []
 
     def _move_to(self, answer: list[int]) -> None:
-        kept = min(len(answer), len(self._answer))
-        while answer[:kept] != self._answer[:kept]:
-            kept -= 1
+        kept = common_prefix(answer, self._answer)
         if kept < len(self._answer):
-            self._matcher.rollback(len(self._answer) - kept)
+            self._matcher.roll_back(len(self._answer) - kept)
         if kept < len(answer):
-            self._matcher.consume_tokens(answer[kept:])
+            self._matcher.consume(answer[kept:])
         self._answer = answer.copy()
         self._check()
 
     def _check(self) -> None:
-        if self._matcher.is_error():
-            problem = _problem(self._matcher.get_error())
+        if problem := self._matcher.problem:
             raise EngineError(f"The answer cannot go on by its schema: {problem}. Simplify that.")
+
+
+class _Place(NamedTuple):
+    """Where an answer is after one of its tokens."""
+
+    tail: bytes = b""  # the end of the free text since its start, its thinking or its last call
+    thinking: bool = False
+    call_start: int | None = None  # the index of the first token that the grammar chose
+    opening: tuple[int, ...] = ()  # what followed the trigger before that, as tokens
+
+
+class _CallMask:
+    """Leaves an answer free, but holds it to the grammar from each trigger to that call's end."""
+
+    def __init__(self, call: _WholeMask, trigger: str, shape: Shape, lexicon: Lexicon) -> None:
+        self._call, self._shape, self._lexicon = call, shape, lexicon
+        self._trigger = re.compile(trigger.encode())
+        self._answer: list[int] = []
+        self._places = [_Place(thinking=bool(shape.thinking and shape.thinking.begun))]
+
+    def allowed(self, answer: list[int]) -> Allowed | None:
+        kept = common_prefix(answer, self._answer)
+        del self._answer[kept:], self._places[kept + 1 :]
+        for token in answer[kept:]:
+            self._answer.append(token)
+            self._places.append(self._after(self._places[-1], token))
+        place = self._places[-1]
+        return None if place.call_start is None else self._call.allowed(self._call_tokens(place))
+
+    def is_complete(self, answer: list[int]) -> bool:
+        return False
+
+    def _after(self, place: _Place, token: int) -> _Place:
+        if place.call_start is not None:
+            return _Place() if self._call.is_complete(self._call_tokens(place)) else place
+        spelled = self._shape.spellings.get(token, "").encode() or self._lexicon.text(token)
+        tail, thinking = place.tail + spelled, place.thinking
+        if tags := self._shape.thinking:
+            thinking |= tail.lstrip().startswith(tags.start.encode())
+            if thinking and tags.end.encode() in tail:
+                tail, thinking = tail.partition(tags.end.encode())[2], False
+        if not thinking and (match := self._trigger.search(tail)):
+            tail, opening = tail[match.end() :], self._lexicon.encode(tail[match.end() :])
+            if self._call.starts_with(opening):
+                return _Place(call_start=len(self._answer), opening=tuple(opening))
+        # The dots keep the rest from being taken for the start of the text.
+        return _Place(b"..." + tail[-_TAIL_BYTES:] if len(tail) > _TAIL_BYTES else tail, thinking)
+
+    def _call_tokens(self, place: _Place) -> list[int]:
+        return [*place.opening, *self._answer[place.call_start :]]
 
 
 class Grammars:
@@ -80,7 +128,7 @@ class Grammars:
         self._vocabulary = vocabulary
         self._masks: WeakKeyDictionary[Sequence, Mask] = WeakKeyDictionary()
         self._building = threading.Lock()
-        self._tokenizer: LLTokenizer | None = None
+        self._lexicon: Lexicon | None = None
 
     def mask(self, sequence: Sequence) -> Mask | None:
         """The first call for a Sequence compiles its grammar, which may be slow or be refused."""
@@ -91,65 +139,16 @@ class Grammars:
         return self._masks[trunk]
 
     def _compile(self, grammar: str, sequence: Sequence) -> Mask:
-        from llguidance import LLMatcher, LLParserLimits
-
         with self._building:
-            tokenizer = self._tokenizer = self._tokenizer or _tokenizer(self._vocabulary)
-        limits = LLParserLimits(verbose_errors=False)
-        matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=limits)
-        matcher.compute_logit_bias()  # finds a schema that nothing can even start
-        if matcher.is_error():
-            problem = _problem(matcher.get_error())
-            raise SettingsError(f"A schema cannot be used: {problem}. Correct or simplify it.")
-        if (prefill := sequence.shape.prefill) and not matcher.consume_tokens(
-            tokenizer.tokenize_str(prefill)
-        ):
+            lexicon = self._lexicon = self._lexicon or Lexicon(self._vocabulary)
+        shape, whole = sequence.shape, _WholeMask(grammar, lexicon)
+        prefill = lexicon.encode(shape.prefill.encode())
+        if not whole.starts_with(prefill):
             raise SettingsError(
                 "The assistant's last message is not the start of an answer in this format. "
                 "Leave it out, or set continue_final_message to false."
             )
-        mask = Mask(matcher)
+        whole.skip(prefill)
+        mask = _CallMask(whole, shape.trigger, shape, lexicon) if shape.trigger else whole
         mask.allowed(sequence.answer)
         return mask
-
-
-class _Tokens:
-    """A vocabulary as llguidance reads it. A first byte of FF keeps a token out of all text."""
-
-    bos_token_id = None
-
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        special = {*vocabulary.markers.values(), *vocabulary.end_tokens}
-        pieces = enumerate(map(vocabulary.piece, range(vocabulary.size)))
-        self.tokens = [
-            b"\xff<[%d]>" % token if token in special or b"\xff" in piece or not piece else piece
-            for token, piece in pieces
-        ]
-        self.eos_token_id = min(vocabulary.end_tokens)
-        self._bytes = {piece[0]: t for t, piece in enumerate(self.tokens) if len(piece) == 1}
-        self._vocabulary = vocabulary
-
-    def __call__(self, data: bytes) -> list[int]:
-        """For text that a grammar forces, so that it has the tokens that the model knows it by."""
-        tokens = self._vocabulary.encode_continuation(data.decode())
-        if b"".join(self.tokens[token] for token in tokens) == data:
-            return tokens
-        return [self._bytes[byte] for byte in data if byte in self._bytes]  # it was normalized
-
-
-def _tokenizer(vocabulary: Vocabulary) -> "LLTokenizer":
-    from llguidance import LLTokenizer, TokenizerWrapper
-
-    if not vocabulary.end_tokens:
-        raise SettingsError("This model has no end token, so it cannot follow a schema.")
-    tokens = TokenizerWrapper(_Tokens(vocabulary))
-    return LLTokenizer(tokens, eos_token=sorted(vocabulary.end_tokens))
-
-
-def _problem(error: str) -> str:
-    """llguidance's reason, without its excerpt of a grammar that the user never saw."""
-    if error.startswith("NoExtension"):
-        return "no value satisfies it"
-    reason = re.split(r"\n *\d+ \||<non-verbose/>", error)[0]
-    reason = re.sub(r"^at \d+\(\d+\): |failed to compile JSON schema: |\. Enable .*", "", reason)
-    return "".join(filter(str.isprintable, " ".join(reason.split())))[:300].rstrip(".")

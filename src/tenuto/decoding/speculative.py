@@ -5,8 +5,7 @@ only decide how many of those rows one step yields.
 """
 
 from collections.abc import Generator
-from itertools import takewhile, zip_longest
-from operator import eq
+from itertools import zip_longest
 from typing import NamedTuple
 
 from tenuto import sampling
@@ -18,6 +17,7 @@ from tenuto.decoding.writer import Writer
 from tenuto.errors import EngineError
 from tenuto.model import Logits
 from tenuto.sequence import Segment, Sequence
+from tenuto.sharing import Owner
 
 _LEAST_ANSWER = 48  # tokens that any answer is expected to go on for
 _PRIOR = 0.7  # that a drafter is right
@@ -112,15 +112,17 @@ class SpeculativeDecoder(PlainDecoder):
         if not (drafter := self._drafter) or self._unread == 0:
             return bool(drafter)
         if self._unread is None:  # an earlier turn of this conversation may be in its cache
-            same = map(eq, drafter.last_prompt, sequence.prompt)
-            self._unread = len(sequence.prompt) - sum(takewhile(bool, same))
+            reader, prompt = Owner.of(sequence), list(sequence.prompt)
+            cached = (owner.reusable(reader, read, prompt) for owner, read in drafter.last_read)
+            self._unread = len(prompt) - max(cached, default=0)
         written = len(sequence.tokens) - len(sequence.prompt)
         rounds = max(written, min(_LEAST_ANSWER, sequence.max_tokens)) / 2
         chance = self.writer.odds.chance(_overall(drafter, sequence))
         token_seconds = drafter.pace.token_seconds or self.writer.pace.token_seconds / 8
         profit = budget.profit(max(chance, _PRIOR), drafter.pace.seconds(1))
         if self._unread * token_seconds <= rounds * profit:
-            self._unread, drafter.last_prompt[:] = 0, sequence.prompt
+            self._unread = 0
+            drafter.last_read.append((Owner.of(sequence), list(sequence.prompt)))
         return self._unread == 0
 
     def _chance(self, guess: _Guess) -> float:

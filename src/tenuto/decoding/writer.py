@@ -1,15 +1,19 @@
 """One model, as decoders use it."""
 
+from collections import deque
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
+from functools import partial
 
 from tenuto import sampling
 from tenuto.decoding.decoder import Need
-from tenuto.decoding.grammar import Grammars, Vocabulary
+from tenuto.decoding.grammar import Grammars
 from tenuto.decoding.guessing import Budget, Odds
+from tenuto.decoding.lexicon import Vocabulary
 from tenuto.decoding.pace import Pace
 from tenuto.model import Model
 from tenuto.sequence import Segment, Sequence
+from tenuto.sharing import Owner
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,7 +28,8 @@ class Writer:
     alphabet: Hashable = None  # equal for those whose token ids mean the same
     pace: Pace = field(default_factory=Pace)
     odds: Odds = field(default_factory=Odds)  # of guesses at its tokens
-    last_prompt: list[int] = field(default_factory=list)  # that it drafted for, and may still have
+    # The last prompt that it drafted for, which its cache may still hold.
+    last_read: deque[tuple[Owner, list[int]]] = field(default_factory=partial(deque, maxlen=1))
     name: str = ""  # in its team
     assists: bool = False  # what it writes goes to a larger model first
     own_context: int | None = None  # of the conversation, if that is not the model's usual one

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from itertools import count, islice
 
 from tenuto.model import Checkpoint, Model, Span, State
+from tenuto.sharing import Owner, common_prefix
 
 # A checkpoint lies this far before a prompt's end, since the next turn often rewrites the last few
 # tokens: those that opened the answer.
@@ -20,11 +21,14 @@ class Lease:
     """A slot of the model, and the tokens computed in it."""
 
     slot: int
-    salt: str | None = None
+    owner: Owner = field(default_factory=Owner)
     tokens: list[int] = field(default_factory=list)
     cells: list[int] = field(default_factory=list)  # each token's, numbered to count shared ones
     checkpoints: list[Checkpoint] = field(default_factory=list)  # shortest first
     marks: set[int] = field(default_factory=set)  # lengths at which to take one
+
+    def reusable(self, reader: Owner, tokens: list[int]) -> int:
+        return self.owner.reusable(reader, self.tokens, tokens)
 
 
 class Cache:
@@ -45,17 +49,16 @@ class Cache:
     def cells_used(self) -> int:
         return len(self._holders)
 
-    def lease(self, tokens: list[int], salt: str | None, state: State | None = None) -> Lease:
+    def lease(self, tokens: list[int], owner: Owner, state: State | None = None) -> Lease:
         """The idle slot that `tokens` continue, else an empty one, else the longest idle."""
 
         def continued(lease: Lease) -> int:
-            shared = common_prefix(lease.tokens, tokens) if lease.salt == salt else 0
+            shared = lease.reusable(owner, tokens)
             return shared if shared >= len(lease.tokens) - min(shared, CHECKPOINT_MARGIN) else 0
 
         lease = max(self._idle, key=lambda lease: (continued(lease), not lease.tokens))
-        if state or not continued(lease):
-            self._cut(lease, 0)
-        lease.salt, lease.marks = salt, set()
+        self._cut(lease, 0 if state else lease.reusable(owner, tokens))
+        lease.owner, lease.marks = owner, set()
         if state:
             self._make_room(len(state.tokens))
             if self._model.adopt(lease.slot, state.data) == len(state.tokens):
@@ -97,11 +100,12 @@ class Cache:
         """Gives an aligned lease a neighbour's cells, if any has a longer start of `tokens`."""
         have = len(lease.tokens)
         shared = {
-            other: min(common_prefix(other.tokens, tokens), len(tokens) - rows)
+            other: min(other.reusable(lease.owner, tokens), len(tokens) - rows)
             for other in self._all
-            if other.salt == lease.salt and other.tokens[have : have + 1] == [tokens[have]]
+            if other.tokens[have : have + 1] == [tokens[have]]
         }
-        self._mark(lease, max(shared.values(), default=0))  # where conversations part, more will
+        if (parting := max(shared.values(), default=0)) > have:
+            self._mark(lease, parting)  # where conversations part, more will
         reach = {other: self._reach(other, length) for other, length in shared.items()}
         donor = max(reach, key=reach.__getitem__, default=None)
         if donor is None or reach[donor] <= have:
@@ -198,16 +202,3 @@ class Cache:
 
 def _checkpoint_within(lease: Lease, length: int) -> Checkpoint | None:
     return next((point for point in reversed(lease.checkpoints) if point.length <= length), None)
-
-
-def common_prefix(a: list[int], b: list[int]) -> int:
-    """The length of the longest common start. Compares slices, which is far quicker than a loop."""
-    low, high = 0, min(len(a), len(b))
-    middle = high
-    while low < high:
-        if a[low:middle] == b[low:middle]:
-            low = middle
-        else:
-            high = middle - 1
-        middle = (low + high + 1) // 2
-    return low

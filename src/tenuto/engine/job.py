@@ -14,6 +14,7 @@ from tenuto.errors import TenutoError
 from tenuto.events import Done, Failed, FinishReason, Preview, Result, Text
 from tenuto.model import Logits, Model, Span, State
 from tenuto.sequence import Segment, Sequence
+from tenuto.sharing import Owner
 from tenuto.text.answer import AnswerParser
 
 
@@ -52,6 +53,7 @@ class Job:
         state: State | None = None,
     ) -> None:
         self.sequence = sequence
+        self.owner = Owner.of(sequence)
         self.decoder = decoder
         self.generation = generation
         self.shelf = shelf
@@ -78,6 +80,12 @@ class Job:
     @property
     def finished(self) -> bool:
         return self.generation.finished
+
+    @property
+    def plain_answer(self) -> str:
+        """Its text so far, unless it has also thought or called a tool."""
+        plain = not any(event.thinking or event.tool_calls for event in self._texts)
+        return "".join(event.text for event in self._texts) if plain else ""
 
     def pause(self, reason: Pause) -> None:
         if not self.pauses:

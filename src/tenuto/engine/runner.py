@@ -5,11 +5,12 @@ from time import perf_counter_ns
 
 from tenuto.decoding.pace import Pace
 from tenuto.engine import scheduler
-from tenuto.engine.cache import Cache, Lease, common_prefix
+from tenuto.engine.cache import Cache, Lease
 from tenuto.engine.job import Job
 from tenuto.engine.quarantine import Quarantine
 from tenuto.model import Logits, Model, Span, State
 from tenuto.sampling import is_sound
+from tenuto.sharing import Owner, common_prefix
 from tenuto.turns import turn
 
 STEP_MS = 500  # how long a pause, a cancel or a progress bar may have to wait
@@ -36,6 +37,9 @@ class Runner:
         self._settled.discard(job)
         self._quarantine.dismiss(job)
         if lease := self.leases.pop(job, None):
+            if job.finished:
+                committed = common_prefix(lease.tokens, job.sequence.tokens)
+                lease.owner = lease.owner.finished(committed, job.plain_answer)
             self.cache.release(lease, keep=keep)
 
     def export(self, job: Job) -> State | None:
@@ -140,10 +144,10 @@ class Runner:
     def _align(self, job: Job) -> None:
         need, is_new = job.need, job not in self.leases
         if is_new:
-            salt, state = job.sequence.settings.cache_salt, self._parked.pop(job, None)
+            state = self._parked.pop(job, None)
             if self._main:
                 state, job.state = state or job.state, None
-            self.leases[job] = self.cache.lease(need.tokens, salt, state)
+            self.leases[job] = self.cache.lease(need.tokens, _owner(job), state)
         cached = self.cache.align(self.leases[job], need.tokens, need.rows)
         if need.tentative:
             self.cache.protect(self.leases[job], len(need.tokens) - max(need.tentative, need.rows))
@@ -161,14 +165,21 @@ class Runner:
 
     def _without_twins(self, jobs: list[Job]) -> list[Job]:
         """Of those who are about to compute the same tokens, one does, and the others borrow."""
-        firsts: dict[object, Job] = {}
+        going: list[Job] = []
         for job in jobs:
-            lease = self.leases[job]
-            start = len(lease.tokens)
-            upcoming = job.need.tokens[start : start + _TWIN_TOKENS]
             can_borrow = self._missing(job) >= _TWIN_TOKENS + job.need.rows
-            firsts.setdefault((lease.salt, start, *upcoming) if can_borrow else job, job)
-        return list(firsts.values())
+            if not (can_borrow and any(self._will_lend(other, job) for other in going)):
+                going.append(job)
+        return going
+
+    def _will_lend(self, lender: Job, job: Job) -> bool:
+        """Whether `lender` has yet to compute enough tokens that `job` may then borrow."""
+        theirs, ours = self.leases[lender], self.leases[job]
+        coming, wanted, have = lender.need.tokens, job.need.tokens, len(ours.tokens)
+        upcoming = slice(have, have + _TWIN_TOKENS)
+        if coming[upcoming] != wanted[upcoming] or theirs.reusable(ours.owner, wanted) > have:
+            return False
+        return theirs.owner.reusable(ours.owner, coming, wanted) >= upcoming.stop
 
     def _allot(self, jobs: list[Job]) -> dict[Job, int]:
         capacity = self.model.capacity
@@ -190,6 +201,15 @@ class Runner:
             end = min(end, stop)
         rows = need.rows if end == len(need.tokens) else 0
         return Span(lease.slot, start, need.tokens[start:end], rows)
+
+
+def _owner(job: Job) -> Owner:
+    """Of the tokens that the job needs now, which may follow another prompt than the main one."""
+    sequence, tokens = job.sequence, tuple(job.need.tokens)
+    if tokens[: len(sequence.prompt)] == sequence.prompt:
+        return job.owner
+    prompts = (prompt for prompt in sequence.prompts.values() if tokens[: len(prompt)] == prompt)
+    return job.owner.in_other_tokens(len(next(prompts, ())))
 
 
 def next_runner(runners: Collection[Runner], jobs: list[Job]) -> tuple[Runner, list[Job]]:

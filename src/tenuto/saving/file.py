@@ -8,6 +8,7 @@ checksum of its own, and losing it loses nothing else.
 
 import json
 import os
+import re
 import struct
 import zlib
 from dataclasses import asdict, dataclass, replace
@@ -27,8 +28,9 @@ from tenuto.sequence import Segment, Sequence, Shape, Thinking
 from tenuto.settings import Settings, json_schema
 from tenuto.team import as_json
 from tenuto.text.dialects import DIALECTS
+from tenuto.urls import all_public, public
 
-VERSION = 2  # 1 had no `shape`, no setting `format`, and nothing of teams
+VERSION = 3  # 2 had no `user`, `trigger`, `system_tokens` or `message_ends`; 1 no shape or teams
 
 _MAGIC = b"TENUTOGN"
 _HEAD = struct.Struct("<8sIQI")
@@ -77,6 +79,7 @@ class Saved:
 
 def write_saved(path: StrPath, origin: Origin, sequence: Sequence, state: State | None) -> None:
     """Atomically, and readable by this user alone."""
+    origin = replace(origin, partners={public(k): v for k, v in origin.partners.items()})
     record = {"origin": asdict(origin), "sequence": _sequence_record(sequence), "state": None}
     if state:
         size_bytes, crc32 = len(state.data), zlib.crc32(state.data)
@@ -85,6 +88,10 @@ def write_saved(path: StrPath, origin: Origin, sequence: Sequence, state: State 
     with atomic_write(path, private=True) as file:
         file.write(_HEAD.pack(_MAGIC, VERSION, len(encoded), zlib.crc32(encoded)) + encoded)
         file.write(state.data if state else b"")
+
+
+def is_saved(start: bytes) -> bool:
+    return start.startswith(_MAGIC)
 
 
 def read_saved(path: StrPath) -> Saved:
@@ -98,14 +105,14 @@ def read_saved(path: StrPath) -> Saved:
         return Saved(expand(path), origin, _sequence(record["sequence"]), state or None)
     except OSError as error:
         raise StorageError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
-    except (*MALFORMED, struct.error) as error:
+    except (*MALFORMED, struct.error, re.error) as error:
         raise StorageError(f"{path} is damaged. Restore it from a backup, if any.") from error
 
 
 def _read_record(path: StrPath) -> bytes:
     with expand(path).open("rb") as file:
         head = file.read(_HEAD.size)
-        if not head.startswith(_MAGIC):
+        if not is_saved(head):
             raise StorageError(f"{path} is not a saved generation. Those come from `reply.save`.")
         _, version, size_bytes, crc32 = _HEAD.unpack(head)
         if version > VERSION:
@@ -132,7 +139,7 @@ def _sequence_record(sequence: Sequence) -> dict[str, Any]:
     settings = sequence.settings
     return {
         "prompt": sequence.prompt,
-        "settings": as_json(vars(settings)),
+        "settings": _without_credentials(as_json(vars(settings))),
         "seed": sequence.seed,
         "max_tokens": sequence.max_tokens,
         "messages": [message.as_dict() for message in sequence.messages],
@@ -141,9 +148,17 @@ def _sequence_record(sequence: Sequence) -> dict[str, Any]:
         "lead": sequence.lead,
         "prompts": dict(sequence.prompts),
         "exact": sequence.exact,
+        "system_tokens": sequence.system_tokens,
+        "message_ends": sequence.message_ends,
         "routed": bool(settings.cascade and settings.cascade.route),
         "segments": list(map(_segment_record, sequence.segments)),
     }
+
+
+def _without_credentials(settings: dict[str, Any]) -> dict[str, Any]:
+    """A model that has been pulled is found by its URL without them."""
+    team = {name: settings[name] for name in ("draft", "cascade", "specialists")}
+    return settings | dict(json.loads(all_public(json.dumps(team))))
 
 
 def _sequence(record: dict[str, Any]) -> Sequence:
@@ -161,6 +176,8 @@ def _sequence(record: dict[str, Any]) -> Sequence:
         _text(record.get("lead", "")),
         {name: _prompt(prompt) for name, prompt in record.get("prompts", {}).items()},
         checks.flag("exact", record.get("exact", True)),
+        checks.integer("system_tokens", record.get("system_tokens", 0), 0),
+        _tokens(record.get("message_ends", [])),
     )
     for segment in record["segments"]:
         sequence.append(_segment(segment, in_team=bool(sequence.lead)))
@@ -199,6 +216,7 @@ def _shape(record: dict[str, Any]) -> Shape:
         check_grammar(grammar := _text(grammar))
     return Shape(
         grammar,
+        re.compile(_text(record.get("trigger", "")).encode()).pattern.decode(),
         _text(record["prefill"]),
         thinking or None,
         record["dialect"],

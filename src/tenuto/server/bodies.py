@@ -2,8 +2,17 @@
 
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, BeforeValidator, Field, PlainValidator, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    Field,
+    PlainValidator,
+    StrictInt,
+    model_validator,
+)
 
+from tenuto.checks import INT32_MAX
 from tenuto.errors import SettingsError
 from tenuto.server.config import MAX_MESSAGES
 from tenuto.server.durations import parse_duration
@@ -15,9 +24,21 @@ def _whole(value: object) -> object:
     return int(value) if isinstance(value, float) and abs(value) < 2**64 else value
 
 
+def _within(low: float, high: float) -> AfterValidator:
+    """Other servers take any number, and it means what the nearest of these does."""
+    return AfterValidator(lambda number: min(max(number, low), high))
+
+
 KeepAlive = Annotated[float, PlainValidator(parse_duration, json_schema_input_type=float | str)]
 Whole = Annotated[int, BeforeValidator(_whole)]  # Ollama cuts 40.5 to 40
-MessageList = Annotated[list[dict[str, Any]], Field(max_length=MAX_MESSAGES)]
+Count = Annotated[Whole, _within(-1, INT32_MAX)]  # -1: no limit
+Context = Annotated[Whole, _within(0, INT32_MAX)]  # 0: the usual one
+Share = Annotated[float, _within(0, 1)]
+# Without `fail_fast`, each of a few million wrong items would get an error of its own.
+Objects = Annotated[list[dict[str, Any]], Field(fail_fast=True)]
+Texts = Annotated[list[str], Field(fail_fast=True)]
+Tokens = Annotated[list[StrictInt], Field(fail_fast=True)]
+MessageList = Annotated[Objects, Field(max_length=MAX_MESSAGES)]
 
 
 class Body(BaseModel):
@@ -53,20 +74,20 @@ class Generating(Body):
     model: Annotated[str, Field(min_length=1)]
     stream: bool = False
     keep_alive: KeepAlive | None = None
-    num_ctx: Annotated[Whole, Field(ge=0)] = 0
+    num_ctx: Context = 0
     truncate: bool = True
 
-    temperature: float | None = None
-    top_k: Whole | None = None
-    top_p: float | None = None
-    min_p: float | None = None
+    temperature: Annotated[float, _within(0, 100)] | None = None
+    top_k: Count | None = None
+    top_p: Share | None = None
+    min_p: Share | None = None
     repeat_penalty: float | None = None
-    repeat_last_n: Whole | None = None
+    repeat_last_n: Count | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     logit_bias: dict[int, float] | None = None
     seed: Whole | None = None
-    stop: str | list[str] | None = None
+    stop: str | Texts | None = None
     ignore_eos: bool | None = None
     top_logprobs: int | None = None
 
@@ -76,6 +97,9 @@ class Generating(Body):
     return_progress: bool = False
     priority: int | None = None
     cache_salt: str | None = None
+    user: str | int | None = None
+    safety_identifier: str | int | None = None
+    metadata: Annotated[Any, Field(description="Only its user_id is read")] = None
     continue_final_message: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     draft: str | None = None
@@ -114,7 +138,7 @@ class Generating(Body):
             top_k=self.top_k,
             top_p=self.top_p,
             min_p=self.min_p,
-            repeat_penalty=self.repeat_penalty,
+            repeat_penalty=self._repeat_penalty(),
             repeat_last_n=self.repeat_last_n,
             presence_penalty=self.presence_penalty,
             frequency_penalty=self.frequency_penalty,
@@ -125,10 +149,21 @@ class Generating(Body):
             top_logprobs=self.top_logprobs,
             priority=self.priority,
             cache_salt=self.cache_salt,
+            user=self._user(),
             draft=self.draft,
             cascade=self.cascade,
             preview=self.preview and self.stream,
         )
+
+    def _repeat_penalty(self) -> float | None:
+        """Clients send 0 for none."""
+        return 1 if (penalty := self.repeat_penalty) is not None and penalty <= 0 else penalty
+
+    def _user(self) -> str | None:
+        """Requests are one user's only if all the names that they give are the same."""
+        tagged = self.metadata.get("user_id") if isinstance(self.metadata, dict) else None
+        given = (self.user, self.safety_identifier, tagged)
+        return "\n".join(sorted({str(name) for name in given if name not in (None, "")})) or None
 
     def details(self, **own: object) -> dict[str, Any]:
         """What its dialect must remember."""

@@ -1,10 +1,12 @@
 """Gets a request its model, and starts its generations there."""
 
 import asyncio
+import threading
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from time import monotonic
 from typing import Any, TypeAlias, TypeVar
 
@@ -38,8 +40,9 @@ class Launch:
 class Launcher:
     def __init__(self, store: Store, residents: Residents) -> None:
         self._store, self._residents = store, residents
-        # Prompts have threads of their own, so that a pause never waits behind a crowd of them.
-        self._writers = ThreadPoolExecutor(4, "tenuto-prompt")
+        # Prompts have threads of their own, so that a pause never waits behind a crowd of them,
+        # and so many that a short one never waits behind a few long ones.
+        self._writers = ThreadPoolExecutor(32, "tenuto-prompt")
 
     async def find(self, name: str) -> ModelEntry:
         return await asyncio.to_thread(self._find, name)
@@ -71,10 +74,11 @@ class Launcher:
         with ExitStack() as on_failure:
             lease = await self._residents.lease(entry, keep_alive, terms.context, cast)
             on_failure.enter_context(lease)
-            load_seconds = monotonic() - began
+            load_seconds, left = monotonic() - began, threading.Event()
+            on_failure.callback(left.set)
 
             def start(model: LoadedModel) -> Launch:
-                replies = _start_all(model, begin, choices)
+                replies = _start_all(model, begin, takewhile(lambda _: not left.is_set(), choices))
                 return Launch(entry.name, lease, replies, model.context, load_seconds)
 
             launch = await self._in_thread(

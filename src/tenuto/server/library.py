@@ -1,9 +1,9 @@
 """The Python API over HTTP: the routes that `tenuto.connect` uses."""
 
-import asyncio
 import secrets
 from collections.abc import Callable
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Annotated, Any, Self, cast
@@ -20,13 +20,25 @@ from tenuto.loaded import LoadedModel
 from tenuto.messages import json_value
 from tenuto.reply import Reply
 from tenuto.saving.file import read_saved, write_saved
-from tenuto.server.bodies import Body, Generating, KeepAlive, MessageList, Whole, check_team
+from tenuto.server.bodies import (
+    Body,
+    Context,
+    Generating,
+    KeepAlive,
+    MessageList,
+    Objects,
+    Tokens,
+    check_team,
+)
 from tenuto.server.errors import HttpError, Json
 from tenuto.server.openapi import LINES, sends
 from tenuto.server.service import Served, Service
 from tenuto.server.ticket import Ticket
+from tenuto.server.waiting import in_daemon
 from tenuto.settings import Settings, SettingsChanges
 from tenuto.team import as_json
+
+MAX_TOKENIZE_CHARS = 2**20  # no context bounds this work, and it cannot be stopped
 
 _BYTES = "application/octet-stream"
 
@@ -42,10 +54,10 @@ class Start(Generating):
     stream: bool = True
     return_progress: bool = True
     settings: dict[str, Any] = {}
-    prompt: str | list[int] | None = None
+    prompt: str | Tokens | None = None
     messages: MessageList | None = None
     system: str | None = None
-    tools: list[dict[str, Any]] | None = None
+    tools: Objects | None = None
     tool_choice: str | dict[str, Any] | None = None
     parallel_tool_calls: bool | None = None
     think: bool | str | None = None
@@ -82,7 +94,7 @@ class Start(Generating):
 class Question(Body):
     model: Annotated[str, Field(min_length=1)]
     keep_alive: KeepAlive | None = None
-    num_ctx: Annotated[Whole, Field(ge=0)] = 0
+    num_ctx: Context = 0
 
     async def put(self, service: Service, answer: Callable[[LoadedModel], object]) -> Response:
         """An answer usually follows, so even a `keep_alive` of 0 does not unload the model yet."""
@@ -91,12 +103,12 @@ class Question(Body):
 
 
 class Tokenize(Question):
-    text: str
+    text: Annotated[str, Field(max_length=MAX_TOKENIZE_CHARS)]
     markers: bool = False
 
 
 class Detokenize(Question):
-    tokens: list[int]
+    tokens: Annotated[Tokens, Field(max_length=MAX_TOKENIZE_CHARS)]
 
 
 @router.post("/generations", responses=LINES)
@@ -128,7 +140,7 @@ async def saved(generation_id: str, service: Served) -> Response:
         source = controls[0]
     else:
         raise HttpError(409, "This generation has ended, and can no longer be saved.")
-    data = await asyncio.to_thread(_portable, source)
+    data = await in_daemon(partial(_portable, source))  # it may have to hash the weights
     return Response(data, media_type=_BYTES)
 
 

@@ -10,7 +10,7 @@ from starlette.responses import Response
 from tenuto.errors import SettingsError
 from tenuto.loaded import LoadedModel
 from tenuto.reply import Reply
-from tenuto.server.bodies import Generating, MessageList, Whole, lenient
+from tenuto.server.bodies import Count, Generating, MessageList, Objects, Tokens, lenient
 from tenuto.server.dialects.ollama import timestamp
 from tenuto.server.errors import Json
 from tenuto.server.openapi import LINES
@@ -23,7 +23,7 @@ router = APIRouter(prefix="/api")
 
 class _Ollama(Generating):
     stream: bool = True
-    num_predict: Whole | None = None
+    num_predict: Count | None = None
     format: Literal["", "json"] | dict[str, Any] = ""
     think: bool | Literal["low", "medium", "high", "max"] | None = None
     logprobs: bool | None = None
@@ -40,7 +40,7 @@ class _Ollama(Generating):
 
 class Chat(_Ollama):
     messages: MessageList = []
-    tools: list[dict[str, Any]] = []
+    tools: Objects = []
     tool_choice: str | dict[str, Any] | None = None
 
     def begin(self, model: LoadedModel, _: int) -> Reply:
@@ -57,7 +57,7 @@ class Chat(_Ollama):
 class Generate(_Ollama):
     prompt: str = ""
     system: str = ""
-    context: list[int] = []
+    context: Tokens = []
     raw: bool = False
     suffix: str = ""
     template: str = ""

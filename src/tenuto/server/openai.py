@@ -3,40 +3,42 @@
 from typing import Annotated, Any, Literal, Self
 
 from fastapi import APIRouter
-from pydantic import Field, StrictInt, model_validator
+from pydantic import ConfigDict, Field, model_validator
 from starlette.responses import Response
 
 from tenuto.errors import SettingsError
 from tenuto.loaded import LoadedModel
 from tenuto.reply import Reply
-from tenuto.server.bodies import Body, Generating, MessageList
+from tenuto.server.bodies import Body, Count, Generating, MessageList, Objects, Texts, Tokens
 from tenuto.server.config import MAX_CHOICES
 from tenuto.server.openapi import EVENTS
 from tenuto.server.service import Served
 from tenuto.settings import SettingsChanges
 
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max", "default", "auto", ""]
 
 _DEFAULTS = {"temperature": 1.0, "top_p": 1.0, "top_k": 0}
-_THINKING = {"none": False, "minimal": False, "xhigh": "max"}
+_THINKING = {"none": False, "minimal": False, "xhigh": "max"} | dict.fromkeys(
+    ("default", "auto", "")
+)
 
 router = APIRouter(prefix="/v1")
 
 
-class Schema(Body):
-    schema_: Annotated[dict[str, Any], Field(alias="schema")] = {}
+class Format(Body):
+    """Chat has its schema in `json_schema.schema`, and /v1/responses in `schema`."""
 
-
-class Format(Schema):
-    """Chat wraps a schema in `json_schema`, and /v1/responses does not."""
+    model_config = ConfigDict(extra="allow")
 
     type: Literal["text", "json_object", "json_schema"] = "text"
-    json_schema: Schema | None = None
 
     @property
     def setting(self) -> Any:
-        schema = (self.json_schema or self).schema_
-        return None if self.type == "text" else schema or "json"
+        """A model finds the schema in either, and in the ways that people get them wrong."""
+        if self.type == "text" and ("type" in self.model_fields_set or not self.model_extra):
+            return None
+        kind = {} if self.type == "text" else {"type": self.type}
+        return kind | (self.model_extra or {})
 
 
 class Reasoning(Body):
@@ -48,28 +50,31 @@ class StreamOptions(Body):
 
 
 class OpenAi(Generating):
+    truncate: bool = False  # OpenAI's clients expect an error, and shorten the history themselves
     repetition_penalty: float | None = None  # vLLM's name
     reasoning: Reasoning = Reasoning()
     reasoning_effort: Effort | None = None
 
     def changes(self, choice: int = 0) -> SettingsChanges:
-        penalty = self.repetition_penalty or self.repeat_penalty
-        return super().changes(choice) | SettingsChanges(repeat_penalty=penalty)
+        changes = super().changes(choice)
+        if self.repetition_penalty:
+            changes["repeat_penalty"] = self.repetition_penalty
+        return changes
 
     def settings(self, model: LoadedModel, choice: int) -> Any:
         """OpenAI's defaults stand in for Ollama's, but not for what the model recommends."""
         defaults = {k: v for k, v in _DEFAULTS.items() if k not in model.recommended}
         return defaults | {k: v for k, v in self.changes(choice).items() if v is not None}
 
-    @property
-    def think(self) -> Any:
-        effort = self.reasoning_effort or self.reasoning.effort
-        return effort and _THINKING.get(effort, effort)
+    def think(self, model: LoadedModel) -> Any:
+        """Agents send an effort whatever the model, so for one that cannot think it is void."""
+        effort = self.reasoning_effort or self.reasoning.effort or ""
+        return _THINKING.get(effort, effort) if model.can_think else None
 
 
 class _Completion(OpenAi):
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
-    max_tokens: int | None = None
+    max_tokens: Count | None = None
     response_format: Format = Format()
     stream_options: StreamOptions = StreamOptions()
 
@@ -80,9 +85,9 @@ class _Completion(OpenAi):
 
 class Chat(_Completion):
     messages: MessageList
-    max_completion_tokens: int | None = None
+    max_completion_tokens: Count | None = None
     logprobs: bool | None = None
-    tools: list[dict[str, Any]] = []
+    tools: Objects = []
     tool_choice: str | dict[str, Any] | None = None
     parallel_tool_calls: bool = True
     modalities: list[Literal["text"]] = []
@@ -107,14 +112,14 @@ class Chat(_Completion):
             tools=self.tools or None,
             tool_choice=self.tool_choice,
             parallel_tool_calls=self.parallel_tool_calls,
-            think=self.think,
+            think=self.think(model),
             **self.chat_options(),
             **self.settings(model, choice),
         )
 
 
 class Completion(_Completion):
-    prompt: str | list[str] | list[StrictInt] | list[list[StrictInt]]
+    prompt: str | Texts | Tokens | Annotated[list[Tokens], Field(fail_fast=True)]
     logprobs: int | None = None
     best_of: int | None = None
     echo: Literal[False] = False

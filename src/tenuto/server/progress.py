@@ -42,6 +42,7 @@ class Task(Response):
         self._loop = asyncio.get_running_loop()
         self._news: asyncio.Queue[Line | TenutoError] = asyncio.Queue()
         self._left = False
+        self._notices: list[str] = []
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if not _places.acquire(blocking=False):
@@ -68,6 +69,8 @@ class Task(Response):
     def _report(self, event: Progress | Notice) -> None:
         if self._left:
             raise _ClientLeftError
+        if isinstance(event, Notice):
+            self._notices.append(event.text)
         self._tell({"status": event.text} if isinstance(event, Notice) else _progress_line(event))
 
     def _tell(self, news: Line | TenutoError) -> None:
@@ -93,7 +96,8 @@ class Task(Response):
             await send({"type": "http.response.body", "body": body, "more_body": True})
         if begun:
             return await send({"type": "http.response.body"})
-        return await Json(_SUCCESS)(scope, receive, send)
+        notices = {"notices": self._notices} if self._notices else {}
+        return await Json(_SUCCESS | notices)(scope, receive, send)
 
     async def _until_the_end(self) -> AsyncIterator[Line | TenutoError]:
         """While nothing happens the last line is repeated, so that no client times out."""

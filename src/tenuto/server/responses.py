@@ -7,10 +7,10 @@ from fastapi import APIRouter
 from pydantic import model_validator
 from starlette.responses import Response
 
-from tenuto.errors import SettingsError
+from tenuto.errors import SettingsError, concerning
 from tenuto.loaded import LoadedModel
 from tenuto.reply import Reply
-from tenuto.server.bodies import Body, MessageList
+from tenuto.server.bodies import Body, Count, MessageList, Objects
 from tenuto.server.openai import Format, OpenAi
 from tenuto.server.openapi import EVENTS
 from tenuto.server.service import Served
@@ -35,9 +35,9 @@ class TextOptions(Body):
 class Responding(OpenAi):
     input: str | MessageList
     instructions: str | None = None
-    max_output_tokens: int | None = None
+    max_output_tokens: Count | None = None
     text: TextOptions = TextOptions()
-    tools: list[dict[str, Any]] = []
+    tools: Objects = []
     tool_choice: str | dict[str, Any] = "auto"
     parallel_tool_calls: bool = True
     include: list[str] = []
@@ -55,7 +55,7 @@ class Responding(OpenAi):
                     f"{name} needs stored state, and Tenuto keeps none. "
                     "Send the whole conversation as input."
                 )
-        self.truncate &= self.truncation != "disabled"
+        self.truncate = self.truncation == "auto" if self.truncation else self.truncate
         return self
 
     def changes(self, choice: int = 0) -> SettingsChanges:
@@ -66,14 +66,13 @@ class Responding(OpenAi):
         )
 
     def begin(self, model: LoadedModel, choice: int) -> Reply:
-        wanted = self.tool_choice
         return model.chat(
             self.input if isinstance(self.input, str) else _messages(self.input),
             system=self.instructions,
-            tools=list(map(_function, self.tools)) or None,
-            tool_choice=wanted if isinstance(wanted, str) else _function(wanted),
+            tools=self.tools or None,
+            tool_choice=self.tool_choice,
             parallel_tool_calls=self.parallel_tool_calls,
-            think=self.think,
+            think=self.think(model),
             **self.chat_options(),
             **self.settings(model, choice),
         )
@@ -85,19 +84,12 @@ async def respond(body: Responding, service: Served) -> Response:
         name: usual if (given := getattr(body, name)) is None else given
         for name, usual in _USUAL.items()
     }
-    details["text"] = {"format": {"type": body.text.format.type}}
+    details["text"] = {"format": body.text.format.model_dump()}
     details["truncation"] = "auto" if body.truncate else "disabled"
     return await service.answer(body, body.begin, "openai.response", body.details(**details))
 
 
-def _function(tool: dict[str, Any]) -> dict[str, Any]:
-    """In the shape that chat has."""
-    if tool.get("type") != "function":
-        raise SettingsError(f"Tenuto has only function tools, not {tool.get('type')!r:.40}.")
-    kept = {k: v for k in ("name", "description", "parameters") if (v := tool.get(k)) is not None}
-    return {"type": "function", "function": kept}
-
-
+@concerning("messages")
 def _messages(items: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """One turn of the assistant is several items here: its reasoning, its text and its calls."""
     messages: list[dict[str, Any]] = []
@@ -116,12 +108,13 @@ def _messages(items: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 def _message(item: dict[str, Any]) -> dict[str, Any]:
     match item:
-        case {"type": "function_call", "call_id": call_id, "name": name, "arguments": arguments}:
-            function = {"name": name, "arguments": arguments}
-            call = {"id": call_id, "type": "function", "function": function}
+        case {"type": "function_call" | "custom_tool_call", "name": _}:
+            call = {"id": item.get("call_id"), "type": "function", "function": item}
             return {"role": "assistant", "content": "", "tool_calls": [call]}
-        case {"type": "function_call_output", "call_id": call_id, "output": output}:
-            return {"role": "tool", "content": output, "tool_call_id": call_id}
+        case {"type": "function_call_output" | "custom_tool_call_output", "call_id": call_id}:
+            return {"role": "tool", "content": item.get("output"), "tool_call_id": call_id}
+        case {"type": "web_search_call" | "file_search_call"}:  # another server made and read it
+            return {"role": "assistant", "content": ""}
         case {"type": "reasoning"}:
             return {"role": "assistant", "content": "", "thinking": "".join(_thoughts(item))}
         case {"role": role, "content": content} if item.get("type", "message") == "message":

@@ -145,7 +145,7 @@ class _Calls:
     def _divide(self, final: bool) -> _Found:
         found, false_starts, self._in_call = _Found(), 0, False
         while not self.stopped and (at := self._next_opener(found, final)) is not None:
-            if self._take_calls(at, found):
+            if self._take_calls(at, found, self._dialect.closer * final):
                 continue
             if not final:
                 self._in_call, self._may_have_ended = True, False
@@ -175,9 +175,10 @@ class _Calls:
             found.content += self._held[:count]
             self._held, self._after_call, self._after_prose = self._held[count:], False, True
 
-    def _take_calls(self, at: int, found: _Found) -> bool:
+    def _take_calls(self, at: int, found: _Found, ending: str) -> bool:
+        """`ending` is what the answer's end stands for: a stop string may have taken the closer."""
         try:
-            calls, length = self._dialect.read(self._held[at:], self._shape.tools)
+            calls, length = self._dialect.read(self._held[at:] + ending, self._shape.tools)
         except ValueError:
             return False
         if any(call.name not in self._shape.tools for call in calls):

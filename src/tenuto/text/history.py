@@ -31,6 +31,9 @@ To call one, write its name and its arguments as JSON between these tags:
 <tool_call>
 {{"name": <the tool's name>, "arguments": <an object>}}
 </tool_call>"""
+# A model that was not trained on results repeats its call for ever if they come in tags, or if this
+# sentence mentions calling again.
+_AFTER_RESULTS = "\nIf that is enough, answer me now in plain words."
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,19 +114,27 @@ def _normalized(messages: Conversation, dialect: Dialect) -> Iterator[Message]:
 
 
 def _parse_call(call: Any, default_id: str) -> tuple[str, Call]:
-    function = call.get("function", call) if isinstance(call, dict) else None
-    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+    """A client sends back whatever a model once wrote, so a refusal would end its conversation."""
+    if not isinstance(call, dict):
         raise SettingsError(f"A tool call needs a function with a name, not {call!r:.80}.")
-    arguments = function.get("arguments") or {}
-    if isinstance(arguments, str):
-        with suppress(ValueError):
-            value, end = read_json(arguments)
-            arguments = arguments if arguments[end:].strip() else value
-    if not isinstance(arguments, dict):
-        raise SettingsError(
-            f"A tool call's arguments must be an object, or the JSON of one, not {arguments!r:.80}."
-        )
-    return str(call.get("id") or default_id), Call(function["name"], arguments)
+    function = next(
+        (call[key] for key in ("function", "custom") if isinstance(call.get(key), dict)), call
+    )
+    arguments: object = next(filter(None, map(function.get, ("arguments", "args", "input"))), {})
+    name = str(function.get("name") or "unknown")
+    return str(call.get("id") or default_id), Call(name, _as_object(arguments))
+
+
+def _as_object(arguments: Any) -> dict[str, Any]:
+    """What is no object, such as JSON that was cut off, becomes an object's one value."""
+    value = arguments
+    with suppress(ValueError):
+        while isinstance(value, str):  # some clients encode it twice
+            decoded, end = read_json(value.strip() or "{}")
+            if value.strip()[end:]:
+                break
+            value = decoded
+    return value if isinstance(value, dict) else {"input": arguments} if value else {}
 
 
 class _Unanswered:
@@ -149,8 +160,10 @@ class _Unanswered:
 def _results_from_user(messages: Conversation) -> Iterator[Message]:
     for are_results, group in groupby(messages, key=lambda message: message.role == "tool"):
         if are_results:
-            results = (f"<tool_response>\n{result.content}\n</tool_response>" for result in group)
-            yield Message("user", "\n".join(results))
+            results = (
+                f"The tool {r.extra['name']}".rstrip() + f" returned: {r.content}" for r in group
+            )
+            yield Message("user", "\n".join((*results, _AFTER_RESULTS)))
         else:
             yield from group
 

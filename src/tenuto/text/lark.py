@@ -2,14 +2,12 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from copy import deepcopy
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 # Between two of JSON's tokens: enough to indent, and too little to go on for ever.
 _JSON_OPTIONS = {"whitespace_pattern": r" |\n[ \t]{0,32}"}
-_COMBINING = {"anyOf", "oneOf", "$ref"}
-_OPENING = {"additionalProperties", "patternProperties", "minProperties"}
+SPACE = r"/[ \t\n]{1,34}/?"
 
 
 class Lark:
@@ -34,7 +32,7 @@ class Lark:
         return f"({token} {self.text(rest)})" if rest else token
 
     def json(self, schema: Mapping[str, Any]) -> str:
-        return self._rule("%json " + json.dumps(_closed(schema) | {"x-guidance": _JSON_OPTIONS}))
+        return self._rule("%json " + json.dumps({**schema, "x-guidance": _JSON_OPTIONS}))
 
     def either(self, expressions: Iterable[str]) -> str:
         return self._rule(" | ".join(expressions))
@@ -54,34 +52,3 @@ class Lark:
 def leading_marker(text: str, markers: Mapping[str, int]) -> str:
     """The longest that `text` starts with, if any. Gemma's thinking opens with one and a word."""
     return next((text[:end] for end in range(len(text), 0, -1) if text[:end] in markers), "")
-
-
-def _closed(schema: Mapping[str, Any]) -> dict[str, Any]:
-    """A copy in which an object that lists its properties has no others, unless it says so.
-
-    JSON Schema allows others by default, and a small model then invents them without end.
-    """
-    copy = deepcopy(dict(schema))
-    parts = list(_parts(copy))
-    if any(
-        "allOf" in part or ("properties" in part and part.keys() & _COMBINING) for part in parts
-    ):
-        return copy  # an object's properties are spread over several parts
-    for part in parts:
-        listed, required = part.get("properties"), part.get("required", [])
-        if isinstance(listed, dict) and isinstance(required, list) and not part.keys() & _OPENING:
-            part["additionalProperties"] = any(str(name) not in listed for name in required)
-    return copy
-
-
-def _parts(schema: object) -> Iterator[dict[str, Any]]:
-    if not isinstance(schema, dict):
-        return
-    yield schema
-    for key, value in schema.items():
-        if key in ("properties", "$defs", "definitions") and isinstance(value, dict):
-            value = list(value.values())
-        elif key not in ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf"):
-            continue
-        for part in value if isinstance(value, list) else [value]:
-            yield from _parts(part)

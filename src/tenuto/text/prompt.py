@@ -1,22 +1,28 @@
 """From a conversation, or from raw text, to the tokens that a model reads."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
+from itertools import takewhile
 from typing import Any
 
-from tenuto.errors import ContextOverflowError, SettingsError
+from tenuto.checks import INT32_MAX
+from tenuto.errors import ContextOverflowError, SettingsError, TemplateError
 from tenuto.messages import Message, json_value, valid_text
 from tenuto.sequence import Thinking
+from tenuto.sharing import common_prefix
 from tenuto.text.dialects import Dialect
+from tenuto.text.dialects.syntax import write_json
 from tenuto.text.history import Style, styles
 from tenuto.text.markers import Markers
-from tenuto.text.merging import Conversation, arrangements
+from tenuto.text.merging import Conversation, arrangements, is_system
+from tenuto.text.size import SizeCheck
 from tenuto.text.template import RefusalError, Template
 from tenuto.text.thinking import Think
 from tenuto.text.tools import Offer
-from tenuto.text.truncation import prompt_budget, recent_turns
+from tenuto.text.truncation import Budget, prompt_budget, recent_turns
 from tenuto.text.vocabulary import Vocabulary
 
 # Digits, because no filter that a template applies to a message changes them.
@@ -36,6 +42,7 @@ class Prompt:
     dialect: Dialect | None = None  # in which it offers tools
     thinking: Thinking | None = None  # that may follow it
     prefill: str = ""  # the start of the answer, with which it ends
+    system_tokens: int = 0  # how many come before the first word that is not the system's
 
 
 def chat_prompt(
@@ -58,15 +65,18 @@ def chat_prompt(
     kept = tuple(messages)
     if continue_final_message is None:
         continue_final_message = kept[-1].can_be_continued
-    kwargs = template_kwargs or {}
-    write = cache(_Writer(template, vocabulary, continue_final_message, kwargs, offer, think).write)
+    size = SizeCheck(vocabulary, context)
+    writer = partial(_Writer, template, vocabulary, size, template_kwargs or {}, offer, think)
+    write = cache(writer(leave_open=continue_final_message).write)
     if truncate:
-        kept = recent_turns(
-            kept, prompt_budget(context, max_tokens), lambda m: len(write(m).tokens)
-        )
+        kept = recent_turns(kept, prompt_budget(context, max_tokens), partial(_length, write))
     prompt = write(kept)
     if len(prompt.tokens) >= context:
         raise ContextOverflowError(len(prompt.tokens), context)
+    with suppress(TemplateError):
+        opening = writer(leave_open=True).write((*takewhile(is_system, kept), Message("user", "")))
+        shared = common_prefix(list(opening.tokens), list(prompt.tokens))
+        prompt = replace(prompt, system_tokens=shared)
     if dropped := len(messages) - len(kept):
         oldest = "message was" if dropped == 1 else f"{dropped} messages were"
         notice = f"The context of {context} tokens is full, so the oldest {oldest} left out."
@@ -79,27 +89,30 @@ def following(
     prompt: Prompt,
     start: tuple[int, ...],
     context: int,
-    budget: int | None,
+    budget: Budget | None,
 ) -> Prompt:
     """`prompt` after `earlier` tokens, of which the older are left out beyond a `budget`.
 
     `start` is what every prompt of this model starts with, and is not repeated.
     """
     own = prompt.tokens[len(start) :]
-    if budget is not None and len(earlier) + len(own) > budget:
-        kept = max(0, budget - len(prompt.tokens)) // 2  # room for more turns before the next cut
+    if budget is not None and len(earlier) + len(own) > budget.limit:
+        kept = max(0, budget.target - len(prompt.tokens)) // 2  # room for more turns before a cut
         earlier = (*start, *earlier[len(earlier) - kept :])
         notice = f"The context of {context} tokens is full, so its start was left out."
         prompt = replace(prompt, notices=(*prompt.notices, notice), truncated_messages=1)
     if len(earlier) + len(own) >= context:
         raise ContextOverflowError(len(earlier) + len(own), context)
-    return replace(prompt, tokens=earlier + own)
+    return replace(prompt, tokens=earlier + own, system_tokens=0)
 
 
-def completion_prompt(text: str, vocabulary: Vocabulary) -> tuple[int, ...]:
+def completion_prompt(
+    text: str, vocabulary: Vocabulary, context: int = INT32_MAX
+) -> tuple[int, ...]:
     """The tokens of a raw prompt, in which markers are markers."""
     if not isinstance(text, str):
         raise SettingsError(f"The prompt must be text, not {text!r:.80}.")
+    SizeCheck(vocabulary, context).check([text])
     if tokens := _with_bos(vocabulary.encode(valid_text(text), markers=True), vocabulary):
         return tokens
     if vocabulary.bos is None:
@@ -114,15 +127,18 @@ class _Writer:
         self,
         template: Template,
         vocabulary: Vocabulary,
-        leave_open: bool,
+        size: SizeCheck,
         kwargs: Mapping[str, Any],
         offer: Offer | None,
         think: bool | str | None,
+        *,
+        leave_open: bool,
     ) -> None:
         if not isinstance(kwargs, Mapping) or "messages" in kwargs:
             raise SettingsError("chat_template_kwargs must be a dict, without the key 'messages'.")
         self._template = template
         self._vocabulary = vocabulary
+        self._size = size
         self._leave_open = leave_open
         self._offer = offer
         self._think = Think.parse(think, template.source)
@@ -137,6 +153,8 @@ class _Writer:
 
     def write(self, messages: Conversation) -> Prompt:
         """The prompt of the first style and arrangement that the template renders in full."""
+        tools = map(write_json, self._offer.tools) if self._offer else ()
+        self._size.check([*(self._think.lasting(message.content) for message in messages), *tools])
         for style in styles(self._template.source, messages, self._offer):
             for arranged, notices in arrangements(style.arrange(messages, self._offer)):
                 try:
@@ -149,7 +167,8 @@ class _Writer:
 
     def _write(self, messages: Conversation, style: Style) -> Prompt:
         render = self._render_open if self._leave_open else self._render
-        text, tagged_text = render(messages, style), render(messages, style, tagged=True)
+        self._size.check([text := render(messages, style)])  # with calls, and any other field
+        tagged_text = render(messages, style, tagged=True)
         self._check_nothing_is_lost(messages, style)
         closing = "" if self._leave_open else self._think.closing(text)
         written = messages[-1].content if self._leave_open else ""
@@ -198,6 +217,13 @@ class _Writer:
         if tokens := _with_bos(self._markers.encode(text, tagged_text), self._vocabulary):
             return tokens
         raise self._template.refusal("wrote nothing")
+
+
+def _length(write: Callable[[Conversation], Prompt], messages: Conversation) -> int:
+    try:
+        return len(write(messages).tokens)
+    except ContextOverflowError as error:
+        return error.prompt_tokens
 
 
 def _stand_in(message: Message, expected: dict[str, str]) -> Message:

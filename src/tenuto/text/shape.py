@@ -1,12 +1,15 @@
 """From what a request asks of an answer to the `Shape` that its decoder and its parser follow."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from tenuto.errors import SettingsError
-from tenuto.sequence import Shape
+from tenuto.sequence import Shape, Thinking
+from tenuto.text.enforcing import enforce_format, enforce_parameters
 from tenuto.text.lark import Lark, leading_marker
 from tenuto.text.prompt import Prompt
+from tenuto.text.schema_forms import schema_of_format
 from tenuto.text.tools import Offer
 
 _GAP = r"/[ \n]{1,4}/?"
@@ -18,26 +21,18 @@ def shape_of(
     format: str | Mapping[str, Any] | None,
     offer: Offer | None = None,
     may_think: bool = True,
-) -> Shape:
+) -> tuple[Shape, list[str]]:
+    """With a notice for each schema that its grammar cannot enforce in full."""
     thinking, dialect = prompt.thinking, prompt.dialect if offer else None
-    if offer and offer.required and prompt.prefill.strip():
+    required = offer is not None and offer.required
+    if required and prompt.prefill.strip():
         raise SettingsError(
             "A required tool call cannot continue the assistant's last message. "
             "Leave that out, or set continue_final_message to false."
         )
-    lark = Lark(markers)
-    grammar = None
-    if start := _answer_rule(lark, prompt, format, offer):
-        if thinking and thinking.begun:
-            start = f"{lark.up_to(thinking.end)} {_GAP} {start}"
-        elif thinking and may_think:
-            start = f"({lark.marker(thinking.start)} {lark.up_to(thinking.end)} {_GAP})? {start}"
-        grammar = lark.source(start)
     read = (*(dialect.markers if dialect else ()), *(thinking[:2] if thinking else ()))
     spelled = filter(None, (leading_marker(text, markers) for text in read))
-    return Shape(
-        grammar=grammar,
-        prefill=prompt.prefill.lstrip() if grammar else "",
+    shape = Shape(
         thinking=thinking,
         dialect=dialect.name if dialect else None,
         tools=offer.schemas if offer else {},
@@ -45,15 +40,29 @@ def shape_of(
         spellings={markers[text]: text for text in spelled},
     )
 
-
-def _answer_rule(
-    lark: Lark, prompt: Prompt, format: str | Mapping[str, Any] | None, offer: Offer | None
-) -> str | None:
-    """With both a format and tools, the model chooses between an answer and calls."""
-    required = offer is not None and offer.required
-    choices = []
+    lark, choices, notices, tools = Lark(markers), [], [], {}
+    for name, schema in shape.tools.items():
+        tools[name], _ = enforced = enforce_parameters(dict(schema))
+        notices += enforced.notices(f"The schema of {name}")
     if format is not None and not required:
-        choices.append(lark.json({"type": "object"} if isinstance(format, str) else format))
-    if offer and prompt.dialect and (required or choices):
-        choices.append(prompt.dialect.rule(lark, offer.schemas, offer.parallel))
-    return lark.either(choices) if choices else None
+        enforced = enforce_format(schema_of_format(format))
+        notices += enforced.notices("The answer's schema")
+        choices.append(lark.json(enforced.schema))
+    if dialect and (required or choices):  # with both, the model chooses between answer and calls
+        choices.append(dialect.rule(lark, tools, shape.parallel))
+
+    if choices:
+        start = _after_thinking(lark, lark.either(choices), thinking, may_think)
+        shape = replace(shape, grammar=lark.source(start), prefill=prompt.prefill.lstrip())
+    elif dialect:
+        grammar = lark.source(dialect.rest(lark, tools))
+        shape = replace(shape, grammar=grammar, trigger=dialect.trigger(tools))
+    return shape, notices
+
+
+def _after_thinking(lark: Lark, answer: str, thinking: Thinking | None, may_think: bool) -> str:
+    if thinking and thinking.begun:
+        return f"{lark.up_to(thinking.end)} {_GAP} {answer}"
+    if thinking and may_think:
+        return f"({lark.marker(thinking.start)} {lark.up_to(thinking.end)} {_GAP})? {answer}"
+    return answer

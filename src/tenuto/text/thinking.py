@@ -27,8 +27,8 @@ class Think:
         tags = thinking_tags(source)
         if wanted and not tags:
             raise SettingsError(
-                "This model does not support thinking: its chat template has no thinking tags "
-                "that Tenuto reads. Leave think out, or set it to false."
+                "think cannot be used: this model does not support thinking, since its chat "
+                "template has no thinking tags that Tenuto reads. Leave it out, or set it to false."
             )
         return cls(wanted, tags)
 
@@ -44,6 +44,10 @@ class Think:
         if self.wanted is False and self.tags and prompt.rstrip().endswith(self.tags[0]):
             return f"\n{self.tags[1]}\n\n"
         return ""
+
+    def lasting(self, content: str) -> str:
+        """What is left of a message when the template has dropped the thinking in it."""
+        return content.rpartition(self.tags[1])[2] if self.tags else content
 
     def after(self, prompt: str, prefill: str) -> tuple[Thinking | None, str]:
         """The thinking that may follow `prompt`, and how much of the answer `prefill` holds."""

@@ -1,82 +1,105 @@
 """The tools that a request offers. They are checked once, here."""
 
+import json
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
+from typing import Any, TypeAlias
 
 from tenuto import checks
-from tenuto.errors import SettingsError
+from tenuto.errors import SettingsError, concerning
 from tenuto.messages import json_value
 from tenuto.settings import json_schema
+from tenuto.text.schema_forms import respelt
 
 MAX_TOOLS = 512
 
 _NAME = re.compile(r'[^\x00-\x1f"\\<>\[\]]{1,128}')  # what every dialect can write as it is
+_SCHEMA_KEYS = ("parameters", "input_schema", "inputSchema")  # OpenAI's, Anthropic's and MCP's
+_FORM = '{"type": "function", "function": {"name": ..., "parameters": ...}}'
+
+_Tool: TypeAlias = dict[str, Any]
 
 
 @dataclass(frozen=True, slots=True)
 class Offer:
     """`tools` are shown to the model. It may call those in `schemas`, and must if `required`."""
 
-    tools: tuple[dict[str, Any], ...]
+    tools: tuple[_Tool, ...]
     schemas: Mapping[str, Mapping[str, Any]]
     required: bool
     parallel: bool
+    notices: tuple[str, ...] = ()
 
 
 def parse_offer(tools: object, choice: object = None, parallel: object = None) -> Offer | None:
     """None, if no tool may be called."""
     parallel = parallel is None or checks.flag("parallel_tool_calls", parallel)
-    parsed = _parse_tools(() if tools is None else tools)
-    schemas = {tool["function"]["name"]: tool["function"]["parameters"] for tool in parsed}
-    if len(schemas) < len(parsed):
-        raise SettingsError("Two tools have the same name. Give each its own.")
+    if choice == "none":
+        return None
+    by_name, notices = _parse_tools(() if tools is None else tools)
+    shown = tuple(by_name.values())
+    schemas = {name: tool["function"]["parameters"] for name, tool in by_name.items()}
     match choice:
-        case "none":
-            return None
-        case None | "auto":
-            return Offer(parsed, schemas, False, parallel) if parsed else None
-        case "required" if parsed:
-            return Offer(parsed, schemas, True, parallel)
-        case {"function": {"name": str(name)}} if name in schemas:
-            return Offer(parsed, {name: schemas[name]}, True, False)
-        case "required" | {"function": {"name": str()}}:
+        case None | "" | "auto" | {"type": "auto"}:
+            return Offer(shown, schemas, False, parallel, notices) if shown else None
+        case "required" | "any" if shown:
+            return Offer(shown, schemas, True, parallel, notices)
+        case {"function": {"name": str(name)}} | {"name": str(name)} if name in schemas:
+            return Offer(shown, {name: schemas[name]}, True, False, notices)
+        case "required" | "any" | {"function": {"name": str()}} | {"name": str()}:
             raise SettingsError(f"tools lacks what tool_choice asks for: {choice!r:.200}. Add it.")
     wanted = '"auto", "none", "required" or {"type": "function", "function": {"name": ...}}'
     raise checks.invalid("tool_choice", choice, wanted)
 
 
-def _parse_tools(tools: object) -> tuple[dict[str, Any], ...]:
+@concerning("tools")
+def _parse_tools(tools: object) -> tuple[dict[str, _Tool], tuple[str, ...]]:
+    """An agent that gathers its tools from several places may have one twice, or a hosted one."""
     if isinstance(tools, str | bytes | Mapping) or not isinstance(tools, Iterable):
         raise checks.invalid("tools", tools, "a list")
     given = list(islice(tools, MAX_TOOLS + 1))
     if len(given) > MAX_TOOLS:
         raise SettingsError(f"There are more than {MAX_TOOLS} tools. Offer fewer.")
-    return tuple(map(_parse_tool, given))
+    by_name: dict[str, _Tool] = {}
+    notices = []
+    for index, tool in enumerate(given):
+        if not isinstance(tool, Mapping):
+            raise checks.invalid(f"tools[{index}]", tool, _FORM)
+        if (kind := tool.get("type") or "function") != "function":
+            notices.append(f"tools[{index}] is no function but {kind!r:.40}, and was left out.")
+            continue
+        parsed = _parse_function(tool.get("function", tool), f"tools[{index}]")
+        if by_name.setdefault(name := parsed["function"]["name"], parsed) != parsed:
+            notices.append(f"tools[{index}] is a second tool called {name}, and was left out.")
+    if given and not by_name:
+        raise checks.invalid("tools[0]", given[0], _FORM)
+    return by_name, tuple(notices)
 
 
-def _parse_tool(tool: Any) -> dict[str, Any]:
+def _parse_function(function: Any, place: str) -> _Tool:
     """With all the fields that templates count on."""
-    match tool:
-        case {"function": {"name": str(name)} as function} if tool.get("type") in (
-            None,
-            "function",
-        ):
-            name = json_value(name, "A tool")
-        case _:
-            wanted = '{"type": "function", "function": {"name": ..., "parameters": ...}}'
-            raise checks.invalid("A tool", tool, wanted)
-    if not _NAME.fullmatch(name):
+    if not (isinstance(function, Mapping) and isinstance(function.get("name"), str)):
+        raise checks.invalid(place, function, _FORM)
+    if not _NAME.fullmatch(name := json_value(function["name"], place)):
         wanted = "1 to 128 characters, without quotes, brackets or backslashes"
-        raise checks.invalid("A tool's name", name, wanted)
+        raise checks.invalid(f"The name of {place}", name, wanted)
     description = function.get("description") or ""
     if not isinstance(description, str):
         raise checks.invalid(f"The description of {name}", description, "text")
-    schema = json_schema(f"The schema of {name}", function.get("parameters") or {"properties": {}})
-    if schema.get("type") not in (None, "object"):
-        raise checks.invalid(f"The type of the parameters of {name}", schema["type"], '"object"')
-    parameters = {"type": "object"} | {k: v for k, v in schema.items() if v is not None}
-    fields = {"name": name, "description": description, "parameters": parameters}
-    return {"type": "function", "function": json_value(fields, "A tool")}
+    parameters = _parameters(name, next(filter(None, map(function.get, _SCHEMA_KEYS)), None))
+    fields = {"name": name, "description": json_value(description, place), "parameters": parameters}
+    return {"type": "function", "function": fields}
+
+
+def _parameters(name: str, given: object) -> dict[str, Any]:
+    if isinstance(given, str):
+        with suppress(ValueError, RecursionError):
+            given = json.loads(given)
+    schema = respelt(json_schema(f"The schema of {name}", given or {"properties": {}}))
+    kind = schema.pop("type", None) or "object"
+    if "object" not in (kind if isinstance(kind, list) else [kind]):
+        raise checks.invalid(f"The type of the parameters of {name}", kind, '"object"')
+    return {"type": "object"} | {key: value for key, value in schema.items() if value is not None}

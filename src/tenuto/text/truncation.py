@@ -7,19 +7,30 @@ is remembered between turns: the same cut is found again because it is a round n
 
 from bisect import bisect_left
 from collections.abc import Callable
+from itertools import pairwise
+from typing import NamedTuple
 
+from tenuto.messages import Message
 from tenuto.text.merging import Conversation, is_system
 
+_SHORT_ANSWER_TOKENS = 256
 _ANSWER_TOKENS = 1024
 
 
-def prompt_budget(context: int, max_tokens: int | None) -> int:
-    """How long a prompt may grow before old turns go to leave room for the answer."""
-    return context - max(1, min(context // 4, max_tokens or _ANSWER_TOKENS))
+class Budget(NamedTuple):
+    """Nothing goes from a prompt of up to `limit` tokens. A longer one is cut to `target`."""
+
+    limit: int  # leaves room for a short answer
+    target: int  # and this for a whole one
+
+
+def prompt_budget(context: int, max_tokens: int | None) -> Budget:
+    whole = max(1, min(context // 4, max_tokens or _ANSWER_TOKENS))
+    return Budget(context - min(whole, _SHORT_ANSWER_TOKENS), context - whole)
 
 
 def recent_turns(
-    messages: Conversation, budget: int, count_tokens: Callable[[Conversation], int]
+    messages: Conversation, budget: Budget, count_tokens: Callable[[Conversation], int]
 ) -> Conversation:
     """The system messages and the newest turns, within `budget` unless the last alone is over."""
     starts = _turn_starts(messages)
@@ -28,28 +39,33 @@ def recent_turns(
     def without(turns: int) -> Conversation:
         return (*filter(is_system, messages[: starts[turns]]), *messages[starts[turns] :])
 
-    def fits(turns: int, limit: int = budget) -> bool:
+    def fits(turns: int, limit: int) -> bool:
         return count_tokens(without(turns)) <= limit
 
     def fewest_to_drop(limit: int, low: int, high: int) -> int:
         return bisect_left(range(last), True, low, high, key=lambda turns: fits(turns, limit))
 
     # In a long conversation, search from the end, so that most of it is never tokenized.
-    span = 1 if sum(len(message.content) + 16 for message in messages) > 8 * budget else last
-    while span < last and fits(last - span):
+    span = 1 if sum(len(message.content) + 16 for message in messages) > 8 * budget.limit else last
+    while span < last and fits(last - span, budget.limit):
         span *= 2
-    if span >= last and fits(0):
+    if span >= last and fits(0, budget.limit):
         return messages
-    fewest = fewest_to_drop(budget, max(0, last - span), last)
+    fewest = fewest_to_drop(budget.target, max(0, last - span), last)
     # At least half of the turns that fit stay, and they fill at least half of the budget.
-    most = fewest_to_drop(budget // 2, fewest, min(last, (fewest + last) // 2 + 1)) - 1
+    most = fewest_to_drop(budget.target // 2, fewest, min(last, (fewest + last) // 2 + 1)) - 1
     return without(_roundest(fewest, max(fewest, most)))
 
 
 def _turn_starts(messages: Conversation) -> list[int]:
-    """A turn is a user's message and all that follows it, up to the user's next."""
+    """A turn ends with an answer, so what is yet to be answered is all in the last."""
     spoken = [index for index, message in enumerate(messages) if not is_system(message)]
-    return [0, *(index for index in spoken[1:] if messages[index].role == "user")]
+    return [0, *(b for a, b in pairwise(spoken) if _ends_turn(messages[a], messages[b]))]
+
+
+def _ends_turn(message: Message, following: Message) -> bool:
+    is_answer = message.can_be_continued and message.content.strip()
+    return bool(is_answer) and following.role not in ("assistant", "tool")
 
 
 def _roundest(low: int, high: int) -> int:

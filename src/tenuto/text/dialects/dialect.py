@@ -19,6 +19,7 @@ class Dialect(ABC):
     clues: tuple[str, ...]  # all are in the source of a template that speaks it
     openers: tuple[str, ...]  # a call starts with one of these
     markers: tuple[str, ...]  # what a vocabulary may have as control tokens
+    closer = ""  # ends a call that is whole without it
     follows_prose = True  # whether a call may come after other text
 
     @abstractmethod
@@ -35,6 +36,17 @@ class Dialect(ABC):
     @abstractmethod
     def rule(self, lark: Lark, tools: Schemas, parallel: bool) -> str:
         """An expression for one call of any of `tools`, or with `parallel` for one or more."""
+
+    @abstractmethod
+    def trigger(self, tools: Schemas) -> str:
+        """A regular expression for text after which the model is surely making a call.
+
+        An opener alone is not enough, since an answer may merely mention it.
+        """
+
+    @abstractmethod
+    def rest(self, lark: Lark, tools: Schemas) -> str:
+        """An expression for the rest of the call, in any of the ways that models begin it."""
 
     def template_id(self, call_id: str) -> str:
         """A call's id as the template wants it."""

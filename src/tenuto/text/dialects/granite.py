@@ -4,10 +4,19 @@ from collections.abc import Mapping
 from typing import Any
 
 from tenuto.text.dialects.dialect import Call, Dialect, Schemas
-from tenuto.text.dialects.syntax import after, as_calls, call_rule, read_json, repeated, write_json
+from tenuto.text.dialects.syntax import (
+    after,
+    as_calls,
+    call_or_list_rule,
+    call_rule,
+    read_json,
+    repeated,
+    write_json,
+)
 from tenuto.text.lark import Lark
 
 OPEN = "<|tool_call|>"
+_EITHER_OPENER = r"<\|?tool_call\|?>"
 
 
 class Granite(Dialect):
@@ -17,7 +26,7 @@ class Granite(Dialect):
     markers = openers
 
     def read(self, text: str, tools: Schemas) -> tuple[list[Call], int]:
-        value, end = read_json(text, after(r"<\|?tool_call\|?>", text))
+        value, end = read_json(text, after(_EITHER_OPENER, text))
         items = value if isinstance(value, list) else [value]
         return as_calls([_named(item, tools) for item in items]), end
 
@@ -27,6 +36,12 @@ class Granite(Dialect):
     def rule(self, lark: Lark, tools: Schemas, parallel: bool) -> str:
         calls = repeated(call_rule(lark, tools), '", "', parallel)
         return f'{lark.either(map(lark.marker, self.openers))} "[" {calls} "]"'
+
+    def trigger(self, tools: Schemas) -> str:
+        return rf"{_EITHER_OPENER}\s*(?=[\[{{])"
+
+    def rest(self, lark: Lark, tools: Schemas) -> str:
+        return call_or_list_rule(lark, tools)
 
 
 def _named(call: object, tools: Schemas) -> object:

@@ -29,3 +29,12 @@ class Llama3(Dialect):
     def rule(self, lark: Lark, tools: Schemas, parallel: bool) -> str:
         calls = repeated(call_rule(lark, tools, "parameters"), '"; "', parallel)
         return f"{lark.marker(TAG)}? {calls}"
+
+    def trigger(self, tools: Schemas) -> str:
+        """Without the tag, only a tool's name tells a call from an answer in JSON."""
+        names = "|".join(re.escape(write_json(name)) for name in tools)
+        named = rf'\{{"name": (?:{names}), "parameters"'
+        return rf"\A\s*(?:{re.escape(TAG)}\s*(?=\{{)|;?\s*(?={named}))"
+
+    def rest(self, lark: Lark, tools: Schemas) -> str:
+        return call_rule(lark, tools, "parameters")

@@ -7,6 +7,7 @@ from tenuto.text.dialects.dialect import Call, Dialect, Schemas
 from tenuto.text.dialects.syntax import (
     as_call,
     as_calls,
+    call_or_list_rule,
     call_rule,
     read_json,
     repeated,
@@ -41,6 +42,15 @@ class Mistral(Dialect):
         )
         return repeated(call, "", parallel)
 
+    def trigger(self, tools: Schemas) -> str:
+        return rf"{re.escape(OPEN)}(?=\w)"
+
+    def rest(self, lark: Lark, tools: Schemas) -> str:
+        between = f"({lark.marker(ID)} /[A-Za-z0-9]{{1,32}}/)? {lark.marker(ARGS)}"
+        return lark.either(
+            f"{lark.text(name)} {between} {lark.json(schema)}" for name, schema in tools.items()
+        )
+
     def template_id(self, call_id: str) -> str:
         """The templates refuse all but nine letters and digits."""
         if re.fullmatch("[A-Za-z0-9]{9}", call_id):
@@ -62,3 +72,9 @@ class MistralList(Mistral):
     def rule(self, lark: Lark, tools: Schemas, parallel: bool) -> str:
         calls = repeated(call_rule(lark, tools), '", "', parallel)
         return f'{lark.marker(OPEN)} " "? "[" {calls} "]"'
+
+    def trigger(self, tools: Schemas) -> str:
+        return rf"{re.escape(OPEN)}\s*(?=[\[{{])"
+
+    def rest(self, lark: Lark, tools: Schemas) -> str:
+        return call_or_list_rule(lark, tools)

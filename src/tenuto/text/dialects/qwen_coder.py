@@ -24,6 +24,7 @@ class QwenCoder(Dialect):
     clues = (OPEN, "<function=", "<parameter=")
     openers = (OPEN,)
     markers = (OPEN, CLOSE)
+    closer = CLOSE
 
     def read(self, text: str, tools: Schemas) -> tuple[list[Call], int]:
         if not (match := _FUNCTION.match(text)):
@@ -43,9 +44,14 @@ class QwenCoder(Dialect):
         )
 
     def rule(self, lark: Lark, tools: Schemas, parallel: bool) -> str:
+        return repeated(rf'{lark.marker(OPEN)} "\n" {self.rest(lark, tools)}', r'"\n"', parallel)
+
+    def trigger(self, tools: Schemas) -> str:
+        return rf"{OPEN}\s*(?=<function)"
+
+    def rest(self, lark: Lark, tools: Schemas) -> str:
         function = lark.either(_function_rule(lark, *tool) for tool in tools.items())
-        call = rf'{lark.marker(OPEN)} "\n" {function} "</function>\n" {lark.marker(CLOSE)}'
-        return repeated(call, r'"\n"', parallel)
+        return rf'{function} "</function>\n" {lark.marker(CLOSE)}'
 
 
 def _function_rule(lark: Lark, name: str, schema: Mapping[str, Any]) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 
 from tenuto.messages import json_value
 from tenuto.text.dialects.dialect import Call, Schemas
-from tenuto.text.lark import Lark
+from tenuto.text.lark import SPACE, Lark
 
 _DECODER = json.JSONDecoder(strict=False)  # models leave line breaks in strings
 _CALL_KEYS = {"name", "arguments", "parameters", "type", "id"}
@@ -51,10 +51,17 @@ def write_json(value: object) -> str:
 
 def call_rule(lark: Lark, tools: Schemas, key: str = "arguments") -> str:
     """Each schema is compiled by itself, so that its `$ref`s keep their meaning."""
-    return lark.either(
-        lark.text(f'{{"name": {write_json(name)}, "{key}": ') + f' {lark.json(schema)} "}}"'
+    named = lark.either(
+        lark.text(f'"name": {write_json(name)}, "{key}": ') + f" {lark.json(schema)}"
         for name, schema in tools.items()
     )
+    return lark.either([f'"{{" {SPACE} {named} {SPACE} "}}"'])
+
+
+def call_or_list_rule(lark: Lark, tools: Schemas) -> str:
+    call = call_rule(lark, tools)
+    calls = repeated(call, f'{SPACE} "," {SPACE}', parallel=True)
+    return lark.either([call, f'"[" {SPACE} {calls} {SPACE} "]"'])
 
 
 def repeated(rule: str, separator: str, parallel: bool) -> str:
