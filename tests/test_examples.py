@@ -23,6 +23,7 @@ from playwright.sync_api import expect, sync_playwright
 import tenuto
 from support.puppet import Puppet
 from support.stand_ins import lend_downloads, stand_in
+from tenuto.control import Control
 from tenuto.text.template import Template
 from tenuto.voice.synthesizer import Synthesizer
 
@@ -136,8 +137,8 @@ def site(tiny, loaded, monkeypatch):
 def test_visitors_share_the_model_s_steps_and_one_who_leaves_cancels(site, monkeypatch):
     url, model, puppet = site
     replies, chat, left = [], model.chat, threading.Event()
-    cancel = tenuto.Reply.cancel
-    monkeypatch.setattr(tenuto.Reply, "cancel", lambda reply: cancel(reply) or left.set())
+    cancel = Control.cancel
+    monkeypatch.setattr(Control, "cancel", lambda control: cancel(control) or left.set())
     monkeypatch.setattr(model, "chat", lambda text: replies.append(chat(text)) or replies[-1])
     puppet.says(answer := "Hello there, and welcome. " * 4)
     puppet.allow(0)

@@ -149,7 +149,7 @@ def test_after_an_upgrade_it_is_recomputed(model, tmp_path, monkeypatch):
         (lambda b: b[:60], "damaged"),
         (lambda b: b.replace(b'"seed":5', b'"seed":6'), "damaged"),
         (lambda b: b[:12] + b"\xff" * 8 + b[20:], "damaged"),
-        (lambda b: b[:8] + b"\x03" + b[9:], "format 3.*Upgrade"),
+        (lambda b: b[:8] + b"\x63" + b[9:], "format 99.*Upgrade"),
     ],
 )
 def test_a_damaged_record_is_refused(model, tmp_path, damage, message):
@@ -315,7 +315,7 @@ def test_a_voice_loop(smollm2):
         return [phrase async for phrase in reply.phrases_async(pause=True)]
 
     with tenuto.load(smollm2) as model:
-        request = {"seed": 1, "max_tokens": 70, "ignore_eos": True}
+        request = {"seed": 1, "max_tokens": 70, "ignore_eos": True, "cache_salt": "voice"}
         reply, heard = model.chat("Tell me a story.", **request), []
         for phrase in reply.phrases(pause=True):
             before = model.stats()
@@ -334,5 +334,6 @@ def test_a_voice_loop(smollm2):
         assert first + "".join(interrupted) == reply.result().text
 
         start = {"role": "assistant", "content": "".join(heard[:3]).rstrip()}
-        again = model.chat([{"role": "user", "content": "Tell me a story."}, start], max_tokens=1)
+        story = [{"role": "user", "content": "Tell me a story."}, start]
+        again = model.chat(story, max_tokens=1, cache_salt="voice")
         assert again.result().timings.prompt_n == 1

@@ -9,9 +9,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING, Self
 
+from tenuto import forks
 from tenuto.events import Notice, Progress, PromptProgress
 from tenuto.units import format_bytes
 
@@ -191,3 +193,4 @@ def _new_bars() -> "rich.progress.Progress":
 
 
 _SCREEN = _Screen()
+forks.in_child(partial(_Screen.__init__, _SCREEN))

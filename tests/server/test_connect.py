@@ -259,3 +259,28 @@ def test_a_client_is_light_and_cancels_what_it_leaves_paused(server, puppet):
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert (done.stdout, done.stderr) == ("True set()\n", "")
     assert server.http.get("/api/generations").json() == {"generations": []}
+
+
+FORKING = """
+import os, sys, tenuto
+model = tenuto.connect(sys.argv[1], "tiny")
+reply = model.chat("Hi", max_tokens=400, ignore_eos=True)
+reply.pause()
+if not os.fork():
+    for use in (model.stats, reply.pause):
+        try:
+            use()
+        except tenuto.EngineError as error:
+            print("fork" in str(error))
+    model.close()
+    sys.exit(print(len(tenuto.connect(sys.argv[1], "tiny").chat("Hi", max_tokens=0).result().text)))
+os.wait()
+reply.resume()
+print(len(reply.result().tokens))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks safely")
+def test_a_fork_is_refused_its_parents_connection_and_makes_its_own(server):
+    command = [sys.executable, "-c", FORKING, server.url]
+    assert subprocess.check_output(command, text=True).split() == ["True", "True", "0", "400"]

@@ -11,7 +11,7 @@ from typing import Any, Self
 
 import httpx
 
-from tenuto import __version__, checks, wire
+from tenuto import __version__, checks, forks, wire
 from tenuto.address import configured_address, parse_address
 from tenuto.errors import DownloadError, LimitError, ModelNotFoundError, SettingsError, TenutoError
 from tenuto.files import MALFORMED
@@ -34,6 +34,7 @@ class Connection:
             raise checks.invalid("url", url, "an address such as http://127.0.0.1:11434")
         self.url = (configured_address() if url is None else parse_address(url)).url
         self.address = parse_address(self.url)
+        self.owner = forks.Owner()  # two processes on one socket would read each other's replies
         direct, key = self.address.is_loopback, authorization(self.address, api_key)
         try:
             self._http = httpx.Client(
@@ -79,6 +80,7 @@ class Connection:
         self, method: str, path: str, body: object = None, silence_seconds: float | None = None
     ) -> httpx.Response:
         """A successful reply, whose body is yet to be read. The caller closes it."""
+        self.owner.check()
         with self.failures():
             request = self._http.build_request(
                 method,

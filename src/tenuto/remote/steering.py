@@ -124,6 +124,11 @@ class RemoteControl:
         """`fatal`: nobody waits for it, so its failure becomes the generation's."""
         done: Future[None] = Future()
         done.set_running_or_notify_cancel()
+        if not self._connection.owner.is_here:  # a fork has no thread to obey, and no right to
+            if not fatal:
+                self._connection.owner.check()
+            done.set_result(None)
+            return done
 
         def obey() -> None:
             try:
