@@ -33,7 +33,7 @@ test-emulated: .venv/has-tenuto .venv/has-test .venv/has-native
 	$(BIN)/pytest tests/kernels --emulated
 
 test-sanitized: .venv/has-tenuto .venv/has-test .venv/has-native
-	$(BIN)/python tests/kernels/sanitized.py tests/kernels tests/test_sampling.py
+	$(BIN)/python tests/kernels/sanitized.py tests/kernels tests/decoding/test_sampling.py
 
 lint: .venv/has-tenuto .venv/has-lint
 	$(BIN)/ruff check

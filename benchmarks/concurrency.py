@@ -17,10 +17,10 @@ import psutil
 import tenuto
 from tenuto.backend.llama import LlamaModel
 from tenuto.backend.weights import Placement, Weights
-from tenuto.bench.process import Process
+from tenuto.core.model import Capacity, Span
+from tenuto.diagnose.bench.process import Process
+from tenuto.formats.header import read_header
 from tenuto.hardware.cpu import default_threads
-from tenuto.header import read_header
-from tenuto.model import Capacity, Span
 from tenuto.store import Store
 
 PROMPT_TOKENS = 32

@@ -20,7 +20,7 @@ import numpy as np
 import psutil
 from gguf import GGUFReader, LlamaFileType
 
-from tenuto.events import ignore
+from tenuto.core.events import ignore
 from tenuto.store.convert import convert
 
 WINDOW_TOKENS = 512

@@ -21,7 +21,7 @@ from tenuto import _native
 from tenuto.backend import kernels, library
 from tenuto.backend.graph import Graph
 from tenuto.backend.quantize import quantize
-from tenuto.bench.suite import summarize
+from tenuto.diagnose.bench.suite import summarize
 from tenuto.hardware.cpu import default_threads, processor_name
 
 FORMATS = (

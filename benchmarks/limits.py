@@ -12,12 +12,12 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
+from tenuto.core.options import LoadOptions
+from tenuto.formats.header import TENSOR_TYPES
 from tenuto.hardware.cpu import default_threads
-from tenuto.hardware.placement import place
-from tenuto.header import TENSOR_TYPES
-from tenuto.options import LoadOptions
-from tenuto.planning.speed import Work
-from tenuto.planning.state import estimate_state, layer_count
+from tenuto.memory.placement import place
+from tenuto.memory.speed import StepWork
+from tenuto.memory.state_size import estimate_state, layer_count
 
 
 class Amount(NamedTuple):
@@ -50,7 +50,9 @@ def demand(header, tokens, outputs, depth):
     read_bytes, products = cells * state.cell_bytes, tokens * cells * state.cell_products
     for is_last in (False, True):
         tensors = tuple(t for t in header.tensors if t.name.startswith(last) == is_last)
-        for kind, weights in Work(replace(header, tensors=tensors), state, split).weights.items():
+        for kind, weights in StepWork(
+            replace(header, tensors=tensors), state, split
+        ).weights.items():
             columns = outputs if is_last or kind.is_output else tokens
             _, block_weights, block_bytes = TENSOR_TYPES[kind.type]
             touched = 1 - (1 - kind.used_share) ** columns

@@ -22,12 +22,12 @@ import psutil
 def run(side, given):
     from tenuto.backend.llama import LlamaModel
     from tenuto.backend.weights import Placement, Weights
-    from tenuto.events import ignore
+    from tenuto.core.events import ignore
+    from tenuto.core.model import Capacity, Span
+    from tenuto.core.options import LoadOptions
+    from tenuto.formats.header import read_header
     from tenuto.hardware.cpu import default_threads
-    from tenuto.header import read_header
-    from tenuto.loading import plan_load
-    from tenuto.model import Capacity, Span
-    from tenuto.options import LoadOptions
+    from tenuto.hosting.loading import plan_load
 
     header, placement = read_header(given.file), Placement(mapped=not given.repack)
     if side == "tenuto":

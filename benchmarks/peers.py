@@ -22,12 +22,12 @@ import results
 
 from tenuto.backend import kernels
 from tenuto.backend.weights import Placement
-from tenuto.bench.contenders import SHORT_PROMPT, Api, Bare
-from tenuto.bench.process import Process
-from tenuto.errors import TenutoError
+from tenuto.core.errors import TenutoError
+from tenuto.core.options import LoadOptions
+from tenuto.diagnose.bench.contenders import SHORT_PROMPT, Api, Bare
+from tenuto.diagnose.bench.process import Process
+from tenuto.formats.header import read_header
 from tenuto.hardware.cpu import default_threads, processor_name
-from tenuto.header import read_header
-from tenuto.options import LoadOptions
 
 # The rows that one start of the peer can do, and one process of Tenuto's.
 GROUPS = (("generation", "prompt"), ("steps4", "steps8"), ("depth",))

@@ -15,13 +15,13 @@ from statistics import median
 from unittest import mock
 
 import tenuto
-from tenuto.bench.contenders import Contender
-from tenuto.bench.process import Process
+from tenuto.core.options import LoadOptions
+from tenuto.diagnose.bench.contenders import Contender
+from tenuto.diagnose.bench.process import Process
+from tenuto.formats.header import read_header
 from tenuto.hardware.activity import read_counters
-from tenuto.header import read_header
-from tenuto.options import LoadOptions
-from tenuto.planning.forecast import SHORT_DEPTH, forecast
-from tenuto.planning.survey import this_machine
+from tenuto.hosting.performance.survey import this_machine
+from tenuto.memory.forecast import SHORT_DEPTH, forecast
 from tenuto.store import Store
 
 ROWS = ("memory, MB", "generation", "with the context full", "prompt")

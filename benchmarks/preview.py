@@ -21,11 +21,11 @@ from tasks import records
 
 import tenuto
 from tenuto import Preview, Text
+from tenuto.api.preview.guess import Guess
+from tenuto.api.preview.guesser import continuing, tokens_of
 from tenuto.cli.source import Source
-from tenuto.messages import parse_messages
-from tenuto.options import LoadOptions
-from tenuto.previewing.guess import Guess
-from tenuto.previewing.guesser import continuing, tokens_of
+from tenuto.core.messages import parse_messages
+from tenuto.core.options import LoadOptions
 
 FIRST_SECONDS = 2.0
 PIECE_SECONDS = 0.2

@@ -18,13 +18,13 @@ import results
 
 from tenuto.backend import kernels
 from tenuto.backend.weights import Placement
-from tenuto.bench.contenders import PERPLEXITY_WINDOW, Bare
-from tenuto.bench.process import Process
-from tenuto.errors import TenutoError
-from tenuto.files import read_text
+from tenuto.core.errors import TenutoError
+from tenuto.core.files import read_text
+from tenuto.core.options import LoadOptions
+from tenuto.diagnose.bench.contenders import PERPLEXITY_WINDOW, Bare
+from tenuto.diagnose.bench.process import Process
+from tenuto.formats.header import read_header
 from tenuto.hardware.cpu import default_threads
-from tenuto.header import read_header
-from tenuto.options import LoadOptions
 
 _RUN_TOKENS = 51  # a window has 255 scored tokens
 

@@ -10,7 +10,7 @@ from collections import defaultdict
 from pathlib import Path
 from statistics import median
 
-from tenuto.bench.suite import summarize
+from tenuto.diagnose.bench.suite import summarize
 
 FORMAT = 1
 RIVALS = ("stock", "peer", "limit")

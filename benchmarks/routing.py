@@ -16,9 +16,9 @@ from pathlib import Path
 
 import tasks
 
+from tenuto.api.load import load_embedder
+from tenuto.core.team import EMBEDDER, Specialist
 from tenuto.decoding.topics import Embed, Topics
-from tenuto.embedder import load_embedder
-from tenuto.team import EMBEDDER, Specialist
 
 BUILT_IN = [Specialist("math", "math"), Specialist("code", "code")]
 OWN = {

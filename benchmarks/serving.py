@@ -13,8 +13,8 @@ from pathlib import Path
 from statistics import median
 
 import tenuto
-from tenuto.bench.clients import client_for, in_library, measure, over_http
-from tenuto.files import read_text
+from tenuto.core.files import read_text
+from tenuto.diagnose.bench.clients import client_for, in_library, measure, over_http
 
 
 def main():

@@ -14,9 +14,9 @@ import numpy as np
 import tasks
 
 import tenuto
+from tenuto.core.model import Span
+from tenuto.core.settings import MAX_TOP_LOGPROBS
 from tenuto.decoding.lookup import Lookup
-from tenuto.model import Span
-from tenuto.settings import MAX_TOP_LOGPROBS
 
 BAD_SHARE = 0.1
 HANDED_OVER = 0.25

@@ -24,11 +24,11 @@ import visits
 from served import served
 from visits import Question, UnexpectedReplyError, Visit
 
-from tenuto.events import ignore
+from tenuto.core.events import ignore
+from tenuto.core.options import LoadOptions
 from tenuto.hosting import seating
 from tenuto.hosting.cast import Part
-from tenuto.loading import memory_budget
-from tenuto.options import LoadOptions
+from tenuto.hosting.loading import memory_budget
 from tenuto.store import Store
 
 CONTEXT, PARALLEL = 512, 4  # fewer than the clients, so that some wait

@@ -15,9 +15,9 @@ import sys
 from collections import Counter
 from pathlib import Path
 
-from tenuto.errors import TenutoError
-from tenuto.header import read_header
-from tenuto.messages import parse_messages
+from tenuto.core.errors import TenutoError
+from tenuto.core.messages import parse_messages
+from tenuto.formats.header import read_header
 from tenuto.text.capabilities import native_dialect, thinking_tags
 from tenuto.text.prompt import chat_prompt
 from tenuto.text.template import Template

@@ -9,10 +9,13 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from support.machines import laptop, write_shape
 from support.servers import closed_address
 from tenuto import _native
 from tenuto.decoding import guessing
 from tenuto.decoding.speculative import SpeculativeDecoder
+from tenuto.formats.header import read_header
+from tenuto.hosting.performance import survey
 
 os.environ["OMP_WAIT_POLICY"] = "passive"  # threads that spin would starve other tests' threads
 os.environ["TENUTO_DEVICE"] = "cpu"  # only there are results exact
@@ -35,7 +38,7 @@ def _shared_home(tmp_path_factory):
     folder = tmp_path_factory.mktemp("shared")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TENUTO_HOME", str(folder))
-        patch.setattr("tenuto.memo.home", lambda: folder)
+        patch.setattr("tenuto.core.memo.home", lambda: folder)
         patch.setattr(guessing, "MAX_GUESSES", 0)  # see `guesses`
         yield
 
@@ -44,7 +47,7 @@ def _shared_home(tmp_path_factory):
 def _untimed():
     """However slow a step is, it causes no notice, and does not shorten the next."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("tenuto.planning.lookout.PATIENCE_SECONDS", math.inf)
+        patch.setattr("tenuto.hosting.performance.lookout.PATIENCE_SECONDS", math.inf)
         for name in ("STEP_MS", "SHARED_STEP_MS"):  # only now: forecasts have imported theirs
             patch.setattr(f"tenuto.engine.runner.{name}", 10**9)
         yield
@@ -99,3 +102,23 @@ def tiny(tmp_path_factory):
         return write_tiny(folder / f"{architecture}-{kind}.gguf", architecture, kind=kind)
 
     return path
+
+
+@pytest.fixture(scope="session")
+def shape(tmp_path_factory):
+    """`shape(name)` is the header of a large model."""
+    folder = tmp_path_factory.mktemp("shapes")
+    return cache(lambda name: read_header(write_shape(name, folder / f"{name}.gguf")))
+
+
+@pytest.fixture
+def samples(monkeypatch):
+    """Stands in for the gauge: each measurement takes the next (rates, quiet), or the laptop's."""
+    waiting = []
+
+    def measure(*_):
+        rates, quiet = waiting.pop(0) if waiting else (laptop().rates, True)
+        return survey._Sample(rates, survey.time.time(), quiet)
+
+    monkeypatch.setattr(survey, "_measure", measure)
+    return waiting

@@ -9,8 +9,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from tenuto.embedder import Embedder, Embeddings, load_embedder
-    from tenuto.errors import (
+    from tenuto.api.load import load, load_embedder, paused, restore
+    from tenuto.api.model import LoadedModel
+    from tenuto.api.preview import preview
+    from tenuto.api.remote import ServerError, connect
+    from tenuto.api.reply import Reply
+    from tenuto.core.errors import (
         ContextOverflowError,
         DownloadError,
         EngineError,
@@ -24,7 +28,7 @@ if TYPE_CHECKING:
         TenutoError,
         UnsupportedModelError,
     )
-    from tenuto.events import (
+    from tenuto.core.events import (
         Done,
         Event,
         Failed,
@@ -39,14 +43,10 @@ if TYPE_CHECKING:
         Timings,
         ToolCall,
     )
-    from tenuto.loaded import LoadedModel
-    from tenuto.messages import Message
-    from tenuto.previewing import preview
-    from tenuto.remote import ServerError, connect
-    from tenuto.reply import Reply
-    from tenuto.runtime import load, paused, restore
-    from tenuto.settings import Settings
-    from tenuto.team import Cascade, Specialist, Step, Team
+    from tenuto.core.messages import Message
+    from tenuto.core.settings import Settings
+    from tenuto.core.team import Cascade, Specialist, Step, Team
+    from tenuto.hosting.embedder import Embedder, Embeddings
 
 __version__ = "0.1.0"
 __all__ = [
@@ -96,16 +96,16 @@ __all__ = [
 
 # Lightest first. They are imported on demand, so that `tenuto --help` need not wait for NumPy.
 _MODULES = (
-    "errors",
-    "events",
-    "messages",
-    "team",
-    "settings",
-    "remote",
-    "reply",
-    "previewing",
-    "runtime",
-    "embedder",
+    "core.errors",
+    "core.events",
+    "core.messages",
+    "core.team",
+    "core.settings",
+    "api.remote",
+    "api.reply",
+    "api.preview",
+    "api.load",
+    "hosting.embedder",
 )
 
 if not TYPE_CHECKING:

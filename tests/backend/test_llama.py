@@ -11,8 +11,8 @@ from support.tiny import ARCHITECTURES, WINDOW
 from tenuto import _native
 from tenuto.backend.llama import LlamaModel
 from tenuto.backend.weights import Placement, Weights
-from tenuto.header import read_header
-from tenuto.model import Capacity, Span
+from tenuto.core.model import Capacity, Span
+from tenuto.formats.header import read_header
 
 SETS = _native.instruction_sets()
 OURS = Placement(SETS[0])

@@ -8,7 +8,7 @@ import pytest
 
 from support.servers import closed_address
 from support.serving import Running
-from tenuto.bench.suite import Row, summarize
+from tenuto.diagnose.bench.suite import Comparison, summarize
 from tenuto.store import Store
 
 
@@ -19,7 +19,7 @@ def bench(*arguments):
 
 def test_a_ratio_is_the_median_of_the_rounds_against_the_better_stock():
     runs = [[10, 30, 24], [1, 2, 3], [5, 10, 4]]
-    assert summarize("x", "u", runs, float, max) == Row("x", "u", 24, 5, 3, (2, 6))
+    assert summarize("x", "u", runs, float, max) == Comparison("x", "u", 24, 5, 3, (2, 6))
     assert summarize("x", "u", runs, float, min).stock == 2
 
 

@@ -6,15 +6,15 @@ from prompt_toolkit.application import create_app_session
 from prompt_toolkit.input import create_pipe_input
 
 from support.parrot import Parrot
-from tenuto.cli.chat import Chat
+from tenuto.cli.chat import ChatLoop
 from tenuto.cli.editor import typed_entries
-from tenuto.cli.transcript import Transcript
+from tenuto.cli.transcript import ChatState
 
 
 def chat(*entries):
     """The requests that the model gets: the messages' text, and the options."""
     model = Parrot()
-    Chat(model, Transcript()).run(entries)
+    ChatLoop(model, ChatState()).run(entries)
     return model.requests
 
 
@@ -88,7 +88,7 @@ def test_a_saved_chat_is_private_and_goes_on_where_it_was(home, capsys):
 
 def test_save_replaces_another_chat_only_when_told_to(home, capsys):
     def saved():
-        return [message.content for message in Transcript.load("mine").messages[::2]]
+        return [message.content for message in ChatState.load("mine").messages[::2]]
 
     chat("one", "/save mine", "two", "/save mine")
     chat("/load mine", "three", "/set seed 1", "/save mine")
@@ -119,7 +119,7 @@ def test_save_does_not_replace_some_other_file(tmp_path, capsys):
     ],
 )
 def test_a_bad_file_leaves_the_chat_as_it_was(change, problem, tmp_path, capsys):
-    path = Transcript().save(str(tmp_path / "chat.json"), "parrot")
+    path = ChatState().save(str(tmp_path / "chat.json"), "parrot")
     path.write_text(json.dumps(json.loads(path.read_text()) | change))
     assert chat("a", f"/load {path}", "b")[-1][0] == ["a", "a!", "b"]
     assert problem in capsys.readouterr().err

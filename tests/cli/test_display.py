@@ -4,9 +4,9 @@ import threading
 
 import pytest
 
-from tenuto import display
-from tenuto.display import Display, never_silent, printable
-from tenuto.events import Notice, Progress, PromptProgress
+from tenuto.api import display
+from tenuto.api.display import Display, never_silent, printable
+from tenuto.core.events import Notice, Progress, PromptProgress
 
 SHOW_CURSOR, HIDE_CURSOR = "\x1b[?25h", "\x1b[?25l"
 

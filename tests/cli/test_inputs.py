@@ -9,7 +9,7 @@ import threading
 import pytest
 
 from tenuto.cli import inputs, main
-from tenuto.errors import SettingsError, TemplateError
+from tenuto.core.errors import SettingsError, TemplateError
 from tenuto.store import Store
 from tenuto.text.template import read_template
 

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from tenuto.cli import main, run
-from tenuto.errors import ModelFileError
+from tenuto.core.errors import ModelFileError
 
 
 def exit_status(*arguments):

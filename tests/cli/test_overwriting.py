@@ -2,10 +2,10 @@
 
 import pytest
 
-from tenuto.calibration.outputs import check_outputs
-from tenuto.errors import StorageError
+from tenuto.core.errors import StorageError
+from tenuto.core.team import Team
+from tenuto.diagnose.calibration.outputs import check_outputs
 from tenuto.store.team_file import read_team, write_team
-from tenuto.team import Team
 from tenuto.voice.output import wav_file
 
 

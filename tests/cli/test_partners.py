@@ -12,11 +12,11 @@ from support.serving import Running
 from tenuto import Cascade, Done, Settings, Text, UnsupportedModelError
 from tenuto.cli import main
 from tenuto.cli.answer import print_json, print_speed
-from tenuto.cli.chat import Chat
+from tenuto.cli.chat import ChatLoop
 from tenuto.cli.source import Source
-from tenuto.cli.transcript import Transcript
+from tenuto.cli.transcript import ChatState
+from tenuto.core.team import as_json
 from tenuto.store import Store
-from tenuto.team import as_json
 
 TEAM = Settings(cascade=Cascade(("own",), 0.7, 0.6))
 
@@ -60,7 +60,7 @@ def run(monkeypatch, capsys):
 
     def run(line, terminal=False):
         log = []
-        monkeypatch.setattr("tenuto.runtime.load", lambda name, **k: Model(name, log, **k))
+        monkeypatch.setattr("tenuto.api.load.load", lambda name, **k: Model(name, log, **k))
         monkeypatch.setattr(Source, "_at_found", lambda _, url: Model("server", log))
         monkeypatch.setattr("tenuto.cli.screen.can_preview", lambda: terminal)
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"Why?")))
@@ -112,7 +112,7 @@ def test_another_kind_of_server_is_not_left_to_ignore_partners(run):
     [("--draft a --small b", "server"), ("--draft ./a.gguf", "big"), ("--small ./b.gguf", "big")],
 )
 def test_a_running_server_gets_only_names(options, where, run, monkeypatch):
-    monkeypatch.setattr("tenuto.remote.probe.running_server", lambda: "http://127.0.0.1:1")
+    monkeypatch.setattr("tenuto.api.remote.probe.running_server", lambda: "http://127.0.0.1:1")
     assert run(f"big {options}")[-1][1] == where
 
 
@@ -144,8 +144,8 @@ def test_the_previewer_is_the_draft_if_it_can_be(line, loaded, asked, run):
 def test_a_chat_sets_shows_saves_and_loads_them(commands, settings, capsys):
     model = Parrot()
     model.defaults = TEAM
-    Chat(model, Transcript()).run([*commands, "/set", "/save mine"])
-    Chat(model, Transcript()).run(["/load mine", "a"])
+    ChatLoop(model, ChatState()).run([*commands, "/set", "/save mine"])
+    ChatLoop(model, ChatState()).run(["/load mine", "a"])
     assert model.requests[0][1] == {"system": None, **settings}
     assert "\ncascade = " in capsys.readouterr().err
 

@@ -8,7 +8,7 @@ from support.checkpoints import write_bert
 from support.machines import example, write_shape
 from tenuto import _native
 from tenuto.cli import main
-from tenuto.events import ignore
+from tenuto.core.events import ignore
 from tenuto.hardware.activity import Activity
 from tenuto.store.convert import convert
 
@@ -70,7 +70,7 @@ def test_mistakes(tenuto, arguments, message):
 
 def test_the_doctor_gives_evidence_and_a_fix(tenuto, monkeypatch):
     """On a quiet machine with no quota, where no other finding can be the costliest."""
-    monkeypatch.setattr("tenuto.doctor.examination.glance", Activity)
+    monkeypatch.setattr("tenuto.diagnose.doctor.examination.glance", Activity)
     monkeypatch.setattr("tenuto.hardware.cpu.read_quota", lambda *_: None)
     monkeypatch.setattr("tenuto.backend.kernels.TIMED", _native.instruction_sets())
     text = tenuto("doctor", "--kernels", "stock")

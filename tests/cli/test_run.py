@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from tenuto import memo
 from tenuto.cli import main
+from tenuto.core import memo
 
 QUESTION = "What is the capital of France?"
 

@@ -3,7 +3,7 @@
 import pytest
 
 from tenuto.cli.inputs import read_format
-from tenuto.errors import SettingsError
+from tenuto.core.errors import SettingsError
 
 
 def test_a_code_fence_is_ignored(tmp_path):

@@ -7,8 +7,8 @@ import wave
 import numpy as np
 import pytest
 
-from tenuto.errors import ModelFileError, ModelNotFoundError, SettingsError
-from tenuto.events import ignore
+from tenuto.core.errors import ModelFileError, ModelNotFoundError, SettingsError
+from tenuto.core.events import ignore
 from tenuto.store.voices import resolve_voice
 from tenuto.voice import output
 from tenuto.voice.synthesizer import Synthesizer, load_voice

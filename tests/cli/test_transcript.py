@@ -14,14 +14,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tenuto.cli.transcript import Transcript, saved_names
-from tenuto.errors import SettingsError, StorageError
-from tenuto.messages import Message
-from tenuto.settings import Settings
+from tenuto.cli.transcript import ChatState, saved_names
+from tenuto.core.errors import SettingsError, StorageError
+from tenuto.core.messages import Message
+from tenuto.core.settings import Settings
 
 FORMAT_1 = (Path(__file__).parents[1] / "data/chat-1.json").read_text("utf-8")
 CASCADE = {"small": ["smollm2:135m"], "threshold": 0.8}
-CHAT = Transcript(
+CHAT = ChatState(
     "Be brief.",
     {"seed": 3, "temperature": 0.2, "stop": ["\n\n"], "cascade": CASCADE},
     (Message("user", "Où est Zürich?"), Message("assistant", "En Suisse.\nVoilà.")),
@@ -50,7 +50,7 @@ def path(tmp_path_factory):
 def test_format_1_opens_however_it_was_saved(name, encoding, newline, home, monkeypatch):
     monkeypatch.chdir(home.parent)
     Path("Mon été.JSON").write_text(FORMAT_1, encoding, newline=newline)
-    assert Transcript.load(name) == CHAT
+    assert ChatState.load(name) == CHAT
 
 
 @pytest.mark.parametrize(
@@ -66,7 +66,7 @@ def test_format_1_opens_however_it_was_saved(name, encoding, newline, home, monk
 def test_a_refusal_names_its_cause(old, new, cause, path):
     path.write_text(FORMAT_1.replace(old, new), "utf-8")
     with pytest.raises(StorageError, match=cause):
-        Transcript.load(str(path))
+        ChatState.load(str(path))
 
 
 @given(place=st.sampled_from(PLACES), value=JSON)
@@ -77,10 +77,10 @@ def test_any_field_is_refused_or_can_be_saved_again(place, value, path):
     owner[place[-1]] = value
     path.write_text(json.dumps(saved))
     try:
-        loaded = Transcript.load(str(path))
+        loaded = ChatState.load(str(path))
     except StorageError:
         return
-    assert Transcript.load(str(loaded.save(str(path), "model"))).messages == loaded.messages
+    assert ChatState.load(str(loaded.save(str(path), "model"))).messages == loaded.messages
 
 
 @given(
@@ -90,7 +90,7 @@ def test_any_damage_is_refused_or_loses_no_message(at, gone, new, path):
     data = FORMAT_1.encode()
     path.write_bytes(data[:at] + new + data[at + gone :])
     with suppress(StorageError):
-        assert len(Transcript.load(str(path)).messages) == 2
+        assert len(ChatState.load(str(path)).messages) == 2
 
 
 def test_a_full_disk_leaves_the_old_file(home, monkeypatch):
@@ -100,21 +100,21 @@ def test_a_full_disk_leaves_the_old_file(home, monkeypatch):
     CHAT.save("mine", "model")
     with monkeypatch.context() as patch, pytest.raises(StorageError, match="disk is full"):
         patch.setattr(os, "fsync", full)
-        Transcript().save("mine", "model", force=True)
-    assert Transcript.load("mine") == CHAT
+        ChatState().save("mine", "model", force=True)
+    assert ChatState.load("mine") == CHAT
     assert [path.name for path in (home / "chats").iterdir()] == ["mine.json"]
 
 
 def test_a_process_that_dies_while_it_saves_leaves_the_old_file():
     CHAT.save("mine", "model")
     program = (
-        "import os; from tenuto.cli.transcript import Transcript;"
-        "os.fsync = lambda _: os._exit(9); Transcript().save('mine', 'model', force=True)"
+        "import os; from tenuto.cli.transcript import ChatState;"
+        "os.fsync = lambda _: os._exit(9); ChatState().save('mine', 'model', force=True)"
     )
     assert subprocess.run([sys.executable, "-c", program]).returncode == 9
-    assert (Transcript.load("mine"), saved_names()) == (CHAT, ["mine"])
-    Transcript("Next").save("mine", "model", force=True)
-    assert Transcript.load("mine").system == "Next"
+    assert (ChatState.load("mine"), saved_names()) == (CHAT, ["mine"])
+    ChatState("Next").save("mine", "model", force=True)
+    assert ChatState.load("mine").system == "Next"
 
 
 def test_a_binary_file_is_not_replaced(path):
@@ -130,6 +130,6 @@ def test_a_name_that_no_file_can_have_is_refused():
 
 @pytest.mark.parametrize(("name", "stem"), [("nul", "%6Eul"), ("at 10:30", "at 10%3A30")])
 def test_on_windows_a_name_is_never_a_device_or_a_stream(name, stem, monkeypatch):
-    monkeypatch.setattr("tenuto.files.sys", SimpleNamespace(platform="win32"))
+    monkeypatch.setattr("tenuto.core.files.sys", SimpleNamespace(platform="win32"))
     assert CHAT.save(name, "model").stem == stem
-    assert Transcript.load(name) == CHAT
+    assert ChatState.load(name) == CHAT

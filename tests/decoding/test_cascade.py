@@ -8,12 +8,12 @@ import pytest
 
 from support.pairs import Tiers, pace, resembling
 from support.scripted import END_TOKEN, result
+from tenuto.core.model import Capacity
+from tenuto.core.sequence import Sequence, Shape
+from tenuto.core.settings import Settings
 from tenuto.decoding import guessing
 from tenuto.decoding.plain import PlainDecoder
 from tenuto.engine.job import Pause
-from tenuto.model import Capacity
-from tenuto.sequence import Sequence, Shape
-from tenuto.settings import Settings
 
 PROMPT = b"abc abd "
 

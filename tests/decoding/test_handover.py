@@ -7,16 +7,16 @@ import pytest
 
 from support.pairs import pace
 from support.scripted import END_TOKEN, SIZE, ByteVocabulary, Rig, ScriptedModel, events, result
+from tenuto.core.errors import SettingsError
+from tenuto.core.events import Text
+from tenuto.core.model import Capacity
+from tenuto.core.sequence import Sequence
+from tenuto.core.settings import Settings
 from tenuto.decoding.handover import Handover
 from tenuto.decoding.plain import PlainDecoder
 from tenuto.decoding.routed import RoutedDecoder
 from tenuto.decoding.specialists import SpecialistDecoder
 from tenuto.decoding.speculative import SpeculativeDecoder
-from tenuto.errors import SettingsError
-from tenuto.events import Text
-from tenuto.model import Capacity
-from tenuto.sequence import Sequence
-from tenuto.settings import Settings
 
 TEXT = (
     "Once a fox né ran. Sum: 3.5 and 4.5 is 8.\nSum again 🎉 done. Then it slept. Once a fox ran."

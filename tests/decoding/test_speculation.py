@@ -7,12 +7,12 @@ import pytest
 
 from support.pairs import Tiers, pace, resembling
 from support.scripted import ScriptedModel, events, reciting, result
+from tenuto.core.events import Preview, PromptProgress, Text
+from tenuto.core.model import Capacity
+from tenuto.core.sequence import Sequence, Shape
+from tenuto.core.settings import Settings
 from tenuto.decoding.plain import PlainDecoder
 from tenuto.decoding.speculative import SpeculativeDecoder
-from tenuto.events import Preview, PromptProgress, Text
-from tenuto.model import Capacity
-from tenuto.sequence import Sequence, Shape
-from tenuto.settings import Settings
 
 PROMPT = b"abc abd abe abc "
 SETTINGS = [

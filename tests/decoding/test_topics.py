@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 
 import tenuto
+from tenuto.core.team import EMBEDDER, Specialist
 from tenuto.decoding.examples import CODE, GENERAL, MATH
 from tenuto.decoding.topics import Topics
 from tenuto.store import Store
-from tenuto.team import EMBEDDER, Specialist
 
 MATHS, CODER = Specialist("m", "math"), Specialist("c", "code")
 COOK = Specialist("k", examples=("stew", "stew stew"))

@@ -3,8 +3,8 @@
 import pytest
 
 from support.scripted import Rig, ScriptedModel, result, solo
+from tenuto.core.model import Capacity
 from tenuto.engine.cache import CHECKPOINT_MARGIN
-from tenuto.model import Capacity
 
 SYSTEM = list(range(100, 200))
 

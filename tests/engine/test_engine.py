@@ -3,12 +3,12 @@
 import pytest
 
 from support.scripted import SIZE, Rig, ScriptedModel, events, piece, reciting, result, solo
+from tenuto.core.errors import EngineError, LimitError
+from tenuto.core.events import Failed, PromptProgress, Text
+from tenuto.core.model import Capacity
+from tenuto.core.sequence import Segment
 from tenuto.decoding.decoder import Need
 from tenuto.engine.scheduler import PATIENCE_STEPS
-from tenuto.errors import EngineError, LimitError
-from tenuto.events import Failed, PromptProgress, Text
-from tenuto.model import Capacity
-from tenuto.sequence import Segment
 
 
 def texts(job):

@@ -20,11 +20,11 @@ from support.tiny import ARCHITECTURES
 from tenuto.backend import kernels
 from tenuto.backend.llama import LlamaModel
 from tenuto.backend.weights import Placement, Weights
+from tenuto.core.model import Capacity
+from tenuto.core.sequence import Sequence
+from tenuto.core.settings import Settings
 from tenuto.engine.job import Pause
-from tenuto.header import read_header
-from tenuto.model import Capacity
-from tenuto.sequence import Sequence
-from tenuto.settings import Settings
+from tenuto.formats.header import read_header
 
 CAPACITY = Capacity(128, 256, slots=3, step_tokens=24, checkpoint_bytes=2**20)
 

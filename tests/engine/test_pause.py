@@ -3,10 +3,10 @@
 import pytest
 
 from support.scripted import Rig, ScriptedModel, reciting, result, solo
+from tenuto.core.errors import LimitError
+from tenuto.core.model import Capacity
 from tenuto.engine.generation import MAX_UNREAD
 from tenuto.engine.job import Pause
-from tenuto.errors import LimitError
-from tenuto.model import Capacity
 from tenuto.text.phrases import Splitter
 
 PROMPT = list(range(50))

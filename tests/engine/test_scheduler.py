@@ -1,8 +1,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tenuto.core.sharing import common_prefix
 from tenuto.engine.scheduler import Demand, Work, admit, allot, step_tokens
-from tenuto.sharing import common_prefix
 
 WORK = st.lists(st.tuples(st.integers(0, 99), st.integers(1, 4)).map(lambda t: Work(sum(t), t[1])))
 

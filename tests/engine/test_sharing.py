@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from support.scripted import Rig, ScriptedModel, result
-from tenuto.model import Capacity
+from tenuto.core.model import Capacity
 
 SYSTEM, SECRET = [1] * 70, list(range(100, 150))
 

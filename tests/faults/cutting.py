@@ -10,7 +10,7 @@ import llama_cpp
 import pytest
 
 import tenuto
-from tenuto import header
+from tenuto.formats import header
 
 REQUEST = {"max_tokens": 4, "ignore_eos": True, "seed": 7}
 OPTIONS = {"threads": 2, "progress": False}

@@ -10,10 +10,10 @@ import pytest
 
 import tenuto
 from support.replies import paused_midway
-from tenuto import turns
 from tenuto.backend import kernels, library
 from tenuto.backend.graph import Graph
 from tenuto.backend.vocabulary import Vocabulary
+from tenuto.core import turns
 
 REQUEST = {"max_tokens": 12, "ignore_eos": True, "seed": 7}
 OPTIONS = {"threads": 2, "progress": False}

@@ -12,8 +12,8 @@ import pytest
 
 import tenuto
 from support.replies import notices, paused_midway
-from tenuto import files
-from tenuto.saving import file, shelf
+from tenuto.core import files
+from tenuto.engine.saving import file, shelf
 
 REQUEST = {"max_tokens": 12, "ignore_eos": True, "seed": 5}
 
@@ -21,8 +21,8 @@ REQUEST = {"max_tokens": 12, "ignore_eos": True, "seed": 5}
 KILLED = """
 import os, sys
 from pathlib import Path
-from tenuto.options import Limits
-from tenuto.saving import file, shelf
+from tenuto.core.options import Limits
+from tenuto.engine.saving import file, shelf
 
 how, point, source, target = sys.argv[1:]
 

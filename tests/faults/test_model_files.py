@@ -11,8 +11,8 @@ import tenuto
 from support.replies import paused_midway
 from support.tiny import write_tiny
 from tenuto.backend import probe
-from tenuto.header import read_header
-from tenuto.saving.file import read_saved, write_saved
+from tenuto.engine.saving.file import read_saved, write_saved
+from tenuto.formats.header import read_header
 
 REQUEST = {"max_tokens": 10, "ignore_eos": True, "seed": 7, "logprobs": True}
 EAGER = {"threshold": 0.005, "plausibility": 0.3}  # random weights are sure of nothing
@@ -30,7 +30,7 @@ def other(tmp_path_factory):
 def _one_trial(tiny, monkeypatch):
     """All files here are alike, and each would else take a process."""
     header = read_header(tiny())
-    monkeypatch.setattr("tenuto.loading.probe", lambda _, *how: probe.probe(header, *how))
+    monkeypatch.setattr("tenuto.hosting.loading.probe", lambda _, *how: probe.probe(header, *how))
 
 
 @pytest.fixture

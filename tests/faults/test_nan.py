@@ -8,13 +8,13 @@ from support.pairs import Tiers, pace, resembling
 from support.replies import together
 from support.scripted import SIZE, Rig, ScriptedModel, events, reciting, result, solo
 from support.tiny import SPECIAL, write_tiny
+from tenuto.core.model import Capacity
+from tenuto.core.sequence import Sequence, Shape
+from tenuto.core.settings import Settings
+from tenuto.core.team import Cascade
 from tenuto.decoding.cascade import CascadeDecoder
 from tenuto.decoding.plain import PlainDecoder
 from tenuto.decoding.speculative import SpeculativeDecoder
-from tenuto.model import Capacity
-from tenuto.sequence import Sequence, Shape
-from tenuto.settings import Settings
-from tenuto.team import Cascade
 
 POISON = 200  # a token
 BROKEN = [*[7] * 40, POISON, *[7] * 40]

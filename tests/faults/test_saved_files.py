@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 import tenuto
 from support.replies import paused_midway
-from tenuto.saving import file
-from tenuto.saving.grammar_check import check_grammar
+from tenuto.engine.saving import file
+from tenuto.engine.saving.grammar_check import check_grammar
 from tenuto.text.dialects import DIALECTS
 from tenuto.text.lark import Lark
 

@@ -1,7 +1,7 @@
 import pytest
 
 from support.machines import GB, example, laptop, workstation
-from tenuto.errors import SettingsError, StorageError
+from tenuto.core.errors import SettingsError, StorageError
 from tenuto.hardware.machine import TUNED
 from tenuto.hardware.machine_file import describe_machine, read_machine
 

@@ -20,10 +20,10 @@ from support.servers import closed_address
 from support.serving import Running
 from support.stand_ins import lend_downloads, stand_in
 from support.tiny import write_tiny
-from tenuto.calibration.prompts import read_prompts
 from tenuto.cli import main
-from tenuto.events import ignore
-from tenuto.files import read_text
+from tenuto.core.events import ignore
+from tenuto.core.files import read_text
+from tenuto.diagnose.calibration.prompts import read_prompts
 from tenuto.store.modelfile import parse_modelfile
 from tenuto.store.team_file import read_team
 from tenuto.text.template import read_template

@@ -13,7 +13,7 @@ from pydantic import TypeAdapter
 from support.checkpoints import write_bert
 from support.serving import HELLO, eventually, lines
 from tenuto.backend.llama import LlamaModel
-from tenuto.errors import ContextOverflowError, EngineError
+from tenuto.core.errors import ContextOverflowError, EngineError
 from tenuto.store import Store
 
 ID = "an-id-of-my-own-choice"

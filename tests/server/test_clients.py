@@ -13,8 +13,8 @@ from llama_index.llms.ollama import Ollama
 from llama_index.llms.openai_like import OpenAILike
 from pydantic import BaseModel
 
-from tenuto.loaded import LoadedModel
-from tenuto.options import LoadOptions
+from tenuto.api.model import LoadedModel
+from tenuto.core.options import LoadOptions
 from tenuto.store import Store
 
 TEXT = "Grüezi, world."

@@ -10,13 +10,13 @@ import pytest
 import tenuto
 from support.servers import FileServer, closed_address
 from support.serving import eventually
+from tenuto.api.remote import probe
+from tenuto.api.remote.connection import Connection
+from tenuto.api.remote.foreign import ForeignModel
+from tenuto.api.remote.peers import OpenAI
 from tenuto.cli import main
-from tenuto.cli.chat import Chat
-from tenuto.cli.transcript import Transcript
-from tenuto.remote import probe
-from tenuto.remote.connection import Connection
-from tenuto.remote.foreign import ForeignModel
-from tenuto.remote.peers import OpenAI
+from tenuto.cli.chat import ChatLoop
+from tenuto.cli.transcript import ChatState
 from tenuto.store import Store
 
 THINKER = "{% for m in messages %}{{ m.content.split('</think>')[-1] }}{% endfor %}"
@@ -69,7 +69,7 @@ def test_run_leaves_another_program_alone(command, tiny, monkeypatch):
 
 def test_the_look_for_a_server_imports_no_client():
     program = (
-        "import sys; from tenuto.remote.probe import running_server;"
+        "import sys; from tenuto.api.remote.probe import running_server;"
         "print(running_server(), {'httpx', 'http.client'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "None set()\n"
@@ -107,7 +107,7 @@ def test_every_kind_of_host_follows_a_schema_and_refuses_clearly(host, command, 
 def test_a_chat_with_a_foreign_server_and_its_cancelling(server, puppet, capsys):
     model = ForeignModel(Connection(server.url), OpenAI("/v1/chat/completions"), "tiny")
     puppet.says("Hello there.")
-    Chat(model, transcript := Transcript()).run(["a", "/set max_tokens 2", "b", "/stats"])
+    ChatLoop(model, transcript := ChatState()).run(["a", "/set max_tokens 2", "b", "/stats"])
     assert [message.content for message in transcript.messages] == ["a", "Hello there.", "b", "He"]
     assert server.url in capsys.readouterr().err
     puppet.allow(3)

@@ -14,9 +14,9 @@ import pytest
 import tenuto
 from support.servers import FileServer, Registry, closed_address
 from support.serving import eventually
-from tenuto.control import Control
-from tenuto.remote import connection
-from tenuto.saving.file import read_saved
+from tenuto.api.control import Control
+from tenuto.api.remote import connection
+from tenuto.engine.saving.file import read_saved
 from tenuto.store import Store
 
 STORY = "It rained all day. We stayed inside. Then the sun came out."

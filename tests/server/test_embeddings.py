@@ -11,7 +11,7 @@ import pytest
 import tenuto
 from support.checkpoints import write_bert
 from support.serving import eventually
-from tenuto import embedder
+from tenuto.hosting import embedder
 from tenuto.store import Store
 
 TEXTS = ["hello world", "a b c", "x " * 100]

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from support.serving import HELLO, eventually, leave_paused, lines, said
-from tenuto.saving import shelf
+from tenuto.engine.saving import shelf
 from tenuto.store import Store
 
 ID = "an-id-of-my-own-choice"

@@ -9,10 +9,10 @@ import pytest
 
 from support.serving import HELLO, eventually, leave_paused, lines, said, sent
 from tenuto.backend.llama import LlamaModel
+from tenuto.core.errors import EngineError
+from tenuto.core.options import Limits
 from tenuto.engine.engine import Engine
-from tenuto.errors import EngineError
-from tenuto.options import Limits
-from tenuto.saving import shelf
+from tenuto.engine.saving import shelf
 from tenuto.store import Store
 
 ID = "an-id-of-my-own-choice"

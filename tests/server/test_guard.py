@@ -9,8 +9,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from support.servers import FileServer
 from support.serving import HELLO, eventually
-from tenuto.address import Address, parse_address
-from tenuto.errors import SettingsError
+from tenuto.core.address import Address, parse_address
+from tenuto.core.errors import SettingsError
 from tenuto.server.config import MAX_BODY_BYTES, MAX_HEAD_BYTES, MAX_MESSAGES, Config
 from tenuto.server.run import Server
 

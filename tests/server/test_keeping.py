@@ -15,7 +15,7 @@ import httpx
 import pytest
 
 from support.serving import HELLO, eventually, leave_paused, lines, said, sent
-from tenuto.saving import shelf
+from tenuto.engine.saving import shelf
 from tenuto.server import stubs
 
 ID = "an-id-of-my-own-choice"

@@ -8,10 +8,10 @@ import pytest
 
 import tenuto
 from support.servers import FileServer, Reply
-from tenuto.address import parse_address
-from tenuto.bench.clients import client_for
+from tenuto.api.remote import probe
 from tenuto.cli import main
-from tenuto.remote import probe
+from tenuto.core.address import parse_address
+from tenuto.diagnose.bench.clients import client_for
 
 
 @pytest.fixture(autouse=True)
@@ -96,7 +96,7 @@ def test_a_refusal_says_how_to_give_the_key(serve, command, monkeypatch):
 )
 def test_which_addresses_are_the_same_server(configured, used, is_tenuto, sent, monkeypatch):
     """Only headers are made here: nothing is contacted."""
-    from tenuto.remote.keys import authorization
+    from tenuto.api.remote.keys import authorization
 
     monkeypatch.setenv("TENUTO_HOST", configured)
     monkeypatch.setattr(probe, "is_tenuto", lambda _: is_tenuto)

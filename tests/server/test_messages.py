@@ -6,8 +6,8 @@ import re
 import pytest
 
 from support.serving import HELLO, eventually, leave_paused, lines
-from tenuto import errors
 from tenuto.backend.llama import LlamaModel
+from tenuto.core import errors
 from tenuto.server import catalog
 from tenuto.store import Store
 

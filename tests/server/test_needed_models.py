@@ -8,7 +8,7 @@ import tenuto
 from support.servers import FileServer, Registry
 from support.serving import HELLO, leave_paused, lines, said
 from tenuto.cli import main
-from tenuto.errors import StorageError
+from tenuto.core.errors import StorageError
 from tenuto.store import Store
 
 ID = "an-id-of-my-own-choice"

@@ -3,9 +3,9 @@
 import pytest
 
 from support.serving import HELLO, eventually, sent
+from tenuto.api.model import LoadedModel
 from tenuto.backend.vocabulary import Vocabulary
-from tenuto.loaded import LoadedModel
-from tenuto.options import LoadOptions
+from tenuto.core.options import LoadOptions
 
 CHAT = "/v1/chat/completions"
 CLOCK = {"type": "function", "function": {"name": "clock"}}

@@ -10,14 +10,14 @@ from playwright.sync_api import expect, sync_playwright
 
 from support.checkpoints import write_bert
 from support.serving import HELLO, eventually
-from tenuto import team
 from tenuto.backend.llama import LlamaModel
-from tenuto.errors import EngineError
-from tenuto.events import Preview, Text
+from tenuto.core import team
+from tenuto.core.errors import EngineError
+from tenuto.core.events import Preview, Text
+from tenuto.core.units import format_bytes
 from tenuto.server.config import Config
 from tenuto.server.guard import Doorman
 from tenuto.store import Store
-from tenuto.units import format_bytes
 
 PATIENCE_MS = 60_000
 QUIET = ["--disable-gpu", "--disable-quic"]  # Playwright turns off background networking itself

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 import tenuto
 from support.serving import HELLO, eventually, lines
-from tenuto.events import Done, Logprob, Preview, Text
-from tenuto.saving import shelf
+from tenuto.core.events import Done, Logprob, Preview, Text
+from tenuto.engine.saving import shelf
 from tenuto.server.chunks import Chunker
 from tenuto.server.transcript import Transcript
 

@@ -9,9 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from support.serving import HELLO, eventually, leave_paused, lines, sent
+from tenuto.core.options import Limits, LoadOptions
+from tenuto.engine.saving import shelf
 from tenuto.hosting.host import Host
-from tenuto.options import Limits, LoadOptions
-from tenuto.saving import shelf
 from tenuto.server import stubs
 from tenuto.server.residents import Residents
 from tenuto.store import Store

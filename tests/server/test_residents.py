@@ -12,8 +12,8 @@ from support.checkpoints import write_bert
 from support.serving import HELLO, eventually, lines
 from support.tiny import write_tiny
 from tenuto.backend.weights import Weights
-from tenuto.errors import SettingsError
-from tenuto.options import LoadOptions
+from tenuto.core.errors import SettingsError
+from tenuto.core.options import LoadOptions
 from tenuto.server.durations import parse_duration
 from tenuto.store import Store
 

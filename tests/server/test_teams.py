@@ -11,17 +11,17 @@ import pytest
 import tenuto
 from support.servers import closed_address
 from support.serving import HELLO, eventually, lines
+from tenuto.api.remote.connection import Connection
+from tenuto.api.remote.foreign import ForeignModel
+from tenuto.api.remote.peers import Ollama
 from tenuto.cli.ps import ps
+from tenuto.core.errors import ModelNotFoundError, SettingsError
+from tenuto.core.events import Preview, Text
+from tenuto.core.options import LoadOptions
+from tenuto.core.team import Cascade, Specialist, Team
 from tenuto.decoding import guessing
-from tenuto.errors import ModelNotFoundError, SettingsError
-from tenuto.events import Preview, Text
 from tenuto.integrations.llamaindex import Tenuto
-from tenuto.options import LoadOptions
-from tenuto.remote.connection import Connection
-from tenuto.remote.foreign import ForeignModel
-from tenuto.remote.peers import Ollama
 from tenuto.store import Store
-from tenuto.team import Cascade, Specialist, Team
 
 ID = "an-id-of-my-own-choice"
 OWN = f"/api/generations/{ID}"

@@ -9,14 +9,14 @@ from support.checkpoints import write_checkpoint
 from support.ggufs import gguf_bytes, gguf_files, write_gguf
 from support.servers import sha256
 from tenuto.cli import main
-from tenuto.errors import (
+from tenuto.core.errors import (
     ModelFileError,
     ModelNotFoundError,
     SettingsError,
     StorageError,
     TemplateError,
 )
-from tenuto.header import read_header
+from tenuto.formats.header import read_header
 from tenuto.store.definition import Definition
 
 MESSAGES = ({"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Ho"})

@@ -9,11 +9,11 @@ import pytest
 
 import tenuto
 from support.ggufs import gguf_bytes, gguf_files
-from tenuto.address import parse_address
 from tenuto.cli import main
 from tenuto.cli.editor import _history
-from tenuto.cli.transcript import Transcript
-from tenuto.errors import DownloadError, TenutoError
+from tenuto.cli.transcript import ChatState
+from tenuto.core.address import parse_address
+from tenuto.core.errors import DownloadError, TenutoError
 from tenuto.store import Store
 
 LOGIN = "Basic " + base64.b64encode(b"name:SECRET").decode()
@@ -131,10 +131,10 @@ def test_an_old_record_loses_them(url, store, home, use):
 
 def test_a_chat_keeps_none_of_a_models(home):
     url = "https://box.example/x.gguf"
-    Transcript(settings={"draft": signed(url), "cascade": {"small": [signed(url)]}}).save("a", "m")
+    ChatState(settings={"draft": signed(url), "cascade": {"small": [signed(url)]}}).save("a", "m")
     _history().store_string(f"/set small {signed(url)}")
     assert "SECRET" not in stored_text(home)
-    assert Transcript.load("a").settings == {"draft": url, "cascade": {"small": [url]}}
+    assert ChatState.load("a").settings == {"draft": url, "cascade": {"small": [url]}}
 
 
 def test_a_mirror_does_not_get_the_saved_login(hub, store, monkeypatch):

@@ -9,8 +9,8 @@ from types import SimpleNamespace
 import pytest
 
 from support.ggufs import gguf_bytes, gguf_files
-from tenuto.errors import DownloadError, ModelFileError, StorageError
-from tenuto.header import read_header
+from tenuto.core.errors import DownloadError, ModelFileError, StorageError
+from tenuto.formats.header import read_header
 
 MODEL = gguf_bytes(rows=10_000)  # 2.6 MB
 

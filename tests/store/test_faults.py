@@ -23,12 +23,12 @@ from support import faults
 from support.checkpoints import write_checkpoint
 from support.ggufs import gguf_bytes, gguf_files, write_gguf
 from support.servers import sha256
-from tenuto.errors import ModelFileError, ModelNotFoundError, SettingsError, StorageError
-from tenuto.header import read_header
+from tenuto.core.errors import ModelFileError, ModelNotFoundError, SettingsError, StorageError
+from tenuto.formats.header import read_header
 from tenuto.store import Store
 from tenuto.store.definition import Definition
 from tenuto.store.records import Records
-from tenuto.store.weights import Weights
+from tenuto.store.weights import StoredWeights
 
 pytestmark = pytest.mark.skipif(os.name == "nt", reason="forks, and deletes files that are open")
 
@@ -175,7 +175,7 @@ def test_weights_that_only_lack_their_record_are_not_fetched_again(store, storag
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Records, "write", Mock(side_effect=KeyboardInterrupt))
         store.pull(url)
-    monkeypatch.setattr(Weights, "_make", Mock(side_effect=AssertionError))
+    monkeypatch.setattr(StoredWeights, "_make", Mock(side_effect=AssertionError))
     assert store.pull(url).path.read_bytes() == OLD
 
 

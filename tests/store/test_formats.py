@@ -6,10 +6,10 @@ from pathlib import Path
 
 from support.ggufs import write_gguf
 from support.machines import GB
+from tenuto.core.team import Specialist, Team
 from tenuto.hardware.machine_file import read_machine
 from tenuto.store import ModelEntry, Store
 from tenuto.store.team_file import read_team
-from tenuto.team import Specialist, Team
 
 FORMAT_1 = Path(__file__).parents[1] / "data/format-1"
 

@@ -16,11 +16,11 @@ from hypothesis import strategies as st
 from support.checkpoints import write_bert, write_checkpoint
 from support.ggufs import gguf_bytes
 from support.servers import ollama_model
-from tenuto.errors import TenutoError
-from tenuto.events import ignore
+from tenuto.core.errors import TenutoError
+from tenuto.core.events import ignore
+from tenuto.core.settings import Settings
+from tenuto.formats.header import read_header
 from tenuto.hardware.machine_file import describe_machine, read_machine
-from tenuto.header import read_header
-from tenuto.settings import Settings
 from tenuto.store import ModelEntry, teams
 from tenuto.store.convert import convert
 from tenuto.store.modelfile import parse_modelfile, write_modelfile

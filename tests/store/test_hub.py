@@ -5,7 +5,7 @@ import pytest
 
 from support.checkpoints import write_checkpoint
 from support.ggufs import gguf_bytes, gguf_files
-from tenuto.errors import (
+from tenuto.core.errors import (
     DownloadError,
     ModelFileError,
     ModelNotFoundError,
@@ -13,7 +13,7 @@ from tenuto.errors import (
     StorageError,
     UnsupportedModelError,
 )
-from tenuto.header import read_header
+from tenuto.formats.header import read_header
 from tenuto.store.builds import PREFERENCE
 from tenuto.store.references import BUILT_IN
 

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tenuto.errors import SettingsError, UnsupportedModelError
-from tenuto.events import ignore
+from tenuto.core.errors import SettingsError, UnsupportedModelError
+from tenuto.core.events import ignore
 from tenuto.store import ModelEntry
 from tenuto.store.definition import Definition
 from tenuto.store.modelfile import Modelfile, parse_modelfile, write_modelfile

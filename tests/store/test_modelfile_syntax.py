@@ -7,7 +7,7 @@ import pytest
 
 from support.ggufs import write_gguf
 from tenuto.cli import main
-from tenuto.errors import SettingsError
+from tenuto.core.errors import SettingsError
 from tenuto.store.definition import Definition
 from tenuto.store.modelfile import parse_modelfile
 

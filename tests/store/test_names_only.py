@@ -1,7 +1,7 @@
 import pytest
 
 from support.ggufs import gguf_bytes, write_gguf
-from tenuto.errors import ModelNotFoundError, SettingsError
+from tenuto.core.errors import ModelNotFoundError, SettingsError
 from tenuto.store import Store
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from support.ggufs import gguf_bytes, write_gguf
 from support.servers import ollama_model, sha256
-from tenuto.errors import (
+from tenuto.core.errors import (
     DownloadError,
     ModelFileError,
     ModelNotFoundError,

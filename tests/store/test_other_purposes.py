@@ -5,7 +5,7 @@ import json
 import pytest
 
 from support.checkpoints import write_checkpoint
-from tenuto.errors import UnsupportedModelError
+from tenuto.core.errors import UnsupportedModelError
 
 ADAPTER = {
     "adapter_config.json": b'{"peft_type": "LORA", "base_model_name_or_path": "org/base"}',

@@ -8,7 +8,7 @@ import pytest
 
 from support.checkpoints import CHAT_TEMPLATE, write_checkpoint
 from support.ggufs import gguf_bytes, write_gguf
-from tenuto import files
+from tenuto.core import files
 from tenuto.store import Store
 
 

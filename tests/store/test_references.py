@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from tenuto.errors import ModelNotFoundError
+from tenuto.core.errors import ModelNotFoundError
 from tenuto.store.builds import choose, quantization_in
 from tenuto.store.references import (
     BUILT_IN,

@@ -7,8 +7,8 @@ import pytest
 
 from support.checkpoints import write_checkpoint
 from support.ggufs import gguf_bytes, write_gguf
-from tenuto.errors import ModelNotFoundError, SettingsError, StorageError
-from tenuto.header import read_header
+from tenuto.core.errors import ModelNotFoundError, SettingsError, StorageError
+from tenuto.formats.header import read_header
 from tenuto.store import Store
 
 

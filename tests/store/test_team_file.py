@@ -5,9 +5,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from support.ggufs import write_gguf
-from tenuto.errors import SettingsError
+from tenuto.core.errors import SettingsError
+from tenuto.core.team import Specialist, Team
 from tenuto.store.team_file import read_team, write_team
-from tenuto.team import Specialist, Team
 
 SAMPLES = Path(__file__).parents[2] / "examples/teams"
 TEXT = """\

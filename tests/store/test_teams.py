@@ -5,10 +5,10 @@ import pytest
 
 from support.ggufs import gguf_bytes, write_gguf
 from tenuto.cli import main
-from tenuto.errors import ModelNotFoundError, SettingsError, StorageError
+from tenuto.core.errors import ModelNotFoundError, SettingsError, StorageError
+from tenuto.core.team import EMBEDDER, Cascade, Team, as_json
 from tenuto.store import Store
 from tenuto.store.definition import Definition
-from tenuto.team import EMBEDDER, Cascade, Team, as_json
 
 TEXT = """\
 model = "big.gguf"

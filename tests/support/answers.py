@@ -1,7 +1,7 @@
 """What `AnswerParser` makes of an answer's pieces."""
 
-from tenuto.sequence import Segment, Sequence, Shape
-from tenuto.settings import Settings
+from tenuto.core.sequence import Segment, Sequence, Shape
+from tenuto.core.settings import Settings
 from tenuto.text.answer import AnswerParser
 from tenuto.text.dialects import Call
 

@@ -6,10 +6,10 @@ from dataclasses import replace
 import numpy as np
 
 from support.scripted import END_TOKEN, SIZE, Rig, ScriptedModel
+from tenuto.core.team import Cascade
 from tenuto.decoding.cascade import CascadeDecoder
 from tenuto.decoding.pace import Pace
 from tenuto.decoding.speculative import SpeculativeDecoder
-from tenuto.team import Cascade
 
 LETTERS = list(b"abcde 1")  # few, so that lookup finds something
 

@@ -2,9 +2,9 @@
 
 from contextlib import AbstractContextManager
 
-from tenuto.errors import ContextOverflowError, EngineError
-from tenuto.events import Done, Failed, Notice, Result, Text, Timings
-from tenuto.settings import Settings
+from tenuto.core.errors import ContextOverflowError, EngineError
+from tenuto.core.events import Done, Failed, Notice, Result, Text, Timings
+from tenuto.core.settings import Settings
 
 
 class Parrot:

@@ -3,9 +3,9 @@
 from contextlib import nullcontext
 from types import SimpleNamespace
 
+from tenuto.api.reply import Reply
+from tenuto.core.events import Done, Result, Timings, ignore
 from tenuto.engine.generation import Generation
-from tenuto.events import Done, Result, Timings, ignore
-from tenuto.reply import Reply
 
 
 def result_of(text, finish_reason="stop"):

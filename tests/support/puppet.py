@@ -4,8 +4,8 @@ import threading
 
 from support.serving import eventually
 from support.tiny import SPECIAL
-from tenuto import sampling
 from tenuto.backend.llama import LlamaModel
+from tenuto.decoding import sampling
 
 
 class Puppet:

@@ -6,6 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tenuto.core.model import Capacity
+from tenuto.core.options import Limits
+from tenuto.core.sequence import Sequence
+from tenuto.core.settings import Settings
 from tenuto.decoding.grammar import Grammars
 from tenuto.decoding.pace import Pace
 from tenuto.decoding.plain import PlainDecoder
@@ -13,10 +17,6 @@ from tenuto.decoding.writer import Writer
 from tenuto.engine.engine import Engine
 from tenuto.engine.generation import END, Generation
 from tenuto.engine.job import Job, Pause
-from tenuto.model import Capacity
-from tenuto.options import Limits
-from tenuto.sequence import Sequence
-from tenuto.settings import Settings
 
 SIZE = 257
 END_TOKEN = 256  # the others are bytes

@@ -2,11 +2,11 @@
 
 import shutil
 
-from tenuto.events import ignore
+from tenuto.core.events import ignore
+from tenuto.core.team import EMBEDDER
 from tenuto.store import Store
 from tenuto.store.definition import Definition
 from tenuto.store.voices import resolve_voice
-from tenuto.team import EMBEDDER
 
 VOICE = "en_US-ljspeech-medium"
 

@@ -1,7 +1,7 @@
 import pytest
 
 from support.answers import TOOLS, events, summed
-from tenuto.sequence import Thinking
+from tenuto.core.sequence import Thinking
 from tenuto.text.dialects import DIALECTS, Call
 
 MAY, BEGUN = (Thinking("<think>", "</think>", begun) for begun in (False, True))

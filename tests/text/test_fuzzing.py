@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support.answers import TOOLS, events, summed
-from tenuto.sequence import Thinking
+from tenuto.core.sequence import Thinking
 from tenuto.text.dialects import DIALECTS, Call
 from tenuto.text.phrases import Splitter
 from tenuto.text.stream import Endings

@@ -1,7 +1,7 @@
 import pytest
 
-from tenuto.errors import SettingsError
-from tenuto.messages import Message, parse_messages
+from tenuto.core.errors import SettingsError
+from tenuto.core.messages import Message, parse_messages
 
 
 def test_a_string_is_the_users_message():

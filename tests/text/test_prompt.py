@@ -3,8 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from support.vocabularies import small_vocabulary, spelled
-from tenuto.errors import SettingsError, TemplateError
-from tenuto.messages import Message
+from tenuto.core.errors import SettingsError, TemplateError
+from tenuto.core.messages import Message
 from tenuto.text.prompt import chat_prompt, completion_prompt
 from tenuto.text.template import BUILT_IN, read_template
 

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tenuto.errors import TemplateError
+from tenuto.core.errors import TemplateError
 from tenuto.text import sandbox
 from tenuto.text.template import Template, choose_template, read_template
 

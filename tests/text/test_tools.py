@@ -4,10 +4,10 @@ import llguidance
 import pytest
 
 from support.vocabularies import small_vocabulary, spelled
-from tenuto.errors import SettingsError
-from tenuto.events import ToolCall
-from tenuto.messages import parse_messages
-from tenuto.sequence import Thinking
+from tenuto.core.errors import SettingsError
+from tenuto.core.events import ToolCall
+from tenuto.core.messages import parse_messages
+from tenuto.core.sequence import Thinking
 from tenuto.text.capabilities import capabilities, native_dialect
 from tenuto.text.dialects import DIALECTS
 from tenuto.text.prompt import chat_prompt

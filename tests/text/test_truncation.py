@@ -5,11 +5,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from support.vocabularies import small_vocabulary
-from tenuto.errors import ContextOverflowError
-from tenuto.messages import Message
+from tenuto.core.errors import ContextOverflowError
+from tenuto.core.messages import Message
 from tenuto.text.prompt import chat_prompt
 from tenuto.text.template import read_template
-from tenuto.text.truncation import Budget, recent_turns
+from tenuto.text.truncation import PromptBudget, recent_turns
 
 SYSTEM = Message("system", "Be brief.")
 
@@ -25,7 +25,7 @@ def size(messages):
 
 
 def cut(messages, tokens, count=size):
-    return recent_turns(messages, Budget(tokens, tokens), count)
+    return recent_turns(messages, PromptBudget(tokens, tokens), count)
 
 
 def prompt_of(messages, **options):

@@ -23,12 +23,12 @@ from queue import Empty, SimpleQueue
 from time import monotonic
 from typing import Any
 
-from tenuto import errors
 from tenuto.backend import library
 from tenuto.backend.unsupported import as_ollamas_build
-from tenuto.errors import EngineError, MemoryLimitError, ModelFileError, TenutoError
-from tenuto.events import Progress, Report
-from tenuto.header import Header
+from tenuto.core import errors
+from tenuto.core.errors import EngineError, MemoryLimitError, ModelFileError, TenutoError
+from tenuto.core.events import Progress, Report
+from tenuto.formats.header import Header
 
 SILENT_SECONDS = 120  # without progress, beyond the time that a slow disk needs for the weights
 

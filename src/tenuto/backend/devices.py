@@ -6,11 +6,11 @@ from collections.abc import Iterable, Sequence
 from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_void_p
 from functools import cache
 
-from tenuto import forks
 from tenuto.backend import library
 from tenuto.backend.relay import Relay
-from tenuto.errors import EngineError, SettingsError
-from tenuto.hardware.placement import Device
+from tenuto.core import forks
+from tenuto.core.errors import EngineError, SettingsError
+from tenuto.hardware.device import Device
 
 _CPU, _GPU, _INTEGRATED_GPU = 0, 1, 2  # enum ggml_backend_dev_type
 

@@ -13,8 +13,8 @@ from tenuto import _native
 from tenuto.backend import library
 from tenuto.backend.unsupported import is_reranker
 from tenuto.backend.weights import Weights
-from tenuto.errors import EngineError, MemoryLimitError, UnsupportedModelError
-from tenuto.header import Header
+from tenuto.core.errors import EngineError, MemoryLimitError, UnsupportedModelError
+from tenuto.formats.header import Header
 
 Vectors: TypeAlias = NDArray[np.float32]
 
@@ -27,7 +27,7 @@ _output_width = library.function("llama_model_n_embd_out", c_int, c_void_p)
 
 
 @dataclass(frozen=True, slots=True)
-class Shape:
+class StepSize:
     """How much a step holds. All of it follows from the header."""
 
     context: int
@@ -35,7 +35,7 @@ class Shape:
     divisible: bool  # a text can be read in several steps, since only its last token counts
 
     @classmethod
-    def of(cls, header: Header, context: int) -> "Shape":
+    def of(cls, header: Header, context: int) -> "StepSize":
         step_tokens = min(max(_STEP_WORK // max(header.parameters, 1), 32), 256, context)
         causal = header.get("attention.causal", "bert" not in header.architecture)
         return cls(context, step_tokens, bool(causal) and pooling(header) == _LAST)
@@ -56,7 +56,7 @@ def pooling(header: Header) -> int | None:
 class EmbeddingModel:
     """Owns a `llama_context`, and borrows the weights. One thread at a time may use it."""
 
-    def __init__(self, weights: Weights, shape: Shape, threads: int) -> None:
+    def __init__(self, weights: Weights, shape: StepSize, threads: int) -> None:
         self._weights, self._shape, self._breaks = weights, shape, _native.Breaks()
         self.dimensions: int = _output_width(weights.pointer)
         params = llama_cpp.llama_context_default_params()

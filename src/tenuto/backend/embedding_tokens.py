@@ -7,7 +7,7 @@ import llama_cpp
 
 from tenuto.backend.weights import Weights
 from tenuto.backend.wordpiece import WordPiece
-from tenuto.messages import valid_text
+from tenuto.core.messages import valid_text
 
 PART_CHARACTERS = 8192  # libllama's time and memory for one word grow faster than its length
 

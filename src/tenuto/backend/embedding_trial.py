@@ -8,13 +8,13 @@ import numpy as np
 
 from tenuto import __version__
 from tenuto.backend import child, library
-from tenuto.backend.embedding import EmbeddingModel, Shape
+from tenuto.backend.embedding import EmbeddingModel, StepSize
 from tenuto.backend.embedding_tokens import Tokenizer
 from tenuto.backend.weights import Placement, Weights
-from tenuto.errors import ModelFileError
-from tenuto.events import Report
-from tenuto.header import Header, read_header
-from tenuto.memo import remembered
+from tenuto.core.errors import ModelFileError
+from tenuto.core.events import Report
+from tenuto.core.memo import remembered
+from tenuto.formats.header import Header, read_header
 
 _MODULE = "tenuto.backend.embedding_trial"
 
@@ -28,7 +28,7 @@ def try_in_child(header: Header, context: int, report: Report) -> None:
 
 def _trial(path: str, context: int) -> Iterator[bool]:
     weights = Weights(read_header(Path(path)), Placement())
-    tokenizer, shape = Tokenizer(weights), Shape.of(weights.header, context)
+    tokenizer, shape = Tokenizer(weights), StepSize.of(weights.header, context)
     text = [*tokenizer.opening, *tokenizer.encode("A tést, 試.")[:4], *tokenizer.closing]
     text = text[: shape.step_tokens // 2]
     if not np.isfinite(EmbeddingModel(weights, shape, threads=1).step([text, text])).all():

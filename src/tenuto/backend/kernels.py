@@ -8,11 +8,12 @@ from functools import cache
 import llama_cpp
 import numpy as np
 
-from tenuto import _native, forks
+from tenuto import _native
 from tenuto.backend import library
 from tenuto.backend.graph import Graph
-from tenuto.errors import SettingsError
-from tenuto.header import Header, TensorInfo
+from tenuto.core import forks
+from tenuto.core.errors import SettingsError
+from tenuto.formats.header import Header, TensorInfo
 
 PINNED_VERSION = library.PINNED_VERSION
 TIMED = ("avx512",)  # faster than stock on processors whose best they are: see docs/performance.md

@@ -18,7 +18,8 @@ import llama_cpp
 # from the copy that is in use.
 from llama_cpp.llama_cpp import _lib
 
-from tenuto import _native, forks
+from tenuto import _native
+from tenuto.core import forks
 
 PINNED_VERSION = "0.3.38"
 PATH = Path(_lib._name)

@@ -10,10 +10,10 @@ import numpy as np
 
 from tenuto.backend import library
 from tenuto.backend.weights import Weights
-from tenuto.errors import EngineError, MemoryLimitError, TenutoError, UnsupportedModelError
+from tenuto.core.errors import EngineError, MemoryLimitError, TenutoError, UnsupportedModelError
+from tenuto.core.model import Capacity, Checkpoint, Data, Logits, Span
+from tenuto.core.options import CacheType
 from tenuto.hardware import heap
-from tenuto.model import Capacity, Checkpoint, Data, Logits, Span
-from tenuto.options import CacheType
 
 _CACHE_TYPES = {
     "f16": llama_cpp.GGML_TYPE_F16,

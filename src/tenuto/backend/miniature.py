@@ -14,7 +14,7 @@ from typing import Any
 import gguf
 import numpy as np
 
-from tenuto.header import Header, TensorInfo
+from tenuto.formats.header import Header, TensorInfo
 
 _IN_LAYER = re.compile(r"blk\.(\d+)\.(.*)")
 _ROW_GROUP = 64  # whether a matrix can be repacked depends on its rows modulo a divisor of this

@@ -7,10 +7,10 @@ from tenuto import __version__
 from tenuto.backend import library
 from tenuto.backend.child import run_trial
 from tenuto.backend.weights import Placement
-from tenuto.events import Report
-from tenuto.header import Header
-from tenuto.memo import remembered
-from tenuto.options import CacheType
+from tenuto.core.events import Report
+from tenuto.core.memo import remembered
+from tenuto.core.options import CacheType
+from tenuto.formats.header import Header
 
 
 @dataclass(frozen=True, slots=True)

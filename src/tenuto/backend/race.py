@@ -10,10 +10,11 @@ from statistics import median
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
-from tenuto import __version__, turns
+from tenuto import __version__
 from tenuto.backend import kernels, library
 from tenuto.backend.child import run_trial
-from tenuto.errors import (
+from tenuto.core import turns
+from tenuto.core.errors import (
     EngineError,
     LimitError,
     MemoryLimitError,
@@ -21,11 +22,11 @@ from tenuto.errors import (
     TenutoError,
     UnsupportedModelError,
 )
-from tenuto.events import Report
+from tenuto.core.events import Report
+from tenuto.core.memo import recalled, remembered
+from tenuto.formats.header import Header
 from tenuto.hardware.activity import Activity, Counters, read_counters
 from tenuto.hardware.cpu import allowed_cpus, processor_name
-from tenuto.header import Header
-from tenuto.memo import recalled, remembered
 
 CLEARLY = 1.25  # times as fast: beyond the noise, and worth giving up exact results for
 READ_PER_WRITTEN = 4  # tokens, in a typical request

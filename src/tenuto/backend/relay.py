@@ -16,7 +16,7 @@ from contextlib import suppress
 from typing import BinaryIO
 from weakref import WeakSet
 
-from tenuto.errors import EngineError
+from tenuto.core.errors import EngineError
 
 GREETING_SECONDS = 10.0
 _SILENCE_SECONDS = 60  # after which a machine that acknowledges nothing is lost

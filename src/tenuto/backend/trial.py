@@ -13,12 +13,12 @@ from tenuto.backend import child
 from tenuto.backend.llama import LlamaModel
 from tenuto.backend.probe import Verdict
 from tenuto.backend.weights import Placement, Weights
-from tenuto.errors import ModelFileError, UnsupportedModelError
-from tenuto.events import Notice, Progress
-from tenuto.hardware.placement import Layout
-from tenuto.header import read_header
-from tenuto.model import Capacity, Logits, Span
-from tenuto.options import CacheType
+from tenuto.core.errors import ModelFileError, UnsupportedModelError
+from tenuto.core.events import Notice, Progress
+from tenuto.core.model import Capacity, Logits, Span
+from tenuto.core.options import CacheType
+from tenuto.formats.header import read_header
+from tenuto.memory.placement import Layout
 
 _TOKENS = 10
 _POOLINGS = range(1, 5)  # 0 is none, and some files write "unspecified" as 2**32 - 1

@@ -1,7 +1,7 @@
 """Whole, valid GGUF files that Tenuto cannot run. Getting one again would not help."""
 
-from tenuto.errors import UnsupportedModelError
-from tenuto.header import Header
+from tenuto.core.errors import UnsupportedModelError
+from tenuto.formats.header import Header
 
 _RANK = 4  # enum llama_pooling_type
 _ITS_MODEL = "Use the main model's own file, which is usually the largest in the same repository."

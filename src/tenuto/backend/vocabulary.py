@@ -12,7 +12,7 @@ from pathlib import Path
 import llama_cpp
 
 from tenuto.backend import library
-from tenuto.errors import ModelFileError
+from tenuto.core.errors import ModelFileError
 
 _CONTROL = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
 _SPECIAL = _CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_USER_DEFINED

@@ -9,24 +9,25 @@ from functools import partial
 
 import llama_cpp
 
-from tenuto import _native, forks
+from tenuto import _native
 from tenuto.backend import devices, kernels, library
 from tenuto.backend.overrides import overrides
 from tenuto.backend.unsupported import as_ollamas_build
 from tenuto.backend.vocabulary import Vocabulary
 from tenuto.backend.weights_files import WeightsFiles
-from tenuto.errors import (
+from tenuto.core import forks
+from tenuto.core.errors import (
     EngineError,
     MemoryLimitError,
     ModelFileError,
     TenutoError,
     UnsupportedModelError,
 )
-from tenuto.events import Progress, Report, ignore
+from tenuto.core.events import Progress, Report, ignore
+from tenuto.formats.header import Header
 from tenuto.hardware import heap
-from tenuto.hardware.placement import Layout
-from tenuto.hardware.planner import without_experts
-from tenuto.header import Header
+from tenuto.memory.placement import Layout
+from tenuto.memory.planner import without_experts
 
 _cpu_buffer_type = library.function("ggml_backend_cpu_buffer_type", ctypes.c_void_p)
 forks.in_child(partial(forks.unlock_cached_properties, Vocabulary))

@@ -10,10 +10,10 @@ from functools import partial
 from pathlib import Path
 
 from tenuto import _native
-from tenuto.errors import ModelFileError, StorageError
-from tenuto.events import Progress, Report, ignore
-from tenuto.files import home
-from tenuto.memo import remembered
+from tenuto.core.errors import ModelFileError, StorageError
+from tenuto.core.events import Progress, Report, ignore
+from tenuto.core.files import home
+from tenuto.core.memo import remembered
 
 
 class WeightsFiles:

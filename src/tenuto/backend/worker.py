@@ -10,12 +10,11 @@ from typing import Any, NoReturn
 import psutil
 
 from tenuto.backend import devices, library
-from tenuto.errors import EngineError, SettingsError
-from tenuto.hardware import planner
+from tenuto.core.errors import EngineError, SettingsError
+from tenuto.core.options import LoadOptions
 from tenuto.hardware.cpu import default_threads, processor_name
-from tenuto.hardware.memory import available_bytes
-from tenuto.hardware.placement import Device
-from tenuto.options import LoadOptions
+from tenuto.hardware.device import Device
+from tenuto.hardware.memory import MEMORY_SHARE, available_bytes
 
 _GET_MEMORY = 2  # its place among the function pointers that a ggml device begins with
 _GetMemory = CFUNCTYPE(None, c_void_p, POINTER(c_size_t), POINTER(c_size_t))
@@ -63,7 +62,7 @@ class _Memory:
     """Answers for ggml's CPU device, which calls all of the machine's memory free."""
 
     def __init__(self, limit_bytes: int | None) -> None:
-        self._limit_bytes = limit_bytes or int(planner.MEMORY_SHARE * available_bytes())
+        self._limit_bytes = limit_bytes or int(MEMORY_SHARE * available_bytes())
         self._idle_bytes = psutil.Process().memory_info().rss
         self._callback = _GetMemory(self._answer)
         functions = ctypes.cast(devices.cpu(), POINTER(c_void_p))

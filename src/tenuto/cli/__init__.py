@@ -28,7 +28,7 @@ from tenuto.cli import (
     worker,
 )
 from tenuto.cli.list import list_models
-from tenuto.errors import TenutoError
+from tenuto.core.errors import TenutoError
 
 app = typer.Typer(
     add_completion=False,
@@ -66,7 +66,7 @@ def overview(
     if context.invoked_subcommand is None:
         print(context.get_help())
     else:
-        from tenuto.display import never_silent
+        from tenuto.api.display import never_silent
 
         context.with_resource(never_silent())
 
@@ -104,7 +104,7 @@ def _prepare_output() -> None:
 
 
 def _fail(message: str, status: int = 1) -> int:
-    from tenuto.display import printable
+    from tenuto.api.display import printable
 
     print(f"Error: {printable(message)}", file=sys.stderr)
     return status

@@ -7,9 +7,9 @@ from typing import Protocol
 
 import typer
 
+from tenuto.api.display import Display, printable
 from tenuto.cli.screen import Screen, can_preview, write
-from tenuto.display import Display, printable
-from tenuto.events import Event, Failed, Notice, Preview, PromptProgress, Result, Text
+from tenuto.core.events import Event, Failed, Notice, Preview, PromptProgress, Result, Text
 
 
 class Answer(Protocol):

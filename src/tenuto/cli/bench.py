@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from tenuto.cli.options import ApiKey, Json, with_load_options
-from tenuto.options import LoadOptions
+from tenuto.core.options import LoadOptions
 
 if TYPE_CHECKING:
-    from tenuto.bench.suite import Row
+    from tenuto.diagnose.bench.suite import Comparison
 
 
 def _count(help_text: str, least: int = 0) -> Any:
@@ -40,13 +40,13 @@ def bench(
     as_json: Json = False,
 ) -> None:
     """Measure a model's speed and memory, beside llama.cpp's own kernels."""
-    from tenuto.bench.suite import Suite, Workload
-    from tenuto.display import Display
-    from tenuto.files import read_text
+    from tenuto.api.display import Display
+    from tenuto.core.files import read_text
+    from tenuto.diagnose.bench.suite import Suite, Workload
     from tenuto.store import Store, teams
 
     if clients or against:
-        from tenuto.bench.clients import Crowd
+        from tenuto.diagnose.bench.clients import Crowd
 
         crowd = Crowd(model, load_options, clients or 1, generate or 64, against, api_key)
         return _print(crowd.setup, list(crowd.rows(rounds)), against and "server", as_json)
@@ -59,8 +59,10 @@ def bench(
     return _print(suite.setup, rows, "stock" if stock else None, as_json)
 
 
-def _print(setup: dict[str, Any], rows: list["Row"], other: str | None, as_json: bool) -> None:
-    from tenuto.display import printable
+def _print(
+    setup: dict[str, Any], rows: list["Comparison"], other: str | None, as_json: bool
+) -> None:
+    from tenuto.api.display import printable
 
     if as_json:
         print(json.dumps({**setup, "rows": [asdict(row) for row in rows]}, indent=2))
@@ -75,7 +77,7 @@ def _figure(value: float) -> str:
     return f"{value:9.4g}" if value < 1000 else f"{value:9.0f}"
 
 
-def _line(row: "Row") -> str:
+def _line(row: "Comparison") -> str:
     name = f"{row.name} ({row.unit})" if row.unit else row.name
     line = f"{name:40}{_figure(row.tenuto)}"
     if row.stock is not None:

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Exit, Option
 
-from tenuto import checks
 from tenuto.cli.options import Json, with_load_options
-from tenuto.options import LoadOptions
+from tenuto.core import checks
+from tenuto.core.options import LoadOptions
 
 if TYPE_CHECKING:
-    from tenuto.calibration.findings import Findings
+    from tenuto.diagnose.calibration.findings import Findings
 
 
 def _file(help_text: str) -> Any:
@@ -39,15 +39,15 @@ def calibrate(
     as_json: Json = False,
 ) -> None:
     """Measure what a smaller model does for a larger one, and write their team file."""
-    from tenuto.calibration.outputs import check_outputs
-    from tenuto.calibration.pair import load_pair
-    from tenuto.calibration.prompts import BUILT_IN, read_prompts
-    from tenuto.calibration.trial import Plan, Trial
-    from tenuto.display import Display
+    from tenuto.api.display import Display
+    from tenuto.diagnose.calibration.outputs import check_outputs
+    from tenuto.diagnose.calibration.pair import load_pair
+    from tenuto.diagnose.calibration.prompts import BUILT_IN, read_prompts
+    from tenuto.diagnose.calibration.trial import Schedule, Trial
 
     checks.number("--quality", quality, 0, 1)
     asked = BUILT_IN if prompts is None else read_prompts(prompts)
-    plan = Plan(asked, seconds, max_tokens, temperature)
+    plan = Schedule(asked, seconds, max_tokens, temperature)
     check_outputs(output, plot)
     with Display() as display, load_pair(large, small, load_options, display) as pair:
         findings = Trial(pair, plan, display).measure(quality)
@@ -58,9 +58,9 @@ def calibrate(
 
 def _deliver(findings: "Findings", output: str | None, plot: str | None, as_json: bool) -> None:
     """The figures are printed even if a file cannot be written."""
-    from tenuto.calibration.outputs import save_team
-    from tenuto.calibration.plot import save_plot
-    from tenuto.display import printable
+    from tenuto.api.display import printable
+    from tenuto.diagnose.calibration.outputs import save_team
+    from tenuto.diagnose.calibration.plot import save_plot
 
     team_file = None
     try:

@@ -10,15 +10,15 @@ from collections.abc import Callable, Iterable
 from dataclasses import fields
 from typing import Any
 
-from tenuto import team
 from tenuto.cli.answer import Answer, print_speed, say, stream
 from tenuto.cli.editor import unquoted
 from tenuto.cli.partners import CASCADE_FIELDS, adjusted
 from tenuto.cli.source import Talker
-from tenuto.cli.transcript import Transcript, saved_names
-from tenuto.errors import SettingsError, TenutoError
-from tenuto.events import Result
-from tenuto.messages import Message
+from tenuto.cli.transcript import ChatState, saved_names
+from tenuto.core import team
+from tenuto.core.errors import SettingsError, TenutoError
+from tenuto.core.events import Result
+from tenuto.core.messages import Message
 from tenuto.store.teams import without_credentials
 
 HELP = '''\
@@ -37,11 +37,11 @@ Ctrl-C stops an answer. For several lines, press Alt-Enter, or put them between 
 _COMMAND = re.compile(r"/([a-z?]+!?)(?:\s+(.*))?", re.DOTALL)
 
 
-class Chat:
+class ChatLoop:
     def __init__(
         self,
         model: Talker,
-        transcript: Transcript,
+        transcript: ChatState,
         think: bool | None = None,
         start: Callable[..., Answer] | None = None,
     ) -> None:
@@ -98,7 +98,7 @@ class Chat:
         say("")
 
     def _clear(self, _: str) -> None:
-        self._start(Transcript(self._transcript.system, self._transcript.settings))
+        self._start(ChatState(self._transcript.system, self._transcript.settings))
         say("Cleared the conversation.")
 
     def _system(self, text: str) -> None:
@@ -147,7 +147,7 @@ class Chat:
         if not name:
             say("\n".join(saved_names()) or "There are no saved chats. /save NAME makes one.")
             return
-        self._start(Transcript.load(name))
+        self._start(ChatState.load(name))
         say(f"Loaded {len(self._transcript.messages)} messages.")
         for message in self._transcript.messages[-2:]:
             say(f"{message.role}: {message.content}")
@@ -169,7 +169,7 @@ class Chat:
             say(f"Seed:     {'unknown' if last.seed == -1 else last.seed}")
             print_speed(last)
 
-    def _start(self, transcript: Transcript) -> None:
+    def _start(self, transcript: ChatState) -> None:
         self._transcript, self._last, self._told = transcript, None, set()
 
 

@@ -10,9 +10,9 @@ def cp(
     destination: Annotated[str, Argument(metavar="DESTINATION", help="Its second name.")],
 ) -> None:
     """Give a model another name. The two share their weights."""
+    from tenuto.api.display import Display, printable
     from tenuto.cli.stores import open_store
-    from tenuto.display import Display, printable
-    from tenuto.urls import public
+    from tenuto.core.urls import public
 
     with Display() as display:
         entry = open_store().copy(source, destination, display)

@@ -17,11 +17,11 @@ def create(
     ] = None,
 ) -> None:
     """Make a model from another, with its own system prompt, parameters and messages."""
+    from tenuto.api.display import Display, printable
     from tenuto.cli.stores import open_store
-    from tenuto.display import Display, printable
-    from tenuto.events import ignore
-    from tenuto.files import expand, read_text
-    from tenuto.pasted import unfenced
+    from tenuto.core.events import ignore
+    from tenuto.core.files import expand, read_text
+    from tenuto.core.pasted import unfenced
     from tenuto.store.definition import jinja_source
     from tenuto.store.modelfile import parse_modelfile
     from tenuto.text.template import Template

@@ -8,10 +8,10 @@ from typer import Argument
 
 from tenuto.cli.layout import wrapped
 from tenuto.cli.options import Json, with_load_options
-from tenuto.options import LoadOptions
+from tenuto.core.options import LoadOptions
 
 if TYPE_CHECKING:
-    from tenuto.doctor import Diagnosis
+    from tenuto.diagnose.doctor import Diagnosis
 
 
 @with_load_options
@@ -24,8 +24,8 @@ def doctor(
     load_options: LoadOptions,
 ) -> None:
     """Say what makes this machine or a model slow, and what to do about it."""
-    from tenuto.display import Display, printable
-    from tenuto.doctor import examine
+    from tenuto.api.display import Display, printable
+    from tenuto.diagnose.doctor import examine
 
     with Display() as report:
         diagnosis = examine(model, load_options, report)
@@ -41,7 +41,7 @@ def doctor(
 
 
 def _as_text(diagnosis: "Diagnosis") -> str:
-    from tenuto.planning.advice import format_speed
+    from tenuto.hosting.performance.advice import format_speed
 
     machine = diagnosis.machine
     lines = [f"{machine.name}, {machine.cores} cores", str(machine.memory)]

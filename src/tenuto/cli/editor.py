@@ -9,9 +9,9 @@ from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.output import create_output
 
 from tenuto.cli.answer import say
-from tenuto.files import home
-from tenuto.messages import valid_text
-from tenuto.urls import all_public
+from tenuto.core.files import home
+from tenuto.core.messages import valid_text
+from tenuto.core.urls import all_public
 
 _QUOTES = '"""'
 

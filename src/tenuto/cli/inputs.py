@@ -6,11 +6,11 @@ import sys
 import threading
 from typing import Any
 
-from tenuto import checks
-from tenuto.errors import SettingsError
-from tenuto.files import encoding_of, expand, read_text
-from tenuto.pasted import parse_json, unfenced
-from tenuto.settings import json_schema
+from tenuto.core import checks
+from tenuto.core.errors import SettingsError
+from tenuto.core.files import encoding_of, expand, read_text
+from tenuto.core.pasted import parse_json, unfenced
+from tenuto.core.settings import json_schema
 
 PATIENCE_SECONDS = 2.0
 

@@ -9,7 +9,7 @@ _WIDTH = 100
 
 def table(rows: Sequence[Sequence[object]]) -> str:
     """Never wrapped or cut to the terminal's width, so that a name can always be copied."""
-    from tenuto.display import printable
+    from tenuto.api.display import printable
 
     cells = [[printable(str(cell)) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]

@@ -15,10 +15,10 @@ Trash = Annotated[bool, Option("--trash", help="Instead, those that were replace
 
 def list_models(trash: Trash = False, as_json: Json = False) -> None:
     """List the models on this machine, Ollama's and LM Studio's included."""
-    from tenuto.display import Display
-    from tenuto.errors import ModelFileError
-    from tenuto.events import Notice
-    from tenuto.header import read_header
+    from tenuto.api.display import Display
+    from tenuto.core.errors import ModelFileError
+    from tenuto.core.events import Notice
+    from tenuto.formats.header import read_header
     from tenuto.store import Store
     from tenuto.store.summary import summarize
 
@@ -52,7 +52,7 @@ def _list_trash(as_json: bool) -> None:
 
 
 def _rows(models: list[dict[str, Any]]) -> Sequence[Sequence[str]]:
-    from tenuto.units import format_bytes
+    from tenuto.core.units import format_bytes
 
     heading = "TEAM" if any(model["team"] for model in models) else ""
     rows = [("NAME", "PARAMETERS", "QUANTIZATION", "SIZE", "MODIFIED", "OWNER", heading)]

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from tenuto import options
+from tenuto.core import options
 
 Model = Annotated[
     str,

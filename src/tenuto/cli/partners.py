@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from tenuto import checks, team
-from tenuto.errors import SettingsError
-from tenuto.settings import Settings
-from tenuto.team import Cascade
+from tenuto.core import checks, team
+from tenuto.core.errors import SettingsError
+from tenuto.core.settings import Settings
+from tenuto.core.team import Cascade
 
 CASCADE_FIELDS = ("small", "threshold", "plausibility")
 

@@ -9,12 +9,12 @@ from typer import Argument, Option
 
 from tenuto.cli.layout import wrapped
 from tenuto.cli.options import Json, with_load_options
-from tenuto.errors import SettingsError
-from tenuto.options import Limits, LoadOptions
+from tenuto.core.errors import SettingsError
+from tenuto.core.options import Limits, LoadOptions
 
 if TYPE_CHECKING:
     from tenuto.hardware.machine import Machine
-    from tenuto.planning.forecast import Forecast
+    from tenuto.memory.forecast import Forecast
 
 _FRESH_SECONDS = 600
 
@@ -41,12 +41,13 @@ def plan(
     load_options: LoadOptions,
 ) -> None:
     """Say whether a model fits, where it goes, and how fast it will be."""
-    from tenuto.display import Display, printable
+    from tenuto.api.display import Display, printable
+    from tenuto.diagnose.plan import summary
+    from tenuto.diagnose.plan.headers import find_subject
     from tenuto.hardware.machine_file import describe_machine, read_machine
-    from tenuto.planning import summary, survey
-    from tenuto.planning.advice import advise
-    from tenuto.planning.forecast import forecast
-    from tenuto.planning.headers import find_subject
+    from tenuto.hosting.performance import survey
+    from tenuto.hosting.performance.advice import advise
+    from tenuto.memory.forecast import forecast
 
     parallel = Limits(parallel=parallel).parallel
     if machine_file and load_options.rpc:
@@ -72,8 +73,8 @@ def plan(
 
 def _as_loaded_here(plan: "Forecast", parallel: int) -> tuple["Forecast", str | None]:
     """With what is known of its file on this machine, and what that changes."""
-    from tenuto.planning import survey
-    from tenuto.planning.forecast import forecast
+    from tenuto.hosting.performance import survey
+    from tenuto.memory.forecast import forecast
 
     header, machine, options, remark = plan.header, plan.machine, plan.options, None
     if plan.pace.missing_bytes():
@@ -85,7 +86,7 @@ def _as_loaded_here(plan: "Forecast", parallel: int) -> tuple["Forecast", str | 
 
 def _this_machine(options: LoadOptions) -> "Machine":
     from tenuto.backend.devices import devices
-    from tenuto.planning.survey import this_machine
+    from tenuto.hosting.performance.survey import this_machine
 
     return this_machine(tuple(devices(options.rpc)), fresh_seconds=_FRESH_SECONDS)
 

@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any, Self
 
 from tenuto.cli.answer import Answer
 from tenuto.cli.source import Talker, is_name, load_showing_progress
-from tenuto.errors import ModelNotFoundError, UnsupportedModelError
-from tenuto.events import Event, Result
-from tenuto.messages import Messages
-from tenuto.options import LoadOptions
+from tenuto.core.errors import ModelNotFoundError, UnsupportedModelError
+from tenuto.core.events import Event, Result
+from tenuto.core.messages import Messages
+from tenuto.core.options import LoadOptions
 
 if TYPE_CHECKING:
-    from tenuto.loaded import LoadedModel
-    from tenuto.reply import Reply
+    from tenuto.api.model import LoadedModel
+    from tenuto.api.reply import Reply
 
 
 class Previewer:
@@ -74,8 +74,8 @@ class _Previewed:
         messages: Messages,
         system: str | None,
     ) -> None:
-        from tenuto.previewing import preview
-        from tenuto.previewing.stream import in_background
+        from tenuto.api.preview import preview
+        from tenuto.api.preview.stream import in_background
 
         self._reply = in_background(start)
         self._events = preview(self._reply.result, small, messages, system=system)
@@ -103,6 +103,6 @@ class _Previewed:
 
 def _takes(model: Talker, small: str) -> bool:
     """Whether it may be asked to use that draft: a server takes only names."""
-    from tenuto.remote.foreign import ForeignModel
+    from tenuto.api.remote.foreign import ForeignModel
 
     return not isinstance(model, ForeignModel) and (is_name(small) or not hasattr(model, "url"))

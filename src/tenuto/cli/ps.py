@@ -26,7 +26,7 @@ def ps(
     as_json: Json = False,
 ) -> None:
     """List the models that the server has loaded."""
-    from tenuto.remote.connection import Connection
+    from tenuto.api.remote.connection import Connection
 
     server = Connection.to_tenuto(host, api_key) if generations else Connection(host, api_key)
     with server.failures():
@@ -40,7 +40,7 @@ def ps(
 
 def _models(models: list[dict[str, Any]]) -> list[tuple[object, ...]]:
     """A model's size includes its partners'."""
-    from tenuto.units import format_bytes
+    from tenuto.core.units import format_bytes
 
     rows = [("NAME", "SIZE", "PROCESSOR", "CONTEXT", "UNTIL"), *map(_model, models)]
     partners = [
@@ -55,7 +55,7 @@ def _models(models: list[dict[str, Any]]) -> list[tuple[object, ...]]:
 
 
 def _model(model: dict[str, Any]) -> tuple[object, ...]:
-    from tenuto.units import format_bytes
+    from tenuto.core.units import format_bytes
 
     on_gpu = round(100 * model["size_vram"] / (model["size"] or 1))
     split = f"{100 - on_gpu}%/{on_gpu}% CPU/GPU"

@@ -29,12 +29,12 @@ def pull(
     ] = None,
 ) -> None:
     """Download, convert or register a model or a team."""
+    from tenuto.api.display import Display, printable
     from tenuto.cli.stores import open_store
-    from tenuto.display import Display, printable
-    from tenuto.header import read_header
+    from tenuto.core.units import format_bytes
+    from tenuto.formats.header import read_header
     from tenuto.store.summary import summarize
     from tenuto.text.template import read_template
-    from tenuto.units import format_bytes
 
     source = None if template is None else read_template(template).source
     with Display() as display:

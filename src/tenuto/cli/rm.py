@@ -12,10 +12,10 @@ def rm(
     ] = False,
 ) -> None:
     """Remove models. Your own files, and Ollama's and LM Studio's, are never deleted."""
+    from tenuto.api.display import Display, printable
     from tenuto.cli.stores import open_store
-    from tenuto.display import Display, printable
+    from tenuto.core.urls import public
     from tenuto.store.paused import NeededError
-    from tenuto.urls import public
 
     store = open_store()
     for model in models:

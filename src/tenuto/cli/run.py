@@ -9,8 +9,8 @@ from tenuto.cli import options
 from tenuto.cli.inputs import from_terminal, read_format, read_question
 from tenuto.cli.partners import Partners
 from tenuto.cli.source import Source, Talker
-from tenuto.options import LoadOptions
-from tenuto.settings import Settings, SettingsChanges
+from tenuto.core.options import LoadOptions
+from tenuto.core.settings import Settings, SettingsChanges
 
 if TYPE_CHECKING:
     from tenuto.cli.answer import Answer
@@ -144,8 +144,8 @@ def _chat(
     think: bool | None,
     settings: dict[str, Any],
 ) -> None:
-    from tenuto.cli.chat import Chat
+    from tenuto.cli.chat import ChatLoop
     from tenuto.cli.editor import typed_entries
-    from tenuto.cli.transcript import Transcript
+    from tenuto.cli.transcript import ChatState
 
-    Chat(model, Transcript(system, settings), think, start).run(typed_entries())
+    ChatLoop(model, ChatState(system, settings), think, start).run(typed_entries())

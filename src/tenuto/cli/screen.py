@@ -12,7 +12,7 @@ import sys
 
 from rich.cells import get_character_cell_size
 
-from tenuto.display import printable
+from tenuto.api.display import printable
 
 MAX_ROWS = 4
 _TAB = 8

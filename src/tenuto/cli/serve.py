@@ -8,7 +8,7 @@ from typing import Annotated
 from typer import Option
 
 from tenuto.cli.options import with_load_options
-from tenuto.options import LoadOptions
+from tenuto.core.options import LoadOptions
 
 Host = Annotated[
     str | None, Option(metavar="ADDRESS", help="Default: 127.0.0.1, which is this machine alone.")
@@ -55,7 +55,7 @@ def serve(
     grace: Grace = None,
 ) -> None:
     """Serve Ollama's and OpenAI's APIs. --memory-limit is for all models together."""
-    from tenuto.address import parse_address
+    from tenuto.core.address import parse_address
     from tenuto.hardware import heap
     from tenuto.server.config import Config, changed
     from tenuto.server.durations import parse_duration

@@ -9,7 +9,7 @@ from typer import Argument, Option
 from tenuto.cli.options import Json
 
 if TYPE_CHECKING:
-    from tenuto.team import Specialist
+    from tenuto.core.team import Specialist
 
 
 def show(
@@ -22,9 +22,9 @@ def show(
     as_json: Json = False,
 ) -> None:
     """Show what a model on this machine is, and where it is."""
-    from tenuto.display import printable
-    from tenuto.errors import SettingsError, TemplateError
-    from tenuto.header import read_header
+    from tenuto.api.display import printable
+    from tenuto.core.errors import SettingsError, TemplateError
+    from tenuto.formats.header import read_header
     from tenuto.store import Store
     from tenuto.store.modelfile import write_modelfile, write_parameters
     from tenuto.store.summary import describe
@@ -55,7 +55,7 @@ def show(
 
 
 def _as_text(facts: dict[str, Any]) -> str:
-    from tenuto.units import format_bytes
+    from tenuto.core.units import format_bytes
 
     lines = {
         "name": facts["name"],

@@ -7,14 +7,14 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol, Unpack
 
 from tenuto.cli.partners import Partners
-from tenuto.errors import SettingsError, TenutoError, UnsupportedModelError
-from tenuto.messages import Messages
-from tenuto.options import LoadOptions
-from tenuto.settings import Settings, SettingsChanges
+from tenuto.core.errors import SettingsError, TenutoError, UnsupportedModelError
+from tenuto.core.messages import Messages
+from tenuto.core.options import LoadOptions
+from tenuto.core.settings import Settings, SettingsChanges
 
 if TYPE_CHECKING:
-    from tenuto.loaded import LoadedModel
-    from tenuto.reply import Reply
+    from tenuto.api.model import LoadedModel
+    from tenuto.api.reply import Reply
 
 
 class Talker(Protocol):
@@ -66,7 +66,7 @@ class Source:
         if self.host is not None:
             return self._at(self.host)
         if not (self.local or self._decides_how_to_load):
-            from tenuto.remote.probe import running_server
+            from tenuto.api.remote.probe import running_server
 
             partners = Settings().updated(self.partners.to_load).partners
             if (url := running_server()) and all(map(is_name, (self.model, *partners))):
@@ -92,12 +92,12 @@ class Source:
         return int(self.keep_alive or 0) if seconds.isdecimal() else self.keep_alive
 
     def _at(self, url: str) -> AbstractContextManager[Talker]:
-        from tenuto.display import Display
-        from tenuto.remote.connection import Connection
-        from tenuto.remote.foreign import ForeignModel
-        from tenuto.remote.model import RemoteModel
-        from tenuto.remote.peers import Ollama, OpenAI
-        from tenuto.remote.probe import VERSION_HEADER
+        from tenuto.api.display import Display
+        from tenuto.api.remote.connection import Connection
+        from tenuto.api.remote.foreign import ForeignModel
+        from tenuto.api.remote.model import RemoteModel
+        from tenuto.api.remote.peers import Ollama, OpenAI
+        from tenuto.api.remote.probe import VERSION_HEADER
 
         connection, context = Connection(url, self.api_key), self.options.context
         greeting = connection.greeting()
@@ -116,7 +116,7 @@ class Source:
     @contextmanager
     def _at_found(self, url: str) -> Iterator[Talker]:
         """The user did not ask for this server, so its failure names the way around it."""
-        from tenuto.remote import ServerError
+        from tenuto.api.remote import ServerError
 
         try:
             with self._at(url) as model:
@@ -128,8 +128,8 @@ class Source:
 def load_showing_progress(
     model: str, template: str | None, load_options: LoadOptions, **partners: Any
 ) -> "LoadedModel":
-    from tenuto.display import Display
-    from tenuto.runtime import load
+    from tenuto.api.display import Display
+    from tenuto.api.load import load
     from tenuto.text.template import read_template
 
     with Display(enabled=True) as display:

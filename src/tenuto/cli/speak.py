@@ -8,8 +8,8 @@ from tenuto.cli import options
 from tenuto.cli.inputs import read_question
 from tenuto.cli.partners import Partners
 from tenuto.cli.source import load_showing_progress
-from tenuto.options import LoadOptions
-from tenuto.settings import Settings, SettingsChanges
+from tenuto.core.options import LoadOptions
+from tenuto.core.settings import Settings, SettingsChanges
 
 Voice = Annotated[str, Option(metavar="NAME|FILE", help="A Piper voice, or its .onnx file.")]
 Output = Annotated[str | None, Option(metavar="FILE.wav", help="Write the sound; do not play it.")]

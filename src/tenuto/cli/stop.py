@@ -14,6 +14,6 @@ def stop(
     api_key: ApiKey = None,
 ) -> None:
     """Have the server unload a model, once its answers under way have ended."""
-    from tenuto.remote.connection import Connection
+    from tenuto.api.remote.connection import Connection
 
     Connection(host, api_key).call("POST", "/api/generate", {"model": model, "keep_alive": 0})

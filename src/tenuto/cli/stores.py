@@ -2,9 +2,9 @@
 
 from contextlib import suppress
 
-from tenuto.address import configured_address, parse_address
-from tenuto.errors import TenutoError
-from tenuto.remote.probe import running_server
+from tenuto.api.remote.probe import running_server
+from tenuto.core.address import configured_address, parse_address
+from tenuto.core.errors import TenutoError
 from tenuto.store import Store
 
 
@@ -16,7 +16,7 @@ def _paused_on_server() -> list[str]:
     """The model of each answer that this machine's server has paused, in memory or on disk."""
     with suppress(TenutoError):  # those on disk are found without it
         if parse_address(configured_address().url).is_loopback and (url := running_server()):
-            from tenuto.remote.connection import Connection
+            from tenuto.api.remote.connection import Connection
 
             server = Connection(url)
             with server.failures():

@@ -6,11 +6,19 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
-from tenuto import checks
-from tenuto.errors import SettingsError, StorageError
-from tenuto.files import atomic_write, could_be_path, expand, file_name, home, read_text, writing
-from tenuto.messages import Message, parse_messages
-from tenuto.settings import Settings
+from tenuto.core import checks
+from tenuto.core.errors import SettingsError, StorageError
+from tenuto.core.files import (
+    atomic_write,
+    could_be_path,
+    expand,
+    file_name,
+    home,
+    read_text,
+    writing,
+)
+from tenuto.core.messages import Message, parse_messages
+from tenuto.core.settings import Settings
 from tenuto.store.teams import without_credentials
 
 FORMAT = "tenuto-chat"
@@ -18,7 +26,7 @@ VERSION = 1
 
 
 @dataclass
-class Transcript:
+class ChatState:
     """`system` is None for the model's own. `settings` are only those that the user changed."""
 
     system: str | None = None

@@ -7,8 +7,8 @@ from typing import Annotated
 from typer import BadParameter, Option
 
 from tenuto.cli import options
-from tenuto.options import WORKER_PORT, LoadOptions
-from tenuto.units import format_bytes
+from tenuto.core.options import WORKER_PORT, LoadOptions
+from tenuto.core.units import format_bytes
 
 Host = Annotated[
     str, Option(metavar="ADDRESS", help="To be reached by others, an address on a trusted network.")

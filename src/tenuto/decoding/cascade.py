@@ -9,15 +9,15 @@ import math
 import re
 from collections.abc import Generator
 
+from tenuto.core.errors import EngineError
+from tenuto.core.model import Logits
+from tenuto.core.sequence import Segment, Sequence
+from tenuto.core.team import Cascade
 from tenuto.decoding.decoder import Need, Round
-from tenuto.decoding.guessing import Budget, Kind, by_confidence
+from tenuto.decoding.guessing import Budget, GuessKind, by_confidence
 from tenuto.decoding.plain import PlainDecoder
+from tenuto.decoding.sampling import Row
 from tenuto.decoding.writer import Writer
-from tenuto.errors import EngineError
-from tenuto.model import Logits
-from tenuto.sampling import Row
-from tenuto.sequence import Segment, Sequence
-from tenuto.team import Cascade
 
 # Another word usually says the same thing, but another digit or sign never does.
 _FIGURE = re.compile(rb"[0-9+*/=%<>-]")
@@ -98,6 +98,6 @@ class CascadeDecoder(PlainDecoder):
         known = bool(proposal.tokens) and proposal.tokens[0] < self.writer.vocabulary.size
         return known and proposal.confidence >= self._rule.threshold
 
-    def _kind(self, proposal: Segment) -> Kind:
+    def _kind(self, proposal: Segment) -> GuessKind:
         kind = by_confidence((proposal.model, self._is_sure(proposal)), proposal.confidence)
         return kind._replace(prior=(1 + kind.prior) / 2) if self._is_sure(proposal) else kind

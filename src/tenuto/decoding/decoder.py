@@ -4,8 +4,8 @@ from collections.abc import Generator
 from dataclasses import dataclass
 from typing import Protocol, TypeAlias
 
-from tenuto.model import Logits, Model
-from tenuto.sequence import Segment, Sequence
+from tenuto.core.model import Logits, Model
+from tenuto.core.sequence import Segment, Sequence
 
 
 @dataclass(frozen=True, slots=True)

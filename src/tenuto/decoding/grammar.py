@@ -9,11 +9,11 @@ import threading
 from typing import NamedTuple, Protocol
 from weakref import WeakKeyDictionary
 
+from tenuto.core.errors import EngineError, SettingsError
+from tenuto.core.matcher import Matcher
+from tenuto.core.sequence import Sequence, Shape
+from tenuto.core.sharing import common_prefix
 from tenuto.decoding.lexicon import Allowed, Lexicon, Vocabulary
-from tenuto.errors import EngineError, SettingsError
-from tenuto.matcher import Matcher
-from tenuto.sequence import Sequence, Shape
-from tenuto.sharing import common_prefix
 
 _TAIL_BYTES = 512  # of free text, in which a trigger is looked for
 

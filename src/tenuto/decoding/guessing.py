@@ -15,7 +15,7 @@ _MARGIN = 1.1  # a guess must be worth more than it costs, since both are estima
 _WHOLE_WORDS = re.compile(rb".*\S(?=\s)", re.DOTALL)
 
 
-class Kind(NamedTuple):
+class GuessKind(NamedTuple):
     """Guesses that are thought to be equally good."""
 
     key: Hashable
@@ -28,18 +28,18 @@ class Odds:
     def __init__(self) -> None:
         self._known: dict[Hashable, tuple[float, float]] = {}  # a chance, and what it rests on
 
-    def chance(self, kind: Kind) -> float:
+    def chance(self, kind: GuessKind) -> float:
         return self._known.get(kind.key, (kind.prior,))[0]
 
-    def learn(self, kind: Kind, outcome: float, weight: float = 1) -> None:
+    def learn(self, kind: GuessKind, outcome: float, weight: float = 1) -> None:
         chance, count = self._known.get(kind.key, (kind.prior, _PRIOR_WEIGHT))
         count = min(count + weight, _MEMORY)
         self._known[kind.key] = chance + (outcome - chance) * weight / count, count
 
 
-def by_confidence(source: Hashable, confidence: float) -> Kind:
+def by_confidence(source: Hashable, confidence: float) -> GuessKind:
     tenth = min(int(confidence * 10), 9)
-    return Kind((source, tenth), (tenth + 0.7) / 10)
+    return GuessKind((source, tenth), (tenth + 0.7) / 10)
 
 
 class Budget:

@@ -8,9 +8,9 @@ from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import replace
 from itertools import groupby
 
+from tenuto.core.sequence import Segment, Sequence
 from tenuto.decoding.decoder import Round
 from tenuto.decoding.plain import PlainDecoder
-from tenuto.sequence import Segment, Sequence
 
 
 class Handover:

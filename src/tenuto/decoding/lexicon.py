@@ -7,8 +7,8 @@ from typing import Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from tenuto.errors import SettingsError
-from tenuto.matcher import SPECIAL, Tokenizer
+from tenuto.core.errors import SettingsError
+from tenuto.core.matcher import SPECIAL, TokenIndex
 
 Allowed: TypeAlias = NDArray[np.bool_]  # for each token
 
@@ -51,7 +51,7 @@ class Lexicon:
         ]
         self.text = vocabulary.piece
         self.encode = _Encoder(vocabulary, pieces)
-        self.tokenizer = Tokenizer(pieces, vocabulary.end_tokens, self.encode)
+        self.tokenizer = TokenIndex(pieces, vocabulary.end_tokens, self.encode)
         self._digits = np.array([piece[:1].isdigit() for piece in pieces])
         self._zeros = np.array([piece[:1] == b"0" for piece in pieces])
         self._quote = self.encode(b'"')

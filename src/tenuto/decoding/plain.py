@@ -1,8 +1,8 @@
 """One model, one token a round."""
 
+from tenuto.core.sequence import Sequence
 from tenuto.decoding.decoder import Round
 from tenuto.decoding.writer import Writer
-from tenuto.sequence import Sequence
 
 
 class PlainDecoder:

@@ -3,12 +3,12 @@
 from collections.abc import Generator, Mapping
 from numbers import Integral
 
+from tenuto.core.errors import SettingsError
+from tenuto.core.model import Logits
+from tenuto.core.sequence import Segment, Sequence
+from tenuto.core.team import Route, Step
 from tenuto.decoding.decoder import Decoder, Need, Round
 from tenuto.decoding.handover import starts_word
-from tenuto.errors import SettingsError
-from tenuto.model import Logits
-from tenuto.sequence import Segment, Sequence
-from tenuto.team import Route, Step
 
 
 class RoutedDecoder:

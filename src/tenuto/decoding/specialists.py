@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
+from tenuto.core.sequence import Segment, Sequence
 from tenuto.decoding.decoder import Decoder, Round
 from tenuto.decoding.handover import starts_word
 from tenuto.decoding.topics import Topics
-from tenuto.sequence import Segment, Sequence
 
 _ENDINGS = (b".", b"!", b"?", b":", b"\n")
 

@@ -8,16 +8,16 @@ from collections.abc import Generator
 from itertools import zip_longest
 from typing import NamedTuple
 
-from tenuto import sampling
+from tenuto.core.errors import EngineError
+from tenuto.core.model import Logits
+from tenuto.core.sequence import Segment, Sequence
+from tenuto.core.sharing import Owner
+from tenuto.decoding import sampling
 from tenuto.decoding.decoder import Need, Round
-from tenuto.decoding.guessing import Budget, Kind, by_confidence
+from tenuto.decoding.guessing import Budget, GuessKind, by_confidence
 from tenuto.decoding.lookup import Lookup
 from tenuto.decoding.plain import PlainDecoder
 from tenuto.decoding.writer import Writer
-from tenuto.errors import EngineError
-from tenuto.model import Logits
-from tenuto.sequence import Segment, Sequence
-from tenuto.sharing import Owner
 
 _LEAST_ANSWER = 48  # tokens that any answer is expected to go on for
 _PRIOR = 0.7  # that a drafter is right
@@ -26,7 +26,7 @@ _RELENTING = 0.1  # so that a drafter that did badly is tried again after a whil
 
 class _Guess(NamedTuple):
     token: int
-    kinds: tuple[Kind, ...]  # to be told how it fared; the first gives its chance
+    kinds: tuple[GuessKind, ...]  # to be told how it fared; the first gives its chance
 
 
 class SpeculativeDecoder(PlainDecoder):
@@ -79,7 +79,9 @@ class SpeculativeDecoder(PlainDecoder):
         if not (match := lookup.match()) or match.token in self.writer.vocabulary.end_tokens:
             return None
         prior = match.length / (match.length + 3)
-        return _Guess(match.token, (Kind(("lookup", _is_greedy(sequence), match.length), prior),))
+        return _Guess(
+            match.token, (GuessKind(("lookup", _is_greedy(sequence), match.length), prior),)
+        )
 
     def _drafted(
         self, drafter: Writer, draft: Sequence, looked_up: _Guess | None
@@ -129,8 +131,8 @@ class SpeculativeDecoder(PlainDecoder):
         return self.writer.odds.chance(guess.kinds[0])
 
 
-def _overall(drafter: Writer, sequence: Sequence) -> Kind:
-    return Kind((drafter.name, _is_greedy(sequence)), _PRIOR)
+def _overall(drafter: Writer, sequence: Sequence) -> GuessKind:
+    return GuessKind((drafter.name, _is_greedy(sequence)), _PRIOR)
 
 
 def _is_greedy(sequence: Sequence) -> bool:

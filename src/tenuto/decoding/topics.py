@@ -15,8 +15,8 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from tenuto.core.team import Specialist
 from tenuto.decoding.examples import CODE, GENERAL, MATH
-from tenuto.team import Specialist
 
 Embed: TypeAlias = Callable[[Sequence[str]], NDArray[np.float32]]
 _Array: TypeAlias = NDArray[np.float64]

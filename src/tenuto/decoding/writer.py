@@ -5,15 +5,15 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 
-from tenuto import sampling
+from tenuto.core.model import Model
+from tenuto.core.sequence import Segment, Sequence
+from tenuto.core.sharing import Owner
+from tenuto.decoding import sampling
 from tenuto.decoding.decoder import Need
 from tenuto.decoding.grammar import Grammars
 from tenuto.decoding.guessing import Budget, Odds
 from tenuto.decoding.lexicon import Vocabulary
 from tenuto.decoding.pace import Pace
-from tenuto.model import Model
-from tenuto.sequence import Segment, Sequence
-from tenuto.sharing import Owner
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import count, islice
 
-from tenuto.model import Checkpoint, Model, Span, State
-from tenuto.sharing import Owner, common_prefix
+from tenuto.core.model import Checkpoint, Model, Span, State
+from tenuto.core.sharing import Owner, common_prefix
 
 # A checkpoint lies this far before a prompt's end, since the next turn often rewrites the last few
 # tokens: those that opened the answer.

@@ -7,7 +7,7 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import TypeVar
 
-from tenuto.forks import Owner
+from tenuto.core.forks import OwningProcess
 
 _T = TypeVar("_T")
 
@@ -23,7 +23,7 @@ class Commands:
         self.lock = threading.RLock()  # no other thread posts while it is held
         self._queue: SimpleQueue[Callable[[], object]] = SimpleQueue()
         self._stopped = False
-        self.owner = Owner()
+        self.owner = OwningProcess()
 
     def post(self, command: Callable[[], object]) -> None:
         if not self.owner.is_here:

@@ -6,16 +6,16 @@ from functools import partial
 from time import monotonic
 from typing import TypeAlias
 
+from tenuto.core.errors import EngineError, LimitError, TenutoError
+from tenuto.core.events import Notice, Stats, Text
+from tenuto.core.model import Model, Span, State
+from tenuto.core.options import Limits
+from tenuto.core.sequence import Sequence
 from tenuto.decoding.pace import Pace
 from tenuto.engine import scheduler
 from tenuto.engine.commands import Commands
 from tenuto.engine.job import Job, Pause
 from tenuto.engine.runner import Runner, next_runner
-from tenuto.errors import EngineError, LimitError, TenutoError
-from tenuto.events import Notice, Stats, Text
-from tenuto.model import Model, Span, State
-from tenuto.options import Limits
-from tenuto.sequence import Sequence
 
 Lookout: TypeAlias = Callable[[float, int], Notice | None]  # seconds, depth: of a lone token
 

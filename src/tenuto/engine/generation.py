@@ -5,8 +5,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TypeAlias
 
-from tenuto.events import Done, Event, Failed, GenerationState
-from tenuto.forks import Owner
+from tenuto.core.events import Done, Event, Failed, GenerationState
+from tenuto.core.forks import OwningProcess
 
 Wake: TypeAlias = Callable[[], object]
 
@@ -24,7 +24,7 @@ class Generation:
         self._waiting: dict[Wake, int] = {}  # for which index
         self._reader_at = 0  # 0: nobody has begun to read, so there is nobody to wait for
         self._held_for_reader = False
-        self._owner = Owner()
+        self._owner = OwningProcess()
 
     @property
     def finished(self) -> bool:

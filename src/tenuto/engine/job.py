@@ -7,14 +7,14 @@ from itertools import takewhile
 from time import monotonic
 from typing import Protocol
 
+from tenuto.core.errors import TenutoError
+from tenuto.core.events import Done, Failed, FinishReason, Preview, Result, Text
+from tenuto.core.model import Logits, Model, Span, State
+from tenuto.core.sequence import Segment, Sequence
+from tenuto.core.sharing import Owner
 from tenuto.decoding.decoder import Decoder, Need
 from tenuto.engine.generation import Generation
 from tenuto.engine.meter import Meter
-from tenuto.errors import TenutoError
-from tenuto.events import Done, Failed, FinishReason, Preview, Result, Text
-from tenuto.model import Logits, Model, Span, State
-from tenuto.sequence import Segment, Sequence
-from tenuto.sharing import Owner
 from tenuto.text.answer import AnswerParser
 
 

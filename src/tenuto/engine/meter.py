@@ -2,7 +2,7 @@
 
 from time import perf_counter
 
-from tenuto.events import PromptProgress, Timings
+from tenuto.core.events import PromptProgress, Timings
 
 
 class Meter:

@@ -7,8 +7,8 @@ Only NaN that a job computes again, alone in a wiped pool, is its own and goes t
 
 from collections.abc import Iterable
 
+from tenuto.core.model import Span
 from tenuto.engine.job import Job
-from tenuto.model import Span
 
 
 class Quarantine:

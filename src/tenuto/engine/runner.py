@@ -3,15 +3,15 @@
 from collections.abc import Collection
 from time import perf_counter_ns
 
+from tenuto.core.model import Logits, Model, Span, State
+from tenuto.core.sharing import Owner, common_prefix
+from tenuto.core.turns import turn
 from tenuto.decoding.pace import Pace
+from tenuto.decoding.sampling import is_sound
 from tenuto.engine import scheduler
 from tenuto.engine.cache import Cache, Lease
 from tenuto.engine.job import Job
 from tenuto.engine.quarantine import Quarantine
-from tenuto.model import Logits, Model, Span, State
-from tenuto.sampling import is_sound
-from tenuto.sharing import Owner, common_prefix
-from tenuto.turns import turn
 
 STEP_MS = 500  # how long a pause, a cancel or a progress bar may have to wait
 SHARED_STEP_MS = 120  # how long a stream may have to wait for somebody else's prompt

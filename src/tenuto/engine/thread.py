@@ -4,8 +4,8 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
+from tenuto.core.errors import EngineError
 from tenuto.engine.engine import CLOSED, Engine
-from tenuto.errors import EngineError
 
 
 class EngineThread:

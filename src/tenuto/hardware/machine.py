@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from typing import Self
 
 from tenuto.hardware.cpu import within_quota
+from tenuto.hardware.device import Device
 from tenuto.hardware.memory import Memory
 from tenuto.hardware.numa import Node
-from tenuto.hardware.placement import Device
 
 # Each kind of arithmetic beside Q4_0 on our kernels, as on a Skylake Xeon.
 TUNED = {

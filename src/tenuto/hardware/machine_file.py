@@ -3,14 +3,14 @@
 from dataclasses import replace
 from typing import Any
 
-from tenuto import checks, toml
-from tenuto.files import StrPath
+from tenuto.core import checks, toml
+from tenuto.core.files import StrPath
+from tenuto.core.options import MAX_DEVICES
+from tenuto.core.units import parse_bytes
+from tenuto.hardware.device import Device
 from tenuto.hardware.machine import TUNED, TYPICAL_ARITHMETIC, UNTUNED, Machine, Rates
 from tenuto.hardware.memory import Memory
 from tenuto.hardware.numa import Node
-from tenuto.hardware.placement import Device
-from tenuto.options import MAX_DEVICES
-from tenuto.units import parse_bytes
 
 VERSION = 1
 

@@ -6,8 +6,10 @@ from pathlib import Path
 
 import psutil
 
+from tenuto.core.units import format_bytes
 from tenuto.hardware.cgroup import ROOT, groups, read_counts, read_words
-from tenuto.units import format_bytes
+
+MEMORY_SHARE = 0.8  # of what is available, which Tenuto uses by default
 
 _FILES = (  # limit, usage, and the prefix in memory.stat
     ("memory.max", "memory.current", ""),  # v2

@@ -19,11 +19,11 @@ from typing import Literal
 
 import numpy as np
 
+from tenuto.core.options import Numa
+from tenuto.core.units import format_bytes
 from tenuto.hardware.cgroup import ROOT, read_counts, read_words
 from tenuto.hardware.cpu import allowed_cpus, count_cores
-from tenuto.hardware.planner import MEMORY_SHARE
-from tenuto.options import Numa
-from tenuto.units import format_bytes
+from tenuto.hardware.memory import MEMORY_SHARE
 
 MISPLACED_SHARE = 0.25  # of the pages, beyond which their place is worth a word or a remedy
 

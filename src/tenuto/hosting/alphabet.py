@@ -5,9 +5,9 @@ import json
 
 from tenuto import __version__
 from tenuto.backend.vocabulary import Vocabulary, read_vocabulary
-from tenuto.errors import UnsupportedModelError
-from tenuto.header import Header
-from tenuto.memo import remembered
+from tenuto.core.errors import UnsupportedModelError
+from tenuto.core.memo import remembered
+from tenuto.formats.header import Header
 
 _SAMPLE_STEP = 16
 _UNPADDED = 4096  # a family's vocabularies agree up to a multiple of this

@@ -5,11 +5,11 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
-from tenuto import team
-from tenuto.errors import ModelNotFoundError, TenutoError
-from tenuto.files import expand
-from tenuto.header import Header, read_header
-from tenuto.settings import Settings
+from tenuto.core import team
+from tenuto.core.errors import ModelNotFoundError, TenutoError
+from tenuto.core.files import expand
+from tenuto.core.settings import Settings
+from tenuto.formats.header import Header, read_header
 from tenuto.store import ModelEntry, Store
 
 Key: TypeAlias = tuple[int, int, int]  # of a file's content: names that share it share the weights

@@ -4,6 +4,10 @@ from collections.abc import Hashable, Iterator
 from dataclasses import replace
 from functools import partial
 
+from tenuto.core.errors import StorageError
+from tenuto.core.sequence import Sequence
+from tenuto.core.settings import Settings
+from tenuto.core.team import Cascade, Step
 from tenuto.decoding.cascade import CascadeDecoder
 from tenuto.decoding.decoder import Decoder
 from tenuto.decoding.handover import Handover
@@ -12,16 +16,12 @@ from tenuto.decoding.routed import RoutedDecoder
 from tenuto.decoding.specialists import SpecialistDecoder
 from tenuto.decoding.speculative import SpeculativeDecoder
 from tenuto.decoding.writer import Writer
-from tenuto.errors import StorageError
 from tenuto.hosting.alphabet import foreign_drafter
 from tenuto.hosting.cast import Cast
 from tenuto.hosting.host import Host
 from tenuto.hosting.member import Member
 from tenuto.hosting.seating import own_context
 from tenuto.hosting.soloists import Soloist
-from tenuto.sequence import Sequence
-from tenuto.settings import Settings
-from tenuto.team import Cascade, Step
 
 
 class Ensemble:

@@ -12,26 +12,26 @@ from tenuto import __version__
 from tenuto.backend.kernels import PINNED_VERSION
 from tenuto.backend.weights import Weights
 from tenuto.backend.weights_files import WeightsFiles
+from tenuto.core.errors import MemoryLimitError
+from tenuto.core.events import Report, ignore
+from tenuto.core.options import Limits, LoadOptions
+from tenuto.core.team import Specialist
 from tenuto.decoding.topics import Topics
-from tenuto.embedder import Embedder
 from tenuto.engine.engine import Engine
+from tenuto.engine.saving.origin import Origin
 from tenuto.engine.thread import EngineThread
-from tenuto.errors import MemoryLimitError
-from tenuto.events import Report, ignore
-from tenuto.hardware.planner import has_long_rope
-from tenuto.header import Header, read_header
+from tenuto.formats.header import Header, read_header
 from tenuto.hosting import seating
 from tenuto.hosting.cast import Cast, Key, Part
+from tenuto.hosting.embedder import Embedder
 from tenuto.hosting.lineup import Lineup, line_up
+from tenuto.hosting.loading import LoadPlan, plan_load, plan_pool
 from tenuto.hosting.member import Member, load_weights
+from tenuto.hosting.performance.lookout import Lookout
+from tenuto.hosting.performance.watch import expect, placed
 from tenuto.hosting.seating import Seat
-from tenuto.loading import LoadPlan, plan_load, plan_pool
-from tenuto.options import Limits, LoadOptions
-from tenuto.planning.lookout import Lookout
-from tenuto.planning.watch import expect, placed
-from tenuto.saving.origin import Origin
+from tenuto.memory.planner import has_long_rope
 from tenuto.store import ModelEntry
-from tenuto.team import Specialist
 
 ARITHMETIC = 2  # raise it with any change to the kernels that changes a result: a test says when
 _KEPT_TOPICS = 8

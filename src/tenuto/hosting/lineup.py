@@ -4,17 +4,17 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from tenuto.embedder import memory_needed
-from tenuto.errors import MemoryLimitError, TenutoError
-from tenuto.events import Notice, Report
-from tenuto.header import read_header
+from tenuto.core.errors import MemoryLimitError, TenutoError
+from tenuto.core.events import Notice, Report
+from tenuto.core.options import LoadOptions
+from tenuto.core.units import format_bytes
+from tenuto.formats.header import read_header
 from tenuto.hosting import seating
 from tenuto.hosting.alphabet import read_alphabet
 from tenuto.hosting.cast import Cast, Part, distinct, understudy
+from tenuto.hosting.embedder import memory_needed
+from tenuto.hosting.loading import memory_budget
 from tenuto.hosting.seating import Seat
-from tenuto.loading import memory_budget
-from tenuto.options import LoadOptions
-from tenuto.units import format_bytes
 
 
 @dataclass(frozen=True, slots=True)

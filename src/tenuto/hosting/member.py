@@ -5,22 +5,22 @@ from contextlib import ExitStack, closing
 from functools import partial
 from typing import Self
 
-from tenuto import turns
 from tenuto.backend import library
 from tenuto.backend.llama import LlamaModel
 from tenuto.backend.vocabulary import Vocabulary, read_vocabulary
 from tenuto.backend.weights import Weights
 from tenuto.backend.weights_files import WeightsFiles
+from tenuto.core import turns
+from tenuto.core.events import Report, ignore
+from tenuto.core.model import Capacity, Checkpoint, Data, Logits, Model, Span
+from tenuto.core.options import CacheType
 from tenuto.decoding.grammar import Grammars
 from tenuto.decoding.pace import Pace
 from tenuto.decoding.writer import Writer
-from tenuto.events import Report, ignore
-from tenuto.hardware.planner import has_long_rope, without_experts
-from tenuto.header import Header
+from tenuto.formats.header import Header
 from tenuto.hosting.alphabet import alphabet_of
 from tenuto.hosting.seating import Seat
-from tenuto.model import Capacity, Checkpoint, Data, Logits, Model, Span
-from tenuto.options import CacheType
+from tenuto.memory.planner import has_long_rope, without_experts
 
 
 class Member:

@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from tenuto.embedder import embeds
-from tenuto.errors import MemoryLimitError, UnsupportedModelError
-from tenuto.events import Progress, Report, ignore
-from tenuto.hardware import planner
-from tenuto.header import Header, read_header
+from tenuto.core.errors import MemoryLimitError, UnsupportedModelError
+from tenuto.core.events import Progress, Report, ignore
+from tenuto.core.options import LoadOptions
+from tenuto.formats.header import Header, read_header
 from tenuto.hosting.alphabet import foreign_drafter, read_alphabet
 from tenuto.hosting.cast import Part
-from tenuto.loading import LoadPlan, plan_load, plan_pool
-from tenuto.options import LoadOptions
+from tenuto.hosting.embedder import embeds
+from tenuto.hosting.loading import LoadPlan, plan_load, plan_pool
+from tenuto.memory import planner
 
 _LEAST_CONTEXT = 2048  # that a default is halved to, before the models must take turns
 _PAGED_SHARE = 0.8  # of the budget, for a model that is larger than all of it

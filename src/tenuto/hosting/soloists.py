@@ -3,12 +3,12 @@
 from collections.abc import Callable, Iterable
 from typing import NamedTuple, TypeAlias
 
+from tenuto.core.errors import ContextOverflowError, TemplateError
+from tenuto.core.events import ignore
+from tenuto.core.messages import Message
+from tenuto.core.sequence import Shape
 from tenuto.decoding.writer import Writer
-from tenuto.errors import ContextOverflowError, TemplateError
-from tenuto.events import ignore
 from tenuto.hosting.member import Member
-from tenuto.messages import Message
-from tenuto.sequence import Shape
 from tenuto.store import ModelEntry
 from tenuto.text.prompt import Prompt, chat_prompt, completion_prompt
 from tenuto.text.template import choose_template

@@ -6,9 +6,9 @@ Those that only tune its speed are dropped. One that would change the answer is 
 from collections.abc import Mapping
 from typing import Any
 
-from tenuto.errors import SettingsError
-from tenuto.options import LimitsChanges, LoadChanges
-from tenuto.settings import Settings
+from tenuto.core.errors import SettingsError
+from tenuto.core.options import LimitsChanges, LoadChanges
+from tenuto.core.settings import Settings
 
 _LOADING = {"n_ctx": "context", "n_threads": "threads", "verbose": "progress"}
 _SAMPLING = {"seed": "seed", "last_n_tokens_size": "repeat_last_n"}  # given when loading

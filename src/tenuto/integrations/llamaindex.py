@@ -6,12 +6,12 @@ from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
-from tenuto.errors import SettingsError
-from tenuto.events import Result
+from tenuto.api.load import load
+from tenuto.api.model import LoadedModel
+from tenuto.api.reply import Reply
+from tenuto.core.errors import SettingsError
+from tenuto.core.events import Result
 from tenuto.integrations.llama_cpp_names import load_keywords, settings_of
-from tenuto.loaded import LoadedModel
-from tenuto.reply import Reply
-from tenuto.runtime import load
 
 try:
     from llama_index.core.base.llms import generic_utils

@@ -9,7 +9,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
 
 from tenuto import __version__
-from tenuto.errors import SettingsError, TenutoError
+from tenuto.core.errors import SettingsError, TenutoError
 from tenuto.server import (
     catalog,
     embeddings,

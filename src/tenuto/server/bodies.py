@@ -12,12 +12,12 @@ from pydantic import (
     model_validator,
 )
 
-from tenuto.checks import INT32_MAX
-from tenuto.errors import SettingsError
+from tenuto.core.checks import INT32_MAX
+from tenuto.core.errors import SettingsError
+from tenuto.core.settings import SettingsChanges
 from tenuto.server.config import MAX_MESSAGES
 from tenuto.server.durations import parse_duration
 from tenuto.server.terms import Chunking
-from tenuto.settings import SettingsChanges
 
 
 def _whole(value: object) -> object:

@@ -11,9 +11,9 @@ from fastapi import APIRouter
 from pydantic import model_validator
 from starlette.responses import Response
 
-from tenuto.embedder import embeds
-from tenuto.errors import ModelFileError
-from tenuto.header import TENSOR_TYPES, Header, read_header
+from tenuto.core.errors import ModelFileError
+from tenuto.formats.header import TENSOR_TYPES, Header, read_header
+from tenuto.hosting.embedder import embeds
 from tenuto.server.bodies import Body, lenient
 from tenuto.server.errors import Json, no_such_model
 from tenuto.server.service import Served

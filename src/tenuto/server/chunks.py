@@ -5,7 +5,7 @@ from copy import deepcopy
 from dataclasses import replace
 from itertools import groupby
 
-from tenuto.events import Done, Event, Failed, Logprob, Preview, Text
+from tenuto.core.events import Done, Event, Failed, Logprob, Preview, Text
 from tenuto.server.terms import Chunking
 from tenuto.text.phrases import Splitter
 

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Self, TypeVar
 
-from tenuto import checks
-from tenuto.address import DEFAULT_PORT, configured_address, variable
-from tenuto.errors import SettingsError
-from tenuto.options import Limits, LoadOptions
+from tenuto.core import checks
+from tenuto.core.address import DEFAULT_PORT, configured_address, variable
+from tenuto.core.errors import SettingsError
+from tenuto.core.options import Limits, LoadOptions
 from tenuto.server.durations import parse_duration
 
 MAX_HEAD_BYTES = 2**20

@@ -8,7 +8,7 @@ from dataclasses import replace
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from tenuto.events import Notice, Preview, PromptProgress, Text
+from tenuto.core.events import Notice, Preview, PromptProgress, Text
 from tenuto.server.dialects import DIALECTS
 from tenuto.server.errors import FAILURE, Json
 from tenuto.server.redaction import reason_of

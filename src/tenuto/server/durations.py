@@ -3,7 +3,7 @@
 import math
 import re
 
-from tenuto.errors import SettingsError
+from tenuto.core.errors import SettingsError
 
 _UNITS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "μs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
 _NUMBER = r"(?:[0-9]{1,20}(?:\.[0-9]{0,20})?|\.[0-9]{1,20})"

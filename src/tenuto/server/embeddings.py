@@ -13,8 +13,8 @@ from fastapi import APIRouter, Request
 from pydantic import Field, SkipValidation
 from starlette.responses import Response
 
-from tenuto.embedder import Embedder, Embeddings, check_embeds
-from tenuto.errors import SettingsError
+from tenuto.core.errors import SettingsError
+from tenuto.hosting.embedder import Embedder, Embeddings, check_embeds
 from tenuto.server.bodies import Body, KeepAlive, Whole
 from tenuto.server.catalog import look_up
 from tenuto.server.errors import Json, dumps

@@ -9,9 +9,10 @@ from typing import Any
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from tenuto import errors, wire
-from tenuto.errors import TenutoError
-from tenuto.files import home
+from tenuto.core import errors
+from tenuto.core.errors import TenutoError
+from tenuto.core.files import home
+from tenuto.formats import wire
 from tenuto.server.redaction import reason_of
 
 _STATUSES = {

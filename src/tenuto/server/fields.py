@@ -6,7 +6,7 @@ An error names a setting as the library does, such as `max_tokens`. A client may
 
 from collections.abc import Iterable
 
-from tenuto.errors import ContextOverflowError, TenutoError
+from tenuto.core.errors import ContextOverflowError, TenutoError
 from tenuto.text.template import RefusalError
 
 # The fields that can give a setting, in Ollama's API and in OpenAI's. Of two, the first counts.

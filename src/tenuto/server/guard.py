@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from tenuto.address import Address
+from tenuto.core.address import Address
 from tenuto.server import page
 from tenuto.server.config import Config
 from tenuto.server.errors import HttpError, error_response

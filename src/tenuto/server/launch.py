@@ -10,16 +10,16 @@ from itertools import takewhile
 from time import monotonic
 from typing import Any, TypeAlias, TypeVar
 
-from tenuto.errors import UnsupportedModelError
-from tenuto.events import ignore
+from tenuto.api.model import LoadedModel
+from tenuto.api.reply import Reply
+from tenuto.core.errors import UnsupportedModelError
+from tenuto.core.events import ignore
+from tenuto.core.settings import Settings
 from tenuto.hosting.cast import Cast, Part, cast_of
 from tenuto.hosting.host import Host
-from tenuto.loaded import LoadedModel
-from tenuto.reply import Reply
 from tenuto.server.errors import no_such_model
 from tenuto.server.residents import Lease, Residents
 from tenuto.server.terms import Terms
-from tenuto.settings import Settings
 from tenuto.store import ModelEntry, Store
 from tenuto.text.template import choose_template
 

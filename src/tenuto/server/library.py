@@ -13,13 +13,15 @@ from fastapi import APIRouter
 from pydantic import Field, model_validator
 from starlette.responses import Response
 
-from tenuto.control import Control
-from tenuto.errors import SettingsError
-from tenuto.files import writing
-from tenuto.loaded import LoadedModel
-from tenuto.messages import json_value
-from tenuto.reply import Reply
-from tenuto.saving.file import read_saved, write_saved
+from tenuto.api.control import Control
+from tenuto.api.model import LoadedModel
+from tenuto.api.reply import Reply
+from tenuto.core.errors import SettingsError
+from tenuto.core.files import writing
+from tenuto.core.messages import json_value
+from tenuto.core.settings import Settings, SettingsChanges
+from tenuto.core.team import as_json
+from tenuto.engine.saving.file import read_saved, write_saved
 from tenuto.server.bodies import (
     Body,
     Context,
@@ -35,8 +37,6 @@ from tenuto.server.openapi import LINES, sends
 from tenuto.server.service import Served, Service
 from tenuto.server.ticket import Ticket
 from tenuto.server.waiting import in_daemon
-from tenuto.settings import Settings, SettingsChanges
-from tenuto.team import as_json
 
 MAX_TOKENIZE_CHARS = 2**20  # no context bounds this work, and it cannot be stopped
 

@@ -9,8 +9,13 @@ from pydantic import Field
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 
-from tenuto.errors import ModelNotFoundError, SettingsError, StorageError, UnsupportedModelError
-from tenuto.events import Notice, Progress, Report, ignore
+from tenuto.core.errors import (
+    ModelNotFoundError,
+    SettingsError,
+    StorageError,
+    UnsupportedModelError,
+)
+from tenuto.core.events import Notice, Progress, Report, ignore
 from tenuto.server.bodies import Body, MessageList
 from tenuto.server.catalog import Named
 from tenuto.server.errors import HttpError, Json, log, no_such_model

@@ -7,16 +7,16 @@ from fastapi import APIRouter, Request
 from pydantic import model_validator
 from starlette.responses import Response
 
-from tenuto.errors import SettingsError
-from tenuto.loaded import LoadedModel
-from tenuto.reply import Reply
+from tenuto.api.model import LoadedModel
+from tenuto.api.reply import Reply
+from tenuto.core.errors import SettingsError
+from tenuto.core.settings import SettingsChanges
 from tenuto.server.bodies import Count, Generating, MessageList, Objects, Tokens, lenient
 from tenuto.server.dialects.ollama import timestamp
 from tenuto.server.errors import Json
 from tenuto.server.openapi import LINES
 from tenuto.server.service import Served, Service
 from tenuto.server.waiting import while_connected
-from tenuto.settings import SettingsChanges
 
 router = APIRouter(prefix="/api")
 

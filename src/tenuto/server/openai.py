@@ -6,14 +6,14 @@ from fastapi import APIRouter
 from pydantic import ConfigDict, Field, model_validator
 from starlette.responses import Response
 
-from tenuto.errors import SettingsError
-from tenuto.loaded import LoadedModel
-from tenuto.reply import Reply
+from tenuto.api.model import LoadedModel
+from tenuto.api.reply import Reply
+from tenuto.core.errors import SettingsError
+from tenuto.core.settings import SettingsChanges
 from tenuto.server.bodies import Body, Count, Generating, MessageList, Objects, Texts, Tokens
 from tenuto.server.config import MAX_CHOICES
 from tenuto.server.openapi import EVENTS
 from tenuto.server.service import Served
-from tenuto.settings import SettingsChanges
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max", "default", "auto", ""]
 

@@ -12,8 +12,8 @@ from typing import Any, TypeAlias
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from tenuto.errors import LimitError, TenutoError
-from tenuto.events import Notice, Progress, Report
+from tenuto.core.errors import LimitError, TenutoError
+from tenuto.core.events import Notice, Progress, Report
 from tenuto.server.errors import FAILURE, Json, dumps, error_response, expected, ollama_error
 from tenuto.server.redaction import reason_of
 from tenuto.server.waiting import while_connected

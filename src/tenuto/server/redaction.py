@@ -2,7 +2,7 @@
 
 import re
 
-from tenuto.errors import SettingsError, TemplateError
+from tenuto.core.errors import SettingsError, TemplateError
 
 _MAX_CHARS = 400
 # A message shows a client's value after "not", or as Python writes it: in quotes or brackets.

@@ -13,21 +13,21 @@ from time import monotonic
 from typing import Self
 
 from tenuto.backend.unsupported import check_is_model
-from tenuto.checks import INT32_MAX
-from tenuto.embedder import Embedder, embeds, memory_needed
-from tenuto.errors import (
+from tenuto.core.checks import INT32_MAX
+from tenuto.core.errors import (
     EngineError,
     MemoryLimitError,
     ModelFileError,
     TenutoError,
     UnsupportedModelError,
 )
-from tenuto.events import Notice, Progress
-from tenuto.hardware.planner import weights_fit
-from tenuto.header import Header, read_header
+from tenuto.core.events import Notice, Progress
+from tenuto.formats.header import Header, read_header
 from tenuto.hosting.cast import Cast, Key, Part
+from tenuto.hosting.embedder import Embedder, embeds, memory_needed
 from tenuto.hosting.host import Host
-from tenuto.loading import memory_budget
+from tenuto.hosting.loading import memory_budget
+from tenuto.memory.planner import weights_fit
 from tenuto.server import shares
 from tenuto.server.config import Config
 from tenuto.server.errors import log

@@ -7,14 +7,14 @@ from fastapi import APIRouter
 from pydantic import model_validator
 from starlette.responses import Response
 
-from tenuto.errors import SettingsError, concerning
-from tenuto.loaded import LoadedModel
-from tenuto.reply import Reply
+from tenuto.api.model import LoadedModel
+from tenuto.api.reply import Reply
+from tenuto.core.errors import SettingsError, concerning
+from tenuto.core.settings import SettingsChanges
 from tenuto.server.bodies import Body, Count, MessageList, Objects
 from tenuto.server.openai import Format, OpenAi
 from tenuto.server.openapi import EVENTS
 from tenuto.server.service import Served
-from tenuto.settings import SettingsChanges
 
 _ECHOED = {"instructions", "max_output_tokens", "parallel_tool_calls", "tool_choice", "tools"}
 _USUAL = {

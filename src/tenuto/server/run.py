@@ -13,8 +13,8 @@ import httpx
 import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from tenuto.address import Address
-from tenuto.errors import SettingsError
+from tenuto.core.address import Address
+from tenuto.core.errors import SettingsError
 from tenuto.server.app import create_app
 from tenuto.server.config import MAX_HEAD_BYTES, Config
 from tenuto.server.errors import log

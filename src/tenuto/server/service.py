@@ -7,7 +7,8 @@ from typing import Annotated, Any
 from fastapi import Depends, Request
 from starlette.responses import Response
 
-from tenuto.errors import SettingsError
+from tenuto.core.errors import SettingsError
+from tenuto.core.settings import Settings
 from tenuto.server.bodies import Generating
 from tenuto.server.config import Config
 from tenuto.server.delivery import Delivery
@@ -16,7 +17,6 @@ from tenuto.server.metrics import Metrics
 from tenuto.server.residents import Residents
 from tenuto.server.terms import Terms
 from tenuto.server.tickets import Tickets
-from tenuto.settings import Settings
 from tenuto.store import Store, teams
 
 

@@ -8,17 +8,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from tenuto.errors import MemoryLimitError
-from tenuto.events import ignore
-from tenuto.hardware import planner
-from tenuto.header import Header
+from tenuto.core.errors import MemoryLimitError
+from tenuto.core.events import ignore
+from tenuto.core.options import Limits, LoadOptions
+from tenuto.formats.header import Header
 from tenuto.hosting import seating
 from tenuto.hosting.cast import Cast, Part
 from tenuto.hosting.host import Host
 from tenuto.hosting.lineup import embedder_bytes, line_up
+from tenuto.hosting.loading import memory_budget, plan_load, plan_pool
 from tenuto.hosting.seating import Seat
-from tenuto.loading import memory_budget, plan_load, plan_pool
-from tenuto.options import Limits, LoadOptions
+from tenuto.memory import planner
 from tenuto.store import ModelEntry
 
 

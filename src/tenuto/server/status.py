@@ -10,9 +10,9 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.responses import PlainTextResponse, Response
 
 from tenuto import __version__
-from tenuto.hardware.planner import is_lazy
 from tenuto.hosting.host import Host
 from tenuto.hosting.member import Member
+from tenuto.memory.planner import is_lazy
 from tenuto.server.catalog import listing
 from tenuto.server.errors import Json
 from tenuto.server.residents import Resident

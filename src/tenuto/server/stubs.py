@@ -13,10 +13,10 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 from pydantic import TypeAdapter
 
-from tenuto import wire
-from tenuto.events import Done
-from tenuto.files import MALFORMED, atomic_write, writing
-from tenuto.saving import shelf
+from tenuto.core.events import Done
+from tenuto.core.files import MALFORMED, atomic_write, writing
+from tenuto.engine.saving import shelf
+from tenuto.formats import wire
 from tenuto.server.config import MAX_CHOICES
 from tenuto.server.dialects import DIALECTS
 from tenuto.server.errors import HttpError

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from time import time
 from typing import Any, Literal, TypeAlias
 
-from tenuto.events import Event, Result
+from tenuto.core.events import Event, Result
 
 Chunking: TypeAlias = Literal["token", "phrase", "sentence"]
 Entry: TypeAlias = tuple[int, Event]  # for which of the choices

@@ -13,13 +13,13 @@ from pathlib import Path
 from time import monotonic
 from typing import Any, TypeVar
 
-from tenuto.control import Control
+from tenuto.api.control import Control
+from tenuto.api.model import LoadedModel
+from tenuto.api.reply import Reply
+from tenuto.core.errors import LimitError, ModelFileError, StorageError, TenutoError
+from tenuto.core.events import Done, Event, Failed, GenerationState, Preview, Text
 from tenuto.engine.job import Pause
-from tenuto.errors import LimitError, ModelFileError, StorageError, TenutoError
-from tenuto.events import Done, Event, Failed, GenerationState, Preview, Text
-from tenuto.loaded import LoadedModel
-from tenuto.reply import Reply
-from tenuto.saving import shelf
+from tenuto.engine.saving import shelf
 from tenuto.server import stubs
 from tenuto.server.chunks import Chunker
 from tenuto.server.errors import HttpError, expected, log, request_id

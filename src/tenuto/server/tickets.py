@@ -6,8 +6,8 @@ from collections.abc import Callable
 from time import monotonic
 from weakref import WeakValueDictionary
 
-from tenuto.errors import EngineError, LimitError, TenutoError
-from tenuto.saving.shelf import KEEP_DAYS
+from tenuto.core.errors import EngineError, LimitError, TenutoError
+from tenuto.engine.saving.shelf import KEEP_DAYS
 from tenuto.server import stubs
 from tenuto.server.config import Config
 from tenuto.server.errors import HttpError, log

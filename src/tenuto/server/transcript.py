@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 from itertools import takewhile
 from time import monotonic
 
-from tenuto.errors import TenutoError
-from tenuto.events import (
+from tenuto.core.errors import TenutoError
+from tenuto.core.events import (
     Done,
     Event,
     Failed,

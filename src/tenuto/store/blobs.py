@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from tenuto import checks
-from tenuto.errors import SettingsError, StorageError
-from tenuto.events import Report
-from tenuto.files import atomic_write, delete_old, file_name, writing
-from tenuto.header import shard_names
+from tenuto.core import checks
+from tenuto.core.errors import SettingsError, StorageError
+from tenuto.core.events import Report
+from tenuto.core.files import atomic_write, delete_old, file_name, writing
+from tenuto.core.units import format_bytes
+from tenuto.formats.header import shard_names
 from tenuto.store.weights import PLAIN_FILE_NAME, Recipe
-from tenuto.units import format_bytes
 
 KEEP_SECONDS = 24 * 3600
 RESERVE_BYTES = 2**28  # of the disk, which an upload leaves free for everything else

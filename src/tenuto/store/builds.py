@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from tenuto.header import shard_names
+from tenuto.formats.header import shard_names
 
 # What is chosen when no quantization is named, best first.
 PREFERENCE = (

@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from tenuto import checks
-from tenuto.errors import TemplateError
-from tenuto.events import Notice, Report
-from tenuto.messages import parse_messages, valid_text
-from tenuto.options import LoadOptions
-from tenuto.settings import Settings
+from tenuto.core import checks
+from tenuto.core.errors import TemplateError
+from tenuto.core.events import Notice, Report
+from tenuto.core.messages import parse_messages, valid_text
+from tenuto.core.options import LoadOptions
+from tenuto.core.settings import Settings
 from tenuto.store import ollama
 from tenuto.store.entry import ModelEntry
 

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from tenuto.errors import StorageError
-from tenuto.events import Notice, Report
+from tenuto.core.errors import StorageError
+from tenuto.core.events import Notice, Report
 from tenuto.store import local
 from tenuto.store.entry import ModelEntry
 from tenuto.store.paused import PausedAnswers, who_needs

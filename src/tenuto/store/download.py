@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO
 
-from tenuto.errors import DownloadError, StorageError
-from tenuto.events import Progress, Report
-from tenuto.store.http import InterruptedDownloadError, Server
-from tenuto.units import format_bytes
+from tenuto.core.errors import DownloadError, StorageError
+from tenuto.core.events import Progress, Report
+from tenuto.core.units import format_bytes
+from tenuto.store.http import DownloadSite, InterruptedDownloadError
 
 RETRY_SECONDS = (0.0, 1.0, 3.0)  # the waits between attempts that bring nothing new
 _PROGRESS_STEP_BYTES = 2**20
@@ -26,7 +26,9 @@ class RemoteFile:
     sha256: str | None = None
 
 
-def download(server: Server, files: Sequence[RemoteFile], folder: Path, report: Report) -> None:
+def download(
+    server: DownloadSite, files: Sequence[RemoteFile], folder: Path, report: Report
+) -> None:
     task = f"Downloading {server.subject}"
     sizes = [file.size_bytes for file in files if file.size_bytes is not None]
     total_bytes = sum(sizes) if len(sizes) == len(files) else None
@@ -55,7 +57,7 @@ def _require_space(subject: str, folder: Path, size_bytes: int) -> None:
 
 
 def _fetch(
-    server: Server, file: RemoteFile, folder: Path, on_progress: Callable[[int], None]
+    server: DownloadSite, file: RemoteFile, folder: Path, on_progress: Callable[[int], None]
 ) -> None:
     partial = folder / f"{file.name}.partial"
     partial.parent.mkdir(exist_ok=True)
@@ -74,7 +76,7 @@ def _fetch(
 
 
 def _fill(
-    server: Server, file: RemoteFile, output: BinaryIO, on_progress: Callable[[int], None]
+    server: DownloadSite, file: RemoteFile, output: BinaryIO, on_progress: Callable[[int], None]
 ) -> None:
     """Tries again for as long as the file gets further than it has ever been."""
     furthest, waits = output.tell(), list(RETRY_SECONDS)
@@ -91,7 +93,7 @@ def _fill(
 
 
 def _append(
-    server: Server, file: RemoteFile, output: BinaryIO, on_progress: Callable[[int], None]
+    server: DownloadSite, file: RemoteFile, output: BinaryIO, on_progress: Callable[[int], None]
 ) -> None:
     start = output.tell() if file.size_bytes else 0  # of unknown size, it may be whole already
     on_progress(start)

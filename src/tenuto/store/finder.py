@@ -4,9 +4,10 @@ import difflib
 import itertools
 from pathlib import Path
 
-from tenuto.errors import ModelNotFoundError
-from tenuto.events import Report, ignore
-from tenuto.files import StrPath
+from tenuto.core.errors import ModelNotFoundError
+from tenuto.core.events import Report, ignore
+from tenuto.core.files import StrPath
+from tenuto.core.urls import public
 from tenuto.store import local, teams
 from tenuto.store.entry import ModelEntry
 from tenuto.store.matching import best_match, in_other_programs
@@ -25,7 +26,6 @@ from tenuto.store.references import (
 from tenuto.store.sources import default_name
 from tenuto.store.team_file import read_team
 from tenuto.store.trash import Trash
-from tenuto.urls import public
 
 
 class Finder:

@@ -10,9 +10,9 @@ from typing import Any
 
 import httpx
 
-from tenuto.errors import DownloadError, TenutoError
-from tenuto.files import MALFORMED
-from tenuto.urls import all_public, public
+from tenuto.core.errors import DownloadError, TenutoError
+from tenuto.core.files import MALFORMED
+from tenuto.core.urls import all_public, public
 
 _TIMEOUT = httpx.Timeout(120, connect=10)  # a mirror may fetch a file before it sends any of it
 _MAX_REPLY_BYTES = 2**26
@@ -35,7 +35,7 @@ class InterruptedDownloadError(DownloadError):
 
 
 @dataclass
-class Server:
+class DownloadSite:
     """Where one model comes from. `explain` words the refusals that this kind of server makes."""
 
     subject: str

@@ -17,7 +17,7 @@ from urllib.parse import quote, urlencode
 import httpx
 from huggingface_hub import get_token
 
-from tenuto.errors import (
+from tenuto.core.errors import (
     DownloadError,
     ModelFileError,
     ModelNotFoundError,
@@ -25,18 +25,18 @@ from tenuto.errors import (
     TenutoError,
     UnsupportedModelError,
 )
-from tenuto.events import Report
-from tenuto.files import file_name
-from tenuto.header import shard_names
+from tenuto.core.events import Report
+from tenuto.core.files import file_name
+from tenuto.core.urls import public
+from tenuto.formats.header import shard_names
 from tenuto.store import convert
 from tenuto.store.builds import builds, choose, labels
 from tenuto.store.convert.checkpoint import INDEX
 from tenuto.store.convert.purposes import ADAPTER_CONFIG, OtherPurposeError, check_files
 from tenuto.store.download import RemoteFile, download
-from tenuto.store.http import Server
+from tenuto.store.http import DownloadSite
 from tenuto.store.references import HubName, parse_name
 from tenuto.store.weights import PLAIN_FILE_NAME, Recipe
-from tenuto.urls import public
 
 DEFAULT_ADDRESS = "https://huggingface.co"
 _METHOD_SUFFIX = re.compile(
@@ -66,13 +66,13 @@ def download_files(
 
 
 @contextmanager
-def connect(name: HubName, subject: str) -> Iterator[tuple[Server, str]]:
+def connect(name: HubName, subject: str) -> Iterator[tuple[DownloadSite, str]]:
     if os.environ.get("HF_HUB_OFFLINE", "").lower() in ("1", "true", "yes", "on"):
         raise DownloadError(f"{subject} has to be downloaded, and HF_HUB_OFFLINE is set. Unset it.")
     address = (os.environ.get("HF_ENDPOINT") or DEFAULT_ADDRESS).rstrip("/")
     headers = {"Authorization": f"Bearer {token}"} if (token := _token_for(address)) else {}
     explain = partial(_explain, name, subject, public(address))
-    with closing(Server(subject, explain, headers)) as server:
+    with closing(DownloadSite(subject, explain, headers)) as server:
         yield server, address
 
 
@@ -84,7 +84,7 @@ def _token_for(address: str) -> str | None:
 class Repository:
     """A repository at one commit, so that its files belong together."""
 
-    def __init__(self, server: Server, address: str, name: HubName) -> None:
+    def __init__(self, server: DownloadSite, address: str, name: HubName) -> None:
         self._server, self._address, self._name = server, address, name
         api = f"{address}/api/models/{name.repo}"
         info = server.json(api if name.revision == "main" else f"{api}/revision/{name.revision}")

@@ -5,8 +5,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from tenuto.errors import DownloadError, ModelNotFoundError, SettingsError, TenutoError
-from tenuto.events import Notice, Report
+from tenuto.core.errors import DownloadError, ModelNotFoundError, SettingsError, TenutoError
+from tenuto.core.events import Notice, Report
 from tenuto.store import local, teams
 from tenuto.store.definition import Definition
 from tenuto.store.displacing import Displacer
@@ -16,7 +16,7 @@ from tenuto.store.matching import has_quantization
 from tenuto.store.records import Records
 from tenuto.store.references import Name, Reference, check_host
 from tenuto.store.sources import default_name, fixed_quantization, recipe_for, source_of
-from tenuto.store.weights import Recipe, Weights, is_whole
+from tenuto.store.weights import Recipe, StoredWeights, is_whole
 
 _UPLOADED = "an upload"  # in place of a source
 
@@ -28,7 +28,7 @@ class Keeper:
         self,
         finder: Finder,
         records: Records,
-        weights: Weights,
+        weights: StoredWeights,
         displacer: Displacer,
         report: Report,
     ) -> None:

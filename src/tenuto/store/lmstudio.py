@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from tenuto.files import MALFORMED, expand
+from tenuto.core.files import MALFORMED, expand
 from tenuto.store.builds import builds, choose, label
 from tenuto.store.entry import ModelEntry
 from tenuto.store.references import ANY_GGUF

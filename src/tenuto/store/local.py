@@ -4,10 +4,10 @@ import hashlib
 import json
 from pathlib import Path
 
-from tenuto.errors import ModelNotFoundError, StorageError
-from tenuto.events import Report
-from tenuto.files import read_text
-from tenuto.header import read_header
+from tenuto.core.errors import ModelNotFoundError, StorageError
+from tenuto.core.events import Report
+from tenuto.core.files import read_text
+from tenuto.formats.header import read_header
 from tenuto.store.builds import choose
 from tenuto.store.entry import ModelEntry
 from tenuto.store.references import name_from_file

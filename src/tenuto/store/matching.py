@@ -4,9 +4,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 
-from tenuto.errors import TenutoError
-from tenuto.events import Notice, Report, ignore
-from tenuto.header import read_header
+from tenuto.core.errors import TenutoError
+from tenuto.core.events import Notice, Report, ignore
+from tenuto.formats.header import read_header
 from tenuto.store import lmstudio, ollama, teams
 from tenuto.store.builds import names_quantization, quantization_in, rank
 from tenuto.store.entry import ModelEntry

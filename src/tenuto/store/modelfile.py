@@ -7,14 +7,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from tenuto.errors import SettingsError, UnsupportedModelError
-from tenuto.events import Report, ignore
+from tenuto.core.errors import SettingsError, UnsupportedModelError
+from tenuto.core.events import Report, ignore
+from tenuto.core.team import DRAFT_MODES
 from tenuto.store import teams
 from tenuto.store.definition import Definition
 from tenuto.store.entry import ModelEntry
 from tenuto.store.modelfile_syntax import Instruction, instructions, invalid, notice
 from tenuto.store.ollama import SETTING_NAMES
-from tenuto.team import DRAFT_MODES
 
 NO_ADAPTERS = "Tenuto cannot apply a LoRA adapter. Merge it into the weights, and use those."
 

@@ -12,8 +12,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tenuto.errors import SettingsError
-from tenuto.events import Notice, Report
+from tenuto.core.errors import SettingsError
+from tenuto.core.events import Notice, Report
 
 _DOUBLE, _SINGLE = '"“”„«»', "'\u2018\u2019"
 _TEXTS = ("SYSTEM", "MESSAGE", "TEMPLATE", "LICENSE")  # in which a # or a quote is ordinary

@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tenuto.errors import ModelFileError, SettingsError, UnsupportedModelError
-from tenuto.files import MALFORMED, expand
-from tenuto.messages import Message
-from tenuto.options import LoadOptions
-from tenuto.settings import Settings
+from tenuto.core.errors import ModelFileError, SettingsError, UnsupportedModelError
+from tenuto.core.files import MALFORMED, expand
+from tenuto.core.messages import Message
+from tenuto.core.options import LoadOptions
+from tenuto.core.settings import Settings
 from tenuto.store import teams
 from tenuto.store.entry import ModelEntry
 from tenuto.store.references import parse_name

@@ -5,15 +5,15 @@ from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from tenuto.errors import StorageError
-from tenuto.events import ignore
+from tenuto.core.errors import StorageError
+from tenuto.core.events import ignore
+from tenuto.core.urls import public
 from tenuto.store.entry import ModelEntry
 from tenuto.store.records import Records
 from tenuto.store.references import parse_name
-from tenuto.urls import public
 
 if TYPE_CHECKING:
-    from tenuto.saving.file import Saved
+    from tenuto.engine.saving.file import Saved
 
 
 class NeededError(StorageError):
@@ -55,7 +55,7 @@ class PausedAnswers:
 
     @cached_property
     def _on_disk(self) -> "list[Saved]":
-        from tenuto.saving import shelf  # it is slow to import
+        from tenuto.engine.saving import shelf  # it is slow to import
 
         with suppress(OSError):
             return shelf.paused(ignore)

@@ -12,14 +12,14 @@ from pathlib import Path
 from typing import Any, get_args
 from urllib.parse import quote, unquote
 
-from tenuto.errors import StorageError
-from tenuto.events import Notice, Report, ignore
-from tenuto.files import MALFORMED, atomic_write, could_be_path, file_name, writing
-from tenuto.messages import parse_messages
-from tenuto.options import LoadOptions
-from tenuto.settings import Settings
+from tenuto.core.errors import StorageError
+from tenuto.core.events import Notice, Report, ignore
+from tenuto.core.files import MALFORMED, atomic_write, could_be_path, file_name, writing
+from tenuto.core.messages import parse_messages
+from tenuto.core.options import LoadOptions
+from tenuto.core.settings import Settings
+from tenuto.core.urls import public
 from tenuto.store.entry import ModelEntry, Owner
-from tenuto.urls import public
 
 VERSION = 1
 

@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import TypeAlias, TypeGuard
 from urllib.parse import unquote
 
-from tenuto.errors import ModelNotFoundError, SettingsError
-from tenuto.files import StrPath, could_be_path, expand, file_name
-from tenuto.urls import public
+from tenuto.core.errors import ModelNotFoundError, SettingsError
+from tenuto.core.files import StrPath, could_be_path, expand, file_name
+from tenuto.core.urls import public
 
 BUILT_IN = {
     "smollm2:135m": "HuggingFaceTB/SmolLM2-135M-Instruct",

@@ -8,11 +8,11 @@ from urllib.request import parse_http_list, parse_keqv_list
 
 import httpx
 
-from tenuto.errors import DownloadError, ModelNotFoundError, TenutoError
-from tenuto.events import Notice, Report
-from tenuto.files import MALFORMED
+from tenuto.core.errors import DownloadError, ModelNotFoundError, TenutoError
+from tenuto.core.events import Notice, Report
+from tenuto.core.files import MALFORMED
 from tenuto.store.download import RemoteFile, download
-from tenuto.store.http import Server
+from tenuto.store.http import DownloadSite
 from tenuto.store.ollama import Layer, Manifest
 from tenuto.store.references import OLLAMA_HOST, OllamaName
 from tenuto.store.weights import PLAIN_FILE_NAME, Recipe
@@ -30,7 +30,7 @@ def registry_recipe(name: OllamaName, report: Report) -> Iterator[Recipe]:
         )
     address = (os.environ.get("TENUTO_REGISTRY") or DEFAULT_ADDRESS).rstrip("/")
     base = f"{address}/v2/{name.namespace}/{name.model}"
-    server = Server(str(name), lambda reply: _explain(name, reply), auth=AnonymousToken())
+    server = DownloadSite(str(name), lambda reply: _explain(name, reply), auth=AnonymousToken())
     with closing(server):
         data = server.read(f"{base}/manifests/{name.tag}", {"Accept": MANIFEST_TYPE})
         manifest = Manifest.parse(str(name), data)
@@ -50,7 +50,7 @@ def blob_url(base: str, layer: Layer) -> str:
     return f"{base}/blobs/sha256:{layer.sha256}"
 
 
-def _read_blob(server: Server, base: str, layer: Layer) -> bytes:
+def _read_blob(server: DownloadSite, base: str, layer: Layer) -> bytes:
     data = server.read(blob_url(base, layer))
     if hashlib.sha256(data).hexdigest() != layer.sha256:
         raise DownloadError(

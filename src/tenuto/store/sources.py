@@ -3,8 +3,8 @@
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
-from tenuto.errors import SettingsError
-from tenuto.events import Report
+from tenuto.core.errors import SettingsError
+from tenuto.core.events import Report
 from tenuto.store import local
 from tenuto.store.builds import names_quantization
 from tenuto.store.entry import ModelEntry

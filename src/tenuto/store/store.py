@@ -12,10 +12,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tenuto import files
-from tenuto.errors import ModelNotFoundError, SettingsError, StorageError, TenutoError
-from tenuto.events import Notice, Report, ignore
-from tenuto.files import StrPath
+from tenuto.core import files
+from tenuto.core.errors import ModelNotFoundError, SettingsError, StorageError, TenutoError
+from tenuto.core.events import Notice, Report, ignore
+from tenuto.core.files import StrPath
+from tenuto.core.team import Team
+from tenuto.core.urls import public
 from tenuto.store import teams
 from tenuto.store.blobs import Blobs
 from tenuto.store.definition import Definition
@@ -29,9 +31,7 @@ from tenuto.store.records import Records
 from tenuto.store.references import Name, Reference, checked_name, is_team_file, parse_name
 from tenuto.store.team_file import read_team
 from tenuto.store.trash import Trash
-from tenuto.store.weights import Weights
-from tenuto.team import Team
-from tenuto.urls import public
+from tenuto.store.weights import StoredWeights
 
 
 class Store:
@@ -54,7 +54,7 @@ class Store:
         self.blobs = Blobs(self.home)
         self.trash = Trash(self.home)
         self._records = Records(self.home)
-        self._weights = Weights(self.home)
+        self._weights = StoredWeights(self.home)
         self._finder = Finder(self._records, self.trash, names_only)
         self._paused_on_server = paused_on_server
 

@@ -4,7 +4,7 @@ import math
 from datetime import datetime
 from typing import Any
 
-from tenuto.header import Header
+from tenuto.formats.header import Header
 from tenuto.store import teams
 from tenuto.store.entry import ModelEntry
 

@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tenuto import toml
-from tenuto.errors import ModelNotFoundError, SettingsError, TenutoError
-from tenuto.files import StrPath, atomic_write, check_replaceable, expand
+from tenuto.core import toml
+from tenuto.core.errors import ModelNotFoundError, SettingsError, TenutoError
+from tenuto.core.files import StrPath, atomic_write, check_replaceable, expand
+from tenuto.core.team import DRAFT_MODES, Specialist, Team, reference
 from tenuto.store.references import is_team_file, parse_reference
-from tenuto.team import DRAFT_MODES, Specialist, Team, reference
 
 VERSION = 1
 

@@ -6,13 +6,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tenuto.errors import SettingsError
-from tenuto.events import Notice, Report
-from tenuto.settings import Settings
+from tenuto.core.errors import SettingsError
+from tenuto.core.events import Notice, Report
+from tenuto.core.settings import Settings
+from tenuto.core.team import DRAFT_MODES, EMBEDDER, as_json
+from tenuto.core.urls import all_public
 from tenuto.store.entry import ModelEntry
 from tenuto.store.references import name_from_file
-from tenuto.team import DRAFT_MODES, EMBEDDER, as_json
-from tenuto.urls import all_public
 
 SETTINGS = ("draft", "cascade", "specialists")
 

@@ -12,9 +12,9 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from tenuto.errors import StorageError
-from tenuto.events import Report, ignore
-from tenuto.files import delete_old_drafts
+from tenuto.core.errors import StorageError
+from tenuto.core.events import Report, ignore
+from tenuto.core.files import delete_old_drafts
 from tenuto.store.entry import ModelEntry
 from tenuto.store.records import Records
 from tenuto.store.references import name_from_file

@@ -5,14 +5,14 @@ from contextlib import closing, contextmanager
 
 import httpx
 
-from tenuto.errors import DownloadError
-from tenuto.events import Report
-from tenuto.header import shard_names
+from tenuto.core.errors import DownloadError
+from tenuto.core.events import Report
+from tenuto.core.urls import lacks_query, public
+from tenuto.formats.header import shard_names
 from tenuto.store.download import RemoteFile, download
-from tenuto.store.http import Server
+from tenuto.store.http import DownloadSite
 from tenuto.store.references import Url
 from tenuto.store.weights import Recipe
-from tenuto.urls import lacks_query, public
 
 
 @contextmanager
@@ -25,7 +25,7 @@ def url_recipe(url: Url, report: Report) -> Iterator[Recipe]:
         return _needs_whole_url(url, f"answered {reply.status_code}") if refused else None
 
     names = shard_names(url.file_name)
-    with closing(Server(url.file_name, explain)) as server:
+    with closing(DownloadSite(url.file_name, explain)) as server:
         probes = [probe(server, shard_url(url, name), name) for name in names]
         files = [file for file, _ in probes]
         yield Recipe(
@@ -42,7 +42,7 @@ def shard_url(url: Url, name: str) -> str:
     return url.url.replace(url.file_name[-ending:], name[-ending:])
 
 
-def probe(server: Server, url: str, name: str) -> tuple[RemoteFile, str]:
+def probe(server: DownloadSite, url: str, name: str) -> tuple[RemoteFile, str]:
     """The file, and a text that changes when it does, so that two versions are never joined."""
     with server.stream(url, {"Range": "bytes=0-0"}) as reply:  # a signed URL may refuse HEAD
         headers = reply.headers

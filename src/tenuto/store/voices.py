@@ -3,9 +3,9 @@
 import re
 from pathlib import Path
 
-from tenuto.errors import ModelNotFoundError
-from tenuto.events import Report
-from tenuto.files import expand, home, writing
+from tenuto.core.errors import ModelNotFoundError
+from tenuto.core.events import Report
+from tenuto.core.files import expand, home, writing
 
 REPOSITORY = "rhasspy/piper-voices"
 _NAME = re.compile(r"(([a-z]{2,3})_[A-Z]{2})-(\w+)-(x_low|low|medium|high)")

@@ -17,10 +17,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tenuto.errors import ModelFileError, StorageError, UnsupportedModelError
-from tenuto.events import Notice, Report
-from tenuto.files import atomic_write, writing
-from tenuto.header import read_header
+from tenuto.core.errors import ModelFileError, StorageError, UnsupportedModelError
+from tenuto.core.events import Notice, Report
+from tenuto.core.files import atomic_write, writing
+from tenuto.formats.header import read_header
 
 if TYPE_CHECKING:
     from filelock import BaseFileLock
@@ -45,7 +45,7 @@ class Recipe:
     details: Mapping[str, Any] = field(default_factory=dict)  # fields of its `ModelEntry`
 
 
-class Weights:
+class StoredWeights:
     def __init__(self, home: Path) -> None:
         self._whole = home / "weights"
         self._partial = home / "partial"

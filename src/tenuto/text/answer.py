@@ -10,8 +10,8 @@ import re
 from copy import deepcopy
 from dataclasses import dataclass, field
 
-from tenuto.events import Text, ToolCall
-from tenuto.sequence import Segment, Sequence, Shape, Thinking
+from tenuto.core.events import Text, ToolCall
+from tenuto.core.sequence import Segment, Sequence, Shape, Thinking
 from tenuto.text.dialects import DIALECTS, Call
 from tenuto.text.stream import Endings, TextStream
 
@@ -111,7 +111,7 @@ class _Thoughts:
 
 
 @dataclass
-class _Found:
+class _Parts:
     content: str = ""
     calls: list[Call] = field(default_factory=list)
 
@@ -142,8 +142,8 @@ class _Calls:
         found = self._divide(final)
         return found.content, found.calls
 
-    def _divide(self, final: bool) -> _Found:
-        found, false_starts, self._in_call = _Found(), 0, False
+    def _divide(self, final: bool) -> _Parts:
+        found, false_starts, self._in_call = _Parts(), 0, False
         while not self.stopped and (at := self._next_opener(found, final)) is not None:
             if self._take_calls(at, found, self._dialect.closer * final):
                 continue
@@ -155,7 +155,7 @@ class _Calls:
             self._take_content(at + 1 if false_starts < _FALSE_STARTS else len(self._held), found)
         return found
 
-    def _next_opener(self, found: _Found, final: bool) -> int | None:
+    def _next_opener(self, found: _Parts, final: bool) -> int | None:
         """Takes the content before it, and says where in the held text it then is."""
         if self._after_call:
             self._held = self._held.lstrip()
@@ -170,12 +170,12 @@ class _Calls:
         self._take_content(prose, found)
         return at - prose if opener else None
 
-    def _take_content(self, count: int, found: _Found) -> None:
+    def _take_content(self, count: int, found: _Parts) -> None:
         if count:
             found.content += self._held[:count]
             self._held, self._after_call, self._after_prose = self._held[count:], False, True
 
-    def _take_calls(self, at: int, found: _Found, ending: str) -> bool:
+    def _take_calls(self, at: int, found: _Parts, ending: str) -> bool:
         """`ending` is what the answer's end stands for: a stop string may have taken the closer."""
         try:
             calls, length = self._dialect.read(self._held[at:] + ending, self._shape.tools)

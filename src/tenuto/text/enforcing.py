@@ -12,8 +12,8 @@ from collections.abc import Collection
 from functools import partial
 from typing import Any, NamedTuple
 
-from tenuto.errors import SettingsError
-from tenuto.matcher import problem_with
+from tenuto.core.errors import SettingsError
+from tenuto.core.matcher import problem_with
 from tenuto.text.lark import Lark
 from tenuto.text.schema_forms import is_extension
 from tenuto.text.schema_parts import (

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any
 
-from tenuto.errors import SettingsError
-from tenuto.messages import Message
+from tenuto.core.errors import SettingsError
+from tenuto.core.messages import Message
 from tenuto.text.capabilities import native_dialect
 from tenuto.text.dialects import DIALECTS, Call, Dialect
 from tenuto.text.dialects.syntax import read_json, write_json

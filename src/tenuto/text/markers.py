@@ -14,7 +14,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from tenuto.messages import valid_text
+from tenuto.core.messages import valid_text
 from tenuto.text.vocabulary import Vocabulary
 
 _BRACKETS = "<["
@@ -22,7 +22,7 @@ _ANY = "\udc00"  # the tag of a bracket that starts no marker yet
 _TAGS = re.compile("[\udc00-\udfff]")
 
 
-class _Found(NamedTuple):
+class _Marker(NamedTuple):
     at: int
     marker: str
     tagged: bool
@@ -63,7 +63,7 @@ class Markers:
             done = end
         return tokens + encode(text[done:], markers=True)
 
-    def _attribute(self, text: str, tagged_text: str) -> tuple[str, list[_Found]]:
+    def _attribute(self, text: str, tagged_text: str) -> tuple[str, list[_Marker]]:
         """The text to use and its markers. If the two renderings differ in those, tags decide."""
         stripped, tags = _untagged(tagged_text)
         with_tags, without = self._find(stripped, tags), self._find(text, {})
@@ -71,9 +71,9 @@ class Markers:
             return stripped, with_tags
         return text, [a._replace(at=b.at) for a, b in zip(with_tags, without, strict=True)]
 
-    def _find(self, text: str, tags: dict[int, str]) -> list[_Found]:
+    def _find(self, text: str, tags: dict[int, str]) -> list[_Marker]:
         return [
-            _Found(start.start(), marker, tags.get(start.start()) in (_ANY, self._own_tag(marker)))
+            _Marker(start.start(), marker, tags.get(start.start()) in (_ANY, self._own_tag(marker)))
             for start in self._starts.finditer(text)
             if (marker := self._marker_at(start))
         ]
@@ -93,7 +93,7 @@ class Markers:
         return chr(ord(_ANY) + 1 + self._tokens[marker] % 1023)
 
 
-def _plain_stretches(found: list[_Found], length: int) -> Iterator[tuple[str, int, int]]:
+def _plain_stretches(found: list[_Marker], length: int) -> Iterator[tuple[str, int, int]]:
     """The stretches between the template's markers that hold a tagged one.
 
     Each is given as the marker before it, its start and its end.

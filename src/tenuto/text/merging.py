@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import groupby
 from typing import TypeAlias
 
-from tenuto.messages import Message
+from tenuto.core.messages import Message
 
 Conversation: TypeAlias = tuple[Message, ...]
 

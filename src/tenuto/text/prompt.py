@@ -8,11 +8,11 @@ from functools import cache, partial
 from itertools import takewhile
 from typing import Any
 
-from tenuto.checks import INT32_MAX
-from tenuto.errors import ContextOverflowError, SettingsError, TemplateError
-from tenuto.messages import Message, json_value, valid_text
-from tenuto.sequence import Thinking
-from tenuto.sharing import common_prefix
+from tenuto.core.checks import INT32_MAX
+from tenuto.core.errors import ContextOverflowError, SettingsError, TemplateError
+from tenuto.core.messages import Message, json_value, valid_text
+from tenuto.core.sequence import Thinking
+from tenuto.core.sharing import common_prefix
 from tenuto.text.dialects import Dialect
 from tenuto.text.dialects.syntax import write_json
 from tenuto.text.history import Style, styles
@@ -22,7 +22,7 @@ from tenuto.text.size import SizeCheck
 from tenuto.text.template import RefusalError, Template
 from tenuto.text.thinking import Think
 from tenuto.text.tools import Offer
-from tenuto.text.truncation import Budget, prompt_budget, recent_turns
+from tenuto.text.truncation import PromptBudget, prompt_budget, recent_turns
 from tenuto.text.vocabulary import Vocabulary
 
 # Digits, because no filter that a template applies to a message changes them.
@@ -89,7 +89,7 @@ def following(
     prompt: Prompt,
     start: tuple[int, ...],
     context: int,
-    budget: Budget | None,
+    budget: PromptBudget | None,
 ) -> Prompt:
     """`prompt` after `earlier` tokens, of which the older are left out beyond a `budget`.
 

@@ -12,8 +12,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from tenuto import forks
-from tenuto.errors import TemplateError
+from tenuto.core import forks
+from tenuto.core.errors import TemplateError
 
 CPU_SECONDS = 5.0  # processor time, so that a busy machine cannot fail a good template
 MEMORY_BYTES = 1 << 30

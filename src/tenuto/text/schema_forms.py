@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from tenuto.errors import SettingsError
+from tenuto.core.errors import SettingsError
 from tenuto.text.schema_parts import ANNOTATIONS, KEYWORDS, Path, Schema, rebuilt
 
 # Where OpenAI's, Anthropic's and MCP's wrappers and tools keep a schema, or another wrapper.

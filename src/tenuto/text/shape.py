@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from tenuto.errors import SettingsError
-from tenuto.sequence import Shape, Thinking
+from tenuto.core.errors import SettingsError
+from tenuto.core.sequence import Shape, Thinking
 from tenuto.text.enforcing import enforce_format, enforce_parameters
 from tenuto.text.lark import Lark, leading_marker
 from tenuto.text.prompt import Prompt

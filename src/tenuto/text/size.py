@@ -6,8 +6,8 @@ piece, and only until the context is full.
 
 from collections.abc import Sequence
 
-from tenuto.errors import ContextOverflowError
-from tenuto.messages import valid_text
+from tenuto.core.errors import ContextOverflowError
+from tenuto.core.messages import valid_text
 from tenuto.text.vocabulary import Vocabulary
 
 _CHARS_PER_TOKEN = 8  # up to so many for each token of the context, an exact count is cheap

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tenuto.errors import TemplateError
-from tenuto.events import Notice, Report
-from tenuto.files import StrPath, expand, read_text
+from tenuto.core.errors import TemplateError
+from tenuto.core.events import Notice, Report
+from tenuto.core.files import StrPath, expand, read_text
 from tenuto.text.sandbox import SANDBOX
 from tenuto.text.vocabulary import Vocabulary
 

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from tenuto import checks
-from tenuto.errors import SettingsError
-from tenuto.sequence import Thinking
+from tenuto.core import checks
+from tenuto.core.errors import SettingsError
+from tenuto.core.sequence import Thinking
 from tenuto.text.capabilities import thinking_tags
 
 EFFORTS = ("low", "medium", "high", "max")

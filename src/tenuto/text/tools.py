@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any, TypeAlias
 
-from tenuto import checks
-from tenuto.errors import SettingsError, concerning
-from tenuto.messages import json_value
-from tenuto.settings import json_schema
+from tenuto.core import checks
+from tenuto.core.errors import SettingsError, concerning
+from tenuto.core.messages import json_value
+from tenuto.core.settings import json_schema
 from tenuto.text.schema_forms import respelt
 
 MAX_TOOLS = 512

@@ -10,27 +10,27 @@ from collections.abc import Callable
 from itertools import pairwise
 from typing import NamedTuple
 
-from tenuto.messages import Message
+from tenuto.core.messages import Message
 from tenuto.text.merging import Conversation, is_system
 
 _SHORT_ANSWER_TOKENS = 256
 _ANSWER_TOKENS = 1024
 
 
-class Budget(NamedTuple):
+class PromptBudget(NamedTuple):
     """Nothing goes from a prompt of up to `limit` tokens. A longer one is cut to `target`."""
 
     limit: int  # leaves room for a short answer
     target: int  # and this for a whole one
 
 
-def prompt_budget(context: int, max_tokens: int | None) -> Budget:
+def prompt_budget(context: int, max_tokens: int | None) -> PromptBudget:
     whole = max(1, min(context // 4, max_tokens or _ANSWER_TOKENS))
-    return Budget(context - min(whole, _SHORT_ANSWER_TOKENS), context - whole)
+    return PromptBudget(context - min(whole, _SHORT_ANSWER_TOKENS), context - whole)
 
 
 def recent_turns(
-    messages: Conversation, budget: Budget, count_tokens: Callable[[Conversation], int]
+    messages: Conversation, budget: PromptBudget, count_tokens: Callable[[Conversation], int]
 ) -> Conversation:
     """The system messages and the newest turns, within `budget` unless the last alone is over."""
     starts = _turn_starts(messages)

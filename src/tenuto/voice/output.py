@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeAlias
 
-from tenuto.errors import SettingsError
-from tenuto.files import StrPath, atomic_write, check_replaceable
+from tenuto.core.errors import SettingsError
+from tenuto.core.files import StrPath, atomic_write, check_replaceable
 
 Output: TypeAlias = Callable[[bytes], None]
 

@@ -4,9 +4,9 @@ import json
 import re
 from pathlib import Path
 
-from tenuto.display import Display
-from tenuto.errors import ModelFileError, SettingsError
-from tenuto.files import read_text
+from tenuto.api.display import Display
+from tenuto.core.errors import ModelFileError, SettingsError
+from tenuto.core.files import read_text
 from tenuto.hardware.cpu import default_threads
 from tenuto.store.voices import resolve_voice
 

@@ -4,8 +4,8 @@ from abc import ABC, abstractmethod
 from dataclasses import asdict
 from typing import Any, ClassVar, TypeAlias
 
-from tenuto.errors import TenutoError
-from tenuto.events import Logprob, Notice, PromptProgress, Result, Text
+from tenuto.core.errors import TenutoError
+from tenuto.core.events import Logprob, Notice, PromptProgress, Result, Text
 from tenuto.server.errors import for_clients
 from tenuto.server.terms import Outcome, Terms
 

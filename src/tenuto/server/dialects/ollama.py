@@ -5,8 +5,8 @@ from dataclasses import asdict
 from datetime import UTC, datetime
 from itertools import count
 
-from tenuto.errors import TenutoError
-from tenuto.events import PromptProgress, Text, ToolCall
+from tenuto.core.errors import TenutoError
+from tenuto.core.events import PromptProgress, Text, ToolCall
 from tenuto.server.dialects.dialect import (
     Dialect,
     Object,

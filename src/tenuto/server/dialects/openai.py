@@ -7,8 +7,8 @@ from dataclasses import asdict
 from typing import ClassVar
 
 from tenuto import __version__
-from tenuto.errors import TenutoError
-from tenuto.events import PromptProgress, Result, Text, ToolCall
+from tenuto.core.errors import TenutoError
+from tenuto.core.events import PromptProgress, Result, Text, ToolCall
 from tenuto.server.dialects.dialect import (
     Dialect,
     Object,

@@ -1,8 +1,8 @@
 """Tenuto's own replies: the library's events, one a line, so that nothing is lost on the way."""
 
-from tenuto import wire
-from tenuto.errors import TenutoError
-from tenuto.events import Done, Event, Notice, Preview, PromptProgress, Text
+from tenuto.core.errors import TenutoError
+from tenuto.core.events import Done, Event, Notice, Preview, PromptProgress, Text
+from tenuto.formats import wire
 from tenuto.server.dialects.dialect import Dialect, Object
 from tenuto.server.errors import dumps, own_error
 from tenuto.server.terms import Outcome

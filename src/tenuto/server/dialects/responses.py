@@ -6,8 +6,8 @@ from itertools import count
 from time import time
 from typing import Any
 
-from tenuto.errors import TenutoError
-from tenuto.events import PromptProgress, Text, ToolCall
+from tenuto.core.errors import TenutoError
+from tenuto.core.events import PromptProgress, Text, ToolCall
 from tenuto.server.dialects.dialect import Dialect, Object, as_chunk, extensions, logprobs
 from tenuto.server.dialects.openai import HEARTBEAT, arguments
 from tenuto.server.errors import dumps, openai_error, status_of

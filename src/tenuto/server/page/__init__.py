@@ -5,8 +5,8 @@ from pathlib import Path
 from fastapi import APIRouter
 from starlette.responses import Response
 
+from tenuto.core.team import THRESHOLD
 from tenuto.server.errors import HttpError
-from tenuto.team import THRESHOLD
 
 _FOLDER = Path(__file__).parent
 _TYPES = {".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}

@@ -15,14 +15,14 @@ from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import Any
 
-from tenuto.events import Report
+from tenuto.core.events import Report
 from tenuto.store.convert.architectures import (
     PrequantizedError,
     check_bert,
     find_architecture,
     is_bert,
 )
-from tenuto.store.convert.checkpoint import POOLING, SIDE_FILES, Checkpoint
+from tenuto.store.convert.checkpoint import POOLING, SIDE_FILES, SafetensorsCheckpoint
 from tenuto.store.convert.mixes import parse_quantization
 
 __all__ = ["SIDE_FILES", "PrequantizedError", "check_config", "convert", "parse_quantization"]
@@ -48,6 +48,6 @@ def convert(folder: Path, target: Path, quant: str | None, report: Report) -> No
     from tenuto.store.convert.writer import write
 
     quantization = None if quant is None else parse_quantization(quant)
-    checkpoint = Checkpoint(folder)
+    checkpoint = SafetensorsCheckpoint(folder)
     plan = make_bert_plan if is_bert(checkpoint.read_json("config.json")) else make_plan
     write(plan(checkpoint, quantization), target, report)

@@ -11,9 +11,9 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from tenuto.errors import UnsupportedModelError
+from tenuto.core.errors import UnsupportedModelError
 from tenuto.store.convert.checkpoint import POOLING
-from tenuto.store.convert.config import Config, Metadata, Sizes
+from tenuto.store.convert.config import CheckpointConfig, Metadata, Sizes
 from tenuto.store.convert.purposes import check_purpose
 from tenuto.store.convert.rope import scaling_kind
 
@@ -61,7 +61,7 @@ class Weight:
     pick: Callable[[Rows, Sizes], Rows] = _all_rows
 
 
-def _no_settings(config: Config) -> Metadata:
+def _no_settings(config: CheckpointConfig) -> Metadata:
     return {}
 
 
@@ -70,15 +70,15 @@ class Architecture:
     name: str  # llama.cpp's
     layer: tuple[Weight, ...]
     scalings: tuple[str, ...] = ("default", "dynamic", "linear", "yarn")
-    settings: Callable[[Config], Metadata] = _no_settings
+    settings: Callable[[CheckpointConfig], Metadata] = _no_settings
 
 
-def _phi3_settings(config: Config) -> Metadata:
+def _phi3_settings(config: CheckpointConfig) -> Metadata:
     window = config.count("sliding_window") if config.values.get("sliding_window") else 0
     return {"attention.sliding_window": window}
 
 
-def _granite_settings(config: Config) -> Metadata:
+def _granite_settings(config: CheckpointConfig) -> Metadata:
     return {
         "attention.scale": config.number("attention_multiplier", 1),
         "embedding_scale": config.number("embedding_multiplier", 1),
@@ -87,7 +87,7 @@ def _granite_settings(config: Config) -> Metadata:
     }
 
 
-def _granite_moe_settings(config: Config) -> Metadata:
+def _granite_moe_settings(config: CheckpointConfig) -> Metadata:
     return _granite_settings(config) | {
         "expert_count": config.count("num_local_experts"),
         "expert_used_count": config.count("num_experts_per_tok"),

@@ -7,13 +7,18 @@ from typing import Any
 
 from gguf import GGMLQuantizationType, PoolingType, TokenType
 
-from tenuto.errors import ModelFileError, UnsupportedModelError
-from tenuto.files import MALFORMED
+from tenuto.core.errors import ModelFileError, UnsupportedModelError
+from tenuto.core.files import MALFORMED
 from tenuto.store.convert.architectures import Weight, check_bert
-from tenuto.store.convert.checkpoint import FETCH_AGAIN, POOLING, Checkpoint, StoredTensor
-from tenuto.store.convert.config import Config, Metadata, Sizes
+from tenuto.store.convert.checkpoint import (
+    FETCH_AGAIN,
+    POOLING,
+    SafetensorsCheckpoint,
+    StoredTensor,
+)
+from tenuto.store.convert.config import CheckpointConfig, Metadata, Sizes
 from tenuto.store.convert.mixes import Mix
-from tenuto.store.convert.plan import Plan, Selection, Tensor, general, take
+from tenuto.store.convert.plan import Conversion, Selection, Tensor, general, take
 
 DEFAULT_QUANTIZATION = "F16"  # these models are small, and stored vectors outlive them
 
@@ -39,13 +44,13 @@ _POOLINGS = {
 _MODULES = {"Transformer", "Pooling", "Normalize"}
 
 
-def make_bert_plan(checkpoint: Checkpoint, quantization: str | None) -> Plan:
-    config = Config(checkpoint.read_json("config.json"))
+def make_bert_plan(checkpoint: SafetensorsCheckpoint, quantization: str | None) -> Conversion:
+    config = CheckpointConfig(checkpoint.read_json("config.json"))
     check_bert(config.values, has_pooling=bool(checkpoint.read_json(POOLING)))
     sizes, stored = Sizes.of(config), checkpoint.tensors()
     mix = Mix(quantization or DEFAULT_QUANTIZATION, "bert", sizes, _EMBEDDING.name)
     positions, types = config.count("max_position_embeddings"), config.count("type_vocab_size", 2)
-    options = Config(checkpoint.read_json("sentence_bert_config.json"))
+    options = CheckpointConfig(checkpoint.read_json("sentence_bert_config.json"))
     context = min(positions, options.count("max_seq_length", positions))
     settings = {
         "block_count": sizes.layers,
@@ -68,7 +73,7 @@ def make_bert_plan(checkpoint: Checkpoint, quantization: str | None) -> Plan:
         | {f"bert.{key}": value for key, value in settings.items()}
         | {f"tokenizer.ggml.{key}": value for key, value in vocabulary.items()}
     )
-    return Plan("bert", mix.name, metadata, tensors, checkpoint.shards)
+    return Conversion("bert", mix.name, metadata, tensors, checkpoint.shards)
 
 
 def _table(
@@ -100,7 +105,7 @@ def _weight_and_bias(
         yield Tensor(prefix + weight.name + suffix, shape, kind, selection)
 
 
-def _pooling(checkpoint: Checkpoint) -> PoolingType:
+def _pooling(checkpoint: SafetensorsCheckpoint) -> PoolingType:
     try:
         modules = json.loads(checkpoint.read_bytes("modules.json") or "[]")
         others = {module["type"].rpartition(".")[2] for module in modules} - _MODULES
@@ -116,7 +121,7 @@ def _pooling(checkpoint: Checkpoint) -> PoolingType:
     return _POOLINGS[mode]
 
 
-def _vocabulary(checkpoint: Checkpoint, size: int) -> Metadata:
+def _vocabulary(checkpoint: SafetensorsCheckpoint, size: int) -> Metadata:
     tokenizer = checkpoint.read_json("tokenizer.json")
     if not tokenizer:
         raise ModelFileError(f"{checkpoint.folder} has no tokenizer.json. {FETCH_AGAIN}")
@@ -162,5 +167,5 @@ def _unsupported(feature: str) -> UnsupportedModelError:
     )
 
 
-def _damaged(checkpoint: Checkpoint, name: str) -> ModelFileError:
+def _damaged(checkpoint: SafetensorsCheckpoint, name: str) -> ModelFileError:
     return ModelFileError(f"{checkpoint.folder / name} is cut off or damaged. {FETCH_AGAIN}")

@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
-from tenuto.errors import ModelFileError, StorageError, UnsupportedModelError
-from tenuto.files import MALFORMED, encoding_of
+from tenuto.core.errors import ModelFileError, StorageError, UnsupportedModelError
+from tenuto.core.files import MALFORMED, encoding_of
 
 INDEX = "model.safetensors.index.json"
 POOLING = "1_Pooling/config.json"
@@ -68,7 +68,7 @@ class StoredTensor:
 
 
 @dataclass(frozen=True)
-class Checkpoint:
+class SafetensorsCheckpoint:
     folder: Path
 
     def read_bytes(self, name: str) -> bytes | None:

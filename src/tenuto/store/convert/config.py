@@ -4,14 +4,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self, TypeAlias
 
-from tenuto.checks import INT32_MAX
-from tenuto.errors import ModelFileError
+from tenuto.core.checks import INT32_MAX
+from tenuto.core.errors import ModelFileError
 
 Metadata: TypeAlias = dict[str, Any]  # GGUF keys and their values
 
 
 @dataclass(frozen=True)
-class Config:
+class CheckpointConfig:
     """A value that is null counts as absent, and one without a default is required."""
 
     values: Mapping[str, Any]
@@ -35,7 +35,7 @@ class Config:
         values = self.values.get(key)
         if not isinstance(values, list) or len(values) != length:
             raise invalid(key, f"a list of {length} numbers")
-        return [Config({key: value}).number(key) for value in values]
+        return [CheckpointConfig({key: value}).number(key) for value in values]
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Sizes:
     experts: int
 
     @classmethod
-    def of(cls, config: Config) -> Self:
+    def of(cls, config: CheckpointConfig) -> Self:
         hidden, heads = config.count("hidden_size"), config.count("num_attention_heads")
         head = config.count("head_dim", hidden // heads)
         if head % 2:

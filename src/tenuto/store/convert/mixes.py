@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from gguf import GGML_QUANT_SIZES, LlamaFileType
 from gguf import GGMLQuantizationType as Type
 
-from tenuto.errors import SettingsError
+from tenuto.core.errors import SettingsError
 from tenuto.store.convert.config import Sizes
 
 DEFAULT_QUANTIZATION = "Q4_K_M"  # docs/performance.md has the trade

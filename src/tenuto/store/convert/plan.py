@@ -11,7 +11,7 @@ import numpy as np
 from gguf import GGMLQuantizationType
 from numpy.typing import NDArray
 
-from tenuto.errors import ModelFileError, UnsupportedModelError
+from tenuto.core.errors import ModelFileError, UnsupportedModelError
 from tenuto.store.convert.architectures import (
     EMBEDDING,
     FINAL_NORM,
@@ -21,8 +21,8 @@ from tenuto.store.convert.architectures import (
     Weight,
     find_architecture,
 )
-from tenuto.store.convert.checkpoint import FETCH_AGAIN, Checkpoint, StoredTensor
-from tenuto.store.convert.config import Config, Metadata, Sizes
+from tenuto.store.convert.checkpoint import FETCH_AGAIN, SafetensorsCheckpoint, StoredTensor
+from tenuto.store.convert.config import CheckpointConfig, Metadata, Sizes
 from tenuto.store.convert.mixes import DEFAULT_QUANTIZATION, Mix
 from tenuto.store.convert.rope import read_rope
 from tenuto.store.convert.vocabulary import read_vocabulary
@@ -70,7 +70,7 @@ class Tensor:
 
 
 @dataclass(frozen=True)
-class Plan:
+class Conversion:
     architecture: str
     quantization: str
     metadata: Metadata
@@ -78,8 +78,8 @@ class Plan:
     shards: list[Path]
 
 
-def make_plan(checkpoint: Checkpoint, quantization: str | None) -> Plan:
-    config = Config(checkpoint.read_json("config.json"))
+def make_plan(checkpoint: SafetensorsCheckpoint, quantization: str | None) -> Conversion:
+    config = CheckpointConfig(checkpoint.read_json("config.json"))
     if not config.values:
         raise ModelFileError(f"{checkpoint.folder} has no config.json. {FETCH_AGAIN}")
     architecture = find_architecture(config.values)
@@ -104,7 +104,7 @@ def make_plan(checkpoint: Checkpoint, quantization: str | None) -> Plan:
         | {f"{architecture.name}.{key}": value for key, value in settings.items()}
         | vocabulary
     )
-    return Plan(architecture.name, name, metadata, factors + weights, checkpoint.shards)
+    return Conversion(architecture.name, name, metadata, factors + weights, checkpoint.shards)
 
 
 def _weights(
@@ -150,7 +150,7 @@ def take(stored: Mapping[str, StoredTensor], name: str, shape: tuple[int, ...]) 
     return stored[name]
 
 
-def _common_settings(config: Config, sizes: Sizes) -> Metadata:
+def _common_settings(config: CheckpointConfig, sizes: Sizes) -> Metadata:
     return {
         "block_count": sizes.layers,
         "context_length": config.count("max_position_embeddings"),

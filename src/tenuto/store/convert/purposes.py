@@ -5,8 +5,8 @@ from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from typing import Any
 
-from tenuto.errors import TenutoError, UnsupportedModelError
-from tenuto.files import MALFORMED
+from tenuto.core.errors import TenutoError, UnsupportedModelError
+from tenuto.core.files import MALFORMED
 
 ADAPTER_CONFIG = "adapter_config.json"
 

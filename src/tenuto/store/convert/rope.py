@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tenuto.store.convert.config import Config, Metadata, Sizes, invalid
+from tenuto.store.convert.config import CheckpointConfig, Metadata, Sizes, invalid
 
 _ORIGINAL_CONTEXT = "original_max_position_embeddings"
 
@@ -27,8 +27,8 @@ def scaling_kind(config: Mapping[str, Any]) -> str:
     return "longrope" if kind == "su" else kind
 
 
-def read_rope(config: Config, sizes: Sizes) -> Rope:
-    merged = Config({**config.values, **_section(config.values)})
+def read_rope(config: CheckpointConfig, sizes: Sizes) -> Rope:
+    merged = CheckpointConfig({**config.values, **_section(config.values)})
     base = merged.number("rope_theta", 10_000)
     if (share := merged.number("partial_rotary_factor", 1)) > 1:
         raise invalid("partial_rotary_factor", "a number of at most 1")
@@ -47,15 +47,15 @@ def _section(config: Mapping[str, Any]) -> Mapping[str, Any]:
     return section
 
 
-def _unscaled(config: Config, base: float, dimensions: int) -> Rope:
+def _unscaled(config: CheckpointConfig, base: float, dimensions: int) -> Rope:
     return Rope()
 
 
-def _linear(config: Config, base: float, dimensions: int) -> Rope:
+def _linear(config: CheckpointConfig, base: float, dimensions: int) -> Rope:
     return Rope({"rope.scaling.type": "linear", "rope.scaling.factor": config.number("factor")})
 
 
-def _yarn(config: Config, base: float, dimensions: int) -> Rope:
+def _yarn(config: CheckpointConfig, base: float, dimensions: int) -> Rope:
     context = config.count(_ORIGINAL_CONTEXT, config.count("max_position_embeddings"))
     settings = {
         "rope.scaling.type": "yarn",
@@ -73,7 +73,7 @@ def _yarn(config: Config, base: float, dimensions: int) -> Rope:
     return Rope(settings)
 
 
-def _llama3(config: Config, base: float, dimensions: int) -> Rope:
+def _llama3(config: CheckpointConfig, base: float, dimensions: int) -> Rope:
     """Slows the dimensions that turn rarely in the original context, and blends into the rest."""
     low, high = config.number("low_freq_factor", 1), config.number("high_freq_factor", 4)
     if high <= low:
@@ -85,7 +85,7 @@ def _llama3(config: Config, base: float, dimensions: int) -> Rope:
     return Rope(factors={"rope_freqs": factors.astype(np.float32)})
 
 
-def _longrope(config: Config, base: float, dimensions: int) -> Rope:
+def _longrope(config: CheckpointConfig, base: float, dimensions: int) -> Rope:
     """Two sets of factors, of which libllama picks one by the size of the context."""
     original = config.count(_ORIGINAL_CONTEXT)
     stretch = max(1, config.count("max_position_embeddings") / original)
@@ -101,7 +101,7 @@ def _longrope(config: Config, base: float, dimensions: int) -> Rope:
     return Rope(settings, factors)
 
 
-_SCALINGS: dict[str, Callable[[Config, float, int], Rope]] = {
+_SCALINGS: dict[str, Callable[[CheckpointConfig, float, int], Rope]] = {
     "default": _unscaled,
     "dynamic": _unscaled,  # takes effect only beyond the model's own context
     "linear": _linear,

@@ -7,7 +7,7 @@ worse answers, so a rule that we do not recognise is an error.
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from tenuto.errors import UnsupportedModelError
+from tenuto.core.errors import UnsupportedModelError
 
 _SUFFIX = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"

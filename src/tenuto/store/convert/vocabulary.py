@@ -8,9 +8,9 @@ from typing import Any, TypeAlias
 from gguf import TokenType
 from sentencepiece import SentencePieceProcessor
 
-from tenuto.errors import ModelFileError
-from tenuto.files import MALFORMED
-from tenuto.store.convert.checkpoint import FETCH_AGAIN, Checkpoint
+from tenuto.core.errors import ModelFileError
+from tenuto.core.files import MALFORMED
+from tenuto.store.convert.checkpoint import FETCH_AGAIN, SafetensorsCheckpoint
 from tenuto.store.convert.config import Metadata
 from tenuto.store.convert.splitting import flatten, splitting_name, unknown_tokenizer
 
@@ -29,7 +29,7 @@ class _Token:
     score: float = 0.0
 
 
-def read_vocabulary(checkpoint: Checkpoint, size: int) -> Metadata:
+def read_vocabulary(checkpoint: SafetensorsCheckpoint, size: int) -> Metadata:
     """The `tokenizer.*` keys, for a model whose embedding has `size` rows."""
     try:
         return _read(checkpoint, size)
@@ -39,7 +39,7 @@ def read_vocabulary(checkpoint: Checkpoint, size: int) -> Metadata:
         ) from error
 
 
-def _read(checkpoint: Checkpoint, size: int) -> Metadata:
+def _read(checkpoint: SafetensorsCheckpoint, size: int) -> Metadata:
     tokenizer = checkpoint.read_json("tokenizer.json")
     options = checkpoint.read_json("tokenizer_config.json")
     known, values = _base_tokens(checkpoint, tokenizer)
@@ -62,7 +62,9 @@ def _read(checkpoint: Checkpoint, size: int) -> Metadata:
     return metadata | _chat_templates(checkpoint, options)
 
 
-def _base_tokens(checkpoint: Checkpoint, tokenizer: Json) -> tuple[dict[int, _Token], Metadata]:
+def _base_tokens(
+    checkpoint: SafetensorsCheckpoint, tokenizer: Json
+) -> tuple[dict[int, _Token], Metadata]:
     model = tokenizer.get("model", {})
     if model.get("type") == "BPE" and not model.get("byte_fallback"):
         tokens = {int(i): _Token(text) for text, i in model["vocab"].items()}
@@ -116,7 +118,9 @@ def _ranked_tokens(model: Json) -> dict[int, _Token]:
     }
 
 
-def _added_tokens(checkpoint: Checkpoint, tokenizer: Json, options: Json) -> dict[int, _Token]:
+def _added_tokens(
+    checkpoint: SafetensorsCheckpoint, tokenizer: Json, options: Json
+) -> dict[int, _Token]:
     """Three generations of files list these. The newer ones win."""
     oldest = checkpoint.read_json("added_tokens.json")
     entries: dict[int, Json] = {int(i): {"content": text} for text, i in oldest.items()}
@@ -132,7 +136,9 @@ def _added_token(entry: Json) -> _Token:
     return _Token(text.replace("\u2581", " "), TokenType.USER_DEFINED, _ADDED_SCORE)
 
 
-def _special_ids(checkpoint: Checkpoint, options: Json, tokens: list[_Token]) -> Metadata:
+def _special_ids(
+    checkpoint: SafetensorsCheckpoint, options: Json, tokens: list[_Token]
+) -> Metadata:
     config = checkpoint.read_json("config.json")
     generation = checkpoint.read_json("generation_config.json")
     by_text = {token.text: i for i, token in enumerate(tokens)}
@@ -174,7 +180,7 @@ def _switches(tokenizer: Json, options: Json) -> Metadata:
     return {key: value for key, value in switches.items() if isinstance(value, bool)}
 
 
-def _chat_templates(checkpoint: Checkpoint, options: Json) -> Metadata:
+def _chat_templates(checkpoint: SafetensorsCheckpoint, options: Json) -> Metadata:
     found = (
         checkpoint.read_text("chat_template.jinja")
         or checkpoint.read_json("chat_template.json").get("chat_template")

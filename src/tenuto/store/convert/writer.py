@@ -24,13 +24,13 @@ import numpy as np
 from gguf import GGUF_DEFAULT_ALIGNMENT, GGUFValueType, GGUFWriter
 
 from tenuto.backend.quantize import quantize
-from tenuto.errors import ModelFileError, StorageError
-from tenuto.events import Notice, Progress, Report
-from tenuto.files import writing
+from tenuto.core.errors import ModelFileError, StorageError
+from tenuto.core.events import Notice, Progress, Report
+from tenuto.core.files import writing
+from tenuto.core.units import format_bytes
 from tenuto.hardware.cpu import default_threads
 from tenuto.store.convert.architectures import Rows
-from tenuto.store.convert.plan import Plan, Selection, Tensor
-from tenuto.units import format_bytes
+from tenuto.store.convert.plan import Conversion, Selection, Tensor
 
 CHUNK_VALUES = 2**20
 SYNC_BYTES = 32 * 2**20
@@ -52,7 +52,7 @@ class _Position:
         return self.header_bytes + self.data_bytes
 
 
-def write(plan: Plan, target: Path, report: Report) -> None:
+def write(plan: Conversion, target: Path, report: Report) -> None:
     unfinished = target.with_name(f"{target.name}.partial")
     journal = target.with_name(f"{target.name}.journal")
     with writing(target):
@@ -71,7 +71,7 @@ def write(plan: Plan, target: Path, report: Report) -> None:
         unfinished.replace(target)
 
 
-def _resume(plan: Plan, unfinished: Path, journal: Path) -> _Position | None:
+def _resume(plan: Conversion, unfinished: Path, journal: Path) -> _Position | None:
     with suppress(FileNotFoundError, ValueError, TypeError):  # a torn journal is no journal
         position = _Position(**json.loads(journal.read_bytes()))
         on_disk = position.file_bytes <= unfinished.stat().st_size
@@ -81,7 +81,7 @@ def _resume(plan: Plan, unfinished: Path, journal: Path) -> _Position | None:
     return None
 
 
-def _start(plan: Plan, unfinished: Path, journal: Path) -> _Position:
+def _start(plan: Conversion, unfinished: Path, journal: Path) -> _Position:
     journal.unlink(missing_ok=True)
     with closing(GGUFWriter(unfinished, plan.architecture)) as header:
         for key, value in plan.metadata.items():
@@ -100,7 +100,7 @@ def _start(plan: Plan, unfinished: Path, journal: Path) -> _Position:
     return _Position(_fingerprint(plan), header_bytes=header_bytes)
 
 
-def _fingerprint(plan: Plan) -> str:
+def _fingerprint(plan: Conversion) -> str:
     layout = [(tensor.name, tensor.shape, tensor.kind) for tensor in plan.tensors]
     computed = [t.source.tobytes() for t in plan.tensors if isinstance(t.source, np.ndarray)]
     shards = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in plan.shards]
@@ -109,7 +109,7 @@ def _fingerprint(plan: Plan) -> str:
 
 
 def _append_tensors(
-    plan: Plan, file: BinaryIO, position: _Position, journal: Path, report: Report
+    plan: Conversion, file: BinaryIO, position: _Position, journal: Path, report: Report
 ) -> None:
     task = f"Converting to {plan.quantization}"
     total_bytes = sum(_aligned(tensor.size_bytes) for tensor in plan.tensors)

@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any
 
-from tenuto.messages import json_value
+from tenuto.core.messages import json_value
 from tenuto.text.dialects.dialect import Call, Schemas
 from tenuto.text.lark import SPACE, Lark
 

@@ -1,0 +1,1 @@
+"""What `import tenuto` gives: loading, models, replies, connecting to a server, and previews."""

@@ -1,0 +1,146 @@
+"""The public API: loading a model, and restoring a saved generation."""
+
+import os
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack, suppress
+from dataclasses import fields, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal, Unpack
+
+from tenuto.api.display import Display
+from tenuto.api.model import LoadedModel
+from tenuto.api.reply import Reply, showing
+from tenuto.core.errors import ModelNotFoundError, TenutoError
+from tenuto.core.events import Report
+from tenuto.core.files import StrPath
+from tenuto.core.options import Kernels, Limits, LimitsChanges, LoadChanges, LoadOptions
+from tenuto.core.settings import Settings
+from tenuto.core.team import DRAFT_MODES, Cascade, Reference, Specialist, Team
+from tenuto.engine.saving import shelf
+from tenuto.engine.saving.file import Saved, read_saved, unsaved
+from tenuto.hosting.cast import Cast, Part, anchored, cast_of
+from tenuto.hosting.embedder import Embedder
+from tenuto.hosting.host import Host
+from tenuto.store import Store, teams
+from tenuto.text.sandbox import SANDBOX
+from tenuto.text.template import choose_template
+
+
+class _Keywords(LoadChanges, LimitsChanges, total=False):
+    draft: Reference | None
+    cascade: Cascade | Mapping[str, Any] | Literal[False] | None
+    specialists: Iterable[Specialist | Mapping[str, Any]] | None
+
+
+def load(
+    model: StrPath | Team,
+    *,
+    template: StrPath | None = None,
+    progress: bool | Report = True,
+    **keywords: Unpack[_Keywords],
+) -> LoadedModel:
+    """Loads a model or a team by name, path or URL, and pulls it first if need be.
+
+    `template` is a built-in's name, a file, or Jinja source. `progress` shows on standard error if
+    that is a terminal; False is silent, and a function is given the `Progress` and `Notice` events.
+    `draft`, `cascade` and `specialists` become its default settings, and their models are loaded.
+    The other keywords are the fields of `LoadOptions` and of `Limits`.
+    """
+    given: dict[str, Any] = dict(keywords)
+    limits = Limits(**{f.name: given.pop(f.name) for f in fields(Limits) if f.name in given})
+    team = {name: value for name in teams.SETTINGS if (value := given.pop(name, None)) is not None}
+    Settings().updated(team)  # a mistake should not wait for a download
+    options, store = LoadOptions(**given), Store()
+    SANDBOX.warm_up()
+    with showing(progress) as report, ExitStack() as on_failure:
+        entry = (
+            store.resolve_team(model, report)
+            if isinstance(model, Team)
+            else store.resolve(model, report)
+        )
+        entry = replace(entry, parameters={**entry.parameters, **team})
+        defaults = anchored(Settings().updated(entry.parameters))
+        cast = cast_of(defaults, lambda reference: Part.of(store.resolve(reference, report)))
+        options = replace(options, context=options.context or entry.context)
+        host = Host(entry, options, limits, report, cast=cast)
+        on_failure.callback(host.close)
+        metadata, requested = host.header.metadata, template or entry.template
+        chosen = choose_template(requested, metadata, host.vocabulary, report)
+        loaded = LoadedModel(host, chosen, progress, partial(_find, cast, progress))
+        loaded._rehearse()
+        on_failure.pop_all()
+    return loaded
+
+
+def load_embedder(
+    model: StrPath, *, threads: int | None = None, progress: bool | Report = True
+) -> Embedder:
+    """Loads an embedding model by name, path or URL, and pulls it first if need be."""
+    with showing(progress) as report:
+        return Embedder(Store().resolve(model, report), threads, report)
+
+
+def restore(
+    path: StrPath,
+    model: StrPath | Team | LoadedModel | None = None,
+    *,
+    progress: bool | Report = True,
+    **options: Unpack[LoadChanges],
+) -> Reply:
+    """Goes on with a generation that was saved or paused to disk, in this process or another.
+
+    Its model is loaded as it was then, from `model` if it has moved. The reply has the whole text.
+    Where the model goes (`device`, `rpc` and so on) is decided anew.
+    """
+    if isinstance(model, LoadedModel):
+        return model.restore(path)
+    saved = read_saved(path)
+    origin = saved.origin
+    kernels: Kernels = "stock" if origin.kernels == "stock" else "exact"  # whatever a race says now
+    then = LoadChanges(context=origin.context, kernels=kernels, cache_type=origin.cache_type)
+    keywords: dict[str, Any] = {**({} if model else _team_of(saved)), **then, **options}
+    loaded = load(model or _weights_of(saved), progress=progress, **keywords)
+    return loaded._restore(saved)
+
+
+def paused() -> list[Saved]:
+    """The generations that were paused to disk and have not ended, oldest first."""
+    with Display() as report:
+        return shelf.paused(report)
+
+
+def _find(loaded: Cast, progress: bool | Report, reference: str) -> Part:
+    """What was loaded under a name stays that, whatever has been pulled since."""
+    if part := loaded.named.get(reference):
+        return part
+    with showing(progress) as report:
+        return Part.of(Store().resolve(reference, report))
+
+
+def _team_of(saved: Saved) -> dict[str, Any]:
+    """A drafter that is gone is not worth a download."""
+    settings = saved.sequence.settings
+    if settings.cascade and settings.cascade.route:
+        unsaved(None)
+    if settings.draft not in DRAFT_MODES and not _is_here(settings.draft):
+        settings = saved.sequence.settings = replace(settings, draft="auto")
+    return {name: getattr(settings, name) for name in teams.SETTINGS}
+
+
+def _is_here(reference: str) -> bool:
+    with suppress(TenutoError):
+        return Store().find(reference) is not None
+    return False
+
+
+def _weights_of(saved: Saved) -> Path:
+    origin = saved.origin
+    if os.path.isfile(origin.path):  # noqa: PTH113 - Path's raises on a name that is too long
+        return Path(origin.path)
+    if entry := Store().find(origin.name):
+        return entry.path
+    raise ModelNotFoundError(
+        f"{saved.path} needs {origin.name}, which is no longer at {origin.path}. "
+        "Pull it, or say where it is: tenuto.restore(path, model)."
+    )

@@ -1,0 +1,300 @@
+"""A loaded model as its users see it: where generations start."""
+
+import secrets
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache, partial
+from numbers import Integral
+from pathlib import Path
+from typing import Any, Self, Unpack
+
+from tenuto.api.control import Control
+from tenuto.api.reply import Reply, showing
+from tenuto.core.errors import ContextOverflowError, SettingsError, TenutoError
+from tenuto.core.events import Notice, Report, Stats
+from tenuto.core.files import StrPath
+from tenuto.core.messages import Message, Messages, parse_messages, valid_text
+from tenuto.core.model import State
+from tenuto.core.sequence import Sequence, Shape
+from tenuto.core.settings import Settings, SettingsChanges
+from tenuto.engine.generation import Generation
+from tenuto.engine.saving import shelf
+from tenuto.engine.saving.file import Saved, read_saved, unsaved
+from tenuto.formats.header import Header
+from tenuto.hosting.cast import Find, anchored, cast_of
+from tenuto.hosting.ensemble import Ensemble
+from tenuto.hosting.host import Host
+from tenuto.hosting.soloists import Render, chat_alone, complete_alone, own_prompts
+from tenuto.store import ModelEntry
+from tenuto.text.capabilities import thinking_tags
+from tenuto.text.prompt import Prompt, chat_prompt, completion_prompt, following
+from tenuto.text.shape import shape_of
+from tenuto.text.template import Template
+from tenuto.text.tools import parse_offer
+from tenuto.text.truncation import prompt_budget
+
+_RECOMMENDED = {  # general.sampling.*
+    "temp": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "penalty_repeat": "repeat_penalty",
+    "penalty_last_n": "repeat_last_n",
+}
+
+
+class LoadedModel:
+    """One copy of a model's weights. Any number of threads and tasks may share it."""
+
+    def __init__(
+        self,
+        host: Host,
+        template: Template,
+        progress: bool | Report,
+        find: Find,
+        entry: ModelEntry | None = None,
+        context: int | None = None,
+        *,
+        held: bool = False,
+    ) -> None:
+        """A host can serve any `entry` that has its weights, and other contexts than its own.
+        `find` gives the other models that settings name. `held`: its generations compute nothing
+        until a phrase is asked for."""
+        entry = entry or host.entry
+        self.name = entry.name
+        self.path = entry.path
+        self.system = entry.system
+        self.recommended = _recommended(host.header) | dict(entry.parameters)
+        self.defaults = anchored(Settings().updated(self.recommended))
+        self.context = context or host.plan.capacity.context
+        self.threads = host.plan.threads
+        self.kernels = host.plan.placement.instruction_set or "stock"
+        writers = filter(None, map(host.member, host.cast.writers))
+        self.exact = all(member.writer.exact for member in (host.main, *writers))
+        self.can_think = thinking_tags(template.source) is not None
+        self._host = host
+        self._find = cache(find)
+        self._lead = (self.defaults.partners and entry.parent) or entry.name
+        self._examples = parse_messages(entry.messages) if entry.messages else ()
+        self._vocabulary = host.vocabulary
+        self._template = template
+        self._progress = progress
+        self._held = held
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Cancels the answers under way, but for those paused to disk, and frees the memory."""
+        self._host.close()
+
+    def chat(
+        self,
+        messages: Messages,
+        *,
+        system: str | None = None,
+        truncate: bool = True,
+        continue_final_message: bool | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        tools: Iterable[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool | None = None,
+        think: bool | str | None = None,
+        after: Iterable[int] = (),
+        **changes: Unpack[SettingsChanges],
+    ) -> Reply:
+        """Starts the next answer of a conversation, and returns at once.
+
+        If the conversation is too long, `truncate` leaves out its oldest turns, with a notice.
+        `after` are token ids that come before it, as Ollama's `context` does.
+        """
+        settings, conversation = self._settings(changes), parse_messages(messages)
+        offer = parse_offer(tools, tool_choice, parallel_tool_calls)
+        earlier = self._token_ids(after, "The earlier context")
+        with self._host.borrow():
+            prompt = chat_prompt(
+                self._introduced(conversation, system),
+                self._template,
+                self._vocabulary,
+                context=self.context,
+                max_tokens=settings.max_tokens,
+                truncate=truncate,
+                continue_final_message=continue_final_message,
+                template_kwargs=chat_template_kwargs,
+                offer=offer,
+                think=think,
+            )
+            markers = self._vocabulary.markers
+        if earlier:
+            budget = prompt_budget(self.context, settings.max_tokens) if truncate else None
+            bos = prompt.tokens[:1] if self._vocabulary.wants_bos else ()
+            prompt = following(earlier, prompt, bos, self.context, budget)
+        shape, notices = shape_of(prompt, markers, settings.format, offer, think is not False)
+        prompt = replace(
+            prompt, notices=(*prompt.notices, *(offer.notices if offer else ()), *notices)
+        )
+        alone = partial(chat_alone, prompt, shape, continue_final_message)
+        return self._start(prompt, settings, shape, None if earlier else alone)
+
+    def complete(self, prompt: str | Iterable[int], **changes: Unpack[SettingsChanges]) -> Reply:
+        """Starts to continue raw text or token ids, with no template, and returns at once."""
+        settings = self._settings(changes)
+        if isinstance(prompt, str):
+            with self._host.borrow():
+                tokens = completion_prompt(prompt, self._vocabulary, self.context)
+        elif not (tokens := self._token_ids(prompt, "The prompt")):
+            raise SettingsError("The prompt is empty. Give some text or token ids.")
+        if len(tokens) >= self.context:
+            raise ContextOverflowError(len(tokens), self.context)
+        shape, notices = shape_of(Prompt(tokens, ()), {}, settings.format)
+        alone = partial(complete_alone, partial(self.detokenize, tokens))
+        return self._start(Prompt(tokens, (), notices=tuple(notices)), settings, shape, alone)
+
+    def restore(self, path: StrPath) -> Reply:
+        """Goes on with a saved generation, which must have been made with these weights."""
+        return self._restore(read_saved(path))
+
+    def stats(self) -> Stats:
+        """Waits for the end of the current step."""
+        return self._host.engine.call(self._host.engine.stats).result()
+
+    def tokenize(self, text: str, *, markers: bool = False) -> list[int]:
+        """Without a BOS. With `markers`, the spelling of a control token becomes that token."""
+        with self._host.borrow():
+            return self._vocabulary.encode(valid_text(text), markers=markers)
+
+    def detokenize(self, tokens: Iterable[int]) -> str:
+        """The text of `tokens`. Control tokens have none."""
+        with self._host.borrow():
+            pieces = map(self._vocabulary.piece, self._token_ids(tokens, "tokens"))
+            return b"".join(pieces).decode(errors="replace")
+
+    def _rehearse(self) -> None:
+        """Finds what is wrong with a team, and reads its topics' examples, before any request."""
+        self._ensemble(self.defaults, self._lead)
+        if self.defaults.specialists:
+            self._host.topics(self.defaults.specialists)
+
+    def _introduced(self, given: tuple[Message, ...], system: str | None) -> tuple[Message, ...]:
+        """The system prompt comes first, and then the examples that the model was created with."""
+        if system is None and all(message.role != "system" for message in given):
+            system = self.system
+        start = next((n for n, message in enumerate(given) if message.role != "system"), len(given))
+        opening = (Message("system", system),) if system else ()
+        return (*opening, *given[:start], *self._examples, *given[start:])
+
+    def _settings(self, changes: Mapping[str, Any]) -> Settings:
+        settings = anchored(self.defaults.updated(changes))
+        self._token_ids(settings.logit_bias, "logit_bias")
+        return settings
+
+    def _token_ids(self, values: object, name: str) -> tuple[int, ...]:
+        size = self._vocabulary.size
+        is_list = isinstance(values, Iterable) and not isinstance(values, bytes)
+        tokens: list[Any] = list(values) if is_list else [None]  # type: ignore[call-overload]
+        are_whole = all(issubclass(kind, Integral) for kind in set(map(type, tokens)))
+        if not (are_whole and 0 <= min(tokens, default=0) <= max(tokens, default=0) < size):
+            raise SettingsError(f"{name} must hold token ids from 0 to {size - 1}: {values!r:.80}.")
+        return tuple(map(int, tokens))
+
+    def _start(
+        self, prompt: Prompt, settings: Settings, shape: Shape, alone: Render | None
+    ) -> Reply:
+        """`alone` writes the prompt of another model."""
+        lead = self._lead if settings.partners else ""
+        ensemble = self._ensemble(settings, lead)
+        with self._host.borrow():
+            prompts, absences = own_prompts(ensemble.soloists(), alone)
+            markers = set(self._vocabulary.markers.values())
+        room = self.context - len(prompt.tokens)
+        sequence = Sequence(
+            prompt.tokens,
+            settings,
+            seed=secrets.randbits(32) if settings.seed is None else settings.seed,
+            max_tokens=room if settings.max_tokens is None else min(settings.max_tokens, room),
+            messages=prompt.messages,
+            truncated_messages=prompt.truncated_messages,
+            shape=shape,
+            lead=lead,
+            prompts=prompts,
+            system_tokens=prompt.system_tokens,
+            message_ends=tuple(n for n, token in enumerate(prompt.tokens, 1) if token in markers),
+        )
+        generation = Generation()
+        for text in (*prompt.notices, *ensemble.notices(), *absences):
+            generation.emit(Notice(text))
+        return self._submit(ensemble, sequence, generation)
+
+    def _restore(self, saved: Saved) -> Reply:
+        host, sequence, generation = self._host, saved.sequence, Generation()
+        replace(saved.origin, partners={}).check_weights(host.origin())  # before any is fetched
+        self._token_ids([*sequence.prompt, *sequence.settings.logit_bias], str(saved.path))
+        if len(sequence.tokens) > self.context:
+            raise ContextOverflowError(len(sequence.tokens), self.context)
+        sequence.max_tokens = min(sequence.max_tokens, self.context - len(sequence.prompt))
+        sequence.settings = self._with_drafter(self._with_route(sequence.settings))
+        ensemble = self._ensemble(sequence.settings, sequence.lead)
+        ensemble.check(sequence)
+        saved.origin.check_weights(origin := host.origin(ensemble.cast))
+        sequence.exact &= saved.origin.computes_like(origin)
+        state = shelf.usable_state(saved, origin, generation.emit)
+        shelved_at = saved.path if saved.path.parent == shelf.folder() else None
+        return self._submit(ensemble, sequence, generation, state, shelved_at)
+
+    def _with_drafter(self, settings: Settings) -> Settings:
+        """A drafter changes no text, so a saved generation goes on without one that is gone."""
+        if settings.draft in settings.partners:
+            try:
+                self._find(settings.draft)
+            except TenutoError:
+                return replace(settings, draft="auto")
+        return settings
+
+    def _with_route(self, settings: Settings) -> Settings:
+        """A saved team's route function can only be this team's."""
+        if not (settings.cascade and settings.cascade.route):
+            return settings
+        route = (self.defaults.cascade and self.defaults.cascade.route) or unsaved(None)
+        return replace(settings, cascade=replace(settings.cascade, route=route))
+
+    def _ensemble(self, settings: Settings, lead: str) -> Ensemble:
+        return Ensemble(self._host, settings, cast_of(settings, self._find), lead, self.context)
+
+    def _submit(
+        self,
+        ensemble: Ensemble,
+        sequence: Sequence,
+        generation: Generation,
+        state: State | None = None,
+        shelved_at: Path | None = None,
+    ) -> Reply:
+        decoder_on, cast = partial(ensemble.decoder_on, sequence), ensemble.cast
+        control = Control(
+            self._host,
+            sequence,
+            decoder_on,
+            generation,
+            state,
+            shelved_at,
+            cast=cast,
+            held=self._held,
+        )
+        return self._reply(control)
+
+    def _reply(self, control: Control) -> Reply:
+        return Reply(control, partial(showing, self._progress))
+
+
+def _recommended(header: Header) -> dict[str, Any]:
+    """A file's odd advice is no reason not to run it."""
+    advice = {}
+    for key, name in _RECOMMENDED.items():
+        if (value := header.metadata.get(f"general.sampling.{key}")) is not None:
+            with suppress(SettingsError):
+                Settings().updated({name: value})
+                advice[name] = round(value, 6)
+    return advice

@@ -1,0 +1,88 @@
+"""How Ollama's and OpenAI's APIs ask for a streamed chat, and what their chunks say."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from tenuto.core.events import FinishReason
+
+
+@dataclass(frozen=True, slots=True)
+class Piece:
+    text: str
+    thinking: str
+    finish_reason: FinishReason | None
+    timings: Mapping[str, Any] = field(default_factory=dict)  # some of the fields of `Timings`
+
+
+class Peer(Protocol):
+    @property
+    def path(self) -> str: ...
+
+    def fields(self, settings: dict[str, Any], think: bool | str | None) -> dict[str, Any]: ...
+
+    def read(self, chunk: Mapping[str, Any]) -> Piece: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Ollama:
+    context: int | None
+    keep_alive: float | str | None
+    path: str = "/api/chat"
+
+    def fields(self, settings: dict[str, Any], think: bool | str | None) -> dict[str, Any]:
+        options = settings | {"num_ctx": self.context}
+        options["num_predict"] = options.pop("max_tokens", None)
+        fields = {"format": options.pop("format", None), "keep_alive": self.keep_alive}
+        return _given(fields | {"think": think, "options": _given(options)})
+
+    def read(self, chunk: Mapping[str, Any]) -> Piece:
+        message = chunk.get("message") or {}
+        timings = {
+            "prompt_n": chunk.get("prompt_eval_count"),
+            "prompt_ms": chunk.get("prompt_eval_duration", 0) / 1e6 or None,
+            "predicted_n": chunk.get("eval_count"),
+            "predicted_ms": chunk.get("eval_duration", 0) / 1e6 or None,
+        }
+        reason = _finish_reason(chunk.get("done_reason")) if chunk.get("done") else None
+        return Piece(message.get("content") or "", message.get("thinking") or "", reason, timings)
+
+
+@dataclass(frozen=True, slots=True)
+class OpenAI:
+    path: str
+
+    def fields(self, settings: dict[str, Any], think: bool | str | None) -> dict[str, Any]:
+        """Settings that OpenAI lacks go by llama-server's names, which are ours."""
+        fields = settings | {"stream_options": {"include_usage": True}}
+        if fields.get("max_tokens") == -1:
+            del fields["max_tokens"]
+        if (schema := fields.pop("format", None)) == "json":
+            fields["response_format"] = {"type": "json_object"}
+        elif schema is not None:
+            named = {"name": "answer", "schema": schema}
+            fields["response_format"] = {"type": "json_schema", "json_schema": named}
+        efforts: dict[object, str] = {True: "medium", False: "none"}
+        return _given(fields | {"reasoning_effort": efforts.get(think, think)})
+
+    def read(self, chunk: Mapping[str, Any]) -> Piece:
+        choice, usage = (chunk.get("choices") or [{}])[0], chunk.get("usage") or {}
+        delta, reason = choice.get("delta") or {}, choice.get("finish_reason")
+        counts = {
+            "prompt_n": usage.get("prompt_tokens"),
+            "predicted_n": usage.get("completion_tokens"),
+        }
+        return Piece(
+            delta.get("content") or "",
+            delta.get("reasoning") or delta.get("reasoning_content") or "",
+            _finish_reason(reason) if reason else None,
+            chunk.get("timings") or counts,
+        )
+
+
+def _finish_reason(reason: object) -> FinishReason:
+    return "length" if reason == "length" else "stop"
+
+
+def _given(fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value is not None}

@@ -1,0 +1,1 @@
+"""Tools that explain speed: `tenuto plan`, `doctor`, `bench` and `calibrate`."""

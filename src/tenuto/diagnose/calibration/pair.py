@@ -1,0 +1,158 @@
+"""Two models in memory, and one timed and judged answer of theirs."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+from tenuto.api.control import Control
+from tenuto.api.load import load
+from tenuto.api.model import LoadedModel
+from tenuto.api.reply import Reply
+from tenuto.core import sequence
+from tenuto.core.errors import MemoryLimitError, SettingsError
+from tenuto.core.events import Notice, Progress, Report, Result
+from tenuto.core.options import LoadOptions
+from tenuto.core.settings import Settings
+from tenuto.core.team import Cascade
+from tenuto.diagnose.calibration.conditions import Condition
+from tenuto.diagnose.calibration.judge import DictatedDecoder, Judgement
+from tenuto.diagnose.calibration.prompts import Problem
+from tenuto.diagnose.calibration.rows import Run
+from tenuto.engine.generation import Generation
+from tenuto.hosting.cast import Part
+from tenuto.store import ModelEntry, Store, teams
+from tenuto.store.references import parse_reference
+
+_WARM_UP_TOKENS = 8
+
+
+@dataclass(frozen=True, slots=True)
+class Assignment:
+    """What every condition is given in turn."""
+
+    prompt: Problem
+    max_tokens: int
+    temperature: float
+    seed: int
+
+
+class Pair:
+    """`large` and `small` lead to the models from any folder. A method that is still at work at its
+    `deadline`, by `perf_counter`, raises TimeoutError."""
+
+    def __init__(self, model: LoadedModel, large: str, small: str) -> None:
+        self.large, self.small, self.threads = large, small, model.threads
+        self._model, self._host = model, model._host
+        with self._host.borrow():
+            self.foreign = self._host.partners[0].alphabet != self._host.main.alphabet
+        self._salts = map(str, count())
+        self._judged: dict[tuple[tuple[int, ...], ...], Judgement] = {}
+
+    def warm_up(self, deadline: float) -> float:
+        """Runs both models once, and returns the large one's seconds for a token."""
+        brief: dict[str, Any] = {"max_tokens": _WARM_UP_TOKENS, "ignore_eos": True, "draft": "off"}
+        alone = Cascade((self.small,), threshold=0)
+        _finished(self._model.complete("1, 2,", cascade=alone, **brief), deadline)
+        timings = _finished(self._model.complete("1, 2,", cascade=False, **brief), deadline).timings
+        return timings.predicted_ms / 1000 / max(1, timings.predicted_n - 1)
+
+    def run(self, condition: Condition, task: Assignment, deadline: float) -> Run:
+        """Under a new salt, the large model has read the prompt and the small one has not."""
+        messages, salt = task.prompt.messages, next(self._salts)
+        settings: dict[str, Any] = {
+            "cache_salt": salt,
+            "cascade": False,
+            "max_tokens": task.max_tokens,
+            "seed": task.seed,
+            "temperature": task.temperature,
+            "think": False if self.foreign else None,  # each would think in a format of its own
+            "truncate": False,
+        }
+        reading: dict[str, Any] = {**settings, "max_tokens": 1, "draft": "off"}
+        _finished(self._model.chat(messages, **reading), deadline)
+        began = perf_counter()
+        reply = self._model.chat(messages, **settings | condition.team.settings)
+        result = _finished(reply, deadline)
+        seconds = perf_counter() - began
+
+        by_small = sum(n for name, n in result.tokens_by_model.items() if name != self._model._lead)
+        tokens = self._in_large_tokens(result) if by_small else result.tokens
+        cut = result.finish_reason == "length"
+        return Run(
+            max(1, len(tokens) + (not cut)) / seconds,  # choosing to end takes a step too
+            by_small / max(1, len(result.tokens)),
+            self._judge(reply.control.prompt, tokens, salt, deadline),
+            task.prompt.is_answered_by(result.text),
+            cut,
+        )
+
+    def _in_large_tokens(self, result: Result) -> Sequence[int]:
+        with self._host.borrow():
+            vocabulary = self._host.vocabulary
+            if self.foreign or max(result.tokens) >= vocabulary.size:
+                return vocabulary.encode_continuation(result.text)
+        return result.tokens
+
+    def _judge(
+        self, prompt: tuple[int, ...], tokens: Sequence[int], salt: str, deadline: float
+    ) -> Judgement:
+        """Several conditions write the same text."""
+        if (key := (prompt, tuple(tokens))) not in self._judged:
+            room = min(len(tokens), self._model.context - len(prompt))
+            dictation = sequence.Sequence(prompt, Settings(cache_salt=salt), 0, room)
+            decoder = DictatedDecoder(self._host.main.writer, tokens)
+            reply = self._model._reply(
+                Control(self._host, dictation, lambda _: decoder, Generation())
+            )
+            self._judged[key] = Judgement.of(_finished(reply, deadline).logprobs)
+        return self._judged[key]
+
+
+@contextmanager
+def load_pair(large: str, small: str, options: LoadOptions, report: Report) -> Iterator[Pair]:
+    (large, main), (small, partner) = _resolve(large, report), _resolve(small, report)
+    if Part.of(main).key == Part.of(partner).key:
+        raise SettingsError(
+            f"{large} and {small} are the same model. Give a smaller one as --small."
+        )
+    if partner.path.stat().st_size > main.path.stat().st_size:
+        report(Notice(f"{small} is the larger of the two. Did you mean them the other way round?"))
+    cascade = Cascade((small,))
+    with load(large, cascade=cascade, progress=_once(report), **vars(options)) as model:
+        if model._host.in_turn:
+            raise MemoryLimitError(
+                "This pair cannot pay, since it does not fit in memory together. Choose a smaller "
+                "--small or --context, or raise --memory-limit."
+            )
+        yield Pair(model, large, small)
+
+
+def _resolve(reference: str, report: Report) -> tuple[str, ModelEntry]:
+    """With its stored name, or else its absolute path."""
+    entry = Store().resolve(reference, report)
+    if teams.is_team(entry):
+        raise SettingsError(f"{entry.name} is a team. Name one of its models.")
+    is_file = entry.owner == "user" and isinstance(parse_reference(reference), Path)
+    return str(entry.path) if is_file else entry.name, entry
+
+
+def _once(report: Report) -> Report:
+    """Every answer would repeat its team's notices."""
+    told: set[Notice] = set()
+
+    def tell(event: Progress | Notice) -> None:
+        if event not in told:
+            report(event)
+        if isinstance(event, Notice):
+            told.add(event)
+
+    return tell
+
+
+def _finished(reply: Reply, deadline: float) -> Result:
+    with reply:
+        return reply.result(max(0, deadline - perf_counter()))

@@ -1,5 +1,0 @@
-"""Why is it slow? Findings about the machine, the build and a model, with evidence and fixes."""
-
-from tenuto.doctor.examination import Diagnosis, examine
-
-__all__ = ["Diagnosis", "examine"]

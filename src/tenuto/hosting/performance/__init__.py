@@ -1,0 +1,1 @@
+"""Measures this machine, and warns when a loaded model will be slow, or is."""

@@ -1,0 +1,39 @@
+"""Holds a loaded model to its forecast."""
+
+import threading
+
+from tenuto.core.events import Notice
+from tenuto.hosting.performance.watch import Expectation, falls_short, shortfall
+
+PATIENCE_SECONDS = 2.0  # a shorter stretch says more about one interruption than about the machine
+_LEAST_STEPS = 3
+
+
+class Lookout:
+    """Is told of each step in which one conversation alone wrote a token. It speaks only once.
+
+    The cause is looked for on a thread of its own, and a later step gets the notice.
+    """
+
+    def __init__(self, expectation: Expectation) -> None:
+        self._expectation = expectation
+        self._steps, self._seconds = 0, 0.0
+        self._alarmed = False
+        self._notice: Notice | None = None
+
+    def __call__(self, seconds: float, depth: int) -> Notice | None:
+        if notice := self._notice:
+            self._notice = None
+            return notice
+        self._steps, self._seconds = self._steps + 1, self._seconds + seconds
+        if self._alarmed or self._steps < _LEAST_STEPS or self._seconds < PATIENCE_SECONDS:
+            return None
+        run = self._steps / self._seconds, depth
+        self._steps, self._seconds = 0, 0.0
+        if falls_short(self._expectation, *run):
+            self._alarmed = True
+            threading.Thread(None, self._diagnose, "tenuto-diagnosis", run, daemon=True).start()
+        return None
+
+    def _diagnose(self, tokens_per_second: float, depth: int) -> None:
+        self._notice = shortfall(self._expectation, tokens_per_second, depth)
