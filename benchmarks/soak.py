@@ -27,8 +27,8 @@ from visits import Question, UnexpectedReplyError, Visit
 from tenuto.core.events import ignore
 from tenuto.core.options import LoadOptions
 from tenuto.hosting import seating
-from tenuto.hosting.cast import Part
 from tenuto.hosting.loading import memory_budget
+from tenuto.hosting.partners import StoredModel
 from tenuto.store import Store
 
 CONTEXT, PARALLEL = 512, 4  # fewer than the clients, so that some wait
@@ -170,7 +170,7 @@ def leftovers(samples):
 def memory_limit(models):
     """Enough for them as a team, and so too little for a second copy of the small one."""
     options = LoadOptions(threads=1)
-    parts = [Part.of(Store().resolve(model)) for model in models]
+    parts = [StoredModel.of(Store().resolve(model)) for model in models]
     seats = [seating.partner(part, CONTEXT, options, ignore, PARALLEL) for part in parts]
     return sum(seat.least_bytes(2 * CONTEXT, memory_budget(options)) for seat in seats)
 

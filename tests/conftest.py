@@ -47,7 +47,7 @@ def _shared_home(tmp_path_factory):
 def _untimed():
     """However slow a step is, it causes no notice, and does not shorten the next."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("tenuto.hosting.performance.lookout.PATIENCE_SECONDS", math.inf)
+        patch.setattr("tenuto.hosting.performance.monitor.PATIENCE_SECONDS", math.inf)
         for name in ("STEP_MS", "SHARED_STEP_MS"):  # only now: forecasts have imported theirs
             patch.setattr(f"tenuto.engine.runner.{name}", 10**9)
         yield

@@ -177,7 +177,7 @@ def test_only_what_takes_the_threads_processors_disturbs():
 def test_partners_get_the_main_models_kernels(tiny, outcomes):
     outcomes.append(STOCK_WINS)
     with tenuto.load(tiny(), draft=tiny("llama", "Q8_0")) as model:
-        assert [member.seat.plan.kernels for member in model._host.partners] == ["stock"]
+        assert [member.seat.plan.kernels for member in model._host.partner_models] == ["stock"]
 
 
 @pytest.mark.parametrize(

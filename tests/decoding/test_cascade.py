@@ -145,7 +145,7 @@ def test_a_long_answer_on_one_model_does_not_hold_up_another_model():
 def test_teams_that_share_a_prompt_share_its_cells(kind):
     rig = Tiers(Capacity(512, 1400, slots=8))  # four, if they shared nothing
     jobs = [rig.submit(PROMPT * 38, 24, seed, kind(rig)) for seed in range(8)]
-    holders = [rig.cache.leases for _ in iter(rig.engine.step, False)]
+    holders = [rig.cache.slots_taken for _ in iter(rig.engine.step, False)]
     assert max(holders) == 8 and rig.model.computed < 304 + 8 * 24 * 3
     assert all(len(result(job).tokens) == 24 for job in jobs)
 

@@ -58,15 +58,17 @@ class BySum:
 class Duet(Rig):
     def __init__(self, kind=PlainDecoder, capacity=None):
         super().__init__()
-        alphabets = {"main": 0, "other": 1}
+        fingerprints = {"main": 0, "other": 1}
         self.decoders = {}
         for name, vocabulary, prompt, room in (
             ("other", Mirrored(), (7, 7, 7), capacity),
             ("main", ByteVocabulary(), (1,), None),
         ):
             model = ScriptedModel(room, script=reading(vocabulary, prompt))
-            writer = self.add(model, vocabulary, name=name, alphabet=alphabets[name], pace=pace(1))
-            self.decoders[name] = Handover(kind(writer), alphabets)
+            writer = self.add(
+                model, vocabulary, name=name, fingerprint=fingerprints[name], pace=pace(1)
+            )
+            self.decoders[name] = Handover(kind(writer), fingerprints)
 
     def specialists(self, topics=None):
         return SpecialistDecoder(

@@ -122,7 +122,7 @@ def machine(model, referee):
                 self.resume(job)
                 self.finish_loading(job)
             self.rig.steps(2000)
-            assert self.rig.cache.leases == self.rig.engine.stats().paused == 0
+            assert self.rig.cache.slots_taken == self.rig.engine.stats().paused == 0
             for job in self.all:
                 made, got = job.sequence, result(job).logprobs
                 chosen = made.settings.temperature, made.settings.repeat_penalty

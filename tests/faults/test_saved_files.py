@@ -38,7 +38,7 @@ class Specimens:
 
     def __init__(self, team, folder):
         def find(reference):
-            if reference not in (named := team._host.cast.named):
+            if reference not in (named := team._host.partners.named):
                 raise tenuto.ModelNotFoundError("There is no such model.")
             return named[reference]
 

@@ -15,7 +15,7 @@ from support.tiny import ARCHITECTURES, write_tiny
 from tenuto.backend.weights import Weights
 from tenuto.core.team import EMBEDDER
 from tenuto.decoding.topics import Topics
-from tenuto.hosting import cast
+from tenuto.hosting import partners
 from tenuto.store import Store
 
 LONG = {"max_tokens": 40, "ignore_eos": True, "seed": 7, "logprobs": True}
@@ -67,14 +67,14 @@ def test_auto_guesses_only_where_that_is_exact_and_cheap(tiny, architecture, ker
 
 
 def test_auto_finds_a_smaller_model_of_the_family(tiny, monkeypatch):
-    monkeypatch.setattr(cast, "_DRAFT_SHARE", 2)
+    monkeypatch.setattr(partners, "_DRAFT_SHARE", 2)
     for name, path in (("a-stranger", tiny("gemma2")), ("kin", tiny())):
         Store().pull(path, name=name)
-    for draft, partners in ((None, ["kin"]), ("ngram", [])):
+    for draft, expected in ((None, ["kin"]), ("ngram", [])):
         with tenuto.load(tiny(kind="F16"), draft=draft) as model:
-            assert [member.name for member in model._host.partners] == partners
+            assert [member.name for member in model._host.partner_models] == expected
             accepted = model.chat("Hi", **LONG).result().timings.draft_n_accepted
-            assert (accepted > 8) == bool(partners)
+            assert (accepted > 8) == bool(expected)
 
 
 def test_a_cascade_names_each_writer_and_its_ends_are_each_model_alone(team, pair):
@@ -189,7 +189,7 @@ def test_a_team_stays_within_its_limit_and_a_drafter_gives_way(pair):
     seen = []
     with tenuto.load(pair[1], draft=pair[0], memory_limit="12MB", progress=seen.append) as model:
         assert model.chat("Hi", **LONG).result().finish_reason == "length"
-        assert not model._host.partners
+        assert not model._host.partner_models
         with pytest.raises(tenuto.MemoryLimitError, match=r"Name them to tenuto\.load"):
             model.chat("Hi", cascade={"small": pair[0]})
     assert f"no room for {SMALL}" in " ".join(getattr(event, "text", "") for event in seen)
@@ -223,7 +223,7 @@ def test_a_draft_that_is_refused_is_not_loaded(tiny, tmp_path):
     with tenuto.load(tiny(), threads=1) as model:
         with pytest.raises(tenuto.UnsupportedModelError, match="another tokenizer"):
             model.chat("Hi", draft=foreign)
-        assert model._host.partners == []
+        assert model._host.partner_models == []
 
 
 @pytest.mark.real

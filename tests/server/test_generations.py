@@ -154,7 +154,7 @@ def test_a_disconnect_cancels_within_a_step(server, puppet, stream, steps):
     puppet.free()
     eventually(lambda: state(server) == "cancelled")
     assert puppet.steps == steps + 1
-    assert not engine.call(lambda: any(r.leases for r in engine.runners.values())).result()
+    assert not engine.call(lambda: any(r.slots for r in engine.runners.values())).result()
 
 
 def test_a_disconnect_cancels_one_that_waits_for_its_model(serve, puppet, tiny):

@@ -60,5 +60,5 @@ class Tiers(Rig):
     def finish(self):
         super().finish()
         for model, runner in self.engine.runners.items():
-            assert runner.cache.leases <= self.engine.stats().paused
+            assert runner.cache.slots_taken <= self.engine.stats().paused
             assert runner.cache.cells_used == model.cells_used

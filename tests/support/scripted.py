@@ -180,7 +180,7 @@ class Rig:
 
     def finish(self):
         assert any(not self.engine.step() for _ in range(10_000)), "the engine never came to rest"
-        assert self.cache.leases <= self.engine.stats().paused
+        assert self.cache.slots_taken <= self.engine.stats().paused
         assert self.cache.cells_used == self.model.cells_used
 
     def run(self, *arguments, **settings):

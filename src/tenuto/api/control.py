@@ -21,8 +21,8 @@ from tenuto.engine.job import Job, Pause
 from tenuto.engine.saving.file import write_saved
 from tenuto.engine.saving.origin import Origin
 from tenuto.engine.saving.shelf import DiskShelf
-from tenuto.hosting.cast import Cast
 from tenuto.hosting.host import Host
+from tenuto.hosting.partners import Partners
 
 
 class Control:
@@ -37,7 +37,7 @@ class Control:
         state: State | None = None,
         shelf_path: Path | None = None,
         *,
-        cast: Cast | None = None,
+        partners: Partners | None = None,
         held: bool = False,
     ) -> None:
         """`decoder_on` makes the sequence's decoder for this host, or for its successor. `held`:
@@ -46,7 +46,7 @@ class Control:
         self._decoder_on = decoder_on
         self.prompt = sequence.prompt
         self._host = host  # which stays loaded for as long as this refers to it, or until closed
-        self._origin_on = partial(_origin, sequence, cast)
+        self._origin_on = partial(_origin, sequence, partners)
         origin = partial(self._origin_on, host)
         self._shelf = DiskShelf(origin, host.engine.limits, generation.emit, shelf_path)
         self._job = Job(sequence, decoder_on(host), generation, self._shelf, state)
@@ -136,7 +136,7 @@ class Control:
         engine.post(partial(command, engine, self._job))
 
 
-def _origin(sequence: Sequence, cast: Cast | None, host: Host) -> Origin:
+def _origin(sequence: Sequence, partners: Partners | None, host: Host) -> Origin:
     """A conversation may have been given a longer context than its host's usual one."""
-    origin = host.origin(cast)
+    origin = host.origin(partners)
     return replace(origin, context=max(origin.context, len(sequence.prompt) + sequence.max_tokens))

@@ -19,9 +19,9 @@ from tenuto.core.settings import Settings
 from tenuto.core.team import DRAFT_MODES, Cascade, Reference, Specialist, Team
 from tenuto.engine.saving import shelf
 from tenuto.engine.saving.file import Saved, read_saved, unsaved
-from tenuto.hosting.cast import Cast, Part, anchored, cast_of
 from tenuto.hosting.embedder import Embedder
 from tenuto.hosting.host import Host
+from tenuto.hosting.partners import Partners, StoredModel, anchored, partners_of
 from tenuto.store import Store, teams
 from tenuto.text.sandbox import SANDBOX
 from tenuto.text.template import choose_template
@@ -61,13 +61,15 @@ def load(
         )
         entry = replace(entry, parameters={**entry.parameters, **team})
         defaults = anchored(Settings().updated(entry.parameters))
-        cast = cast_of(defaults, lambda reference: Part.of(store.resolve(reference, report)))
+        partners = partners_of(
+            defaults, lambda reference: StoredModel.of(store.resolve(reference, report))
+        )
         options = replace(options, context=options.context or entry.context)
-        host = Host(entry, options, limits, report, cast=cast)
+        host = Host(entry, options, limits, report, partners=partners)
         on_failure.callback(host.close)
         metadata, requested = host.header.metadata, template or entry.template
         chosen = choose_template(requested, metadata, host.vocabulary, report)
-        loaded = LoadedModel(host, chosen, progress, partial(_find, cast, progress))
+        loaded = LoadedModel(host, chosen, progress, partial(_find, partners, progress))
         loaded._rehearse()
         on_failure.pop_all()
     return loaded
@@ -110,12 +112,12 @@ def paused() -> list[Saved]:
         return shelf.paused(report)
 
 
-def _find(loaded: Cast, progress: bool | Report, reference: str) -> Part:
+def _find(loaded: Partners, progress: bool | Report, reference: str) -> StoredModel:
     """What was loaded under a name stays that, whatever has been pulled since."""
     if part := loaded.named.get(reference):
         return part
     with showing(progress) as report:
-        return Part.of(Store().resolve(reference, report))
+        return StoredModel.of(Store().resolve(reference, report))
 
 
 def _team_of(saved: Saved) -> dict[str, Any]:

@@ -22,10 +22,10 @@ from tenuto.engine.generation import Generation
 from tenuto.engine.saving import shelf
 from tenuto.engine.saving.file import Saved, read_saved, unsaved
 from tenuto.formats.header import Header
-from tenuto.hosting.cast import Find, anchored, cast_of
-from tenuto.hosting.ensemble import Ensemble
 from tenuto.hosting.host import Host
-from tenuto.hosting.soloists import Render, chat_alone, complete_alone, own_prompts
+from tenuto.hosting.partners import Find, anchored, partners_of
+from tenuto.hosting.teams.prompts import Render, chat_alone, complete_alone, own_prompts
+from tenuto.hosting.teams.team import RunningTeam
 from tenuto.store import ModelEntry
 from tenuto.text.capabilities import thinking_tags
 from tenuto.text.prompt import Prompt, chat_prompt, completion_prompt, following
@@ -70,7 +70,7 @@ class LoadedModel:
         self.context = context or host.plan.capacity.context
         self.threads = host.plan.threads
         self.kernels = host.plan.placement.instruction_set or "stock"
-        writers = filter(None, map(host.member, host.cast.writers))
+        writers = filter(None, map(host.member, host.partners.writers))
         self.exact = all(member.writer.exact for member in (host.main, *writers))
         self.can_think = thinking_tags(template.source) is not None
         self._host = host
@@ -175,7 +175,7 @@ class LoadedModel:
 
     def _rehearse(self) -> None:
         """Finds what is wrong with a team, and reads its topics' examples, before any request."""
-        self._ensemble(self.defaults, self._lead)
+        self._team(self.defaults, self._lead)
         if self.defaults.specialists:
             self._host.topics(self.defaults.specialists)
 
@@ -206,9 +206,9 @@ class LoadedModel:
     ) -> Reply:
         """`alone` writes the prompt of another model."""
         lead = self._lead if settings.partners else ""
-        ensemble = self._ensemble(settings, lead)
+        team = self._team(settings, lead)
         with self._host.borrow():
-            prompts, absences = own_prompts(ensemble.soloists(), alone)
+            prompts, absences = own_prompts(team.participants(), alone)
             markers = set(self._vocabulary.markers.values())
         room = self.context - len(prompt.tokens)
         sequence = Sequence(
@@ -225,9 +225,9 @@ class LoadedModel:
             message_ends=tuple(n for n, token in enumerate(prompt.tokens, 1) if token in markers),
         )
         generation = Generation()
-        for text in (*prompt.notices, *ensemble.notices(), *absences):
+        for text in (*prompt.notices, *team.notices(), *absences):
             generation.emit(Notice(text))
-        return self._submit(ensemble, sequence, generation)
+        return self._submit(team, sequence, generation)
 
     def _restore(self, saved: Saved) -> Reply:
         host, sequence, generation = self._host, saved.sequence, Generation()
@@ -237,13 +237,13 @@ class LoadedModel:
             raise ContextOverflowError(len(sequence.tokens), self.context)
         sequence.max_tokens = min(sequence.max_tokens, self.context - len(sequence.prompt))
         sequence.settings = self._with_drafter(self._with_route(sequence.settings))
-        ensemble = self._ensemble(sequence.settings, sequence.lead)
-        ensemble.check(sequence)
-        saved.origin.check_weights(origin := host.origin(ensemble.cast))
+        team = self._team(sequence.settings, sequence.lead)
+        team.check(sequence)
+        saved.origin.check_weights(origin := host.origin(team.partners))
         sequence.exact &= saved.origin.computes_like(origin)
         state = shelf.usable_state(saved, origin, generation.emit)
         shelved_at = saved.path if saved.path.parent == shelf.folder() else None
-        return self._submit(ensemble, sequence, generation, state, shelved_at)
+        return self._submit(team, sequence, generation, state, shelved_at)
 
     def _with_drafter(self, settings: Settings) -> Settings:
         """A drafter changes no text, so a saved generation goes on without one that is gone."""
@@ -261,18 +261,20 @@ class LoadedModel:
         route = (self.defaults.cascade and self.defaults.cascade.route) or unsaved(None)
         return replace(settings, cascade=replace(settings.cascade, route=route))
 
-    def _ensemble(self, settings: Settings, lead: str) -> Ensemble:
-        return Ensemble(self._host, settings, cast_of(settings, self._find), lead, self.context)
+    def _team(self, settings: Settings, lead: str) -> RunningTeam:
+        return RunningTeam(
+            self._host, settings, partners_of(settings, self._find), lead, self.context
+        )
 
     def _submit(
         self,
-        ensemble: Ensemble,
+        team: RunningTeam,
         sequence: Sequence,
         generation: Generation,
         state: State | None = None,
         shelved_at: Path | None = None,
     ) -> Reply:
-        decoder_on, cast = partial(ensemble.decoder_on, sequence), ensemble.cast
+        decoder_on, partners = partial(team.decoder_on, sequence), team.partners
         control = Control(
             self._host,
             sequence,
@@ -280,7 +282,7 @@ class LoadedModel:
             generation,
             state,
             shelved_at,
-            cast=cast,
+            partners=partners,
             held=self._held,
         )
         return self._reply(control)

@@ -14,12 +14,12 @@ from tenuto.decoding.plain import PlainDecoder
 
 
 class Handover:
-    """`alphabets` are those of all the team's writers, by name. It serves one generation."""
+    """`fingerprints` are those of all the team's writers, by name. It serves one generation."""
 
-    def __init__(self, decoder: PlainDecoder, alphabets: Mapping[str, Hashable]) -> None:
+    def __init__(self, decoder: PlainDecoder, fingerprints: Mapping[str, Hashable]) -> None:
         self.exact = decoder.exact
         self.writer = decoder.writer
-        self._decoder, self._alphabets = decoder, alphabets
+        self._decoder, self._fingerprints = decoder, fingerprints
         self._settled: Sequence | None = None  # the view of the first `_count` segments
         self._count = 0
 
@@ -68,7 +68,7 @@ class Handover:
                 view.append(segment)
 
     def _understands(self, name: str) -> bool:
-        return self._alphabets[name] == self.writer.alphabet
+        return self._fingerprints[name] == self.writer.fingerprint
 
     def _translated(self, run: Iterable[Segment]) -> Segment:
         data = b"".join(segment.data for segment in run)

@@ -25,7 +25,7 @@ class Writer:
     grammars: Grammars
     exact: bool = True
     rewinds: bool = True  # taking back a few tokens costs nothing
-    alphabet: Hashable = None  # equal for those whose token ids mean the same
+    fingerprint: Hashable = None  # equal for those whose token ids mean the same
     pace: Pace = field(default_factory=Pace)
     odds: Odds = field(default_factory=Odds)  # of guesses at its tokens
     # The last prompt that it drafted for, which its cache may still hold.

@@ -17,7 +17,7 @@ from tenuto.engine.commands import Commands
 from tenuto.engine.job import Job, Pause
 from tenuto.engine.runner import Runner, next_runner
 
-Lookout: TypeAlias = Callable[[float, int], Notice | None]  # seconds, depth: of a lone token
+Monitor: TypeAlias = Callable[[float, int], Notice | None]  # seconds, depth: of a lone token
 
 CLOSED = "This model has been closed. Load it again."
 
@@ -34,13 +34,13 @@ class Engine:
     """
 
     def __init__(
-        self, limits: Limits, lookout: Lookout | None = None, *, in_turn: bool = False
+        self, limits: Limits, monitor: Monitor | None = None, *, in_turn: bool = False
     ) -> None:
         self.runners: dict[Model, Runner] = {}
         self._in_turn = in_turn
         self.closed = False
         self.limits = limits
-        self._lookout = lookout
+        self._monitor = monitor
         self.step_began: float | None = None  # None while it sleeps; any thread may look
         self._ready: dict[Job, int] = {}  # with their places in the order of arrival
         self._paused: dict[Job, int] = {}
@@ -117,7 +117,7 @@ class Engine:
             return True
 
         if runner is self._main:
-            self._tell_lookout(plan, runner.step_seconds)
+            self._tell_monitor(plan, runner.step_seconds)
         for job in jobs:
             job.waited_steps += job not in plan and (
                 self._in_turn or job.need.model is runner.model
@@ -229,10 +229,10 @@ class Engine:
         self._commands.obey_next(self._shelve_overdue())
         return True
 
-    def _tell_lookout(self, plan: dict[Job, Span], seconds: float) -> None:
-        if self._lookout and len(plan) == 1:
+    def _tell_monitor(self, plan: dict[Job, Span], seconds: float) -> None:
+        if self._monitor and len(plan) == 1:
             ((job, span),) = plan.items()
-            if len(span.tokens) == 1 and (notice := self._lookout(seconds, span.start)):
+            if len(span.tokens) == 1 and (notice := self._monitor(seconds, span.start)):
                 job.generation.emit(notice)
 
     def _start(self, job: Job) -> None:
@@ -264,13 +264,11 @@ class Engine:
 
     def _admit(self, runner: Runner, jobs: list[Job], served: list[Job]) -> list[Job]:
         """Who must give up cells catches up later: from the shelf if paused, else by computing."""
-        paused = sorted(
-            filter(self._paused.__contains__, runner.leases), key=lambda j: -j.paused_at
-        )
+        paused = sorted(filter(self._paused.__contains__, runner.slots), key=lambda j: -j.paused_at)
         admitted = set(served)
         if paused:
             admitted.update(runner.admit(served + paused))
-        for job in [job for job in runner.leases if job not in admitted]:
+        for job in [job for job in runner.slots if job not in admitted]:
             self.shelve(job)
             runner.release(job)
         for job in runner.claimants(jobs):

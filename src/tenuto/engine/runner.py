@@ -9,7 +9,7 @@ from tenuto.core.turns import turn
 from tenuto.decoding.pace import Pace
 from tenuto.decoding.sampling import is_sound
 from tenuto.engine import scheduler
-from tenuto.engine.cache import Cache, Lease
+from tenuto.engine.cache import Cache, Slot
 from tenuto.engine.job import Job
 from tenuto.engine.quarantine import Quarantine
 
@@ -24,7 +24,7 @@ class Runner:
         self._pace = pace
         self.lead_ns = 0  # of computing, over the other models that are wanted
         self.cache = Cache(model)
-        self.leases: dict[Job, Lease] = {}
+        self.slots: dict[Job, Slot] = {}
         self.tokens_computed = 0
         self.step_seconds = 0.0  # of the latest, without the wait for its turn
         self._main = main  # only its state goes to the shelf
@@ -36,21 +36,21 @@ class Runner:
         self._parked.pop(job, None)
         self._settled.discard(job)
         self._quarantine.dismiss(job)
-        if lease := self.leases.pop(job, None):
+        if slot := self.slots.pop(job, None):
             if job.finished:
-                committed = common_prefix(lease.tokens, job.sequence.tokens)
-                lease.owner = lease.owner.finished(committed, job.plain_answer)
-            self.cache.release(lease, keep=keep)
+                committed = common_prefix(slot.tokens, job.sequence.tokens)
+                slot.owner = slot.owner.finished(committed, job.plain_answer)
+            self.cache.release(slot, keep=keep)
 
     def export(self, job: Job) -> State | None:
-        lease = self.leases.get(job)
-        return self.cache.export(lease) if lease else self._parked.get(job)
+        slot = self.slots.get(job)
+        return self.cache.export(slot) if slot else self._parked.get(job)
 
     def vacate(self) -> None:
         """Empties the model. Copies of up to a context's state wait for the jobs' next steps."""
-        for job, lease in list(self.leases.items()):
+        for job, slot in list(self.slots.items()):
             parked = sum(len(state.tokens) for state in self._parked.values() if state)
-            fits = parked + len(lease.tokens) <= self.model.capacity.context
+            fits = parked + len(slot.tokens) <= self.model.capacity.context
             state = self.export(job) if fits else None
             self.release(job)
             self._parked[job] = state
@@ -58,7 +58,7 @@ class Runner:
 
     def claimants(self, jobs: list[Job]) -> list[Job]:
         """One who is busy with another model keeps its place here, or newcomers would oust it."""
-        return [job for job in jobs if job.need.model is self.model or job in self.leases]
+        return [job for job in jobs if job.need.model is self.model or job in self.slots]
 
     def admit(self, jobs: list[Job]) -> list[Job]:
         """Those of `jobs`, which are in order of precedence, that may hold cells."""
@@ -67,7 +67,7 @@ class Runner:
         count = self._count_admitted(jobs, {})
         if count < len(jobs) and not capacity.window:  # worth a closer look
             kept = {job: cells for job in jobs if (cells := self._cells_kept(job))}
-            shared = self.cache.shared_cells((self.leases[job], kept[job]) for job in kept)
+            shared = self.cache.shared_cells((self.slots[job], kept[job]) for job in kept)
             count = self._count_admitted(jobs, dict(zip(kept, shared, strict=True)))
         return jobs[:count]
 
@@ -84,14 +84,14 @@ class Runner:
     def forward(self, plan: dict[Job, Span]) -> dict[Job, Logits]:
         """A job that is left out of the result has lost its cells, and will compute them again."""
         try:
-            self.cache.extend([(self.leases[job], span) for job, span in plan.items()])
+            self.cache.extend([(self.slots[job], span) for job, span in plan.items()])
             with turn(self.model.rest):
                 started_ns = perf_counter_ns()
                 logits = self.model.forward(list(plan.values()))
                 elapsed_ns = perf_counter_ns() - started_ns
         except BaseException:
             for job in plan:
-                self.cache.forget(self.leases[job])
+                self.cache.forget(self.slots[job])
             raise
         self._settled.update(job for job, span in plan.items() if span.rows)
         lengths = [len(span.tokens) for span in plan.values()]
@@ -106,9 +106,9 @@ class Runner:
             self._quarantine.passed(plan)
             return results
         results = {job: logits.copy() for job, logits in results.items()}  # a wipe may free them
-        holders = list(self.leases)
+        holders = list(self.slots)
         for job in holders:
-            self.cache.release(self.leases.pop(job), keep=False)
+            self.cache.release(self.slots.pop(job), keep=False)
         self._settled.clear()
         again = self._quarantine.failed(plan, broken, holders)
         return {job: logits for job, logits in results.items() if job not in again}
@@ -116,7 +116,7 @@ class Runner:
     def _count_admitted(self, jobs: list[Job], shared: dict[Job, int]) -> int:
         capacity = self.model.capacity
         demands = [
-            scheduler.Demand(self._length(job) - shared.get(job, 0), job in self.leases)
+            scheduler.Demand(self._length(job) - shared.get(job, 0), job in self.slots)
             for job in jobs
         ]
         return scheduler.admit(demands, capacity.cells, capacity.slots)
@@ -124,42 +124,42 @@ class Runner:
     def _cells_kept(self, job: Job) -> int:
         """How many it is sure to have after this step. One who may yet borrow a neighbour's, or go
         back to a checkpoint, may not go on sharing any."""
-        if not (lease := self.leases.get(job)):
+        if not (slot := self.slots.get(job)):
             return 0
         need = job.need
         if need.model is not self.model:
-            return len(lease.tokens)
-        kept = min(common_prefix(lease.tokens, need.tokens), len(need.tokens) - need.rows)
+            return len(slot.tokens)
+        kept = min(common_prefix(slot.tokens, need.tokens), len(need.tokens) - need.rows)
         stays = job in self._settled or kept == len(need.tokens) - need.rows
-        rewinds = kept == len(lease.tokens) or not self.model.capacity.checkpoint_bytes
+        rewinds = kept == len(slot.tokens) or not self.model.capacity.checkpoint_bytes
         return kept if stays and rewinds else 0
 
     def _length(self, job: Job) -> int:
-        held = len(self.leases[job].tokens) if job in self.leases else 0
+        held = len(self.slots[job].tokens) if job in self.slots else 0
         return max(held, len(job.need.tokens) if job.need.model is self.model else 0)
 
     def _missing(self, job: Job) -> int:
-        return len(job.need.tokens) - len(self.leases[job].tokens)
+        return len(job.need.tokens) - len(self.slots[job].tokens)
 
     def _align(self, job: Job) -> None:
-        need, is_new = job.need, job not in self.leases
+        need, is_new = job.need, job not in self.slots
         if is_new:
             state = self._parked.pop(job, None)
             if self._main:
                 state, job.state = state or job.state, None
-            self.leases[job] = self.cache.lease(need.tokens, _owner(job), state)
-        cached = self.cache.align(self.leases[job], need.tokens, need.rows)
+            self.slots[job] = self.cache.acquire(need.tokens, _owner(job), state)
+        cached = self.cache.align(self.slots[job], need.tokens, need.rows)
         if need.tentative:
-            self.cache.protect(self.leases[job], len(need.tokens) - max(need.tentative, need.rows))
+            self.cache.protect(self.slots[job], len(need.tokens) - max(need.tentative, need.rows))
         if is_new and not self._borrow(job):
             job.found_cached(cached)
 
     def _borrow(self, job: Job) -> bool:
         """Tried before each part of a prompt, since a neighbour may have computed it meanwhile."""
-        need, lease = job.need, self.leases[job]
+        need, slot = job.need, self.slots[job]
         reading = job not in self._settled and self._missing(job) > need.rows
-        if reading and self.cache.borrow(lease, need.tokens, need.rows):
-            job.found_cached(len(lease.tokens))
+        if reading and self.cache.borrow(slot, need.tokens, need.rows):
+            job.found_cached(len(slot.tokens))
             return True
         return False
 
@@ -174,7 +174,7 @@ class Runner:
 
     def _will_lend(self, lender: Job, job: Job) -> bool:
         """Whether `lender` has yet to compute enough tokens that `job` may then borrow."""
-        theirs, ours = self.leases[lender], self.leases[job]
+        theirs, ours = self.slots[lender], self.slots[job]
         coming, wanted, have = lender.need.tokens, job.need.tokens, len(ours.tokens)
         upcoming = slice(have, have + _TWIN_TOKENS)
         if coming[upcoming] != wanted[upcoming] or theirs.reusable(ours.owner, wanted) > have:
@@ -194,13 +194,13 @@ class Runner:
         return dict(zip(jobs, scheduler.allot(work, limit, capacity.step_rows), strict=True))
 
     def _span(self, job: Job, count: int) -> Span:
-        need, lease = job.need, self.leases[job]
-        start = len(lease.tokens)
-        end, stop = start + count, self.cache.next_stop(lease)
+        need, slot = job.need, self.slots[job]
+        start = len(slot.tokens)
+        end, stop = start + count, self.cache.next_stop(slot)
         if stop and stop <= len(need.tokens) - need.rows:
             end = min(end, stop)
         rows = need.rows if end == len(need.tokens) else 0
-        return Span(lease.slot, start, need.tokens[start:end], rows)
+        return Span(slot.id, start, need.tokens[start:end], rows)
 
 
 def _owner(job: Job) -> Owner:

@@ -22,13 +22,13 @@ from tenuto.engine.saving.origin import Origin
 from tenuto.engine.thread import EngineThread
 from tenuto.formats.header import Header, read_header
 from tenuto.hosting import seating
-from tenuto.hosting.cast import Cast, Key, Part
 from tenuto.hosting.embedder import Embedder
 from tenuto.hosting.lineup import Lineup, line_up
 from tenuto.hosting.loading import LoadPlan, plan_load, plan_pool
-from tenuto.hosting.member import Member, load_weights
-from tenuto.hosting.performance.lookout import Lookout
+from tenuto.hosting.partners import FileKey, Partners, StoredModel
+from tenuto.hosting.performance.monitor import SpeedMonitor
 from tenuto.hosting.performance.watch import expect, placed
+from tenuto.hosting.running import RunningModel, load_weights
 from tenuto.hosting.seating import Seat
 from tenuto.memory.planner import has_long_rope
 from tenuto.store import ModelEntry
@@ -63,7 +63,7 @@ class Host:
     Use its members and their vocabularies inside `borrow()`.
     """
 
-    _members: dict[Key, Member]  # replaced and never changed, since any thread may look
+    _members: dict[FileKey, RunningModel]  # replaced and never changed, since any thread may look
 
     def __init__(
         self,
@@ -72,10 +72,10 @@ class Host:
         limits: Limits,
         report: Report = ignore,
         former: "Host | None" = None,
-        cast: Cast | None = None,
+        partners: Partners | None = None,
     ) -> None:
         """`former` is closed, and hands its weights over to a pool with the new `options`."""
-        self.entry, self.cast = entry, cast or Cast()
+        self.entry, self.partners = entry, partners or Partners()
         self.header: Header = former.header if former else read_header(entry.path)
         self._files: WeightsFiles = former._files if former else WeightsFiles(self.header.paths)
         alone = (
@@ -83,8 +83,8 @@ class Host:
             if former
             else plan_load(self.header, options, report, limits.parallel)
         )
-        main = Seat(Part.of(entry), self.header, alone)
-        lineup = line_up(main, self.cast, options, report, limits.parallel)
+        main = Seat(StoredModel.of(entry), self.header, alone)
+        lineup = line_up(main, self.partners, options, report, limits.parallel)
         self.plan: LoadPlan = lineup.seats[0].plan
         self.in_turn = lineup.in_turn
         self._options = replace(
@@ -97,8 +97,8 @@ class Host:
             self.plan = replace(self.plan, threads=threads)
             self._owned = on_failure.enter_context(ExitStack())
             self._load(lineup, former, report)
-            lookout = None if self.in_turn else Lookout(expectation)
-            self.engine = Engine(limits, lookout, in_turn=self.in_turn)
+            monitor = None if self.in_turn else SpeedMonitor(expectation)
+            self.engine = Engine(limits, monitor, in_turn=self.in_turn)
             for member in self._members.values():
                 self.engine.add(member.model, member.writer.pace)
             thread = EngineThread(self.engine, self._owned)
@@ -107,7 +107,7 @@ class Host:
         self.close: Callable[[], object] = weakref.finalize(self, thread.end)
 
     @property
-    def partners(self) -> list[Member]:
+    def partner_models(self) -> list[RunningModel]:
         return [member for member in self._members.values() if member is not self.main]
 
     @property
@@ -137,21 +137,21 @@ class Host:
 
     def serves(self, context: int) -> bool:
         """Whether all its writers can go on with a conversation of that length."""
-        writers = [self._members[part.key] for part in self.cast.writers]
+        writers = [self._members[part.key] for part in self.partners.writers]
         return self.main.holds(context) and all(
             member.holds(seating.own_context(member.seat.header, context)) for member in writers
         )
 
-    def has(self, cast: Cast) -> bool:
+    def has(self, partners: Partners) -> bool:
         """A drafter for which there was no room counts, or it would be tried again and again."""
-        return not self._missing(cast) and bool(self._embedder or not cast.embedder)
+        return not self._missing(partners) and bool(self._embedder or not partners.embedder)
 
-    def member(self, part: Part) -> Member | None:
+    def member(self, part: StoredModel) -> RunningModel | None:
         return self._members.get(part.key)
 
-    def invite(self, cast: Cast) -> None:
+    def invite(self, partners: Partners) -> None:
         """Loads partners that were not named at the start, into the memory that is free now."""
-        if self.has(cast):
+        if self.has(partners):
             return
         with self._lock:
             if self._options.memory_limit:
@@ -160,18 +160,18 @@ class Host:
                     "for others. Name them to tenuto.load, as draft, cascade or specialists."
                 )
             context, parallel = self.plan.capacity.context, self.engine.limits.parallel
-            for part in self._missing(cast):
+            for part in self._missing(partners):
                 seat = seating.partner(part, context, self._options, ignore, parallel)
-                if part in cast.drafters:
-                    seat.check_drafts_for(self.main.alphabet)
+                if part in partners.drafters:
+                    seat.check_drafts_for(self.main.fingerprint)
                 member = self._partner(seat, ignore)
                 self.engine.call(partial(self.engine.add, member.model, member.writer.pace))
                 self._members = self._members | {seat.part.key: member}
-            self._load_embedder(cast, ignore)
-            self.cast |= cast
+            self._load_embedder(partners, ignore)
+            self.partners |= partners
 
-    def origin(self, cast: Cast | None = None) -> Origin:
-        """Of a generation with that `cast`. Reads all the weights, the first time."""
+    def origin(self, partners: Partners | None = None) -> Origin:
+        """Of a generation with that `partners`. Reads all the weights, the first time."""
         self.engine.owner.check()
         context, placement = self.plan.capacity.context, self.plan.placement
         build = (
@@ -186,7 +186,7 @@ class Host:
             self._options.kernels,
             self._options.cache_type,
             build,
-            {name: files.sha256() for name, files in self._deciding_files(cast or Cast())},
+            {name: files.sha256() for name, files in self._deciding_files(partners or Partners())},
         )
 
     @contextmanager
@@ -195,8 +195,8 @@ class Host:
         other weights by now, so it is only kept for them if the block accepts it."""
         with self._lock:
             if (host := self._successor()) is None or host.is_dead:
-                limits, cast = self.engine.limits, self.cast.current()
-                host = type(self)(self.entry, self._options, limits, cast=cast)
+                limits, partners = self.engine.limits, self.partners.current()
+                host = type(self)(self.entry, self._options, limits, partners=partners)
             yield host
             self._successor = weakref.ref(host)
 
@@ -209,50 +209,52 @@ class Host:
         if former:
             former.close()
         if self.in_turn:
-            self.main = Member.in_turn(seat, self._files, cache_type, self._owned)
+            self.main = RunningModel.in_turn(seat, self._files, cache_type, self._owned)
         else:
             if weights is None:
                 self._shared = _SharedWeights(load_weights(seat, self._files, report))
                 weights = self._owned.enter_context(self._shared)
-            self.main = Member.resident(seat, self._files, weights, cache_type, self._owned)
+            self.main = RunningModel.resident(seat, self._files, weights, cache_type, self._owned)
         self._resident = [weights] if weights else []
         self.vocabulary = self.main.vocabulary
         self._members = {seat.part.key: self.main}
         self._members |= {seat.part.key: self._partner(seat, report) for seat in lineup.seats[1:]}
-        self._declined = {part.key for part in self.cast.drafters} - self._members.keys()
-        self.understudy = lineup.understudy and self.member(lineup.understudy)
+        self._declined = {part.key for part in self.partners.drafters} - self._members.keys()
+        self.auto_drafter = lineup.auto_drafter and self.member(lineup.auto_drafter)
         self._embedder: Embedder | None = None
-        self._load_embedder(self.cast, report)
+        self._load_embedder(self.partners, report)
 
-    def _partner(self, seat: Seat, report: Report) -> Member:
+    def _partner(self, seat: Seat, report: Report) -> RunningModel:
         seat = replace(seat, plan=replace(seat.plan, threads=self.plan.threads))
         files, cache_type = WeightsFiles(seat.header.paths), self._options.cache_type
         if self.in_turn:
-            return Member.in_turn(seat, files, cache_type, self._owned)
+            return RunningModel.in_turn(seat, files, cache_type, self._owned)
         with ExitStack() as on_failure:
             weights = on_failure.enter_context(closing(load_weights(seat, files, report)))
-            member = Member.resident(seat, files, weights, cache_type, on_failure)
+            member = RunningModel.resident(seat, files, weights, cache_type, on_failure)
             self._owned.enter_context(on_failure.pop_all())
         self._resident.append(weights)
         return member
 
-    def _load_embedder(self, cast: Cast, report: Report) -> None:
-        if cast.embedder and not self._embedder:
-            embedder = Embedder(cast.embedder.entry, self.plan.threads, report)
+    def _load_embedder(self, partners: Partners, report: Report) -> None:
+        if partners.embedder and not self._embedder:
+            embedder = Embedder(partners.embedder.entry, self.plan.threads, report)
             self._embedder = self._owned.enter_context(embedder)
             self.topics = lru_cache(_KEPT_TOPICS)(partial(_topics, embedder))
 
-    def _missing(self, cast: Cast) -> list[Part]:
+    def _missing(self, partners: Partners) -> list[StoredModel]:
         settled = self._declined | self._members.keys()
-        drafters = [part for part in cast.drafters if part.key not in settled and part.is_current]
-        return [*(part for part in cast.writers if not self.member(part)), *drafters]
+        drafters = [
+            part for part in partners.drafters if part.key not in settled and part.is_current
+        ]
+        return [*(part for part in partners.writers if not self.member(part)), *drafters]
 
-    def _deciding_files(self, cast: Cast) -> Iterator[tuple[str, WeightsFiles]]:
-        writers = {part.key for part in cast.writers}
-        for reference, part in cast.named.items():
+    def _deciding_files(self, partners: Partners) -> Iterator[tuple[str, WeightsFiles]]:
+        writers = {part.key for part in partners.writers}
+        for reference, part in partners.named.items():
             if part.key in writers:
                 yield reference, self._members[part.key].files
-            elif part == cast.embedder and self._embedder:
+            elif part == partners.embedder and self._embedder:
                 yield reference, self._embedder.files
 
 

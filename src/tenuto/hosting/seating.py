@@ -7,10 +7,10 @@ from tenuto.core.errors import MemoryLimitError, UnsupportedModelError
 from tenuto.core.events import Progress, Report, ignore
 from tenuto.core.options import LoadOptions
 from tenuto.formats.header import Header, read_header
-from tenuto.hosting.alphabet import foreign_drafter, read_alphabet
-from tenuto.hosting.cast import Part
 from tenuto.hosting.embedder import embeds
+from tenuto.hosting.fingerprint import foreign_drafter, read_fingerprint
 from tenuto.hosting.loading import LoadPlan, plan_load, plan_pool
+from tenuto.hosting.partners import StoredModel
 from tenuto.memory import planner
 
 _LEAST_CONTEXT = 2048  # that a default is halved to, before the models must take turns
@@ -19,7 +19,7 @@ _PAGED_SHARE = 0.8  # of the budget, for a model that is larger than all of it
 
 @dataclass(frozen=True, slots=True)
 class Seat:
-    part: Part
+    part: StoredModel
     header: Header
     plan: LoadPlan
 
@@ -34,13 +34,15 @@ class Seat:
         fixed_bytes += plan.attention(self.header).total_bytes(cells)
         return fixed_bytes + state_bytes * (1 if verdict.rewinds else 2)
 
-    def check_drafts_for(self, alphabet: str) -> None:
+    def check_drafts_for(self, fingerprint: str) -> None:
         """Before its weights are loaded, or others are unloaded for them."""
-        if read_alphabet(self.header) != alphabet:
+        if read_fingerprint(self.header) != fingerprint:
             raise foreign_drafter(self.part.entry.name)
 
 
-def partner(part: Part, context: int, options: LoadOptions, report: Report, parallel: int) -> Seat:
+def partner(
+    part: StoredModel, context: int, options: LoadOptions, report: Report, parallel: int
+) -> Seat:
     """As it would be loaded if it were alone. Partners stay on the CPU."""
     header = read_header(part.entry.path)
     if embeds(header):

@@ -15,8 +15,8 @@ from tenuto.api.reply import Reply
 from tenuto.core.errors import UnsupportedModelError
 from tenuto.core.events import ignore
 from tenuto.core.settings import Settings
-from tenuto.hosting.cast import Cast, Part, cast_of
 from tenuto.hosting.host import Host
+from tenuto.hosting.partners import Partners, StoredModel, partners_of
 from tenuto.server.errors import no_such_model
 from tenuto.server.residents import Lease, Residents
 from tenuto.server.terms import Terms
@@ -47,12 +47,14 @@ class Launcher:
     async def find(self, name: str) -> ModelEntry:
         return await asyncio.to_thread(self._find, name)
 
-    def find_team(self, name: str, changes: Mapping[str, Any]) -> tuple[ModelEntry, Cast]:
+    def find_team(self, name: str, changes: Mapping[str, Any]) -> tuple[ModelEntry, Partners]:
         """It blocks. Whether a drafter is looked for is up to the model, not its first request."""
         entry = self._find(name)
         defaults = Settings().updated(entry.parameters)
-        cast = cast_of(defaults.updated(changes), lambda other: Part.of(self._find(other)))
-        return entry, replace(cast, auto=defaults.draft == "auto" and not defaults.cascade)
+        partners = partners_of(
+            defaults.updated(changes), lambda other: StoredModel.of(self._find(other))
+        )
+        return entry, replace(partners, auto=defaults.draft == "auto" and not defaults.cascade)
 
     async def using(
         self,
@@ -62,17 +64,17 @@ class Launcher:
         context: int | None = None,
     ) -> _T:
         """Runs `work` in a thread, with the model held in memory."""
-        entry, cast = await asyncio.to_thread(self.find_team, name, {})
-        with await self._residents.lease(entry, keep_alive, context, cast) as lease:
-            return await self._in_thread(lease, entry, cast, context, work)
+        entry, partners = await asyncio.to_thread(self.find_team, name, {})
+        with await self._residents.lease(entry, keep_alive, context, partners) as lease:
+            return await self._in_thread(lease, entry, partners, context, work)
 
     async def launch(
         self, terms: Terms, begin: Begin, choices: Iterable[int], keep_alive: float | None
     ) -> Launch:
         began = monotonic()
-        entry, cast = await asyncio.to_thread(self.find_team, terms.model, terms.team)
+        entry, partners = await asyncio.to_thread(self.find_team, terms.model, terms.team)
         with ExitStack() as on_failure:
-            lease = await self._residents.lease(entry, keep_alive, terms.context, cast)
+            lease = await self._residents.lease(entry, keep_alive, terms.context, partners)
             on_failure.enter_context(lease)
             load_seconds, left = monotonic() - began, threading.Event()
             on_failure.callback(left.set)
@@ -82,7 +84,7 @@ class Launcher:
                 return Launch(entry.name, lease, replies, model.context, load_seconds)
 
             launch = await self._in_thread(
-                lease, entry, cast, terms.context, start, held=terms.pause_after_chunk
+                lease, entry, partners, terms.context, start, held=terms.pause_after_chunk
             )
             on_failure.pop_all()
         return launch
@@ -96,7 +98,7 @@ class Launcher:
         self,
         lease: Lease,
         entry: ModelEntry,
-        cast: Cast,
+        partners: Partners,
         context: int | None,
         work: Callable[[LoadedModel], _T],
         *,
@@ -108,8 +110,8 @@ class Launcher:
                 f"{entry.name} is an embedding model, and writes no text. Choose a chat model."
             )
 
-        def find(name: str) -> Part:
-            return cast.named.get(name) or Part.of(self._find(name))
+        def find(name: str) -> StoredModel:
+            return partners.named.get(name) or StoredModel.of(self._find(name))
 
         def run() -> _T:
             with host.borrow():

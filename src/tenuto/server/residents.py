@@ -23,10 +23,10 @@ from tenuto.core.errors import (
 )
 from tenuto.core.events import Notice, Progress
 from tenuto.formats.header import Header, read_header
-from tenuto.hosting.cast import Cast, Key, Part
 from tenuto.hosting.embedder import Embedder, embeds, memory_needed
 from tenuto.hosting.host import Host
 from tenuto.hosting.loading import memory_budget
+from tenuto.hosting.partners import FileKey, Partners, StoredModel
 from tenuto.memory.planner import weights_fit
 from tenuto.server import shares
 from tenuto.server.config import Config
@@ -41,7 +41,7 @@ _SLOW_DISK = 50e6  # bytes a second
 
 @dataclass(eq=False)
 class Resident:
-    key: Key
+    key: FileKey
     entry: ModelEntry  # the latest that was asked for
     header: Header
     model: Host | Embedder
@@ -86,12 +86,12 @@ class Resident:
     def context_for(self, wanted: int | None) -> int:
         return shares.allowed(self.header, wanted, self.context)
 
-    def serves(self, wanted: int | None, cast: Cast) -> bool:
+    def serves(self, wanted: int | None, partners: Partners) -> bool:
         model = self.model
         if self.leaving or model.is_dead:
             return False
         return isinstance(model, Embedder) or (
-            model.serves(self.context_for(wanted)) and model.has(cast)
+            model.serves(self.context_for(wanted)) and model.has(partners)
         )
 
 
@@ -124,7 +124,7 @@ class Residents:
         self.all: list[Resident] = []
         self._config = config
         self._limits = replace(config.limits, max_paused=INT32_MAX)  # the server counts those
-        self._loading: Key | None = None
+        self._loading: FileKey | None = None
         self._changed = Signal()
         self._unloading: dict[Resident, asyncio.Task[None]] = {}
 
@@ -133,18 +133,22 @@ class Residents:
         entry: ModelEntry,
         keep_alive: float | None = None,
         context: int | None = None,
-        cast: Cast | None = None,
+        partners: Partners | None = None,
     ) -> Lease:
         """Waits for the model to be loaded, and if need be, for others to make room."""
-        key, context, cast = Part.of(entry).key, context or entry.context, cast or Cast()
+        key, context, partners = (
+            StoredModel.of(entry).key,
+            context or entry.context,
+            partners or Partners(),
+        )
         try:
-            while not ((resident := self._find(key)) and resident.serves(context, cast)):
+            while not ((resident := self._find(key)) and resident.serves(context, partners)):
                 if self._loading:
                     await self._changed.wait()
                     continue
                 self._loading = key
                 try:
-                    await self._load(key, entry, context, cast)
+                    await self._load(key, entry, context, partners)
                 finally:
                     self._loading = None
             resident.entry, resident.latest_context = entry, resident.context_for(context)
@@ -161,7 +165,7 @@ class Residents:
 
         Without `shelving`, a paused generation keeps it as a running one does.
         """
-        if resident := self._find(Part.of(entry).key):
+        if resident := self._find(StoredModel.of(entry).key):
             resident.keep_alive = 0
             if resident.leaving:  # whoever marked it may be handing its weights on
                 return
@@ -173,7 +177,7 @@ class Residents:
     async def close(self) -> None:
         await asyncio.gather(*map(self._unload, self.all.copy()))
 
-    def _find(self, key: Key) -> Resident | None:
+    def _find(self, key: FileKey) -> Resident | None:
         return next((resident for resident in self.all if resident.key == key), None)
 
     def _settle(self) -> None:
@@ -187,7 +191,9 @@ class Residents:
                 resident.timer = loop.call_later(resident.seconds_left, self._unload, resident)
         self._changed.send()
 
-    async def _load(self, key: Key, entry: ModelEntry, context: int | None, cast: Cast) -> None:
+    async def _load(
+        self, key: FileKey, entry: ModelEntry, context: int | None, partners: Partners
+    ) -> None:
         header = await asyncio.to_thread(read_header, entry.path)
         check_is_model(header, entry.name)
         if (former := self._find(key)) and (former.is_dead or former in self._unloading):
@@ -199,18 +205,18 @@ class Residents:
             await uninterrupted(self._admit(key, entry, header, embedder, None))
         else:
             try:
-                await self._load_host(key, entry, header, context, cast, former)
+                await self._load_host(key, entry, header, context, partners, former)
             finally:
                 if former:
                     former.leaving = former in self._unloading
 
     async def _load_host(
         self,
-        key: Key,
+        key: FileKey,
         entry: ModelEntry,
         header: Header,
         context: int | None,
-        cast: Cast,
+        partners: Partners,
         former: Resident | None,
     ) -> None:
         """A host that lacks the context or a partner is replaced, and hands its weights on."""
@@ -222,18 +228,18 @@ class Residents:
             self._settle()
         await self._free(former, partial(weights_fit, header))  # for its trial run
         wish = await asyncio.to_thread(
-            shares.wish, entry, header, options, self._limits, context, cast, old
+            shares.wish, entry, header, options, self._limits, context, partners, old
         )
         room_bytes = await self._make_room(former, wish.fits)
         if former:
             await self._vacate(former)
         options = wish.options(room_bytes, sharing=self._config.max_models > 1)
-        host = partial(Host, entry, options, self._limits, _log_notice, old, wish.cast)
+        host = partial(Host, entry, options, self._limits, _log_notice, old, wish.partners)
         await uninterrupted(self._admit(key, entry, header, host, wish.usual_context))
 
     async def _admit(
         self,
-        key: Key,
+        key: FileKey,
         entry: ModelEntry,
         header: Header,
         load: Callable[[], Host | Embedder],
@@ -282,9 +288,9 @@ class Residents:
         """Its weights get a smaller pool. If that fails, it is unloaded."""
         old, entry = resident.model, resident.entry
         assert isinstance(old, Host)
-        context, cast = old.plan.capacity.context, old.cast.current()
+        context, partners = old.plan.capacity.context, old.partners.current()
         options = replace(self._config.options, context=context, memory_limit=limit_bytes)
-        host = partial(Host, entry, options, self._limits, _log_notice, old, cast)
+        host = partial(Host, entry, options, self._limits, _log_notice, old, partners)
         try:
             resident.leaving = True
             self._settle()

@@ -13,10 +13,10 @@ from tenuto.core.events import ignore
 from tenuto.core.options import Limits, LoadOptions
 from tenuto.formats.header import Header
 from tenuto.hosting import seating
-from tenuto.hosting.cast import Cast, Part
 from tenuto.hosting.host import Host
 from tenuto.hosting.lineup import embedder_bytes, line_up
 from tenuto.hosting.loading import memory_budget, plan_load, plan_pool
+from tenuto.hosting.partners import Partners, StoredModel
 from tenuto.hosting.seating import Seat
 from tenuto.memory import planner
 from tenuto.store import ModelEntry
@@ -26,7 +26,7 @@ from tenuto.store import ModelEntry
 class Wish:
     """A model and its partners as they would be loaded if they had the whole budget."""
 
-    cast: Cast
+    partners: Partners
     usual_context: int
     _seats: Sequence[Seat]  # the model's own first
     _options: LoadOptions
@@ -36,7 +36,7 @@ class Wish:
         """Whether it would keep its context, and its weights where they are."""
         main, options = self._seats[0], self._within(share_bytes)
         if len(self._seats) > 1:
-            share_bytes -= embedder_bytes(self.cast)
+            share_bytes -= embedder_bytes(self.partners)
             return bool(seating.together(self._seats, options, share_bytes, self._parallel))
         if not planner.weights_fit(main.header, share_bytes):
             return False
@@ -67,31 +67,33 @@ def wish(
     options: LoadOptions,
     limits: Limits,
     context: int | None,
-    cast: Cast,
+    partners: Partners,
     former: Host | None,
 ) -> Wish:
     """Raises if `context` can never fit. The `former` host's partners stay, if there is room."""
     plan = former.plan if former else plan_load(header, options, ignore, limits.parallel)
-    main = Seat(Part.of(entry), header, plan)
-    if former and (former.cast.writers or former.cast.drafters):
-        both = _wish(main, options, limits.parallel, context, cast | former.cast.current())
+    main = Seat(StoredModel.of(entry), header, plan)
+    if former and (former.partners.writers or former.partners.drafters):
+        both = _wish(main, options, limits.parallel, context, partners | former.partners.current())
         if both.fits(memory_budget(options)):
             return both
-    return _wish(main, options, limits.parallel, context, cast)
+    return _wish(main, options, limits.parallel, context, partners)
 
 
-def _wish(main: Seat, options: LoadOptions, parallel: int, context: int | None, cast: Cast) -> Wish:
+def _wish(
+    main: Seat, options: LoadOptions, parallel: int, context: int | None, partners: Partners
+) -> Wish:
     def seats(options: LoadOptions) -> Sequence[Seat]:
         """No room is made for a drafter that nobody has named."""
         alone = replace(main, plan=plan_pool(main.header, main.plan, options, ignore, parallel))
-        return line_up(alone, replace(cast, auto=False), options, ignore, parallel).seats
+        return line_up(alone, replace(partners, auto=False), options, ignore, parallel).seats
 
     header, usual = main.header, seats(options)[0].plan.capacity.context
     context, long_rope = allowed(header, context, usual), partial(planner.has_long_rope, header)
     if context <= usual and long_rope(context) == long_rope(usual):
         context = usual
     options = replace(options, context=context)
-    return Wish(cast, usual, seats(options), options, parallel)
+    return Wish(partners, usual, seats(options), options, parallel)
 
 
 def allowed(header: Header, wanted: int | None, usual: int) -> int:

@@ -11,7 +11,7 @@ from starlette.responses import PlainTextResponse, Response
 
 from tenuto import __version__
 from tenuto.hosting.host import Host
-from tenuto.hosting.member import Member
+from tenuto.hosting.running import RunningModel
 from tenuto.memory.planner import is_lazy
 from tenuto.server.catalog import listing
 from tenuto.server.errors import Json
@@ -83,7 +83,10 @@ def _process(resident: Resident) -> dict[str, Any]:
     in_ram_bytes, on_devices_bytes = _in_use(resident)
     host = resident.model if isinstance(resident.model, Host) else None
     partners = (
-        [{"name": partner.name, "size": _held_bytes(host, partner)} for partner in host.partners]
+        [
+            {"name": partner.name, "size": _held_bytes(host, partner)}
+            for partner in host.partner_models
+        ]
         if host
         else []
     )
@@ -101,13 +104,13 @@ def _in_use(resident: Resident) -> tuple[int, int]:
     """Bytes in RAM and on devices."""
     if not isinstance(host := resident.model, Host):
         return resident.memory_bytes, 0
-    held = [_held_bytes(host, member) for member in (host.main, *host.partners)]
+    held = [_held_bytes(host, member) for member in (host.main, *host.partner_models)]
     split = host.plan.split
     shares = [split.shares[device.name].total_bytes for device in split.devices] if split else []
     return (max(held) if host.in_turn else sum(held)) + host.embedder_bytes, sum(shares)
 
 
-def _held_bytes(host: Host, member: Member) -> int:
+def _held_bytes(host: Host, member: RunningModel) -> int:
     """A pool in RAM takes only as much as it holds."""
     plan = member.seat.plan
     if plan.split or not is_lazy(bool(plan.placement.instruction_set)):

@@ -23,7 +23,7 @@ from tenuto.diagnose.calibration.judge import DictatedDecoder, Judgement
 from tenuto.diagnose.calibration.prompts import Problem
 from tenuto.diagnose.calibration.rows import Run
 from tenuto.engine.generation import Generation
-from tenuto.hosting.cast import Part
+from tenuto.hosting.partners import StoredModel
 from tenuto.store import ModelEntry, Store, teams
 from tenuto.store.references import parse_reference
 
@@ -48,7 +48,7 @@ class Pair:
         self.large, self.small, self.threads = large, small, model.threads
         self._model, self._host = model, model._host
         with self._host.borrow():
-            self.foreign = self._host.partners[0].alphabet != self._host.main.alphabet
+            self.foreign = self._host.partner_models[0].fingerprint != self._host.main.fingerprint
         self._salts = map(str, count())
         self._judged: dict[tuple[tuple[int, ...], ...], Judgement] = {}
 
@@ -115,7 +115,7 @@ class Pair:
 @contextmanager
 def load_pair(large: str, small: str, options: LoadOptions, report: Report) -> Iterator[Pair]:
     (large, main), (small, partner) = _resolve(large, report), _resolve(small, report)
-    if Part.of(main).key == Part.of(partner).key:
+    if StoredModel.of(main).key == StoredModel.of(partner).key:
         raise SettingsError(
             f"{large} and {small} are the same model. Give a smaller one as --small."
         )

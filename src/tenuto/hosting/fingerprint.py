@@ -13,7 +13,7 @@ _SAMPLE_STEP = 16
 _UNPADDED = 4096  # a family's vocabularies agree up to a multiple of this
 
 
-def alphabet_of(vocabulary: Vocabulary) -> str:
+def fingerprint_of(vocabulary: Vocabulary) -> str:
     """Equal for models whose token ids mean the same."""
     end = vocabulary.size // _UNPADDED * _UNPADDED
     sample = range(0, end, _SAMPLE_STEP) if end else range(vocabulary.size)
@@ -21,14 +21,14 @@ def alphabet_of(vocabulary: Vocabulary) -> str:
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
 
 
-def read_alphabet(header: Header) -> str:
+def read_fingerprint(header: Header) -> str:
     """Without the weights, of a file that has passed its trial."""
 
     def read() -> str:
         with read_vocabulary(header.paths[0]) as vocabulary:
-            return alphabet_of(vocabulary)
+            return fingerprint_of(vocabulary)
 
-    return str(remembered(["alphabet", __version__], [header.paths[0].stat()], read))
+    return str(remembered(["fingerprint", __version__], [header.paths[0].stat()], read))
 
 
 def foreign_drafter(name: str) -> UnsupportedModelError:

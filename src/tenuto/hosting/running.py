@@ -18,17 +18,17 @@ from tenuto.decoding.grammar import Grammars
 from tenuto.decoding.pace import Pace
 from tenuto.decoding.writer import Writer
 from tenuto.formats.header import Header
-from tenuto.hosting.alphabet import alphabet_of
+from tenuto.hosting.fingerprint import fingerprint_of
 from tenuto.hosting.seating import Seat
 from tenuto.memory.planner import has_long_rope, without_experts
 
 
-class Member:
+class RunningModel:
     def __init__(
         self, seat: Seat, model: Model, vocabulary: Vocabulary, files: WeightsFiles
     ) -> None:
         self.seat, self.model, self.vocabulary, self.files = seat, model, vocabulary, files
-        self._alphabet = ""
+        self._fingerprint = ""
         plan = seat.plan
         self.writer = Writer(
             model,
@@ -66,9 +66,9 @@ class Member:
         return context <= capacity.cells and long_rope(context) == long_rope(capacity.context)
 
     @property
-    def alphabet(self) -> str:
-        self._alphabet = self._alphabet or alphabet_of(self.vocabulary)
-        return self._alphabet
+    def fingerprint(self) -> str:
+        self._fingerprint = self._fingerprint or fingerprint_of(self.vocabulary)
+        return self._fingerprint
 
 
 def load_weights(seat: Seat, files: WeightsFiles, report: Report = ignore) -> Weights:

@@ -16,38 +16,40 @@ from tenuto.decoding.routed import RoutedDecoder
 from tenuto.decoding.specialists import SpecialistDecoder
 from tenuto.decoding.speculative import SpeculativeDecoder
 from tenuto.decoding.writer import Writer
-from tenuto.hosting.alphabet import foreign_drafter
-from tenuto.hosting.cast import Cast
+from tenuto.hosting.fingerprint import foreign_drafter
 from tenuto.hosting.host import Host
-from tenuto.hosting.member import Member
+from tenuto.hosting.partners import Partners
+from tenuto.hosting.running import RunningModel
 from tenuto.hosting.seating import own_context
-from tenuto.hosting.soloists import Soloist
+from tenuto.hosting.teams.prompts import Participant
 
 
-class Ensemble:
+class RunningTeam:
     """`lead` names the main model, or is "" for no team."""
 
-    def __init__(self, host: Host, settings: Settings, cast: Cast, lead: str, context: int) -> None:
-        self._host, self._settings, self.cast, self._context = host, settings, cast, context
+    def __init__(
+        self, host: Host, settings: Settings, partners: Partners, lead: str, context: int
+    ) -> None:
+        self._host, self._settings, self.partners, self._context = host, settings, partners, context
         with host.borrow():
-            host.invite(cast)
-            alphabet = host.main.alphabet if cast.named or host.understudy else None
+            host.invite(partners)
+            fingerprint = host.main.fingerprint if partners.named or host.auto_drafter else None
             main = host.main.writer
-            self._main = replace(main, alphabet=alphabet, name=lead, own_context=context)
+            self._main = replace(main, fingerprint=fingerprint, name=lead, own_context=context)
             self._writers = dict(self._named_writers())
             self._drafter = self._find_drafter()
-        self._alphabets: dict[str, Hashable] = {
-            writer.name: writer.alphabet for writer in (self._main, *self._writers.values())
+        self._fingerprints: dict[str, Hashable] = {
+            writer.name: writer.fingerprint for writer in (self._main, *self._writers.values())
         }
 
-    def soloists(self) -> Iterator[Soloist]:
+    def participants(self) -> Iterator[Participant]:
         """Those who read a prompt of their own."""
         cascade = self._settings.cascade
         routed = cascade.small if cascade and self._is_routed(cascade) else ()
         for reference in dict.fromkeys((*routed, *(s.model for s in self._settings.specialists))):
-            part, writer = self.cast.named[reference], self._writers[reference]
+            part, writer = self.partners.named[reference], self._writers[reference]
             if writer.name != self._main.name and (member := self._host.member(part)):
-                yield Soloist(part.entry, member, writer, self._is_foreign(writer))
+                yield Participant(part.entry, member, writer, self._is_foreign(writer))
 
     def notices(self) -> Iterator[str]:
         settings, cascade = self._settings, self._settings.cascade
@@ -67,7 +69,7 @@ class Ensemble:
     def decoder_on(self, sequence: Sequence, host: Host) -> Decoder:
         """Ready for its first round, on this host or on one that has taken over."""
         if host is not self._host:
-            moved = Ensemble(host, self._settings, self.cast, self._main.name, self._context)
+            moved = RunningTeam(host, self._settings, self.partners, self._main.name, self._context)
             return moved.decoder_on(sequence, host)
         with host.borrow():
             return self._decoder(sequence)
@@ -120,30 +122,36 @@ class Ensemble:
         mode, drafter = self._settings.draft, self._drafter or drafter
         if mode == "off" or (mode == "auto" and not (writer.exact and writer.rewinds)):
             return PlainDecoder(writer)
-        fits = drafter and drafter.alphabet == writer.alphabet and drafter.model is not writer.model
+        fits = (
+            drafter
+            and drafter.fingerprint == writer.fingerprint
+            and drafter.model is not writer.model
+        )
         wanted = mode != "ngram" and not self._host.in_turn
         return SpeculativeDecoder(writer, drafter if fits and wanted else None)
 
     def _handed(self, decoder: PlainDecoder) -> Handover:
-        return Handover(decoder, self._alphabets)
+        return Handover(decoder, self._fingerprints)
 
     def _named_writers(self) -> Iterator[tuple[str, Writer]]:
         """Two files may have one name, and then the second goes by its reference."""
         keys = {self._main.name: self._host.main.seat.part.key}
-        for reference, part in self.cast.named.items():
+        for reference, part in self.partners.named.items():
             if member := self._host.member(part):
                 is_own = keys.setdefault(part.entry.name, part.key) == part.key
                 yield reference, self._writer(member, part.entry.name if is_own else reference)
 
-    def _writer(self, member: Member, name: str) -> Writer:
+    def _writer(self, member: RunningModel, name: str) -> Writer:
         """Only a drafter may have fewer cells than its context asks for."""
         context = min(own_context(member.seat.header, self._context), member.model.capacity.cells)
-        return replace(member.writer, alphabet=member.alphabet, name=name, own_context=context)
+        return replace(
+            member.writer, fingerprint=member.fingerprint, name=name, own_context=context
+        )
 
     def _find_drafter(self) -> Writer | None:
-        draft, understudy = self._settings.draft, self._host.understudy
-        if draft == "auto" and understudy:
-            return replace(self._writer(understudy, understudy.name), assists=True)
+        draft, auto_drafter = self._settings.draft, self._host.auto_drafter
+        if draft == "auto" and auto_drafter:
+            return replace(self._writer(auto_drafter, auto_drafter.name), assists=True)
         if draft not in self._settings.partners or not (writer := self._writers.get(draft)):
             return None
         if self._is_foreign(writer):
@@ -151,7 +159,7 @@ class Ensemble:
         return replace(writer, assists=True)
 
     def _is_foreign(self, writer: Writer) -> bool:
-        return writer.alphabet != self._main.alphabet
+        return writer.fingerprint != self._main.fingerprint
 
     def _is_routed(self, cascade: Cascade) -> bool:
         foreign = (self._is_foreign(self._writers[reference]) for reference in cascade.small)

@@ -12,7 +12,9 @@ from tenuto.core.settings import Settings
 from tenuto.formats.header import Header, read_header
 from tenuto.store import ModelEntry, Store
 
-Key: TypeAlias = tuple[int, int, int]  # of a file's content: names that share it share the weights
+FileKey: TypeAlias = tuple[
+    int, int, int
+]  # of a file's content: names that share it share the weights
 
 _DRAFT_SHARE = 6  # a drafter that is not this many times smaller seldom repays its own steps
 _MOST_PADDING = 512  # by which the vocabularies of one family differ
@@ -20,14 +22,14 @@ _FAMILY = ("general.architecture", "tokenizer.ggml.pre", "tokenizer.ggml.eos_tok
 
 
 @dataclass(frozen=True, slots=True)
-class Part:
+class StoredModel:
     """A model, and its file as it was found. Once loaded, it does not need the file to stay."""
 
     entry: ModelEntry
-    key: Key
+    key: FileKey
 
     @classmethod
-    def of(cls, entry: ModelEntry) -> "Part":
+    def of(cls, entry: ModelEntry) -> "StoredModel":
         try:
             stat = entry.path.stat()
         except OSError as error:
@@ -37,39 +39,41 @@ class Part:
     @property
     def is_current(self) -> bool:
         with suppress(ModelNotFoundError):
-            return Part.of(self.entry).key == self.key
+            return StoredModel.of(self.entry).key == self.key
         return False
 
 
-Find: TypeAlias = Callable[[str], Part]
+Find: TypeAlias = Callable[[str], StoredModel]
 
 
 @dataclass(frozen=True)
-class Cast:
+class Partners:
     """Drafters change no text, so they are left out if memory is short. Writers are not."""
 
-    writers: tuple[Part, ...] = ()
-    drafters: tuple[Part, ...] = ()
-    embedder: Part | None = None
+    writers: tuple[StoredModel, ...] = ()
+    drafters: tuple[StoredModel, ...] = ()
+    embedder: StoredModel | None = None
     auto: bool = False  # a smaller model of the family is wanted too, if there is one
-    named: Mapping[str, Part] = field(default_factory=dict)  # by reference, the embedder included
+    named: Mapping[str, StoredModel] = field(
+        default_factory=dict
+    )  # by reference, the embedder included
 
-    def __or__(self, other: "Cast") -> "Cast":
+    def __or__(self, other: "Partners") -> "Partners":
         writers = distinct((*self.writers, *other.writers))
         drafters = distinct((*self.drafters, *other.drafters), but=writers)
-        return Cast(writers, drafters, self.embedder or other.embedder, self.auto or other.auto)
+        return Partners(writers, drafters, self.embedder or other.embedder, self.auto or other.auto)
 
-    def current(self) -> "Cast":
+    def current(self) -> "Partners":
         """Those that could be loaded again."""
         writers, drafters = (
             tuple(part for part in parts if part.is_current)
             for parts in (self.writers, self.drafters)
         )
         embedder = self.embedder if self.embedder and self.embedder.is_current else None
-        return Cast(writers, drafters, embedder, self.auto)
+        return Partners(writers, drafters, embedder, self.auto)
 
 
-def cast_of(settings: Settings, find: Find) -> Cast:
+def partners_of(settings: Settings, find: Find) -> Partners:
     named = {reference: find(reference) for reference in settings.partners}
     small = settings.cascade.small if settings.cascade else ()
     writing = (*small, *(specialist.model for specialist in settings.specialists))
@@ -78,7 +82,7 @@ def cast_of(settings: Settings, find: Find) -> Cast:
     if settings.specialists:
         named[team.EMBEDDER] = find(team.EMBEDDER)
     auto = settings.draft == "auto" and not settings.cascade
-    return Cast(
+    return Partners(
         writers, drafters, named.get(team.EMBEDDER) if settings.specialists else None, auto, named
     )
 
@@ -101,12 +105,12 @@ def anchored(settings: Settings) -> Settings:
     )
 
 
-def understudy(header: Header) -> Part | None:
+def auto_drafter(header: Header) -> StoredModel | None:
     """The smallest model on this machine that looks like one of the same family."""
     size = header.metadata.get("tokenizer.ggml.tokens", 0)
     for entry in Store().smaller_than(header.size_bytes // _DRAFT_SHARE):
         try:
-            part, other = Part.of(entry), read_header(entry.path)
+            part, other = StoredModel.of(entry), read_header(entry.path)
         except TenutoError:
             continue
         if (
@@ -118,7 +122,9 @@ def understudy(header: Header) -> Part | None:
     return None
 
 
-def distinct(parts: Iterable[Part], but: Iterable[Part] = ()) -> tuple[Part, ...]:
+def distinct(
+    parts: Iterable[StoredModel], but: Iterable[StoredModel] = ()
+) -> tuple[StoredModel, ...]:
     """One for each file."""
     taken = {part.key for part in but}
     return tuple({part.key: part for part in parts if part.key not in taken}.values())

@@ -9,7 +9,7 @@ PATIENCE_SECONDS = 2.0  # a shorter stretch says more about one interruption tha
 _LEAST_STEPS = 3
 
 
-class Lookout:
+class SpeedMonitor:
     """Is told of each step in which one conversation alone wrote a token. It speaks only once.
 
     The cause is looked for on a thread of its own, and a later step gets the notice.

@@ -8,7 +8,7 @@ from tenuto.core.events import ignore
 from tenuto.core.messages import Message
 from tenuto.core.sequence import Shape
 from tenuto.decoding.writer import Writer
-from tenuto.hosting.member import Member
+from tenuto.hosting.running import RunningModel
 from tenuto.store import ModelEntry
 from tenuto.text.prompt import Prompt, chat_prompt, completion_prompt
 from tenuto.text.template import choose_template
@@ -16,42 +16,44 @@ from tenuto.text.template import choose_template
 Tokens: TypeAlias = tuple[int, ...]
 
 
-class Soloist(NamedTuple):
+class Participant(NamedTuple):
     entry: ModelEntry
-    member: Member
+    member: RunningModel
     writer: Writer
     is_foreign: bool  # it has another tokenizer than the main model
 
 
-Render: TypeAlias = Callable[[Soloist], Tokens | None]  # None: only the main model's prompt will do
+Render: TypeAlias = Callable[
+    [Participant], Tokens | None
+]  # None: only the main model's prompt will do
 
 
 def own_prompts(
-    soloists: Iterable[Soloist], render: Render | None
+    participants: Iterable[Participant], render: Render | None
 ) -> tuple[dict[str, Tokens], list[str]]:
     """By name, and a notice for each model that must sit out. One without a prompt of its own reads
     the main model's, if it has the same tokenizer."""
     prompts, notices = {}, []
-    for soloist in soloists:
-        name = soloist.writer.name
+    for participant in participants:
+        name = participant.writer.name
         reason = "It has another tokenizer, and this request needs the main model's own tokens."
         try:
-            if render and (tokens := render(soloist)):
+            if render and (tokens := render(participant)):
                 prompts[name] = tokens
         except (ContextOverflowError, TemplateError) as error:
             reason = str(error)
-        if soloist.is_foreign and name not in prompts:
+        if participant.is_foreign and name not in prompts:
             notices.append(f"{name} takes no part in this answer. {reason}")
     return prompts, notices
 
 
 def chat_alone(
-    main: Prompt, shape: Shape, leave_open: bool | None, soloist: Soloist
+    main: Prompt, shape: Shape, leave_open: bool | None, participant: Participant
 ) -> Tokens | None:
     """Tool calls, and thinking that has begun or is part of a grammar, are in the main's format."""
     if shape.dialect or (shape.thinking and (shape.thinking.begun or shape.grammar)):
         return None
-    messages, (entry, member, writer, _) = main.messages, soloist
+    messages, (entry, member, writer, _) = main.messages, participant
     if entry.system and all(message.role != "system" for message in messages):
         messages = (Message("system", entry.system), *messages)
     return chat_prompt(
@@ -65,5 +67,7 @@ def chat_alone(
     ).tokens
 
 
-def complete_alone(text: Callable[[], str], soloist: Soloist) -> Tokens | None:
-    return completion_prompt(text(), soloist.member.vocabulary) if soloist.is_foreign else None
+def complete_alone(text: Callable[[], str], participant: Participant) -> Tokens | None:
+    return (
+        completion_prompt(text(), participant.member.vocabulary) if participant.is_foreign else None
+    )

@@ -7,8 +7,8 @@ import tenuto
 from support.serving import eventually
 from tenuto.core.turns import turn
 from tenuto.hardware.activity import Activity
-from tenuto.hosting import member
-from tenuto.hosting.performance import gauge, lookout, watch
+from tenuto.hosting import running
+from tenuto.hosting.performance import gauge, monitor, watch
 
 
 def test_a_lone_generation_that_crawls_says_so_once_and_nobody_waits(tiny, monkeypatch):
@@ -25,7 +25,7 @@ def test_a_lone_generation_that_crawls_says_so_once_and_nobody_waits(tiny, monke
     monkeypatch.setattr(watch, "glance", glance)
     monkeypatch.setattr(watch, "FAR_BELOW", math.inf)
     monkeypatch.setattr(watch, "_LEAST_MEASURED_BYTES", 0)
-    monkeypatch.setattr(lookout, "PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(monitor, "PATIENCE_SECONDS", 0)
     with tenuto.load(tiny(), progress=False) as model:
         assert notices() == []
         answered.set()
@@ -44,9 +44,9 @@ def test_other_models_compute_while_the_machine_is_measured(monkeypatch):
 
 
 def test_other_models_compute_while_one_is_loaded_in_turn(tiny, monkeypatch):
-    loads, load = [], member.load_weights
+    loads, load = [], running.load_weights
     monkeypatch.setattr(
-        member, "load_weights", lambda *how: loads.append(takes_a_turn_elsewhere()) or load(*how)
+        running, "load_weights", lambda *how: loads.append(takes_a_turn_elsewhere()) or load(*how)
     )
     team = tenuto.Team([tiny(), tiny("llama", "Q4_1")])
     with tenuto.load(team, memory_limit="11MB", threads=1, progress=False) as model:

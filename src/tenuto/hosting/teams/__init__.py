@@ -1,0 +1,1 @@
+"""Several running models that answer as one: drafters, cascades and specialists."""
