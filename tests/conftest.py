@@ -112,7 +112,7 @@ def shape(tmp_path_factory):
 
 
 @pytest.fixture
-def samples(monkeypatch):
+def samples(monkeypatch, tmp_path):
     """Stands in for the gauge: each measurement takes the next (rates, quiet), or the laptop's."""
     waiting = []
 
@@ -121,4 +121,5 @@ def samples(monkeypatch):
         return survey._Sample(rates, survey.time.time(), quiet)
 
     monkeypatch.setattr(survey, "_measure", measure)
+    monkeypatch.setattr(survey, "__version__", str(tmp_path))  # which no memo knows
     return waiting

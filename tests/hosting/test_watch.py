@@ -77,7 +77,8 @@ def test_threads_that_lose_their_cores_do_not_make_every_model_look_slow(monkeyp
 
 
 @pytest.mark.parametrize("text", ["", "[1]", '[{"rates": {}}]', "zeros"])
-def test_a_damaged_memo_is_measured_again(samples, home, text):
+def test_a_damaged_memo_is_measured_again(samples, home, monkeypatch, text):
+    monkeypatch.setattr("tenuto.core.memo.home", lambda: home)
     samples += [(rates(20), True), (rates(30), True)]
     bandwidth()
     (memo,) = (home / "memos").iterdir()

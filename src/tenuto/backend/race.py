@@ -13,7 +13,7 @@ from typing import NamedTuple
 from tenuto import __version__
 from tenuto.backend import kernels, library
 from tenuto.backend.child import run_trial
-from tenuto.core import turns
+from tenuto.core import memo, turns
 from tenuto.core.errors import (
     EngineError,
     LimitError,
@@ -23,7 +23,6 @@ from tenuto.core.errors import (
     UnsupportedModelError,
 )
 from tenuto.core.events import Report
-from tenuto.core.memo import recalled, remembered
 from tenuto.formats.header import Header
 from tenuto.hardware.activity import Activity, Counters, read_counters
 from tenuto.hardware.cpu import allowed_cpus, processor_name
@@ -108,7 +107,7 @@ def run(header: Header, threads: int, report: Report) -> Race | None:
     """None if it cannot be run now. Only its laps, or that the model fails in it, are for good."""
     try:
         return _judged(
-            remembered(*_subject(header, threads), partial(_try, header, threads, report))
+            memo.remembered(*_subject(header, threads), partial(_try, header, threads, report))
         )
     except (TenutoError, OSError):
         return None
@@ -116,7 +115,7 @@ def run(header: Header, threads: int, report: Report) -> Race | None:
 
 def recall(header: Header, threads: int) -> Race | None:
     """What `run` has found, if it has."""
-    return _judged(recalled(*_subject(header, threads)))
+    return _judged(memo.recall(*_subject(header, threads)))
 
 
 def _subject(header: Header, threads: int) -> tuple[object, list[os.stat_result]]:
@@ -128,7 +127,7 @@ def _try(header: Header, threads: int, report: Report) -> object:
     """The laps of each side, or none. Raises if they would say more about the machine's load."""
     question, files = _subject(header, threads)
     tries = ([question, "disturbed", time.time() // _WEEK_SECONDS, n] for n in range(_TRIES))
-    if not (this_try := next((one for one in tries if not recalled(one, files)), None)):
+    if not (this_try := next((one for one in tries if not memo.recall(one, files)), None)):
         raise LimitError("This week's races have all been disturbed.")
     _give_way()
     before = read_counters()
@@ -138,7 +137,7 @@ def _try(header: Header, threads: int, report: Report) -> object:
     with suppress(EngineError, MemoryLimitError):  # its process was killed, or hung
         if not (laps := _laps(header, threads, report)) or not _is_busy(before, threads):
             return laps
-    remembered(this_try, files, lambda: True)
+    memo.remember(this_try, files, True)
     raise LimitError("The race was disturbed.")
 
 

@@ -1,4 +1,9 @@
-"""Remembers what is slow to find out about files. Losing a memo costs only that time again."""
+"""A cache on disk for what is slow to find out, such as a file's hash or this machine's speed.
+
+An answer is filed under a question and the identity of the files that it is about, so it is
+forgotten when one of them changes. Questions and answers are JSON, and a question should name the
+version of the code that answers it. Losing a memo costs only the time to find the answer again.
+"""
 
 import hashlib
 import json
@@ -12,25 +17,27 @@ from tenuto.core.errors import StorageError
 from tenuto.core.files import atomic_write, home
 
 
-def remembered(question: object, files: Iterable[os.stat_result], answer: Callable[[], Any]) -> Any:
-    """`question` and the answer are JSON. A question names the version of the code that answers."""
-    memo = _path(question, files)
-    with suppress(OSError, ValueError):
-        return json.loads(memo.read_bytes())
-
-    value = answer()
-    with suppress(OSError, StorageError):  # a read-only home is no reason not to run
-        memo.parent.mkdir(parents=True, exist_ok=True)
-        with atomic_write(memo) as file:
-            file.write(json.dumps(value).encode())
+def remembered(question: object, files: list[os.stat_result], answer: Callable[[], Any]) -> Any:
+    """The stored answer. If there is none, calls `answer` and stores what it returns."""
+    if (value := recall(question, files)) is None:
+        remember(question, files, value := answer())
     return value
 
 
-def recalled(question: object, files: Iterable[os.stat_result]) -> Any:
-    """The answer that `remembered` has, or None."""
+def recall(question: object, files: Iterable[os.stat_result] = ()) -> Any:
+    """The stored answer, or None."""
     with suppress(OSError, ValueError):
         return json.loads(_path(question, files).read_bytes())
     return None
+
+
+def remember(question: object, files: Iterable[os.stat_result], value: object) -> None:
+    """Stores an answer, in place of any earlier one."""
+    path = _path(question, files)
+    with suppress(OSError, StorageError):  # a read-only home is no reason not to run
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with atomic_write(path) as file:
+            file.write(json.dumps(value).encode())
 
 
 def _path(question: object, files: Iterable[os.stat_result]) -> Path:

@@ -1,11 +1,11 @@
 """The header that a model has or would have, wherever it is. No weights are fetched."""
 
-import json
 import os
 import tempfile
 from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import httpx
@@ -17,7 +17,7 @@ from tenuto.diagnose.plan.checkpoints import Shapes, header_after_conversion
 from tenuto.formats.header import Header, read_header, shard_names
 from tenuto.store import Store, convert, hub, registry, teams, url
 from tenuto.store.builds import choose, names_quantization
-from tenuto.store.convert.checkpoint import SafetensorsCheckpoint
+from tenuto.store.convert.checkpoint import SafetensorsCheckpoint, parse_header
 from tenuto.store.download import RemoteFile
 from tenuto.store.http import DownloadSite
 from tenuto.store.matching import has_quantization
@@ -173,17 +173,15 @@ def _extend(server: DownloadSite, file: RemoteFile, path: Path, done_bytes: int)
 
 
 def _read_shapes(server: DownloadSite, file: RemoteFile) -> Shapes:
-    size_bytes = int.from_bytes(_read_range(server, file, 0, 8), "little")
-    if not 0 < size_bytes < min(_MOST_BYTES, file.size_bytes or _MOST_BYTES):
-        raise ModelFileError(f"{file.name} is not a safetensors file. Choose another repository.")
     with server.parsing():
-        entries = json.loads(_read_range(server, file, 8, 8 + size_bytes))
-        entries.pop("__metadata__", None)
-        return {name: tuple(map(int, entry["shape"])) for name, entry in entries.items()}
+        tensors = parse_header(Path(file.name), partial(_read_range, server, file))
+    return {tensor.name: tensor.shape for tensor in tensors}
 
 
 def _read_range(server: DownloadSite, file: RemoteFile, start: int, end: int) -> bytes:
     """A server that ignores the range sends the whole file, and is left at `end`."""
+    if end > (file.size_bytes or end):
+        raise ModelFileError(f"{file.name} is cut off or damaged. Choose another repository.")
     data = bytearray()
     with server.stream(file.url, {"Range": f"bytes={start}-{end - 1}"}) as reply:
         offset = start if reply.status_code == httpx.codes.PARTIAL_CONTENT else 0

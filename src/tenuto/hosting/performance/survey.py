@@ -1,7 +1,5 @@
 """This machine. Its speed is measured seldom, and what was measured is kept in the home folder."""
 
-import hashlib
-import json
 import math
 import time
 from contextlib import suppress
@@ -10,9 +8,9 @@ from statistics import median
 
 from tenuto import __version__
 from tenuto.backend import kernels, library, race
-from tenuto.core.errors import StorageError
+from tenuto.core import memo
 from tenuto.core.events import Report
-from tenuto.core.files import atomic_write, home
+from tenuto.core.files import MALFORMED
 from tenuto.core.options import LoadOptions
 from tenuto.formats.header import Header
 from tenuto.hardware import cpu, disk, numa
@@ -86,9 +84,9 @@ def _measured(machine: Machine, fresh_seconds: float) -> Machine:
     one_node = numa.choices(machine.nodes, "isolate", 0, _SWEEP_BYTES[1])[0]
     threads = cpu.within_quota(one_node.cores, machine.quota)
     code = [(stat.st_size, stat.st_mtime_ns) for stat in library.code_files()]
-    subject = [__version__, code, machine.name, kernels.instruction_set(), threads]
-    memo = _Memo(json.dumps(subject))
-    samples = memo.read()
+    # Machines may share a home folder, so each processor and thread count has its own samples.
+    question = ["rates", __version__, code, machine.name, kernels.instruction_set(), threads]
+    samples = _recall_samples(question)
     if samples and not samples[-1].quiet:
         fresh_seconds *= _RETRY_SHARE
     if not samples or not 0 <= time.time() - samples[-1].taken < fresh_seconds:
@@ -96,7 +94,7 @@ def _measured(machine: Machine, fresh_seconds: float) -> Machine:
             newest = _measure(threads, machine.memory.available_bytes)
         trusted = [sample for sample in samples if sample.quiet or not newest.quiet]
         samples = [*sorted(trusted, key=lambda s: s.quiet)[1 - _KEPT_SAMPLES :], newest]
-        memo.write(samples)
+        memo.remember(question, (), list(map(asdict, samples)))
     if quiet := [sample.rates for sample in samples if sample.quiet]:
         return replace(machine, rates=_median(quiet))
     best = max((sample.rates for sample in samples), key=lambda rates: rates.bandwidth)
@@ -133,28 +131,16 @@ def _median(several: list[Rates]) -> Rates:
     )
 
 
-class _Memo:
-    """Samples for each processor and number of threads, since machines may share a home."""
-
-    def __init__(self, subject: str) -> None:
-        name = hashlib.sha256(subject.encode()).hexdigest()[:16]
-        self._path = home() / "memos" / f"rates-1-{name}.json"
-
-    def read(self) -> list[_Sample]:
-        with suppress(OSError, ValueError, TypeError, LookupError, AttributeError):
-            samples = [
-                _Sample(Rates(**item["rates"]), float(item["taken"]), item["quiet"])
-                for item in json.loads(self._path.read_bytes())
-            ]
-            if all(_is_sound(sample.rates) for sample in samples):
-                return samples
-        return []
-
-    def write(self, samples: list[_Sample]) -> None:
-        with suppress(OSError, StorageError):  # a read-only home is no reason not to run
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            with atomic_write(self._path) as file:
-                file.write(json.dumps([asdict(sample) for sample in samples]).encode())
+def _recall_samples(question: object) -> list[_Sample]:
+    """The stored measurements, oldest first. A damaged memo counts as none."""
+    with suppress(*MALFORMED):
+        samples = [
+            _Sample(Rates(**item["rates"]), float(item["taken"]), item["quiet"])
+            for item in memo.recall(question) or ()
+        ]
+        if all(_is_sound(sample.rates) for sample in samples):
+            return samples
+    return []
 
 
 def _is_sound(rates: Rates) -> bool:

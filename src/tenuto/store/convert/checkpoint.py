@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -36,6 +36,7 @@ FETCH_AGAIN = "Download the checkpoint again."
 
 _DTYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 _LFS_POINTER = b"version https://git-lfs"
+_MAX_HEADER_BYTES = 2**27
 
 
 @dataclass(frozen=True)
@@ -114,25 +115,49 @@ class SafetensorsCheckpoint:
         return {tensor.name: tensor for shard in self.shards for tensor in _list_tensors(shard)}
 
 
+def parse_header(path: Path, read: Callable[[int, int], bytes]) -> list[StoredTensor]:
+    """The tensors of a safetensors file, whose bytes from `start` to `end` come from `read`.
+
+    The safetensors package opens only whole files, and tells no offsets. This also serves a file
+    that is still on the hub.
+    """
+    data_start = 8 + int.from_bytes(read(0, 8), "little")
+    if not 8 < data_start < _MAX_HEADER_BYTES:
+        raise ModelFileError(f"{path} is not a safetensors file. Choose another repository.")
+    return [
+        StoredTensor(
+            name,
+            path,
+            data_start + entry["data_offsets"][0],
+            entry["dtype"],
+            tuple(map(int, entry["shape"])),
+        )
+        for name, entry in json.loads(read(8, data_start)).items()
+        if name != "__metadata__"
+    ]
+
+
 def _list_tensors(path: Path) -> Iterator[StoredTensor]:
     if not path.exists():
         raise ModelFileError(f"The shard {path} is missing. {FETCH_AGAIN}")
     with _reading(path), path.open("rb") as file:
-        _refuse_pointer(path, file.read(len(_LFS_POINTER)))
+
+        def read(start: int, end: int) -> bytes:
+            file.seek(start)
+            return file.read(end - start)
+
+        _refuse_pointer(path, read(0, len(_LFS_POINTER)))
         safe_open(path, "numpy")  # checks that the header describes the file exactly
-        file.seek(0)
-        header_bytes = int.from_bytes(file.read(8), "little")
-        header = json.loads(file.read(header_bytes))
-    header.pop("__metadata__", None)
-    header.pop("embeddings.position_ids", None)  # 0, 1, 2 and so on, in older BERT checkpoints
-    for name, entry in header.items():
-        if entry["dtype"] not in _DTYPES:
+        tensors = parse_header(path, read)
+    for tensor in tensors:
+        if tensor.name == "embeddings.position_ids":  # 0, 1, 2 and so on, in older BERT checkpoints
+            continue
+        if tensor.dtype not in _DTYPES:
             raise UnsupportedModelError(
-                f"{name:.80} in {path} is stored as {entry['dtype']}, and Tenuto converts "
+                f"{tensor.name:.80} in {path} is stored as {tensor.dtype}, and Tenuto converts "
                 f"{', '.join(_DTYPES)}. Use the unquantized checkpoint, or a GGUF build."
             )
-        offset_bytes = 8 + header_bytes + entry["data_offsets"][0]
-        yield StoredTensor(name, path, offset_bytes, entry["dtype"], tuple(entry["shape"]))
+        yield tensor
 
 
 def _refuse_pointer(path: Path, content: bytes) -> None:
