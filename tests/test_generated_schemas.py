@@ -40,6 +40,12 @@ SCHEMAS = (
         "never": closed(value={"type": "array", "items": {"not": {}}}),
         "xor": closed(value={"oneOf": [{"type": "number"}, INT]}),
         "intersection": {"allOf": [closed(a=INT), closed(b=INT)]},
+        "large enum": closed(value={"type": "integer", "enum": [1234567890123456789]}),
+        "odd name": closed(value={"$ref": "#/$defs/a~1b c"}) | {"$defs": {"a/b c": INT}},
+        "into oneOf": closed(
+            a={"oneOf": [INT, {"type": "null"}], "discriminator": {}},
+            value={"$ref": "#/properties/a/oneOf/0"},
+        ),
         "misspelt": closed(value={"type": "array", "minItem": 2}),
     }
 )
@@ -81,6 +87,7 @@ def test_answers_are_valid_but_for_what_a_notice_names(name):
         ("local time", "format"),
         ("record of look-ahead", "propertyNames"),
         ("xor", "oneOf"),
+        ("large enum", "enum"),
         ("misspelt", "minItem"),
         *((name, None) for name in ("int64", "dict[Literal, int]", "dict[Colour, Cat]", "UUID4")),
         *((name, None) for name in ("990 optional", "record", "record of enum", "never")),

@@ -219,13 +219,14 @@ def test_a_second_pause_at_the_same_place_puts_off_the_expiry(model):
 def test_nobody_waits_while_another_models_weights_are_hashed(model, tmp_path, monkeypatch):
     hashing, gate, digest = threading.Event(), threading.Event(), WeightsFiles._digest
 
-    def slow(files):
+    def slow(*arguments):
         hashing.set()
         gate.wait()
-        return digest(files)
+        return digest(*arguments)
 
     (quick := midway(model)).pause("memory")
     monkeypatch.setattr(WeightsFiles, "_digest", slow)
+    monkeypatch.setattr(WeightsFiles, "may_be_overwritten", False)  # so its load does not hash it
     with tenuto.load(write_tiny(tmp_path / "new.gguf")) as other, ThreadPoolExecutor() as pool:
         pausing = pool.submit(midway(other).pause, "memory")
         try:

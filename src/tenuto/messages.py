@@ -88,8 +88,7 @@ def json_value(value: object, owner: str, depth: int = 0) -> Any:
 def _parse_message(message: object) -> Message:
     if isinstance(message, Message):
         return message
-    is_empty_answer = message == {"role": "assistant"}  # as clients write one that had no text
-    if not isinstance(message, Mapping) or not (message.keys() & _SUBSTANCE or is_empty_answer):
+    if not (isinstance(message, Mapping) and (message.keys() & _SUBSTANCE or _is_silent(message))):
         raise SettingsError(f"A message is a dict with a role and content, not {message!r:.80}.")
     extra = dict(message)
     role, content, images = (extra.pop(key, None) for key in ("role", "content", "images"))
@@ -104,6 +103,11 @@ def _parse_message(message: object) -> Message:
     if not content and isinstance(extra.get("refusal"), str):
         content = extra.pop("refusal")
     return Message(role, "" if content is None else content, extra)
+
+
+def _is_silent(message: Mapping[str, Any]) -> bool:
+    """Clients leave out the content of an answer that had no text."""
+    return message.get("role") == "assistant" and message.keys() <= {"role", "name"}
 
 
 def _result_text(content: object) -> str:

@@ -2,9 +2,9 @@
 
 A cache hit shows in a reply's counts and in its timing. If every matching token were a hit, a
 stranger could find "My PIN is 7391" by trying ten digits four times. So a match is rounded down to
-a place that the cached text decides, and that no guesser can move: the end of a message, of the
-prompt or of a finished answer, or a whole block into a long one. Only a reader who has the same
-secret salt, or who has shown that it knows the whole conversation, reuses every token.
+a place that neither of the two can move by itself: the end of a message, or a whole block into a
+long one. That holds whichever comes first, the secret or the guess. Every token is reused only
+within one secret salt, and by a chat's next turn.
 
 Everything that the engine does with another's cells must depend on `reusable` alone.
 """
@@ -24,33 +24,36 @@ class Owner:
 
     salt: str | None = None
     user: str | None = None
+    message_ends: tuple[int, ...] = ()  # the places after markers, ascending
     system_tokens: int = 0  # of the system prompt and the tools, which all users have in common
-    ends: tuple[int, ...] = ()  # of messages, of the prompt and of a finished answer; ascending
     prompt_tokens: int = 0
-    quoted: str = ""  # the last answer in its conversation
-    answer: str = ""  # its own, once that is finished
+    all_tokens: int = 0  # with the answer's, once that is finished
+    asked: int = 0  # a hash of its messages
+    answered: int | None = None  # and of those with its answer
+    follows: int | None = None  # the `answered` of the turn before it
     generation: object = field(default_factory=object)
 
     @classmethod
     def of(cls, sequence: Sequence) -> Self:
-        settings, length = sequence.settings, len(sequence.prompt)
-        answers = (m.content for m in reversed(sequence.messages) if m.role == "assistant")
+        settings, messages = sequence.settings, sequence.messages
+        last = max((n for n, m in enumerate(messages) if m.role == "assistant"), default=0)
         return cls(
             settings.cache_salt,
             settings.user or None,
+            sequence.message_ends,
             sequence.system_tokens,
-            tuple(sorted({sequence.system_tokens, *sequence.message_ends, length})),
-            length,
-            next(answers, "").strip(),
+            len(sequence.prompt),
+            asked=hash(messages),
+            follows=_turn(hash(messages[:last]), messages[last].content) if last else None,
         )
 
     def in_other_tokens(self, prompt_tokens: int) -> Self:
         """For a team's model that reads a prompt of its own, in which only the end is known."""
-        return replace(self, system_tokens=0, ends=(prompt_tokens,), prompt_tokens=prompt_tokens)
+        return replace(self, message_ends=(), system_tokens=0, prompt_tokens=prompt_tokens)
 
-    def finished(self, length: int, answer: str) -> Self:
+    def finished(self, all_tokens: int, answer: str) -> Self:
         """`answer` must be all that it wrote, or else empty."""
-        return replace(self, ends=tuple(sorted({*self.ends, length})), answer=answer.strip())
+        return replace(self, all_tokens=all_tokens, answered=_turn(self.asked, answer))
 
     def reusable(self, reader: "Owner", tokens: list[int], wanted: list[int]) -> int:
         """How many of this owner's `tokens` the `reader` may have, who wants those in `wanted`."""
@@ -58,17 +61,32 @@ class Owner:
             return 0
         length = common_prefix(tokens, wanted)
         if reader.user != self.user:
-            length = min(length, self.system_tokens)
+            length = min(length, self.system_tokens, reader.system_tokens)
         elif self._is_known_to(reader, length):
             return length
-        ends_within = bisect_right(self.ends, length)
-        start = self.ends[ends_within - 1] if ends_within else 0
-        return length - (length - start) % BLOCK_TOKENS
+        start = max(self._message_start(length), reader._message_start(length))
+        own_ends = (self.system_tokens, self.prompt_tokens, self.all_tokens)
+        agreed = [end for end in own_ends if end <= length and reader._ends_at(end)]
+        return max([length - (length - start) % BLOCK_TOKENS, *agreed])
 
     def _is_known_to(self, reader: "Owner", length: int) -> bool:
         """A chat's next turn repeats the whole prompt and answer, though maybe in other tokens."""
-        next_turn = length >= self.prompt_tokens and self.answer and self.answer == reader.quoted
+        repeats = reader.follows is not None and reader.follows == self.answered
+        next_turn = repeats and length >= self.prompt_tokens
         return bool(self.salt or next_turn or reader.generation is self.generation)
+
+    def _message_start(self, length: int) -> int:
+        count = bisect_right(self.message_ends, length)
+        return self.message_ends[count - 1] if count else 0
+
+    def _ends_at(self, length: int) -> bool:
+        """Whether its system prompt, its prompt or a message's text does."""
+        before_marker = self._message_start(length + 1) == length + 1
+        return before_marker or length in (self.system_tokens, self.prompt_tokens)
+
+
+def _turn(asked: int, answer: str) -> int | None:
+    return hash((asked, answer.strip())) if answer.strip() else None
 
 
 def common_prefix(a: list[int], b: list[int]) -> int:

@@ -12,10 +12,10 @@ SYSTEM = list(range(100, 200))
 @pytest.mark.parametrize("rewinds", [True, False])
 def test_a_later_turn_computes_only_its_new_tokens(rewinds):
     rig = Rig(ScriptedModel(rewinds=rewinds))
-    first = rig.run(b"one conversation")
-    rig.run(b"only another")
+    first = rig.run(b"one conversation", cache_salt="own")
+    rig.run(b"only another", cache_salt="own")
     turn = [*b"one conversation", *first.tokens, *b"more"]
-    second = rig.run(turn)
+    second = rig.run(turn, cache_salt="own")
     assert second.tokens == solo(turn)
     assert (second.timings.cache_n, second.timings.prompt_n) == (len(turn) - 5, 5)
 
@@ -43,9 +43,9 @@ def test_visitors_who_come_together_share_the_cells_of_one_system_prompt():
 
 def test_a_visitor_does_not_spoil_anothers_conversation():
     rig = Rig()
-    first = rig.run([*SYSTEM, *b"my long question"], system=100)
-    assert rig.run([*SYSTEM, *b"another question"]).timings.cache_n == len(SYSTEM)
-    assert rig.run([*SYSTEM, *b"my long question", *first.tokens, 1]).timings.prompt_n == 2
+    rig.run([*SYSTEM, *b"my long question"], system=100)
+    assert rig.run([*SYSTEM, *b"another question"], system=100).timings.cache_n == len(SYSTEM)
+    assert rig.run([*SYSTEM, *b"my long question"], 8).timings.prompt_n == 1
 
 
 def test_only_the_same_salt_shares():

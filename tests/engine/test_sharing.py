@@ -10,10 +10,12 @@ from tenuto.model import Capacity
 SYSTEM, SECRET = [1] * 70, list(range(100, 150))
 
 
-def observed(guess, steps, rewinds, slots):
-    """All that the engine computes once the guesser has come, `steps` after the victim."""
+def observed(guess, steps, rewinds, slots, planted):
+    """All that the engine computes for a victim and a guesser, who may also have come before."""
     capacity = Capacity(512, 2048, slots, step_tokens=24, checkpoint_bytes=0 if rewinds else 99)
     rig = Rig(ScriptedModel(capacity, rewinds=rewinds))
+    if planted:
+        rig.run([*SYSTEM, *guess], 1, system=len(SYSTEM))
     rig.submit([*SYSTEM, *SECRET], 4, system=len(SYSTEM))
     rig.steps(steps)
     guessers = [rig.submit([*SYSTEM, *guess], 1, system=len(SYSTEM) + len(guess)) for _ in "ab"]
@@ -27,6 +29,7 @@ def observed(guess, steps, rewinds, slots):
     extra=st.integers(0, 20),
     steps=st.integers(0, 12),
     rewinds=st.booleans(),
+    planted=st.booleans(),
     slots=st.sampled_from([1, 2, 8]),
 )
 def test_the_work_does_not_depend_on_how_much_of_a_message_was_right(right, extra, **rig):
@@ -46,7 +49,7 @@ def test_an_answer_is_not_confirmed_token_by_token(state):
             rig.engine.runners[rig.model].release(victim)
         return rig.run([*SYSTEM, *victim.sequence.answer[:right], 0, 0], 1).timings.cache_n
 
-    assert {cached(right) for right in range(10)} == {len(SYSTEM)}
+    assert {cached(right) for right in range(10)} == {64}
 
 
 def test_a_generation_that_lost_its_place_finds_all_its_own_tokens_again():
@@ -61,4 +64,4 @@ def test_a_generation_that_lost_its_place_finds_all_its_own_tokens_again():
 def test_the_only_slot_keeps_the_system_prompt_for_the_next_visitor():
     rig = Rig(ScriptedModel(Capacity(512, 512, slots=1)))
     rig.run([*SYSTEM, *SECRET], system=len(SYSTEM))
-    assert rig.run([*SYSTEM, 2, 2]).timings.cache_n == len(SYSTEM)
+    assert rig.run([*SYSTEM, 2, 2], system=len(SYSTEM)).timings.cache_n == len(SYSTEM)

@@ -178,3 +178,16 @@ def test_an_agents_conversation_can_always_go_on(serve, monkeypatch, history, sh
     reply = server.post(CHAT, model="tiny", messages=messages, tools=tools, max_tokens=1)
     assert reply.status_code == 200, reply.text
     assert shown in prompts[0]
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"tool_calls": [{}] * 20_000}, "at least"),
+        ({"content": "", "unknown": [[]] * 200_000}, "over 100000 JSON values"),
+        ({"content": [""] * 200_000}, "over 100000 JSON values"),
+    ],
+)
+def test_a_great_many_small_things_are_refused_unread(server, tokenized, fields, words):
+    reply = server.post(CHAT, model="tiny", messages=[{"role": "assistant"} | fields, *HELLO])
+    assert reply.status_code == 400 and words in reply.text and not tokenized

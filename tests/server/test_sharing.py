@@ -76,8 +76,8 @@ def test_different_users_share_the_tools(serve):
 
 def test_a_long_message_is_shared_in_whole_blocks(ask):
     ask("d" * 150 + "Why?")
-    opening = ask("?")["cache_n"]
-    assert ask("d" * 150 + "How?")["cache_n"] == opening + 128
+    start = ask("?")["cache_n"] - len("user\n")
+    assert ask("d" * 150 + "How?")["cache_n"] == start + 128
 
 
 def test_one_salt_shares_every_token(ask):
@@ -95,3 +95,15 @@ def test_a_next_turn_reuses_every_token_that_it_repeats(ask, puppet, said, quote
     puppet.says(said)
     first = ask("The sky?", max_tokens=30, stop="STOP")
     assert ask("The sky?", quoted, "Why?")["cache_n"] == first["prompt_n"] + same
+
+
+def test_guesses_that_are_sent_first_learn_nothing_either(server, ask):
+    def guesses():
+        fields = {"continue_final_message": True}
+        return [ask(f"My PIN is {digit}", **fields)["cache_n"] for digit in range(10)]
+
+    ask("?")
+    guesses()
+    before, read = guesses(), ask("My PIN is 7391")["prompt_n"]
+    assert guesses() == before
+    assert read == ask("No PIN is 7391")["prompt_n"]

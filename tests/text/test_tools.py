@@ -234,3 +234,11 @@ def test_capabilities_are_read_from_the_source():
     found = list(map(capabilities, [None, TOOLS, NATIVE, NATIVE + OPENING]))
     assert found == [(), (), ("tools",), ("tools", "thinking")]
     assert native_dialect(NATIVE + "<function= <parameter=").name == "qwen-coder"
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_allowed_tools_narrows_what_may_be_called_and_not_what_is_shown(wrapped):
+    allowed = {"mode": "required", "tools": [CLOCK]}
+    choice = {"type": "allowed_tools"} | ({"allowed_tools": allowed} if wrapped else allowed)
+    offer = parse_offer([CLOCK, {"name": "other", "parameters": {"type": "dict"}}], choice)
+    assert (len(offer.tools), list(offer.schemas), offer.required) == (2, ["clock"], True)

@@ -62,8 +62,10 @@ class Lexicon:
         if not (answer and (found := _LAST_DIGITS.search(self._digits_and_before(answer)))):
             return allowed
         run = found["run"]
-        if allowed[self._quote].any():  # in a string that may end here
-            barred = self._digits if len(run) >= MAX_STRING_DIGITS else None
+        if len(run) >= MAX_STRING_DIGITS:
+            barred = self._digits
+        elif allowed[self._quote].any():  # in a string that may end here
+            barred = None
         elif allowed[self._after_number].any():  # in a number that may
             most = MAX_EXPONENT_DIGITS if found["exponent"] else MAX_NUMBER_DIGITS
             barred = self._digits if len(run) >= most else None

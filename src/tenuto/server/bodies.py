@@ -14,7 +14,7 @@ from pydantic import (
 
 from tenuto.checks import INT32_MAX
 from tenuto.errors import SettingsError
-from tenuto.server.config import MAX_MESSAGES
+from tenuto.server.config import MAX_MESSAGES, MAX_VALUES
 from tenuto.server.durations import parse_duration
 from tenuto.server.terms import Chunking
 from tenuto.settings import SettingsChanges
@@ -41,6 +41,9 @@ Tokens = Annotated[list[StrictInt], Field(fail_fast=True)]
 MessageList = Annotated[Objects, Field(max_length=MAX_MESSAGES)]
 
 
+_OF_TOKENS = ("prompt", "context", "logit_bias")
+
+
 class Body(BaseModel):
     """As in Go's JSON, the case of a field's name does not matter, and null is no value at all.
 
@@ -55,6 +58,16 @@ class Body(BaseModel):
 
 def lenient(data: dict[str, Any]) -> dict[str, Any]:
     return {name.lower(): value for name, value in data.items() if value is not None}
+
+
+def _check_values(fields: dict[str, Any]) -> None:
+    """Each is copied and rendered several times, so a million empty lists would take seconds."""
+    level = [value for name, value in fields.items() if name.lower() not in _OF_TOKENS]
+    count = 0
+    while level := [value for value in level if isinstance(value, list | dict)]:
+        if (count := count + sum(map(len, level))) > MAX_VALUES:
+            raise SettingsError(f"The request has over {MAX_VALUES} JSON values. Send fewer.")
+        level = [item for v in level for item in (v.values() if isinstance(v, dict) else v)]
 
 
 def check_team(cascade: object, specialists: object) -> None:
@@ -114,6 +127,13 @@ class Generating(Body):
     def _with_options(cls, data: object) -> object:
         if isinstance(data, dict) and isinstance(options := lenient(data).get("options"), dict):
             return lenient(options) | lenient(data)
+        return data
+
+    @model_validator(mode="before")
+    @classmethod
+    def _is_not_huge(cls, data: object) -> object:
+        if isinstance(data, dict):
+            _check_values(data)
         return data
 
     @model_validator(mode="after")

@@ -14,6 +14,7 @@ from tenuto.server.durations import parse_duration
 MAX_HEAD_BYTES = 2**20
 MAX_BODY_BYTES = 8 * 2**20
 MAX_MESSAGES = 4096
+MAX_VALUES = 100_000  # in a request's JSON, apart from token ids
 MAX_CHOICES = 64
 
 _T = TypeVar("_T")

@@ -17,6 +17,14 @@ from tenuto.server.service import Served
 from tenuto.settings import SettingsChanges
 
 _ECHOED = {"instructions", "max_output_tokens", "parallel_tool_calls", "tool_choice", "tools"}
+_HOSTED = (
+    "_search_call",
+    "_interpreter_call",
+    "_shell_call",
+    "_shell_call_output",
+    "mcp_call",
+    "mcp_list_tools",
+)
 _USUAL = {
     "temperature": 1,
     "top_p": 1,
@@ -113,7 +121,7 @@ def _message(item: dict[str, Any]) -> dict[str, Any]:
             return {"role": "assistant", "content": "", "tool_calls": [call]}
         case {"type": "function_call_output" | "custom_tool_call_output", "call_id": call_id}:
             return {"role": "tool", "content": item.get("output"), "tool_call_id": call_id}
-        case {"type": "web_search_call" | "file_search_call"}:  # another server made and read it
+        case {"type": str(kind)} if kind.endswith(_HOSTED):  # another server made it, and read it
             return {"role": "assistant", "content": ""}
         case {"type": "reasoning"}:
             return {"role": "assistant", "content": "", "thinking": "".join(_thoughts(item))}

@@ -11,6 +11,7 @@ import re
 from collections.abc import Collection
 from functools import partial
 from typing import Any, NamedTuple
+from urllib.parse import quote, unquote
 
 from tenuto.errors import SettingsError
 from tenuto.matcher import problem_with
@@ -111,7 +112,8 @@ def _without(schema: Schema, absent: Collection[Path]) -> Schema:
         if key == "oneOf":
             part.setdefault("anyOf", value)
     listed: Schema = rebuilt(copy, lambda part, _: _with_names_listed(part, copy))
-    return listed
+    valid: Schema = rebuilt(listed, lambda part, _: _with_valid_ref(part, copy))
+    return valid
 
 
 def _rewritten(left_out: list[Path], part: Schema, path: Path) -> Schema | bool:
@@ -131,6 +133,9 @@ def _rewritten(left_out: list[Path], part: Schema, path: Path) -> Schema | bool:
             del known[key]
             if abs(bound) <= _LARGEST_BOUND:
                 known[key] = int(math.nextafter(bound, inwards))
+    for key in ("const", "enum"):
+        if _has_large_integer(known.get(key)):
+            del known[key]
     ignored = (key for key in part if key not in known and key not in ANNOTATIONS)
     left_out += [(*path, key) for key in ignored if not is_extension(key)]
     if isinstance(least := part.get("minProperties"), int) and least > 1:
@@ -164,6 +169,27 @@ def _with_names_listed(part: Schema, root: Schema) -> Schema:
         case {"pattern": str(pattern)}:
             return closed | {"patternProperties": {pattern: values}}
     return part
+
+
+def _with_valid_ref(part: Schema, root: Schema) -> Schema:
+    """Its `$ref` as a URI, which zod does not escape, and through a `oneOf` that was renamed."""
+    if not (isinstance(target := part.get("$ref"), str) and target.startswith("#/")):
+        return part
+    steps, place = unquote(target).split("/"), root
+    for index, step in enumerate(steps[1:], 1):
+        if step == "oneOf" and step not in place:
+            step = steps[index] = "anyOf"
+        inner = place.get(step)
+        inner = {str(n): item for n, item in enumerate(inner)} if isinstance(inner, list) else inner
+        place = inner if isinstance(inner, dict) else {}
+    return part | {"$ref": quote("/".join(steps), safe="#/$")}
+
+
+def _has_large_integer(value: object) -> bool:
+    """llguidance would write it with other last digits."""
+    if isinstance(value, list | dict):
+        return any(map(_has_large_integer, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, int) and abs(value) > _EXACT_INTEGERS
 
 
 def _closed(schema: Schema) -> Schema:

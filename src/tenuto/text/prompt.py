@@ -154,7 +154,9 @@ class _Writer:
     def write(self, messages: Conversation) -> Prompt:
         """The prompt of the first style and arrangement that the template renders in full."""
         tools = map(write_json, self._offer.tools) if self._offer else ()
-        self._size.check([*(self._think.lasting(message.content) for message in messages), *tools])
+        texts = [*(self._think.lasting(message.content) for message in messages), *tools]
+        calls = (message.extra.get("tool_calls") for message in messages)
+        self._size.check(texts, sum(len(made) for made in calls if isinstance(made, list)))
         for style in styles(self._template.source, messages, self._offer):
             for arranged, notices in arrangements(style.arrange(messages, self._offer)):
                 try:

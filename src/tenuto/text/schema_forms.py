@@ -7,7 +7,9 @@ from tenuto.errors import SettingsError
 from tenuto.text.schema_parts import ANNOTATIONS, KEYWORDS, Path, Schema, rebuilt
 
 # Where OpenAI's, Anthropic's and MCP's wrappers and tools keep a schema, or another wrapper.
-_WRAPPED = ("responseformat", "jsonschema", "schema", "function", "parameters", "inputschema")
+_FORMATS = ("responseformat", "jsonschema", "schema", "format", "text")
+_WRAPPED = (*_FORMATS, "function", "parameters", "inputschema")
+_BESIDE_WRAPPED = {"type", "format", "additionalProperties", "required"}
 _WRAPPER_TYPES = ("json_schema", "function", "json")
 _LABELS = {"name", "description", "strict"}  # a wrapper may have these without a schema
 _TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
@@ -26,14 +28,14 @@ def schema_of_format(format: str | Mapping[str, Any]) -> Schema:
         return {"type": "object"}
     schema = _respelt(dict(format))
     kind, content = schema.get("type"), schema.keys() & KEYWORDS - ANNOTATIONS - {"$schema"}
-    if content <= {"type"} and kind in (None, "object", "json_object", *_WRAPPER_TYPES):
+    if content <= _BESIDE_WRAPPED and kind in (None, "object", "json_object", *_WRAPPER_TYPES):
         fields = {_plain(key): value for key, value in schema.items()}
         if inner := [fields[key] for key in _WRAPPED if isinstance(fields.get(key), dict)]:
             return schema_of_format("json" if inner[0].keys() <= _LABELS else inner[0])
         if kind == "json_object":
             return schema_of_format("json")
     strays = [key for key in schema if key not in KEYWORDS and not is_extension(key)]
-    strays += [key for key in ("title", "description") if isinstance(schema.get(key), dict)]
+    strays += [key for key in ("id", "title", "description") if _is_example(schema.get(key, ""))]
     if strays and not content:
         raise SettingsError(
             f"format is not a JSON schema: it has {strays[0]!r:.60}, and no type or properties. "
@@ -50,6 +52,11 @@ def respelt(schema: Schema) -> Schema:
 
 def is_extension(key: str) -> bool:
     return key.startswith(("x-", "~"))
+
+
+def _is_example(value: object) -> bool:
+    """Whether an annotation rather looks like a property that was meant, or its type."""
+    return not isinstance(value, str) or value in _TYPES
 
 
 def _respelt(part: Schema, _: Path = ()) -> Schema:

@@ -12,6 +12,7 @@ from tenuto.text.vocabulary import Vocabulary
 
 _CHARS_PER_TOKEN = 8  # up to so many for each token of the context, an exact count is cheap
 _PIECE_CHARS = 4096
+_CALL_TOKENS = 4  # no template writes a call in fewer
 _CUT_TOKENS = 8  # more than a cut adds, be it in the middle of a word
 
 
@@ -22,8 +23,10 @@ class SizeCheck:
         self._vocabulary, self._context = vocabulary, context
         self._counts: dict[str, int] = {}
 
-    def check(self, texts: Sequence[str]) -> None:
-        """Raises if a prompt that holds all of `texts` is sure not to fit."""
+    def check(self, texts: Sequence[str], calls: int = 0) -> None:
+        """Raises if a prompt with all of `texts`, or so many tool calls, is sure not to fit."""
+        if (at_least := _CALL_TOKENS * calls) >= self._context:
+            raise ContextOverflowError(at_least, self._context, at_least=True)
         if sum(map(len, texts)) <= _CHARS_PER_TOKEN * self._context:
             return
         at_least = 0

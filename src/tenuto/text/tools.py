@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any, TypeAlias
 
@@ -37,7 +37,7 @@ class Offer:
 def parse_offer(tools: object, choice: object = None, parallel: object = None) -> Offer | None:
     """None, if no tool may be called."""
     parallel = parallel is None or checks.flag("parallel_tool_calls", parallel)
-    if choice == "none":
+    if choice in ("none", {"type": "none"}):
         return None
     by_name, notices = _parse_tools(() if tools is None else tools)
     shown = tuple(by_name.values())
@@ -45,6 +45,8 @@ def parse_offer(tools: object, choice: object = None, parallel: object = None) -
     match choice:
         case None | "" | "auto" | {"type": "auto"}:
             return Offer(shown, schemas, False, parallel, notices) if shown else None
+        case {"type": "allowed_tools"}:
+            return _narrowed(Offer(shown, schemas, False, parallel, notices), choice)
         case "required" | "any" if shown:
             return Offer(shown, schemas, True, parallel, notices)
         case {"function": {"name": str(name)}} | {"name": str(name)} if name in schemas:
@@ -53,6 +55,17 @@ def parse_offer(tools: object, choice: object = None, parallel: object = None) -
             raise SettingsError(f"tools lacks what tool_choice asks for: {choice!r:.200}. Add it.")
     wanted = '"auto", "none", "required" or {"type": "function", "function": {"name": ...}}'
     raise checks.invalid("tool_choice", choice, wanted)
+
+
+def _narrowed(offer: Offer, choice: Any) -> Offer | None:
+    """All tools are shown, so that the prompt stays cached, and only those listed may be called."""
+    match choice.get("allowed_tools", choice):
+        case {"mode": "auto" | "required" as mode, "tools": list(listed)}:
+            names = _parse_tools(listed)[0].keys()
+            schemas = {name: schema for name, schema in offer.schemas.items() if name in names}
+            if len(schemas) == len(names) > 0:
+                return replace(offer, schemas=schemas, required=mode == "required")
+    raise checks.invalid("tool_choice", choice, "a mode and a list of some of the tools")
 
 
 @concerning("tools")
@@ -100,6 +113,6 @@ def _parameters(name: str, given: object) -> dict[str, Any]:
             given = json.loads(given)
     schema = respelt(json_schema(f"The schema of {name}", given or {"properties": {}}))
     kind = schema.pop("type", None) or "object"
-    if "object" not in (kind if isinstance(kind, list) else [kind]):
+    if kind in ("string", "number", "integer", "boolean", "array"):  # others, as "dict", mean one
         raise checks.invalid(f"The type of the parameters of {name}", kind, '"object"')
     return {"type": "object"} | {key: value for key, value in schema.items() if value is not None}
