@@ -1,16 +1,15 @@
-"""The real `Model`: a libllama context over loaded weights."""
+"""Implements the engine's `Model` protocol on libllama."""
 
 import ctypes
 from collections.abc import Sequence
 from ctypes import c_int, c_size_t, c_void_p
-from time import perf_counter
 
 import llama_cpp
 import numpy as np
 
 from tenuto.backend import library
+from tenuto.backend.context import LlamaContext, default_params
 from tenuto.backend.weights import Weights
-from tenuto.core.errors import EngineError, MemoryLimitError, TenutoError, UnsupportedModelError
 from tenuto.core.model import Capacity, Checkpoint, Data, Logits, Span
 from tenuto.core.options import CacheType
 from tenuto.hardware import heap
@@ -30,7 +29,7 @@ _set_state = library.function("llama_state_seq_set_data_ext", *_COPY_STATE)
 
 
 class LlamaModel:
-    """Owns a `llama_context`, and borrows the weights. A slot is a libllama sequence id."""
+    """Computes logits, and manages the KV cache. A slot is a libllama sequence id."""
 
     def __init__(
         self,
@@ -42,48 +41,35 @@ class LlamaModel:
         flash_attention: bool = True,
         op_offload: bool = False,
     ) -> None:
-        """The keywords are for baselines. `op_offload` copies the CPU's weights to a GPU for
-        every long step, as llama.cpp does by default."""
+        """The keywords are for benchmarks against llama.cpp's defaults. `op_offload` copies the
+        CPU's weights to a GPU for every long step."""
         self.capacity = capacity
-        self.decode_seconds = 0.0  # spent in llama_decode itself
         self._weights = weights
-        params = llama_cpp.llama_context_default_params()
-        params.n_ctx, params.n_seq_max, params.kv_unified = capacity.cells, capacity.slots, True
-        params.n_batch = params.n_ubatch = capacity.step_tokens
+        params = default_params(threads, capacity.step_tokens)
+        params.n_ctx, params.n_seq_max = capacity.cells, capacity.slots
         params.n_outputs_max = max(capacity.step_rows, capacity.slots)
-        params.n_threads = params.n_threads_batch = threads
-        params.flash_attn_type = int(flash_attention)
+        params.flash_attn_type, params.op_offload = int(flash_attention), op_offload
         params.type_k = params.type_v = _CACHE_TYPES[cache_type]
-        params.op_offload = op_offload
-        with weights.scope, library.logged_errors() as errors:
-            context = llama_cpp.llama_init_from_model(weights.pointer, params)
-        if not context:
-            weights.check()
-            raise _setup_error(weights, errors)
-        self._context = context
-        self._memory = llama_cpp.llama_get_memory(context)
-        self._batch = llama_cpp.llama_batch_init(capacity.step_tokens, 0, 1)
+        other = "fewer --gpu-layers" if weights.on_devices else "a lower --memory-limit"
+        self._context = LlamaContext(
+            weights,
+            params,
+            if_too_large=f"Choose a smaller --context, or {other}.",
+            if_unsupported="Try the default --cache-type, or a smaller --context.",
+        )
+        self._memory = llama_cpp.llama_get_memory(self._context.pointer)
+
+    @property
+    def decode_seconds(self) -> float:
+        """The time spent in `llama_decode` itself, so far."""
+        return self._context.decode_seconds
 
     def close(self) -> None:
-        llama_cpp.llama_batch_free(self._batch)
-        llama_cpp.llama_free(self._context)
+        self._context.close()
 
     def forward(self, spans: Sequence[Span]) -> list[Logits]:
-        self._weights.check()
-        self._fill_batch(spans)
-        rows = sum(span.rows for span in spans)
-        with self._weights.scope, library.logged_errors() as errors:
-            started = perf_counter()
-            status = llama_cpp.llama_decode(self._context, self._batch)
-            llama_cpp.llama_synchronize(self._context)  # the engine sizes steps by their time
-            if not rows:
-                self._weights.wait_for_workers()
-            self.decode_seconds += perf_counter() - started
-        self._weights.check()
-        if status:
-            raise EngineError(f"llama.cpp could not compute a step: {' '.join(errors) or status}.")
-
-        logits, results = self._logits(rows), []
+        self._context.decode(spans)
+        logits, results = self._logits(sum(span.rows for span in spans)), []
         for span in spans:
             results.append(logits[: span.rows])
             logits = logits[span.rows :]
@@ -133,42 +119,21 @@ class LlamaModel:
         return bool(llama_cpp.llama_memory_seq_rm(self._memory, slot, start, -1))
 
     def _get_state(self, slot: int, flags: int) -> Data:
-        data = bytearray(_state_size(self._context, slot, flags))
-        _get_state(self._context, np.frombuffer(data, np.uint8).ctypes.data, len(data), slot, flags)
+        context = self._context.pointer
+        data = bytearray(_state_size(context, slot, flags))
+        _get_state(context, np.frombuffer(data, np.uint8).ctypes.data, len(data), slot, flags)
         return b"" if self._weights.failure else data  # which no model adopts
 
     def _set_state(self, slot: int, data: Data, flags: int) -> bool:
         address = np.frombuffer(data, np.uint8).ctypes.data
-        return bool(_set_state(self._context, address, len(data), slot, flags))
+        return bool(_set_state(self._context.pointer, address, len(data), slot, flags))
 
     def _logits(self, rows: int) -> Logits:
         """A view of libllama's own buffer."""
         size = self._weights.vocabulary.size
         if not rows:
             return np.empty((0, size), np.float32)
-        address = _get_logits(self._context)  # casting a typed pointer would leave a cycle behind
+        # This is a plain address, since casting a typed pointer would leave a reference cycle.
+        address = _get_logits(self._context.pointer)
         values = ctypes.cast(address, ctypes.POINTER(ctypes.c_float * (rows * size))).contents
         return np.frombuffer(memoryview(values), np.float32).reshape(rows, size)
-
-    def _fill_batch(self, spans: Sequence[Span]) -> None:
-        batch, count = self._batch, 0
-        if sum(len(span.tokens) for span in spans) > self.capacity.step_tokens:
-            raise ValueError(f"A step holds at most {self.capacity.step_tokens} tokens.")
-        tokens, positions, wanted = batch.token, batch.pos, batch.logits
-        slot_counts, slots = batch.n_seq_id, batch.seq_id
-        for span in spans:
-            first_wanted = span.start + len(span.tokens) - span.rows
-            for position, token in enumerate(span.tokens, span.start):
-                tokens[count], positions[count] = token, position
-                slot_counts[count], slots[count][0] = 1, span.slot
-                wanted[count] = position >= first_wanted
-                count += 1
-        batch.n_tokens = count
-
-
-def _setup_error(weights: Weights, errors: list[str]) -> TenutoError:
-    cause = f"Cannot set up {weights.header.paths[0]}: {' '.join(errors[:1])}."
-    if any(map(library.lacks_memory, errors)):
-        other = "fewer --gpu-layers" if weights.on_devices else "a lower --memory-limit"
-        return MemoryLimitError(f"{cause} Choose a smaller --context, or {other}.")
-    return UnsupportedModelError(f"{cause} Try the default --cache-type, or a smaller --context.")

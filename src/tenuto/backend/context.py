@@ -1,0 +1,81 @@
+"""A libllama context, and the one place that calls `llama_decode`."""
+
+from collections.abc import Sequence
+from time import perf_counter
+
+import llama_cpp
+
+from tenuto.backend import library
+from tenuto.backend.weights import Weights
+from tenuto.core.errors import EngineError, MemoryLimitError, UnsupportedModelError
+from tenuto.core.model import Span
+
+
+def default_params(threads: int, step_tokens: int) -> llama_cpp.llama_context_params:
+    """Settings for a context whose sequences share one KV pool, and whose steps are never split."""
+    params = llama_cpp.llama_context_default_params()
+    params.kv_unified, params.op_offload = True, False
+    params.n_batch = params.n_ubatch = step_tokens
+    params.n_threads = params.n_threads_batch = threads
+    return params
+
+
+class LlamaContext:
+    """Owns a `llama_context` and its batch, and borrows the weights."""
+
+    def __init__(
+        self,
+        weights: Weights,
+        params: llama_cpp.llama_context_params,
+        *,
+        if_too_large: str,
+        if_unsupported: str,
+    ) -> None:
+        """The keywords are the advice that ends the error, if libllama refuses the context."""
+        with weights.scope, library.logged_errors() as errors:
+            pointer = llama_cpp.llama_init_from_model(weights.pointer, params)
+        if not pointer:
+            weights.check()
+            cause = f"Cannot set up {weights.header.paths[0]}: {' '.join(errors[:1])}."
+            if any(map(library.lacks_memory, errors)):
+                raise MemoryLimitError(f"{cause} {if_too_large}")
+            raise UnsupportedModelError(f"{cause} {if_unsupported}")
+        self.pointer = pointer
+        self.decode_seconds = 0.0  # spent in llama_decode itself
+        self._weights = weights
+        self._step_tokens: int = params.n_batch
+        self._batch = llama_cpp.llama_batch_init(self._step_tokens, 0, 1)
+
+    def close(self) -> None:
+        llama_cpp.llama_batch_free(self._batch)
+        llama_cpp.llama_free(self.pointer)
+
+    def decode(self, spans: Sequence[Span]) -> None:
+        """Computes one step, and returns when it is done. Its outputs stay in libllama."""
+        self._weights.check()
+        self._fill_batch(spans)
+        with self._weights.scope, library.logged_errors() as errors:
+            started = perf_counter()
+            status = llama_cpp.llama_decode(self.pointer, self._batch)
+            llama_cpp.llama_synchronize(self.pointer)  # the engine sizes steps by their time
+            if not any(span.rows for span in spans):
+                self._weights.wait_for_workers()
+            self.decode_seconds += perf_counter() - started
+        self._weights.check()
+        if status:
+            raise EngineError(f"llama.cpp could not compute a step: {' '.join(errors) or status}.")
+
+    def _fill_batch(self, spans: Sequence[Span]) -> None:
+        batch, count = self._batch, 0
+        if sum(len(span.tokens) for span in spans) > self._step_tokens:
+            raise ValueError(f"A step holds at most {self._step_tokens} tokens.")
+        tokens, positions, wanted = batch.token, batch.pos, batch.logits
+        slot_counts, slots = batch.n_seq_id, batch.seq_id
+        for span in spans:
+            first_wanted = span.start + len(span.tokens) - span.rows
+            for position, token in enumerate(span.tokens, span.start):
+                tokens[count], positions[count] = token, position
+                slot_counts[count], slots[count][0] = 1, span.slot
+                wanted[count] = position >= first_wanted
+                count += 1
+        batch.n_tokens = count
