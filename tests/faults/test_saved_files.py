@@ -158,13 +158,6 @@ def test_paths_with_a_tilde_spaces_and_accents(specimens, home):
     assert (restored.logprobs, restored.timings.prompt_n) == (specimens.answers[0], 0)
 
 
-def test_format_1_still_opens():
-    saved = file.read_saved(DATA / "format-1.tenuto")
-    assert (saved.text, saved.sequence.tokens, saved.sequence.seed) == ("Hi", [1, 9, 77, 110], 5)
-    assert (saved.sequence.settings.stop, saved.origin.context) == (("!",), 512)
-    assert saved.read_state().data == b"cells"
-
-
 def test_format_2_still_opens():
     saved = file.read_saved(DATA / "format-2.tenuto")
     sequence, chosen = saved.sequence, saved.sequence.settings

@@ -16,9 +16,9 @@ from tenuto.core.events import Report
 from tenuto.core.files import StrPath
 from tenuto.core.options import Kernels, Limits, LimitsChanges, LoadChanges, LoadOptions
 from tenuto.core.settings import Settings
-from tenuto.core.team import DRAFT_MODES, Cascade, Reference, Specialist, Team
+from tenuto.core.team import DRAFT_MODES, Cascade, Reference, Specialist, Team, unsaved
 from tenuto.engine.saving import shelf
-from tenuto.engine.saving.file import Saved, read_saved, unsaved
+from tenuto.engine.saving.file import Saved, read_saved
 from tenuto.hosting.embedder import Embedder
 from tenuto.hosting.host import Host
 from tenuto.hosting.partners import Partners, StoredModel, anchored, partners_of

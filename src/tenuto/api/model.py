@@ -18,9 +18,10 @@ from tenuto.core.messages import Message, Messages, parse_messages, valid_text
 from tenuto.core.model import State
 from tenuto.core.sequence import Sequence, Shape
 from tenuto.core.settings import Settings, SettingsChanges
+from tenuto.core.team import unsaved
 from tenuto.engine.generation import Generation
 from tenuto.engine.saving import shelf
-from tenuto.engine.saving.file import Saved, read_saved, unsaved
+from tenuto.engine.saving.file import Saved, read_saved
 from tenuto.formats.header import Header
 from tenuto.hosting.host import Host
 from tenuto.hosting.partners import Find, anchored, partners_of

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NoReturn, TypeAlias, TypeVar
 
 from tenuto.core import checks
 from tenuto.core.errors import SettingsError
@@ -152,6 +152,14 @@ def as_json(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {name: as_json(item) for name, item in value.items()}
     return list(map(as_json, value)) if isinstance(value, tuple | list) else value
+
+
+def unsaved(_: object) -> NoReturn:
+    """Takes the place of a `route` in a restored generation, since no file can hold a function."""
+    raise SettingsError(
+        "This generation's team has a route function, which is not saved. "
+        "Give the team again: tenuto.restore(path, team)."
+    )
 
 
 def _listed(value: Any) -> tuple[Any, ...]:

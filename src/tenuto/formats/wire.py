@@ -1,45 +1,31 @@
-"""Events as JSON, to cross a socket or wait on a disk, and come back equal."""
+"""Events and errors as JSON, for Tenuto's own API and for paused requests on disk.
+
+This does not use pydantic: `tenuto run` reads a server's events with it, and importing pydantic
+would delay the first token by a tenth of a second.
+"""
 
 from collections.abc import Mapping
 from dataclasses import fields, is_dataclass
-from typing import Any
+from functools import cache
+from typing import Any, cast, get_args, get_origin, get_type_hints
 
 from tenuto.core import errors
-from tenuto.core.events import (
-    Done,
-    Event,
-    Failed,
-    Logprob,
-    Notice,
-    Preview,
-    PromptProgress,
-    Result,
-    Text,
-    Timings,
-    ToolCall,
-)
+from tenuto.core.events import Event, Failed, Notice
+
+_EVENTS = {kind.__name__: kind for kind in get_args(Event)}
+_field_types = cache(get_type_hints)
 
 
 def encode(event: Event) -> dict[str, Any]:
-    if isinstance(event, Failed):
-        return {"event": "Failed", **encode_error(event.error)}
-    return {"event": type(event).__name__, **_plain(event)}
+    body = encode_error(event.error) if isinstance(event, Failed) else _to_json(event)
+    return {"event": type(event).__name__, **body}
 
 
 def decode(record: Mapping[str, Any]) -> Event:
-    """Fields that a later version has added are left out."""
-    match record["event"]:
-        case "Text":
-            return Text(**_arguments(Text, record))
-        case "Preview":
-            return Preview(str(record["text"]))
-        case "PromptProgress":
-            return PromptProgress(**_arguments(PromptProgress, record))
-        case "Done":
-            return Done(Result(**_arguments(Result, record["result"])))
-        case "Failed":
-            return Failed(decode_error(record))
-    return Notice(str(record["text"]))
+    """Ignores the fields that a later version has added, and reads its new events as notices."""
+    if record["event"] == "Failed":
+        return Failed(decode_error(record))
+    return cast(Event, _from_json(_EVENTS.get(record["event"], Notice), record))
 
 
 def encode_error(error: errors.TenutoError) -> dict[str, Any]:
@@ -62,31 +48,23 @@ def decode_error(record: Mapping[str, Any]) -> errors.TenutoError:
     return errors.TenutoError(record["error"])
 
 
-def _plain(value: Any) -> Any:
+def _to_json(value: Any) -> Any:
     if is_dataclass(value):
-        return {field.name: _plain(getattr(value, field.name)) for field in fields(value)}
+        return {field.name: _to_json(getattr(value, field.name)) for field in fields(value)}
     if isinstance(value, Mapping):
         return dict(value)
     if isinstance(value, tuple):
-        return list(map(_plain, value))
+        return list(map(_to_json, value))
     return value.hex() if isinstance(value, bytes) else value
 
 
-def _arguments(kind: type, record: Mapping[str, Any]) -> dict[str, Any]:
-    names = [field.name for field in fields(kind) if field.name in record]
-    return {name: _field(name, record[name]) for name in names}
-
-
-def _field(name: str, value: Any) -> Any:
-    match name:
-        case "tokens":
-            return tuple(value)
-        case "piece":
-            return bytes.fromhex(value)
-        case "timings":
-            return Timings(**_arguments(Timings, value))
-        case "logprobs" | "top":
-            return tuple(Logprob(**_arguments(Logprob, entry)) for entry in value)
-        case "tool_calls":
-            return tuple(ToolCall(**_arguments(ToolCall, call)) for call in value)
-    return value
+def _from_json(kind: Any, value: Any) -> Any:
+    if hasattr(kind, "__dataclass_fields__"):
+        types = _field_types(kind)
+        return kind(
+            **{name: _from_json(types[name], value[name]) for name in types if name in value}
+        )
+    if get_origin(kind) is tuple:
+        item_type = get_args(kind)[0]
+        return tuple(_from_json(item_type, item) for item in value)
+    return bytes.fromhex(value) if kind is bytes else value
