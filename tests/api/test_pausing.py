@@ -19,7 +19,7 @@ from support.tiny import ARCHITECTURES, write_tiny
 from tenuto.api import reply as reply_module
 from tenuto.backend.weights_files import WeightsFiles
 from tenuto.engine import runner
-from tenuto.engine.saving import file, shelf
+from tenuto.engine.saving import file, paused_store
 from tenuto.hosting import host
 
 PROMPT = "Once upon a time"
@@ -40,9 +40,9 @@ def whole(model, **changes):
     return model.complete(PROMPT, **REQUEST | changes).result()
 
 
-def files_on_shelf():
+def paused_files():
     for thread in threading.enumerate():
-        if thread.name.startswith("tenuto-shelf"):
+        if thread.name.startswith("tenuto-paused"):
             eventually(lambda thread=thread: not thread.is_alive())
     return [saved.path for saved in tenuto.paused()]
 
@@ -54,13 +54,13 @@ def test_resuming_recomputes_nothing_and_changes_nothing(tiny, architecture, rel
         reply = midway(model)
         path = reply.pause(release)
         assert (model.stats().cells_used == 0) == (release == "memory")
-        assert files_on_shelf() == ([path] if release == "memory" else [])
+        assert paused_files() == ([path] if release == "memory" else [])
         reply.resume()
         result = reply.result()
         assert model.stats().tokens_computed == result.timings.prompt_n + 399
         assert result.tokens == whole(model, cache_salt="cold").tokens
         assert (reply.pause(release), reply.resume(), reply.state) == (None, None, "done")
-        assert files_on_shelf() == []
+        assert paused_files() == []
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
@@ -87,14 +87,14 @@ def test_it_outlives_the_process_that_paused_it(tiny, model):
         model._host.engine.call(start).result().pause("memory")
     """
     subprocess.run([sys.executable, "-c", program, tiny()], check=True, capture_output=True)
-    [path] = files_on_shelf()
+    [path] = paused_files()
     tenuto.restore(path).pause()  # dropped unfinished, which must not lose the file
-    assert files_on_shelf() == [path]
+    assert paused_files() == [path]
     assert (
         model.restore(path).result().tokens
         == model.complete("a", seed=1, ignore_eos=True).result().tokens
     )
-    assert files_on_shelf() == []
+    assert paused_files() == []
 
 
 def test_it_outlives_its_model(tiny):
@@ -105,7 +105,7 @@ def test_it_outlives_its_model(tiny):
         cancelled.pause("memory")
     assert (kept.state, lost.state) == ("paused", "cancelled")
     cancelled.cancel()
-    assert (cancelled.state, len(files_on_shelf())) == ("cancelled", 2)
+    assert (cancelled.state, len(paused_files())) == ("cancelled", 2)
     kept.resume()
     other.resume()
     assert kept.control._host is other.control._host
@@ -186,7 +186,7 @@ def test_over_the_disk_limit_it_says_so_and_still_resumes(tiny):
 
 
 def test_when_it_cannot_be_written_nothing_is_lost(model, monkeypatch):
-    monkeypatch.setattr(shelf, "MAX_FILES", 1)
+    monkeypatch.setattr(paused_store, "MAX_FILES", 1)
     first, second = midway(model), midway(model)
     first.pause("memory")
     with pytest.raises(tenuto.LimitError, match="1 generations are paused in"):
@@ -201,7 +201,7 @@ def test_an_expired_file_is_deleted_with_a_notice(model):
     old, new = midway(model), midway(model)
     path = old.pause("memory")
     os.utime(path, (time.time() - 8 * 86400,) * 2)
-    assert [new.pause("memory")] == files_on_shelf()
+    assert [new.pause("memory")] == paused_files()
     old.resume()
     new.resume()
     assert "over 7 days" in notices(new) and "computing the tokens again" in notices(old)
@@ -213,7 +213,7 @@ def test_a_second_pause_at_the_same_place_puts_off_the_expiry(model):
     path = old.pause("memory")
     os.utime(path, (time.time() - 8 * 86400,) * 2)
     assert old.pause("memory") == path
-    assert {path, new.pause("memory")} == set(files_on_shelf())
+    assert {path, new.pause("memory")} == set(paused_files())
 
 
 def test_nobody_waits_while_another_models_weights_are_hashed(model, tmp_path, monkeypatch):
@@ -245,26 +245,26 @@ def test_a_forked_child_writes_while_its_parent_is_writing(model, tmp_path):
     program = """if True:
         import os, signal, sys, threading
         from tenuto.core.options import Limits
-        from tenuto.engine.saving import file, shelf
+        from tenuto.engine.saving import file, paused_store
 
         saved, writing, gate = file.read_saved(sys.argv[1]), threading.Event(), threading.Event()
         def put():
-            one = shelf.DiskShelf(lambda: saved.origin, Limits(), print)
+            one = paused_store.PausedFile(lambda: saved.origin, Limits(), print)
             one.put(saved.sequence, None)
             return one
-        shelf.write_saved = lambda *_: writing.set() or gate.wait()
+        paused_store.write_saved = lambda *_: writing.set() or gate.wait()
         put()
         writing.wait()
         if not os.fork():
             signal.alarm(30)
-            shelf.write_saved = file.write_saved
+            paused_store.write_saved = file.write_saved
             put().wait()
             os._exit(0)
         gate.set()
         sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
     """
     subprocess.run([sys.executable, "-c", program, tmp_path / "saved"], check=True)
-    assert len(files_on_shelf()) == 1
+    assert len(paused_files()) == 1
 
 
 def test_reading_a_paused_reply_waits_and_warns_once(model, monkeypatch, caplog):
@@ -305,7 +305,7 @@ def test_sixteen_neighbours_in_a_small_pool_change_nothing(tiny):
 
         others, among_them = model._host.engine.call(crowd).result()
         assert all(other.result().finish_reason == "length" for other in others)
-        assert len(files_on_shelf()) == 1
+        assert len(paused_files()) == 1
         paused.resume()
         assert paused.result().tokens == among_them.result().tokens == expected.tokens
 

@@ -18,7 +18,7 @@ from tenuto.backend.miniature import layers_for, write_miniature
 from tenuto.backend.race import Lap, Race, judge
 from tenuto.backend.weights import Placement, Weights
 from tenuto.cli import main
-from tenuto.core import turns
+from tenuto.core import compute_lock
 from tenuto.core.errors import EngineError, MemoryLimitError, ModelFileError, StorageError
 from tenuto.core.model import Capacity, Span
 from tenuto.core.options import LoadOptions
@@ -144,7 +144,7 @@ def test_a_race_that_is_killed_is_run_again(tiny, outcomes):
 
 def test_a_race_gives_way_to_a_model_that_computes(tiny, outcomes, monkeypatch):
     def compute():
-        with turns.turn(lambda: None):
+        with compute_lock.held(lambda: None):
             inside.set()
             done.wait(60)
 
@@ -161,7 +161,7 @@ def test_a_race_gives_way_to_a_model_that_computes(tiny, outcomes, monkeypatch):
         patch.setattr(race, "run_trial", run_trial)
         assert race.run(read_header(tiny()), 1, lambda _: None) is None
     outcomes.append(STOCK_WINS)
-    with turns.turn(lambda: None):  # once that model's step is over
+    with compute_lock.held(lambda: None):  # once that model's step is over
         pass
     assert load(tiny(), threads=1)[0] == "stock"
 

@@ -12,8 +12,8 @@ import tenuto
 from support.replies import paused_midway
 from tenuto.backend import kernels, library
 from tenuto.backend.graph import Graph
-from tenuto.backend.vocabulary import Vocabulary
-from tenuto.core import turns
+from tenuto.backend.vocabulary import LlamaVocabulary
+from tenuto.core import compute_lock
 
 REQUEST = {"max_tokens": 12, "ignore_eos": True, "seed": 7}
 OPTIONS = {"threads": 2, "progress": False}
@@ -61,9 +61,9 @@ def own_model_while_the_parent_computes(chat, embedding):
     with Graph(2**20) as graph:  # leaves OpenMP workers with this thread, as other libraries do
         row = graph.tensor(0, (8,), bytes(32))
         graph.compute(graph.op("add", row, row), threads=2)
-    with held_by_another_thread(turns.turn(library.release_threads)):
+    with held_by_another_thread(compute_lock.held(library.release_threads)):
         in_child(work)
-    with held_by_another_thread(getattr(Vocabulary.markers, "lock", threading.Lock())):
+    with held_by_another_thread(getattr(LlamaVocabulary.markers, "lock", threading.Lock())):
         in_child(work)
     running = [model.chat(f"Hi {n}", max_tokens=400, ignore_eos=True) for n in range(8)]
     in_child(work)

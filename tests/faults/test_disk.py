@@ -13,7 +13,7 @@ import pytest
 import tenuto
 from support.replies import notices, paused_midway
 from tenuto.core import files
-from tenuto.engine.saving import file, shelf
+from tenuto.engine.saving import file, paused_store
 
 REQUEST = {"max_tokens": 12, "ignore_eos": True, "seed": 5}
 
@@ -22,7 +22,7 @@ KILLED = """
 import os, sys
 from pathlib import Path
 from tenuto.core.options import Limits
-from tenuto.engine.saving import file, shelf
+from tenuto.engine.saving import file, paused_store
 
 how, point, source, target = sys.argv[1:]
 
@@ -40,7 +40,7 @@ sys.setprofile(die_there)
 if how == "save":
     file.write_saved(target, saved.origin, *arguments)
 else:
-    shelf.DiskShelf(lambda: saved.origin, Limits(), print, Path(target))._write(*arguments)
+    paused_store.PausedFile(lambda: saved.origin, Limits(), print, Path(target))._write(*arguments)
 """
 
 
@@ -108,8 +108,8 @@ class FullDisk:
 @pytest.mark.parametrize("at", range(4))
 def test_a_full_disk_loses_nothing(model, whole, monkeypatch, at):
     reply = paused_midway(model, tokens=6, **REQUEST)
-    shelf.folder().mkdir(parents=True)
-    paused_midway(model, **REQUEST).save(path := shelf.folder() / "story")
+    paused_store.folder().mkdir(parents=True)
+    paused_midway(model, **REQUEST).save(path := paused_store.folder() / "story")
     earlier = path.read_bytes()
     for write in (lambda: reply.save(path), lambda: reply.pause("memory")):
         with monkeypatch.context() as patch, pytest.raises(tenuto.StorageError, match="is full"):

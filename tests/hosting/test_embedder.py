@@ -13,8 +13,8 @@ from support.checkpoints import WORD_PIECES, write_bert
 from support.servers import FileServer, Hub
 from support.tiny import write_tiny
 from tenuto.backend import embedding
+from tenuto.core import compute_lock
 from tenuto.core.errors import EngineError, ModelFileError, SettingsError, UnsupportedModelError
-from tenuto.core.turns import turn
 from tenuto.hosting import embedder
 from tenuto.store import Store, convert
 
@@ -186,7 +186,9 @@ def test_threads_share_a_model(model):
 
 def test_a_call_can_be_cancelled_between_steps(model, monkeypatch):
     cancel, turn, steps = threading.Event(), embedder.turn, []
-    monkeypatch.setattr(embedder, "turn", lambda rest: steps.append(cancel.set()) or turn(rest))
+    monkeypatch.setattr(
+        embedder, "turn", lambda rest: steps.append(cancel.set()) or compute_lock.held(rest)
+    )
     with pytest.raises(EngineError, match="cancelled"):
         model.embed(["x " * 40] * 5, cancel=cancel)
     assert len(steps) == 1
@@ -194,7 +196,7 @@ def test_a_call_can_be_cancelled_between_steps(model, monkeypatch):
 
 def test_a_long_step_lets_others_compute_and_can_be_interrupted(bert, monkeypatch):
     def other_model():
-        with turn(lambda: None):
+        with compute_lock.held(lambda: None):
             computed.set()
 
     def check(cancel):

@@ -5,7 +5,7 @@ import threading
 
 import tenuto
 from support.serving import eventually
-from tenuto.core.turns import turn
+from tenuto.core import compute_lock
 from tenuto.hardware.activity import Activity
 from tenuto.hosting import running
 from tenuto.hosting.performance import gauge, monitor, watch
@@ -56,7 +56,7 @@ def test_other_models_compute_while_one_is_loaded_in_turn(tiny, monkeypatch):
 
 def takes_a_turn_elsewhere():
     def step():
-        with turn(lambda: None):
+        with compute_lock.held(lambda: None):
             done.set()
 
     done = threading.Event()

@@ -6,7 +6,7 @@ import pytest
 
 from support.machines import GB, laptop
 from tenuto.backend import kernels
-from tenuto.backend.probe import Verdict
+from tenuto.backend.probe import ProbeResult
 from tenuto.backend.weights import Placement
 from tenuto.core.model import Capacity
 from tenuto.core.options import LoadOptions
@@ -33,7 +33,7 @@ def expect(samples, monkeypatch):
     monkeypatch.setattr(survey, "read_memory", lambda: Memory(64 * GB, 0))
 
     def expect(header, **options):
-        verdict = Verdict(True, True, 400_000, 0, 0, True)
+        verdict = ProbeResult(True, True, 400_000, 0, 0, True)
         plan, notices = LoadPlan(Placement("avx2"), Capacity(512, 512), 2, verdict, 0), []
         expectation = watch.expect(header, plan, LoadOptions(**options), notices.append)
         return expectation, [notice.text for notice in notices]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tenuto.backend.trial import try_model
+from tenuto.backend.probe import try_model
 from tenuto.backend.weights import Placement, Weights
 from tenuto.formats.header import Header, TensorInfo, read_header
 from tenuto.memory.attention import AttentionScratch

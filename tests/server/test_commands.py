@@ -12,8 +12,8 @@ from support.servers import FileServer, closed_address
 from support.serving import eventually
 from tenuto.api.remote import probe
 from tenuto.api.remote.connection import Connection
-from tenuto.api.remote.foreign import ForeignModel
 from tenuto.api.remote.peers import OpenAI
+from tenuto.api.remote.third_party import ThirdPartyModel
 from tenuto.cli import main
 from tenuto.cli.chat import ChatLoop
 from tenuto.cli.transcript import ChatState
@@ -105,7 +105,7 @@ def test_every_kind_of_host_follows_a_schema_and_refuses_clearly(host, command, 
 
 
 def test_a_chat_with_a_foreign_server_and_its_cancelling(server, puppet, capsys):
-    model = ForeignModel(Connection(server.url), OpenAI("/v1/chat/completions"), "tiny")
+    model = ThirdPartyModel(Connection(server.url), OpenAI("/v1/chat/completions"), "tiny")
     puppet.says("Hello there.")
     ChatLoop(model, transcript := ChatState()).run(["a", "/set max_tokens 2", "b", "/stats"])
     assert [message.content for message in transcript.messages] == ["a", "Hello there.", "b", "He"]

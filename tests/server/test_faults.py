@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from support.serving import HELLO, eventually, leave_paused, lines, said
-from tenuto.engine.saving import shelf
+from tenuto.engine.saving import paused_store
 from tenuto.store import Store
 
 ID = "an-id-of-my-own-choice"
@@ -40,7 +40,7 @@ def finish(server):
 
 
 def on_disk():
-    return sorted(path.suffix for path in shelf.folder().rglob("*.*"))
+    return sorted(path.suffix for path in paused_store.folder().rglob("*.*"))
 
 
 def test_a_crash_at_any_point_of_a_write_leaves_the_pause_before(
@@ -53,7 +53,7 @@ def test_a_crash_at_any_point_of_a_write_leaves_the_pause_before(
     crashes = []
 
     def crash(_):
-        crashes.append(shutil.copytree(shelf.folder(), tmp_path / f"crash{len(crashes)}"))
+        crashes.append(shutil.copytree(paused_store.folder(), tmp_path / f"crash{len(crashes)}"))
         for draft in crashes[-1].rglob("*.tmp"):
             os.truncate(draft, draft.stat().st_size // 2)
 
@@ -125,7 +125,7 @@ def test_a_model_that_it_left_is_freed_without_a_collection(paused):
 
 def test_a_damaged_file_of_its_own_is_refused_until_it_is_cancelled(paused):
     release(paused)
-    next(shelf.folder().glob("*.tenuto")).write_bytes(b"junk")
+    next(paused_store.folder().glob("*.tenuto")).write_bytes(b"junk")
     assert paused.post(f"{OWN}/resume").status_code == 409
     assert paused.http.delete(OWN).json()["state"] == "cancelled"
     assert not on_disk()
@@ -145,7 +145,7 @@ def test_a_stub_that_cannot_be_read_just_now_is_not_called_damaged(paused, monke
 
 def test_a_damaged_stub_harms_nobody_else_and_can_be_deleted(paused):
     release(paused)
-    (stub,) = shelf.folder().rglob("*.json")
+    (stub,) = paused_store.folder().rglob("*.json")
     whole = json.loads(stub.read_bytes())
     terms = [{"dialect": "?"}, {"choices": 2}, {"choices": 10**12}, {"created": "x"}, {"id": 1}]
     records = [whole | {"terms": whole["terms"] | change} for change in terms]
@@ -168,7 +168,7 @@ def test_a_damaged_stub_harms_nobody_else_and_can_be_deleted(paused):
 
 def test_a_newer_stub_is_left_alone(paused):
     release(paused)
-    next(shelf.folder().rglob("*.json")).write_text('{"version": 2}')
+    next(paused_store.folder().rglob("*.json")).write_text('{"version": 2}')
     refused = paused.http.delete(OWN)
     assert (refused.status_code, "Upgrade" in refused.text) == (409, True)
     assert on_disk() == [".json", ".tenuto"]
@@ -176,7 +176,10 @@ def test_a_newer_stub_is_left_alone(paused):
 
 def test_a_stub_as_format_1_wrote_it_opens(paused):
     release(paused)
-    (stub,), (saved,) = shelf.folder().rglob("*.json"), shelf.folder().glob("*.tenuto")
+    (stub,), (saved,) = (
+        paused_store.folder().rglob("*.json"),
+        paused_store.folder().glob("*.tenuto"),
+    )
     shutil.copy(Path(__file__).parents[1] / "data/stub-1.json", stub)
     saved.rename(saved.with_name(json.loads(stub.read_bytes())["files"][0][1]))
     paused.service.tickets._by_id.clear()

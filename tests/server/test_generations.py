@@ -12,7 +12,7 @@ from tenuto.backend.llama import LlamaModel
 from tenuto.core.errors import EngineError
 from tenuto.core.options import Limits
 from tenuto.engine.engine import Engine
-from tenuto.engine.saving import shelf
+from tenuto.engine.saving import paused_store
 from tenuto.store import Store
 
 ID = "an-id-of-my-own-choice"
@@ -100,7 +100,7 @@ def test_a_pause_loses_nothing_and_a_stream_can_be_attached_again(server, puppet
 
     server.post(f"{OWN}/resume")
     assert expected[:5] + said(rest(server, 5)) == said(rest(server)) == expected
-    eventually(lambda: not list(shelf.folder().rglob("*.*")))
+    eventually(lambda: not list(paused_store.folder().rglob("*.*")))
 
 
 @pytest.mark.parametrize("offset", [0, 6, 7, 15, len(STORY), 999])

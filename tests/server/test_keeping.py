@@ -15,7 +15,7 @@ import httpx
 import pytest
 
 from support.serving import HELLO, eventually, leave_paused, lines, said, sent
-from tenuto.engine.saving import shelf
+from tenuto.engine.saving import paused_store
 from tenuto.server import stubs
 
 ID = "an-id-of-my-own-choice"
@@ -64,9 +64,9 @@ def test_under_nohup_it_serves_on(serve):
 
 
 def test_a_shutdown_saves_beyond_the_limit_on_files(serve, puppet):
-    shelf.folder().mkdir(parents=True)
-    for n in range(shelf.MAX_FILES):
-        (shelf.folder() / f"{n}.tenuto").touch()
+    paused_store.folder().mkdir(parents=True)
+    for n in range(paused_store.MAX_FILES):
+        (paused_store.folder() / f"{n}.tenuto").touch()
     puppet.says(STORY)
     leave_paused(first := serve(), ASK)
     assert first.post(f"{OWN}/pause", release="memory").status_code == 503
@@ -103,7 +103,7 @@ def files(server, puppet, caplog):
     puppet.says(STORY)
     leave_paused(server, ASK)
     server.post(f"{OWN}/pause", release="memory")
-    saved, stub = *shelf.folder().glob("*.tenuto"), *shelf.folder().rglob("*.json")
+    saved, stub = *paused_store.folder().glob("*.tenuto"), *paused_store.folder().rglob("*.json")
     return saved, stub
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from support.serving import HELLO, eventually, sent
 from tenuto.api.model import LoadedModel
-from tenuto.backend.vocabulary import Vocabulary
+from tenuto.backend.vocabulary import LlamaVocabulary
 from tenuto.core.options import LoadOptions
 
 CHAT = "/v1/chat/completions"
@@ -44,13 +44,13 @@ def test_openais_routes_leave_out_old_turns_only_when_asked(server, path, field,
 @pytest.fixture
 def tokenized(monkeypatch):
     """The length of each text that was."""
-    lengths, encode = [], Vocabulary.encode
+    lengths, encode = [], LlamaVocabulary.encode
 
     def counting(vocabulary, text, **options):
         lengths.append(len(text))
         return encode(vocabulary, text, **options)
 
-    monkeypatch.setattr(Vocabulary, "encode", counting)
+    monkeypatch.setattr(LlamaVocabulary, "encode", counting)
     return lengths
 
 

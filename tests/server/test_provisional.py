@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import tenuto
 from support.serving import HELLO, eventually, lines
 from tenuto.core.events import Done, Logprob, Preview, Text
-from tenuto.engine.saving import shelf
+from tenuto.engine.saving import paused_store
 from tenuto.server.chunks import Chunker
 from tenuto.server.transcript import Transcript
 
@@ -162,7 +162,7 @@ def test_text_that_waits_for_its_sentence_leads_the_preview_across_the_disk(prom
         seen += until(chunks, ("It is. ", "So it goes"))
         assert server.post(f"{OWN}/pause", release="memory").json()["text"] == "It is. "
         seen += until(chunks, ("", ""))
-        (stub,) = shelf.folder().rglob("*.json")
+        (stub,) = paused_store.folder().rglob("*.json")
         assert "goes" not in stub.read_text()
 
         server.post(f"{OWN}/resume")

@@ -10,7 +10,7 @@ import pytest
 
 from support.serving import HELLO, eventually, leave_paused, lines, sent
 from tenuto.core.options import Limits, LoadOptions
-from tenuto.engine.saving import shelf
+from tenuto.engine.saving import paused_store
 from tenuto.hosting.host import Host
 from tenuto.server import stubs
 from tenuto.server.residents import Residents
@@ -67,7 +67,7 @@ def test_a_cancel_overtakes_a_pause_and_a_disconnect_does_not(server, puppet, be
     eventually(lambda: state(server) != "paused")
     puppet.free()
     assert (cancelling.result().json()["state"], pausing.result().status_code) == ("cancelled", 200)
-    eventually(lambda: not list(shelf.folder().rglob("*.*")))
+    eventually(lambda: not list(paused_store.folder().rglob("*.*")))
 
 
 @pytest.mark.parametrize("release", ["compute", "memory"])

@@ -12,8 +12,8 @@ import tenuto
 from support.servers import closed_address
 from support.serving import HELLO, eventually, lines
 from tenuto.api.remote.connection import Connection
-from tenuto.api.remote.foreign import ForeignModel
 from tenuto.api.remote.peers import Ollama
+from tenuto.api.remote.third_party import ThirdPartyModel
 from tenuto.cli.ps import ps
 from tenuto.core.errors import ModelNotFoundError, SettingsError
 from tenuto.core.events import Preview, Text
@@ -261,7 +261,7 @@ def test_connect_gives_what_load_gives(server, team_file):
 
 
 def test_a_foreign_server_is_sent_nothing_that_it_would_ignore(server, puppet):
-    model = ForeignModel(Connection(server.url), Ollama(None, None), "tiny")
+    model = ThirdPartyModel(Connection(server.url), Ollama(None, None), "tiny")
     for name, value, problem in [
         ("draft", "ngram", "takes draft"),
         ("cascade", CASCADE, "takes cascade"),

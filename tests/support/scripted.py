@@ -11,9 +11,9 @@ from tenuto.core.options import Limits
 from tenuto.core.sequence import Sequence
 from tenuto.core.settings import Settings
 from tenuto.decoding.grammar import Grammars
+from tenuto.decoding.model import DecodingModel
 from tenuto.decoding.pace import Pace
 from tenuto.decoding.plain import PlainDecoder
-from tenuto.decoding.writer import Writer
 from tenuto.engine.engine import Engine
 from tenuto.engine.generation import END, Generation
 from tenuto.engine.job import Job, Pause
@@ -191,7 +191,7 @@ class Rig:
 
 def writer(model, vocabulary=None, **fields):
     vocabulary = vocabulary or ByteVocabulary()
-    return Writer(model, vocabulary, Grammars(vocabulary), **fields)
+    return DecodingModel(model, vocabulary, Grammars(vocabulary), **fields)
 
 
 def piece(token):

@@ -10,7 +10,7 @@ import llama_cpp
 from gguf import TokenType
 from gguf.vocab import bytes_to_unicode
 
-from tenuto.backend.vocabulary import Vocabulary
+from tenuto.backend.vocabulary import LlamaVocabulary
 
 CONTROL = ["<s>", "</s>", "<|im_start|>", "<|im_end|>", "<|endoftext|>"]
 USER_DEFINED = ["<think>", "</think>", "<table>", "\t\t", "w" * 100]
@@ -38,7 +38,7 @@ def small_vocabulary(kind="sentencepiece", *, wants_bos=True, name="small"):
         parameters = llama_cpp.llama_model_default_params()
         parameters.vocab_only = True
         model = llama_cpp.llama_model_load_from_file(bytes(path), parameters)
-    return Vocabulary(llama_cpp.llama_model_get_vocab(model))
+    return LlamaVocabulary(llama_cpp.llama_model_get_vocab(model))
 
 
 def spelled(vocabulary, tokens):

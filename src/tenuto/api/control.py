@@ -20,7 +20,7 @@ from tenuto.engine.generation import Generation
 from tenuto.engine.job import Job, Pause
 from tenuto.engine.saving.file import write_saved
 from tenuto.engine.saving.origin import Origin
-from tenuto.engine.saving.shelf import DiskShelf
+from tenuto.engine.saving.paused_store import PausedFile
 from tenuto.hosting.host import Host
 from tenuto.hosting.partners import Partners
 
@@ -48,7 +48,7 @@ class Control:
         self._host = host  # which stays loaded for as long as this refers to it, or until closed
         self._origin_on = partial(_origin, sequence, partners)
         origin = partial(self._origin_on, host)
-        self._shelf = DiskShelf(origin, host.engine.limits, generation.emit, shelf_path)
+        self._shelf = PausedFile(origin, host.engine.limits, generation.emit, shelf_path)
         self._job = Job(sequence, decoder_on(host), generation, self._shelf, state)
         self._moving = threading.Lock()
         if held:

@@ -17,7 +17,7 @@ from tenuto.core.files import StrPath
 from tenuto.core.options import Kernels, Limits, LimitsChanges, LoadChanges, LoadOptions
 from tenuto.core.settings import Settings
 from tenuto.core.team import DRAFT_MODES, Cascade, Reference, Specialist, Team, unsaved
-from tenuto.engine.saving import shelf
+from tenuto.engine.saving import paused_store
 from tenuto.engine.saving.file import Saved, read_saved
 from tenuto.hosting.embedder import Embedder
 from tenuto.hosting.host import Host
@@ -109,7 +109,7 @@ def restore(
 def paused() -> list[Saved]:
     """The generations that were paused to disk and have not ended, oldest first."""
     with Display() as report:
-        return shelf.paused(report)
+        return paused_store.list_paused(report)
 
 
 def _find(loaded: Partners, progress: bool | Report, reference: str) -> StoredModel:

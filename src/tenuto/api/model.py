@@ -20,7 +20,7 @@ from tenuto.core.sequence import Sequence, Shape
 from tenuto.core.settings import Settings, SettingsChanges
 from tenuto.core.team import unsaved
 from tenuto.engine.generation import Generation
-from tenuto.engine.saving import shelf
+from tenuto.engine.saving import paused_store
 from tenuto.engine.saving.file import Saved, read_saved
 from tenuto.formats.header import Header
 from tenuto.hosting.host import Host
@@ -242,8 +242,8 @@ class LoadedModel:
         team.check(sequence)
         saved.origin.check_weights(origin := host.origin(team.partners))
         sequence.exact &= saved.origin.computes_like(origin)
-        state = shelf.usable_state(saved, origin, generation.emit)
-        shelved_at = saved.path if saved.path.parent == shelf.folder() else None
+        state = paused_store.usable_state(saved, origin, generation.emit)
+        shelved_at = saved.path if saved.path.parent == paused_store.folder() else None
         return self._submit(team, sequence, generation, state, shelved_at)
 
     def _with_drafter(self, settings: Settings) -> Settings:

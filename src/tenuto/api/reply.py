@@ -43,7 +43,7 @@ _STILL_PAUSED = "This reply is paused, and reading it waits until resume() is ca
 _BEFORE_THE_ANSWER = (Notice, PromptProgress, Preview)
 
 
-class Steering(Protocol):
+class ReplyControl(Protocol):
     """What a reply needs of its generation, be that in this process or on a server.
 
     Only `release`, `resume` and `save` block. `abandon` is safe in a finalizer.
@@ -79,10 +79,10 @@ class Reply:
     It is cancelled by `cancel()`, at the end of its `with` block, or when nothing refers to it.
     """
 
-    def __init__(self, steering: Steering, display: Callable[[], AbstractContextManager[Show]]):
-        self.id = steering.id  # on its server, if it has one
-        self._steering = steering
-        self._generation = steering.generation
+    def __init__(self, control: ReplyControl, display: Callable[[], AbstractContextManager[Show]]):
+        self.id = control.id  # on its server, if it has one
+        self._control = control
+        self._generation = control.generation
         self._display = display
         self._read = 0  # events handed to the caller
         self._shown = 0  # events handed to the display
@@ -91,13 +91,13 @@ class Reply:
         self._told: set[Notice] = set()
         self._warned = False
         self._cancelled = False  # by `cancel()`, whether or not the model was still writing
-        weakref.finalize(self, steering.abandon)
+        weakref.finalize(self, control.abandon)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._steering.cancel()  # what has been written can still be read
+        self._control.cancel()  # what has been written can still be read
 
     async def __aenter__(self) -> Self:
         return self
@@ -130,12 +130,12 @@ class Reply:
 
     @property
     def state(self) -> GenerationState:
-        return self._steering.state
+        return self._control.state
 
     @property
     def control(self) -> "Control":
         """For the server, whose replies are all local, and which steers them directly."""
-        return cast("Control", self._steering)
+        return cast("Control", self._control)
 
     def result(self, timeout: float | None = None) -> Result:
         """Waits for the whole answer. After a TimeoutError, the answer goes on."""
@@ -169,7 +169,7 @@ class Reply:
         while (self._pieces or not ended) and not self._interrupted:
             if self._pieces:
                 if pause:
-                    self._steering.pause(Pause.PHRASE).result()
+                    self._control.pause(Pause.PHRASE).result()
                 if not self._interrupted:
                     yield self._pieces.popleft()
             else:
@@ -187,7 +187,7 @@ class Reply:
         while (self._pieces or not ended) and not self._interrupted:
             if self._pieces:
                 if pause:
-                    await asyncio.wrap_future(self._steering.pause(Pause.PHRASE))
+                    await asyncio.wrap_future(self._control.pause(Pause.PHRASE))
                 if not self._interrupted:
                     yield self._pieces.popleft()
             else:
@@ -202,14 +202,14 @@ class Reply:
         """
         if release not in ("compute", "memory"):
             raise SettingsError(f'release must be "compute" or "memory", not {release!r:.80}.')
-        self._steering.pause(Pause.USER).result()
-        path = self._steering.release() if release == "memory" else None
+        self._control.pause(Pause.USER).result()
+        path = self._control.release() if release == "memory" else None
         self._tell(self._generation.since(self._read))
         return path
 
     def resume(self) -> None:
         """Goes on. A reply that was paused to disk loads its model again, if that was closed."""
-        self._steering.resume()
+        self._control.resume()
 
     def save(self, path: StrPath) -> None:
         """Writes the generation as it is now, for `tenuto.restore`. The reply is not affected.
@@ -217,7 +217,7 @@ class Reply:
         It replaces a saved generation, and no other kind of file.
         """
         check_replaceable(path, "a saved generation", is_saved)
-        self._steering.save(path)
+        self._control.save(path)
 
     def cancel(self) -> None:
         """Stops within a step, and ends any loop over the text or its phrases with nothing more.
@@ -225,7 +225,7 @@ class Reply:
         The result has all that was written, and `finish_reason` "cancelled" unless it had ended.
         """
         self._cancelled = True
-        self._steering.cancel()
+        self._control.cancel()
 
     @property
     def _interrupted(self) -> bool:
@@ -258,7 +258,7 @@ class Reply:
 
     def _reached(self, index: int) -> None:
         if self._generation.reader_reached(index):
-            self._steering.lift(Pause.READER)
+            self._control.lift(Pause.READER)
 
     def _show_prompt(self, deadline: float | None) -> None:
         """Shows notices and progress until the answer starts."""
@@ -301,9 +301,9 @@ class Reply:
         if self._read and self._generation.has(self._read):
             return
         if pause:
-            self._steering.write_phrase(self._read, deepcopy(self._splitter).feed)
+            self._control.write_phrase(self._read, deepcopy(self._splitter).feed)
         else:
-            self._steering.lift(Pause.PHRASE)
+            self._control.lift(Pause.PHRASE)
 
     def _cut(self, event: Event) -> bool:
         """Whether the event was the last."""

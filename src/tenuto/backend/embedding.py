@@ -1,21 +1,27 @@
 """A libllama context that turns each of a few token sequences into one vector."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from ctypes import c_int, c_void_p
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 from typing import TypeAlias
 
 import llama_cpp
 import numpy as np
 from numpy.typing import NDArray
 
-from tenuto import _native
-from tenuto.backend import library
+from tenuto import __version__, _native
+from tenuto.backend import child, library
 from tenuto.backend.context import LlamaContext, default_params
+from tenuto.backend.embedding_tokens import EmbeddingTokenizer
 from tenuto.backend.unsupported import is_reranker
-from tenuto.backend.weights import Weights
+from tenuto.backend.weights import Placement, Weights
+from tenuto.core.errors import ModelFileError
+from tenuto.core.events import Report
+from tenuto.core.memo import remembered
 from tenuto.core.model import Span
-from tenuto.formats.header import Header
+from tenuto.formats.header import Header, read_header
 
 Vectors: TypeAlias = NDArray[np.float32]
 
@@ -25,6 +31,7 @@ _BREAK_SECONDS = 0.02  # of computing, between two breaks in a long step
 _MEAN, _FIRST, _LAST = 1, 2, 3  # enum llama_pooling_type
 
 _output_width = library.function("llama_model_n_embd_out", c_int, c_void_p)
+_MODULE = "tenuto.backend.embedding"
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,3 +105,24 @@ class EmbeddingModel:
             self._breaks.end()
         rows = [llama_cpp.llama_get_embeddings_seq(context, i) for i in range(len(texts))]
         return np.array([np.ctypeslib.as_array(row, (self.dimensions,)) for row in rows])
+
+
+def try_in_child(header: Header, context: int, report: Report) -> None:
+    """Raises if the model cannot be run. That it can is remembered."""
+    files = [path.stat() for path in header.paths] + library.code_files()
+    trial = partial(child.run_trial, _MODULE, header, {"context": context}, report)
+    remembered([_MODULE, __version__, context], files, trial)
+
+
+def _trial(path: str, context: int) -> Iterator[bool]:
+    weights = Weights(read_header(Path(path)), Placement())
+    tokenizer, shape = EmbeddingTokenizer(weights), StepSize.of(weights.header, context)
+    text = [*tokenizer.opening, *tokenizer.encode("A tést, 試.")[:4], *tokenizer.closing]
+    text = text[: shape.step_tokens // 2]
+    if not np.isfinite(EmbeddingModel(weights, shape, threads=1).step([text, text])).all():
+        raise ModelFileError(f"{path} is damaged: it computes NaN. Get the file again.")
+    yield True
+
+
+if __name__ == "__main__":
+    child.serve(_trial)

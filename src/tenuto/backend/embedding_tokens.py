@@ -15,7 +15,7 @@ _BERT_UNKNOWN = 100
 _UP_TO_LAST_WORD = re.compile(r".*\S(?= \S)", re.DOTALL)
 
 
-class Tokenizer:
+class EmbeddingTokenizer:
     """Any thread may use it. A marker that a text spells out stays text."""
 
     def __init__(self, weights: Weights) -> None:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from tenuto import __version__
 from tenuto.backend import kernels, library
 from tenuto.backend.child import run_trial
-from tenuto.core import memo, turns
+from tenuto.core import compute_lock, memo
 from tenuto.core.errors import (
     EngineError,
     LimitError,
@@ -149,14 +149,14 @@ def _laps(header: Header, threads: int, report: Report) -> object:
             "threads": threads,
         }
         try:
-            return run_trial("tenuto.backend.laps", header, request, report, _TASK, _give_way)
+            return run_trial("tenuto.backend.race_child", header, request, report, _TASK, _give_way)
         except (ModelFileError, UnsupportedModelError):  # not every architecture can lose layers
             return []
 
 
 def _give_way() -> None:
     """This process's other models do not wait for a race, and their threads would be timed too."""
-    if turns.is_taken():
+    if compute_lock.is_held():
         raise LimitError("Another model is computing.")
 
 

@@ -1,4 +1,4 @@
-"""A model's tokenizer. It holds no mutable state, so any thread may use it."""
+"""Implements the `Vocabulary` protocol on libllama. Any thread may use it."""
 
 import ctypes
 import os
@@ -27,7 +27,7 @@ _HTML_TAG = re.compile(
 )
 
 
-class Vocabulary:
+class LlamaVocabulary:
     """A view of a `llama_vocab`, valid for as long as the model that owns it is loaded."""
 
     def __init__(self, pointer: llama_cpp.llama_vocab_p) -> None:
@@ -53,7 +53,6 @@ class Vocabulary:
 
     @cached_property
     def markers(self) -> Mapping[str, int]:
-        """The tokens that give a prompt its structure, by their spelling."""
         return {
             text: token
             for token, text in self._special_spellings.items()
@@ -62,7 +61,6 @@ class Vocabulary:
         }
 
     def piece(self, token: int) -> bytes:
-        """What `token` adds to an answer: maybe half a character, nothing for a control token."""
         self._check(token)
         capacity = 64
         while True:
@@ -81,12 +79,10 @@ class Vocabulary:
         return entry.decode(errors="replace")
 
     def encode(self, text: str, *, markers: bool) -> list[int]:
-        """The tokens of `text`, with no BOS. Without `markers`, a marker is spelled out as text."""
         tokens = self._tokenize(text, parse_special=markers)
         return tokens if markers else self._spell_out(text, tokens, continues=False)
 
     def encode_continuation(self, text: str) -> list[int]:
-        """The tokens of plain text in the middle of an answer."""
         return self._spell_out(text, self._tokenize_continuation(text), continues=True)
 
     def _spell_out(self, text: str, tokens: list[int], *, continues: bool) -> list[int]:
@@ -175,7 +171,7 @@ def _ends_of(spellings: Iterable[str], text: str) -> Iterator[int]:
 
 
 @contextmanager
-def read_vocabulary(path: Path) -> Iterator[Vocabulary]:
+def read_vocabulary(path: Path) -> Iterator[LlamaVocabulary]:
     """Without the weights, of a file that has passed its trial."""
     params = llama_cpp.llama_model_default_params()
     params.vocab_only = True
@@ -186,6 +182,6 @@ def read_vocabulary(path: Path) -> Iterator[Vocabulary]:
     try:
         pointer = llama_cpp.llama_model_get_vocab(model)
         assert pointer
-        yield Vocabulary(pointer)
+        yield LlamaVocabulary(pointer)
     finally:
         llama_cpp.llama_model_free(model)

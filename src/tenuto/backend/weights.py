@@ -13,7 +13,7 @@ from tenuto import _native
 from tenuto.backend import devices, kernels, library
 from tenuto.backend.overrides import overrides
 from tenuto.backend.unsupported import as_ollamas_build
-from tenuto.backend.vocabulary import Vocabulary
+from tenuto.backend.vocabulary import LlamaVocabulary
 from tenuto.backend.weights_files import WeightsFiles
 from tenuto.core import forks
 from tenuto.core.errors import (
@@ -30,7 +30,7 @@ from tenuto.memory.placement import Layout
 from tenuto.memory.planner import without_experts
 
 _cpu_buffer_type = library.function("ggml_backend_cpu_buffer_type", ctypes.c_void_p)
-forks.in_child(partial(forks.unlock_cached_properties, Vocabulary))
+forks.in_child(partial(forks.unlock_cached_properties, LlamaVocabulary))
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,7 +77,7 @@ class Weights:
             relay.users.add(self)
         vocabulary = llama_cpp.llama_model_get_vocab(self.pointer)
         assert vocabulary
-        self.vocabulary = Vocabulary(vocabulary)
+        self.vocabulary = LlamaVocabulary(vocabulary)
         hybrid = llama_cpp.llama_model_is_hybrid(self.pointer)
         self.is_recurrent: bool = hybrid or llama_cpp.llama_model_is_recurrent(self.pointer)
         self.window: int = llama_cpp.llama_model_n_swa(self.pointer)

@@ -103,6 +103,6 @@ class _Previewed:
 
 def _takes(model: Talker, small: str) -> bool:
     """Whether it may be asked to use that draft: a server takes only names."""
-    from tenuto.api.remote.foreign import ForeignModel
+    from tenuto.api.remote.third_party import ThirdPartyModel
 
-    return not isinstance(model, ForeignModel) and (is_name(small) or not hasattr(model, "url"))
+    return not isinstance(model, ThirdPartyModel) and (is_name(small) or not hasattr(model, "url"))

@@ -94,10 +94,10 @@ class Source:
     def _at(self, url: str) -> AbstractContextManager[Talker]:
         from tenuto.api.display import Display
         from tenuto.api.remote.connection import Connection
-        from tenuto.api.remote.foreign import ForeignModel
         from tenuto.api.remote.model import RemoteModel
         from tenuto.api.remote.peers import Ollama, OpenAI
         from tenuto.api.remote.probe import VERSION_HEADER
+        from tenuto.api.remote.third_party import ThirdPartyModel
 
         connection, context = Connection(url, self.api_key), self.options.context
         greeting = connection.greeting()
@@ -107,11 +107,11 @@ class Source:
                 return RemoteModel(connection, self.model, display, context, self._keep_alive, team)
         if greeting.content == b"Ollama is running":
             peer = Ollama(context, self._keep_alive)
-            return nullcontext(ForeignModel(connection, peer, self.model, context))
+            return nullcontext(ThirdPartyModel(connection, peer, self.model, context))
         if context or self.keep_alive:
             raise SettingsError("OpenAI's API has no --context or --keep-alive. Leave them out.")
         path = "/chat/completions" if connection.address.path else "/v1/chat/completions"
-        return nullcontext(ForeignModel(connection, OpenAI(path), self.model))
+        return nullcontext(ThirdPartyModel(connection, OpenAI(path), self.model))
 
     @contextmanager
     def _at_found(self, url: str) -> Iterator[Talker]:

@@ -14,10 +14,10 @@ from tenuto.core.model import Logits
 from tenuto.core.sequence import Segment, Sequence
 from tenuto.core.team import Cascade
 from tenuto.decoding.decoder import Need, Round
-from tenuto.decoding.guessing import Budget, GuessKind, by_confidence
+from tenuto.decoding.draft_budget import Budget, GuessKind, by_confidence
+from tenuto.decoding.model import DecodingModel
 from tenuto.decoding.plain import PlainDecoder
 from tenuto.decoding.sampling import Row
-from tenuto.decoding.writer import Writer
 
 # Another word usually says the same thing, but another digit or sign never does.
 _FIGURE = re.compile(rb"[0-9+*/=%<>-]")
@@ -26,7 +26,7 @@ _FIGURE = re.compile(rb"[0-9+*/=%<>-]")
 class CascadeDecoder(PlainDecoder):
     """`lower` may be another cascade, for three tiers or more."""
 
-    def __init__(self, writer: Writer, lower: PlainDecoder, rule: Cascade) -> None:
+    def __init__(self, writer: DecodingModel, lower: PlainDecoder, rule: Cascade) -> None:
         super().__init__(writer)
         self.exact = writer.exact and lower.exact
         self._lower, self._rule = lower, rule

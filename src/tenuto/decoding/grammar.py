@@ -13,7 +13,8 @@ from tenuto.core.errors import EngineError, SettingsError
 from tenuto.core.matcher import Matcher
 from tenuto.core.sequence import Sequence, Shape
 from tenuto.core.sharing import common_prefix
-from tenuto.decoding.lexicon import Allowed, Lexicon, Vocabulary
+from tenuto.core.vocabulary import Vocabulary
+from tenuto.decoding.grammar_vocabulary import Allowed, GrammarVocabulary
 
 _TAIL_BYTES = 512  # of free text, in which a trigger is looked for
 
@@ -31,8 +32,8 @@ class Mask(Protocol):
 class _WholeMask:
     """Holds an answer to its grammar from the first token to the last."""
 
-    def __init__(self, grammar: str, lexicon: Lexicon) -> None:
-        self._matcher, self._lexicon = Matcher(lexicon.tokenizer, grammar), lexicon
+    def __init__(self, grammar: str, indexed: GrammarVocabulary) -> None:
+        self._matcher, self._indexed = Matcher(indexed.tokenizer, grammar), indexed
         self._answer: list[int] = []
         self._matcher.allowed()  # finds a schema that nothing can even start
         if problem := self._matcher.problem:
@@ -42,7 +43,7 @@ class _WholeMask:
         self._move_to(answer)
         allowed = self._matcher.allowed()
         self._check()
-        return self._lexicon.without_endless_digits(allowed, answer)
+        return self._indexed.without_endless_digits(allowed, answer)
 
     def is_complete(self, answer: list[int]) -> bool:
         self._move_to(answer)
@@ -83,8 +84,10 @@ class _Place(NamedTuple):
 class _CallMask:
     """Leaves an answer free, but holds it to the grammar from each trigger to that call's end."""
 
-    def __init__(self, call: _WholeMask, trigger: str, shape: Shape, lexicon: Lexicon) -> None:
-        self._call, self._shape, self._lexicon = call, shape, lexicon
+    def __init__(
+        self, call: _WholeMask, trigger: str, shape: Shape, indexed: GrammarVocabulary
+    ) -> None:
+        self._call, self._shape, self._indexed = call, shape, indexed
         self._trigger = re.compile(trigger.encode())
         self._answer: list[int] = []
         self._places = [_Place(thinking=bool(shape.thinking and shape.thinking.begun))]
@@ -104,14 +107,14 @@ class _CallMask:
     def _after(self, place: _Place, token: int) -> _Place:
         if place.call_start is not None:
             return _Place() if self._call.is_complete(self._call_tokens(place)) else place
-        spelled = self._shape.spellings.get(token, "").encode() or self._lexicon.text(token)
+        spelled = self._shape.spellings.get(token, "").encode() or self._indexed.text(token)
         tail, thinking = place.tail + spelled, place.thinking
         if tags := self._shape.thinking:
             thinking |= tail.lstrip().startswith(tags.start.encode())
             if thinking and tags.end.encode() in tail:
                 tail, thinking = tail.partition(tags.end.encode())[2], False
         if not thinking and (match := self._trigger.search(tail)):
-            tail, opening = tail[match.end() :], self._lexicon.encode(tail[match.end() :])
+            tail, opening = tail[match.end() :], self._indexed.encode(tail[match.end() :])
             if self._call.starts_with(opening):
                 return _Place(call_start=len(self._answer), opening=tuple(opening))
         # The dots keep the rest from being taken for the start of the text.
@@ -128,7 +131,7 @@ class Grammars:
         self._vocabulary = vocabulary
         self._masks: WeakKeyDictionary[Sequence, Mask] = WeakKeyDictionary()
         self._building = threading.Lock()
-        self._lexicon: Lexicon | None = None
+        self._indexed: GrammarVocabulary | None = None
 
     def mask(self, sequence: Sequence) -> Mask | None:
         """The first call for a Sequence compiles its grammar, which may be slow or be refused."""
@@ -140,15 +143,15 @@ class Grammars:
 
     def _compile(self, grammar: str, sequence: Sequence) -> Mask:
         with self._building:
-            lexicon = self._lexicon = self._lexicon or Lexicon(self._vocabulary)
-        shape, whole = sequence.shape, _WholeMask(grammar, lexicon)
-        prefill = lexicon.encode(shape.prefill.encode())
+            indexed = self._indexed = self._indexed or GrammarVocabulary(self._vocabulary)
+        shape, whole = sequence.shape, _WholeMask(grammar, indexed)
+        prefill = indexed.encode(shape.prefill.encode())
         if not whole.starts_with(prefill):
             raise SettingsError(
                 "The assistant's last message is not the start of an answer in this format. "
                 "Leave it out, or set continue_final_message to false."
             )
         whole.skip(prefill)
-        mask = _CallMask(whole, shape.trigger, shape, lexicon) if shape.trigger else whole
+        mask = _CallMask(whole, shape.trigger, shape, indexed) if shape.trigger else whole
         mask.allowed(sequence.answer)
         return mask

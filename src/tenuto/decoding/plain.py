@@ -2,11 +2,11 @@
 
 from tenuto.core.sequence import Sequence
 from tenuto.decoding.decoder import Round
-from tenuto.decoding.writer import Writer
+from tenuto.decoding.model import DecodingModel
 
 
 class PlainDecoder:
-    def __init__(self, writer: Writer) -> None:
+    def __init__(self, writer: DecodingModel) -> None:
         self.writer = writer
         self.exact = writer.exact
 

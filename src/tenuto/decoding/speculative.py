@@ -14,10 +14,10 @@ from tenuto.core.sequence import Segment, Sequence
 from tenuto.core.sharing import Owner
 from tenuto.decoding import sampling
 from tenuto.decoding.decoder import Need, Round
-from tenuto.decoding.guessing import Budget, GuessKind, by_confidence
+from tenuto.decoding.draft_budget import Budget, GuessKind, by_confidence
 from tenuto.decoding.lookup import Lookup
+from tenuto.decoding.model import DecodingModel
 from tenuto.decoding.plain import PlainDecoder
-from tenuto.decoding.writer import Writer
 
 _LEAST_ANSWER = 48  # tokens that any answer is expected to go on for
 _PRIOR = 0.7  # that a drafter is right
@@ -32,7 +32,7 @@ class _Guess(NamedTuple):
 class SpeculativeDecoder(PlainDecoder):
     """For one generation. Guesses by lookup, or by a `drafter` where that promises more."""
 
-    def __init__(self, writer: Writer, drafter: Writer | None = None) -> None:
+    def __init__(self, writer: DecodingModel, drafter: DecodingModel | None = None) -> None:
         super().__init__(writer)
         self._drafter = drafter
         self._unread: int | None = None  # of the prompt, by the drafter
@@ -84,7 +84,7 @@ class SpeculativeDecoder(PlainDecoder):
         )
 
     def _drafted(
-        self, drafter: Writer, draft: Sequence, looked_up: _Guess | None
+        self, drafter: DecodingModel, draft: Sequence, looked_up: _Guess | None
     ) -> Generator[Need, Logits, _Guess | None]:
         """With the writer's noise, so that it guesses a sampled token too, but with no grammar."""
         row, vocabulary = (yield drafter.need(draft))[0], self.writer.vocabulary
@@ -100,7 +100,7 @@ class SpeculativeDecoder(PlainDecoder):
         return _Guess(token, (kind, overall, *(looked_up.kinds if looked_up and seconded else ())))
 
     def _drafting_pays(
-        self, drafter: Writer, draft: Sequence, budget: Budget, looked_up: _Guess | None
+        self, drafter: DecodingModel, draft: Sequence, budget: Budget, looked_up: _Guess | None
     ) -> bool:
         odds, overall = self.writer.odds, _overall(drafter, draft)
         if not budget.reaches and odds.chance(overall) < overall.prior:
@@ -131,7 +131,7 @@ class SpeculativeDecoder(PlainDecoder):
         return self.writer.odds.chance(guess.kinds[0])
 
 
-def _overall(drafter: Writer, sequence: Sequence) -> GuessKind:
+def _overall(drafter: DecodingModel, sequence: Sequence) -> GuessKind:
     return GuessKind((drafter.name, _is_greedy(sequence)), _PRIOR)
 
 

@@ -3,9 +3,9 @@
 from collections.abc import Collection
 from time import perf_counter_ns
 
+from tenuto.core import compute_lock
 from tenuto.core.model import Logits, Model, Span, State
 from tenuto.core.sharing import Owner, common_prefix
-from tenuto.core.turns import turn
 from tenuto.decoding.pace import Pace
 from tenuto.decoding.sampling import is_sound
 from tenuto.engine import scheduler
@@ -85,7 +85,7 @@ class Runner:
         """A job that is left out of the result has lost its cells, and will compute them again."""
         try:
             self.cache.extend([(self.slots[job], span) for job, span in plan.items()])
-            with turn(self.model.rest):
+            with compute_lock.held(self.model.rest):
                 started_ns = perf_counter_ns()
                 logits = self.model.forward(list(plan.values()))
                 elapsed_ns = perf_counter_ns() - started_ns

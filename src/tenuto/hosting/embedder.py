@@ -11,18 +11,23 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tenuto.backend import library
-from tenuto.backend.embedding import MAX_TEXTS, EmbeddingModel, StepSize, Vectors, pooling
-from tenuto.backend.embedding_tokens import Tokenizer, parts
-from tenuto.backend.embedding_trial import try_in_child
+from tenuto.backend.embedding import (
+    MAX_TEXTS,
+    EmbeddingModel,
+    StepSize,
+    Vectors,
+    pooling,
+    try_in_child,
+)
+from tenuto.backend.embedding_tokens import EmbeddingTokenizer, parts
 from tenuto.backend.unsupported import check_is_model
 from tenuto.backend.weights import Placement, Weights
 from tenuto.backend.weights_files import WeightsFiles
-from tenuto.core import checks
+from tenuto.core import checks, compute_lock
 from tenuto.core.errors import EngineError, ModelFileError, SettingsError, UnsupportedModelError
 from tenuto.core.events import Report, ignore
 from tenuto.core.forks import OwningProcess
 from tenuto.core.options import LoadOptions
-from tenuto.core.turns import aside, turn
 from tenuto.formats.header import Header, read_header
 from tenuto.hardware.cpu import default_threads
 from tenuto.store import ModelEntry
@@ -90,7 +95,7 @@ class Embedder:
             self._weights = weights = Weights(header, Placement(), report)
             resources.callback(weights.close)
             self.files.check_in_place()
-            self._tokenizer = Tokenizer(weights)
+            self._tokenizer = EmbeddingTokenizer(weights)
             self._model = EmbeddingModel(weights, self._shape, threads)
             resources.callback(self._model.close)
             self._resources = resources.pop_all()
@@ -200,7 +205,7 @@ class Embedder:
 
     def _compute(self, group: list[_Window], cancel: threading.Event | None) -> Vectors:
         def pause() -> None:
-            with aside(library.release_threads):
+            with compute_lock.released(library.release_threads):
                 self._check_wanted(cancel)
 
         size = self._shape.batch_tokens
@@ -208,7 +213,7 @@ class Embedder:
             for start in range(0, len(group[0].tokens), size):
                 self._check_wanted(cancel)
                 texts = [window.tokens[start : start + size] for window in group]
-                with turn(library.release_threads):
+                with compute_lock.held(library.release_threads):
                     vectors = self._model.step(texts, start, pause)
             self._weights.check()
         if not np.isfinite(vectors).all():

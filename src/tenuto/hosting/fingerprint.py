@@ -4,7 +4,7 @@ import hashlib
 import json
 
 from tenuto import __version__
-from tenuto.backend.vocabulary import Vocabulary, read_vocabulary
+from tenuto.backend.vocabulary import LlamaVocabulary, read_vocabulary
 from tenuto.core.errors import UnsupportedModelError
 from tenuto.core.memo import remembered
 from tenuto.formats.header import Header
@@ -13,7 +13,7 @@ _SAMPLE_STEP = 16
 _UNPADDED = 4096  # a family's vocabularies agree up to a multiple of this
 
 
-def fingerprint_of(vocabulary: Vocabulary) -> str:
+def fingerprint_of(vocabulary: LlamaVocabulary) -> str:
     """Equal for models whose token ids mean the same."""
     end = vocabulary.size // _UNPADDED * _UNPADDED
     sample = range(0, end, _SAMPLE_STEP) if end else range(vocabulary.size)

@@ -4,7 +4,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from tenuto.backend import devices, kernels, race
-from tenuto.backend.probe import Verdict, probe
+from tenuto.backend.probe import ProbeResult, probe
 from tenuto.backend.unsupported import check_is_model
 from tenuto.backend.weights import Placement
 from tenuto.core.errors import EngineError, MemoryLimitError, ModelFileError, UnsupportedModelError
@@ -26,7 +26,7 @@ class LoadPlan:
     placement: Placement
     capacity: Capacity
     threads: int
-    verdict: Verdict
+    verdict: ProbeResult
     memory_bytes: int  # of RAM, once its pool is full
     split: Split | None = None  # if any of the model is not on the CPU
 
@@ -151,7 +151,7 @@ class _Trials:
         layout = Layout(split.layers, split.output, split.cpu_experts) if split else None
         return Placement(self.instruction_set, mapped, layout, keeps_shared)
 
-    def _probe(self, placement: Placement) -> Verdict:
+    def _probe(self, placement: Placement) -> ProbeResult:
         """A worker that this process holds would not serve the trial, so the CPU stands in."""
         if any(map(devices.is_held, placement.layer_counts)):
             stand_in = replace(self._placement(None), instruction_set=placement.instruction_set)

@@ -7,16 +7,16 @@ from typing import Self
 
 from tenuto.backend import library
 from tenuto.backend.llama import LlamaModel
-from tenuto.backend.vocabulary import Vocabulary, read_vocabulary
+from tenuto.backend.vocabulary import LlamaVocabulary, read_vocabulary
 from tenuto.backend.weights import Weights
 from tenuto.backend.weights_files import WeightsFiles
-from tenuto.core import turns
+from tenuto.core import compute_lock
 from tenuto.core.events import Report, ignore
 from tenuto.core.model import Capacity, Checkpoint, Data, Logits, Model, Span
 from tenuto.core.options import CacheType
 from tenuto.decoding.grammar import Grammars
+from tenuto.decoding.model import DecodingModel
 from tenuto.decoding.pace import Pace
-from tenuto.decoding.writer import Writer
 from tenuto.formats.header import Header
 from tenuto.hosting.fingerprint import fingerprint_of
 from tenuto.hosting.seating import Seat
@@ -25,12 +25,12 @@ from tenuto.memory.planner import has_long_rope, without_experts
 
 class RunningModel:
     def __init__(
-        self, seat: Seat, model: Model, vocabulary: Vocabulary, files: WeightsFiles
+        self, seat: Seat, model: Model, vocabulary: LlamaVocabulary, files: WeightsFiles
     ) -> None:
         self.seat, self.model, self.vocabulary, self.files = seat, model, vocabulary, files
         self._fingerprint = ""
         plan = seat.plan
-        self.writer = Writer(
+        self.writer = DecodingModel(
             model,
             vocabulary,
             Grammars(vocabulary),
@@ -142,6 +142,6 @@ class _Intermittent:
     def _loaded(self) -> Model:
         if self._model is None:
             self._owned.close()  # what a failed load has left
-            with turns.aside(library.release_threads):
+            with compute_lock.released(library.release_threads):
                 self._model = self._load(self._owned)
         return self._model

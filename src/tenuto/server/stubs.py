@@ -15,7 +15,7 @@ from pydantic import TypeAdapter
 
 from tenuto.core.events import Done
 from tenuto.core.files import MALFORMED, atomic_write, writing
-from tenuto.engine.saving import shelf
+from tenuto.engine.saving import paused_store
 from tenuto.formats import wire
 from tenuto.server.config import MAX_CHOICES
 from tenuto.server.dialects import DIALECTS
@@ -55,7 +55,7 @@ def write(stub: Stub) -> None:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with atomic_write(path, private=True) as file:
         file.write(json.dumps(record).encode())
-    shelf.sweep(path.parent.iterdir())
+    paused_store.sweep(path.parent.iterdir())
 
 
 def read(generation_id: str) -> Stub | None:
@@ -75,7 +75,7 @@ def read_all() -> list[Stub]:
 def delete(generation_id: str, reason: str) -> None:
     """The stub alone, which frees the id."""
     stub = _path(generation_id)
-    shelf.delete(stub, reason)
+    paused_store.delete(stub, reason)
     with suppress(OSError):
         stub.with_suffix(".lock").unlink()
 
@@ -102,7 +102,10 @@ def _read(path: Path) -> Stub | None:
         stub = Stub(
             _TERMS.validate_python(record["terms"]),
             [(int(choice), wire.decode(event)) for choice, event in record["entries"]],
-            {int(choice): shelf.folder() / Path(name).name for choice, name in record["files"]},
+            {
+                int(choice): paused_store.folder() / Path(name).name
+                for choice, name in record["files"]
+            },
         )
     except FileNotFoundError:
         return None
@@ -130,4 +133,4 @@ def _is_whole(stub: Stub) -> bool:
 def _path(generation_id: str) -> Path:
     """An id lets its holder read the answer, so a listing of the folder does not show it."""
     name = hashlib.sha256(generation_id.encode(errors="replace")).hexdigest()[:32]
-    return shelf.folder() / "requests" / f"{name}.json"
+    return paused_store.folder() / "requests" / f"{name}.json"

@@ -19,7 +19,7 @@ from tenuto.api.reply import Reply
 from tenuto.core.errors import LimitError, ModelFileError, StorageError, TenutoError
 from tenuto.core.events import Done, Event, Failed, GenerationState, Preview, Text
 from tenuto.engine.job import Pause
-from tenuto.engine.saving import shelf
+from tenuto.engine.saving import paused_store
 from tenuto.server import stubs
 from tenuto.server.chunks import Chunker
 from tenuto.server.errors import HttpError, expected, log, request_id
@@ -366,7 +366,9 @@ class Ticket:
         reason, loop = f"its generation is {self.state}", asyncio.get_running_loop()
         stubs.delete(self.terms.id, reason)
         files, self.files = self.files.values(), {}
-        self._deleting += (loop.run_in_executor(None, shelf.delete, f, reason) for f in files)
+        self._deleting += (
+            loop.run_in_executor(None, paused_store.delete, f, reason) for f in files
+        )
 
     def _stop(self) -> None:
         if self._task:

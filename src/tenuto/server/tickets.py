@@ -7,7 +7,7 @@ from time import monotonic
 from weakref import WeakValueDictionary
 
 from tenuto.core.errors import EngineError, LimitError, TenutoError
-from tenuto.engine.saving.shelf import KEEP_DAYS
+from tenuto.engine.saving.paused_store import KEEP_DAYS
 from tenuto.server import stubs
 from tenuto.server.config import Config
 from tenuto.server.errors import HttpError, log

@@ -55,10 +55,10 @@ class PausedAnswers:
 
     @cached_property
     def _on_disk(self) -> "list[Saved]":
-        from tenuto.engine.saving import shelf  # it is slow to import
+        from tenuto.engine.saving import paused_store  # it is slow to import
 
         with suppress(OSError):
-            return shelf.paused(ignore)
+            return paused_store.list_paused(ignore)
         return []
 
 

@@ -13,7 +13,7 @@ from tenuto.text.capabilities import native_dialect
 from tenuto.text.dialects import DIALECTS, Call, Dialect
 from tenuto.text.dialects.syntax import read_json, write_json
 from tenuto.text.merging import Conversation, is_system
-from tenuto.text.tools import Offer
+from tenuto.text.tools import ToolOffer
 
 _THINKING_KEYS = ("thinking", "reasoning", "reasoning_content")
 _TOOL_KEYS = ("tool_calls", "tool_call_id", "tool_name")
@@ -53,7 +53,7 @@ class Style:
     def variables(self) -> dict[str, Any]:
         return dict.fromkeys(("tools", "documents"), [] if self.padded else None)
 
-    def arrange(self, messages: Conversation, offer: Offer | None) -> Conversation:
+    def arrange(self, messages: Conversation, offer: ToolOffer | None) -> Conversation:
         messages = tuple(_normalized(messages, self.dialect))
         if not self.foreign:
             return messages
@@ -72,13 +72,13 @@ class Style:
         return rest | {"content": "\n".join(filter(None, parts))}
 
 
-def styles(source: str, messages: Conversation, offer: Offer | None) -> list[Style]:
+def styles(source: str, messages: Conversation, offer: ToolOffer | None) -> list[Style]:
     """Those worth trying, the one closest to the model's training first."""
     found = _tool_styles(source, messages, offer)
     return [replace(style, padded=padded) for style in found for padded in (False, True)]
 
 
-def _tool_styles(source: str, messages: Conversation, offer: Offer | None) -> Iterator[Style]:
+def _tool_styles(source: str, messages: Conversation, offer: ToolOffer | None) -> Iterator[Style]:
     native, hermes = native_dialect(source), DIALECTS["hermes"]
     has_calls = any(message.extra.get("tool_calls") for message in messages)
     if native or not offer:
@@ -168,7 +168,7 @@ def _results_from_user(messages: Conversation) -> Iterator[Message]:
             yield from group
 
 
-def _with_instructions(messages: Conversation, offer: Offer) -> Conversation:
+def _with_instructions(messages: Conversation, offer: ToolOffer) -> Conversation:
     text = _INSTRUCTIONS.format("\n".join(map(write_json, offer.tools)))
     first, *rest = messages
     if is_system(first):

@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from tenuto.core.messages import valid_text
-from tenuto.text.vocabulary import Vocabulary
+from tenuto.core.vocabulary import Vocabulary
 
 _BRACKETS = "<["
 _ANY = "\udc00"  # the tag of a bracket that starts no marker yet

@@ -13,6 +13,7 @@ from tenuto.core.errors import ContextOverflowError, SettingsError, TemplateErro
 from tenuto.core.messages import Message, json_value, valid_text
 from tenuto.core.sequence import Thinking
 from tenuto.core.sharing import common_prefix
+from tenuto.core.vocabulary import Vocabulary
 from tenuto.text.dialects import Dialect
 from tenuto.text.dialects.syntax import write_json
 from tenuto.text.history import Style, styles
@@ -21,9 +22,8 @@ from tenuto.text.merging import Conversation, arrangements, is_system
 from tenuto.text.size import SizeCheck
 from tenuto.text.template import RefusalError, Template
 from tenuto.text.thinking import Think
-from tenuto.text.tools import Offer
+from tenuto.text.tools import ToolOffer
 from tenuto.text.truncation import PromptBudget, prompt_budget, recent_turns
-from tenuto.text.vocabulary import Vocabulary
 
 # Digits, because no filter that a template applies to a message changes them.
 _END_OF_MESSAGE = "80417593620481735926"
@@ -55,7 +55,7 @@ def chat_prompt(
     truncate: bool = True,
     continue_final_message: bool | None = None,
     template_kwargs: Mapping[str, Any] | None = None,
-    offer: Offer | None = None,
+    offer: ToolOffer | None = None,
     think: bool | str | None = None,
 ) -> Prompt:
     """The prompt for the next answer, shorter than `context`.
@@ -129,7 +129,7 @@ class _Writer:
         vocabulary: Vocabulary,
         size: SizeCheck,
         kwargs: Mapping[str, Any],
-        offer: Offer | None,
+        offer: ToolOffer | None,
         think: bool | str | None,
         *,
         leave_open: bool,

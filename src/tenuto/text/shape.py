@@ -6,11 +6,11 @@ from typing import Any
 
 from tenuto.core.errors import SettingsError
 from tenuto.core.sequence import Shape, Thinking
-from tenuto.text.enforcing import enforce_format, enforce_parameters
 from tenuto.text.lark import Lark, leading_marker
 from tenuto.text.prompt import Prompt
 from tenuto.text.schema_forms import schema_of_format
-from tenuto.text.tools import Offer
+from tenuto.text.schema_subset import enforce_format, enforce_parameters
+from tenuto.text.tools import ToolOffer
 
 _GAP = r"/[ \n]{1,4}/?"
 
@@ -19,7 +19,7 @@ def shape_of(
     prompt: Prompt,
     markers: Mapping[str, int],
     format: str | Mapping[str, Any] | None,
-    offer: Offer | None = None,
+    offer: ToolOffer | None = None,
     may_think: bool = True,
 ) -> tuple[Shape, list[str]]:
     """With a notice for each schema that its grammar cannot enforce in full."""

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from tenuto.core.errors import ContextOverflowError
 from tenuto.core.messages import valid_text
-from tenuto.text.vocabulary import Vocabulary
+from tenuto.core.vocabulary import Vocabulary
 
 _CHARS_PER_TOKEN = 8  # up to so many for each token of the context, an exact count is cheap
 _PIECE_CHARS = 4096

@@ -11,8 +11,8 @@ from typing import Any
 from tenuto.core.errors import TemplateError
 from tenuto.core.events import Notice, Report
 from tenuto.core.files import StrPath, expand, read_text
+from tenuto.core.vocabulary import Vocabulary
 from tenuto.text.sandbox import SANDBOX
-from tenuto.text.vocabulary import Vocabulary
 
 BUILT_IN = {
     path.stem: path for path in sorted(Path(__file__).with_name("templates").glob("*.jinja"))

@@ -24,7 +24,7 @@ _Tool: TypeAlias = dict[str, Any]
 
 
 @dataclass(frozen=True, slots=True)
-class Offer:
+class ToolOffer:
     """`tools` are shown to the model. It may call those in `schemas`, and must if `required`."""
 
     tools: tuple[_Tool, ...]
@@ -34,7 +34,7 @@ class Offer:
     notices: tuple[str, ...] = ()
 
 
-def parse_offer(tools: object, choice: object = None, parallel: object = None) -> Offer | None:
+def parse_offer(tools: object, choice: object = None, parallel: object = None) -> ToolOffer | None:
     """None, if no tool may be called."""
     parallel = parallel is None or checks.flag("parallel_tool_calls", parallel)
     if choice in ("none", {"type": "none"}):
@@ -44,20 +44,20 @@ def parse_offer(tools: object, choice: object = None, parallel: object = None) -
     schemas = {name: tool["function"]["parameters"] for name, tool in by_name.items()}
     match choice:
         case None | "" | "auto" | {"type": "auto"}:
-            return Offer(shown, schemas, False, parallel, notices) if shown else None
+            return ToolOffer(shown, schemas, False, parallel, notices) if shown else None
         case {"type": "allowed_tools"}:
-            return _narrowed(Offer(shown, schemas, False, parallel, notices), choice)
+            return _narrowed(ToolOffer(shown, schemas, False, parallel, notices), choice)
         case "required" | "any" if shown:
-            return Offer(shown, schemas, True, parallel, notices)
+            return ToolOffer(shown, schemas, True, parallel, notices)
         case {"function": {"name": str(name)}} | {"name": str(name)} if name in schemas:
-            return Offer(shown, {name: schemas[name]}, True, False, notices)
+            return ToolOffer(shown, {name: schemas[name]}, True, False, notices)
         case "required" | "any" | {"function": {"name": str()}} | {"name": str()}:
             raise SettingsError(f"tools lacks what tool_choice asks for: {choice!r:.200}. Add it.")
     wanted = '"auto", "none", "required" or {"type": "function", "function": {"name": ...}}'
     raise checks.invalid("tool_choice", choice, wanted)
 
 
-def _narrowed(offer: Offer, choice: Any) -> Offer | None:
+def _narrowed(offer: ToolOffer, choice: Any) -> ToolOffer | None:
     """All tools are shown, so that the prompt stays cached, and only those listed may be called."""
     match choice.get("allowed_tools", choice):
         case {"mode": "auto" | "required" as mode, "tools": list(listed)}:

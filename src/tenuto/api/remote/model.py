@@ -11,7 +11,7 @@ from typing import Any, NoReturn, Unpack
 
 from tenuto.api.remote import ServerError
 from tenuto.api.remote.connection import CHECK_SECONDS, Connection
-from tenuto.api.remote.steering import RemoteControl
+from tenuto.api.remote.control import RemoteControl
 from tenuto.api.reply import Reply, showing
 from tenuto.core import checks
 from tenuto.core.errors import DownloadError, EngineError, ModelNotFoundError, SettingsError

@@ -14,7 +14,7 @@ import psutil
 from tenuto.api.load import load
 from tenuto.backend import library
 from tenuto.backend.llama import LlamaModel
-from tenuto.backend.trial import made_up_tokens
+from tenuto.backend.probe import made_up_tokens
 from tenuto.backend.weights import Placement, Weights
 from tenuto.core.errors import EngineError
 from tenuto.core.events import Text

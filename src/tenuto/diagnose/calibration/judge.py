@@ -8,8 +8,8 @@ from tenuto.core.events import Logprob
 from tenuto.core.sequence import Segment, Sequence
 from tenuto.decoding import sampling
 from tenuto.decoding.decoder import Round
+from tenuto.decoding.model import DecodingModel
 from tenuto.decoding.plain import PlainDecoder
-from tenuto.decoding.writer import Writer
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,7 +31,7 @@ class Judgement:
 class DictatedDecoder(PlainDecoder):
     """Writes the given tokens, many to a step, each with its log-probability and the likeliest."""
 
-    def __init__(self, writer: Writer, tokens: Items[int]) -> None:
+    def __init__(self, writer: DecodingModel, tokens: Items[int]) -> None:
         super().__init__(writer)
         self._tokens = tokens
 

@@ -8,7 +8,7 @@ from time import perf_counter
 from tenuto import _native
 from tenuto.backend import kernels, library
 from tenuto.backend.graph import Graph
-from tenuto.core.turns import turn
+from tenuto.core import compute_lock
 from tenuto.formats.header import TENSOR_TYPES
 from tenuto.hardware.machine import Rates
 from tenuto.memory.speed import UNPACKING_COLUMNS
@@ -124,7 +124,9 @@ class _Bench:
         for result in results:
             self._graph.call("build_forward_expand", graph, result)
         runs: list[float] = []
-        with turn(library.release_threads):  # only for these, so that other models go on
+        with compute_lock.held(
+            library.release_threads
+        ):  # only for these, so that other models go on
             while len(runs) < 3 or (sum(runs) < budget_seconds and len(runs) < 32):
                 started = perf_counter()
                 self._graph.op("graph_compute_with_ctx", graph, threads or self._threads)

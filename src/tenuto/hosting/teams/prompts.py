@@ -7,7 +7,7 @@ from tenuto.core.errors import ContextOverflowError, TemplateError
 from tenuto.core.events import ignore
 from tenuto.core.messages import Message
 from tenuto.core.sequence import Shape
-from tenuto.decoding.writer import Writer
+from tenuto.decoding.model import DecodingModel
 from tenuto.hosting.running import RunningModel
 from tenuto.store import ModelEntry
 from tenuto.text.prompt import Prompt, chat_prompt, completion_prompt
@@ -19,7 +19,7 @@ Tokens: TypeAlias = tuple[int, ...]
 class Participant(NamedTuple):
     entry: ModelEntry
     member: RunningModel
-    writer: Writer
+    writer: DecodingModel
     is_foreign: bool  # it has another tokenizer than the main model
 
 

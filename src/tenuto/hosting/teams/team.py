@@ -11,11 +11,11 @@ from tenuto.core.team import Cascade, Step
 from tenuto.decoding.cascade import CascadeDecoder
 from tenuto.decoding.decoder import Decoder
 from tenuto.decoding.handover import Handover
+from tenuto.decoding.model import DecodingModel
 from tenuto.decoding.plain import PlainDecoder
 from tenuto.decoding.routed import RoutedDecoder
 from tenuto.decoding.specialists import SpecialistDecoder
 from tenuto.decoding.speculative import SpeculativeDecoder
-from tenuto.decoding.writer import Writer
 from tenuto.hosting.fingerprint import foreign_drafter
 from tenuto.hosting.host import Host
 from tenuto.hosting.partners import Partners
@@ -117,7 +117,7 @@ class RunningTeam:
             decoder = CascadeDecoder(writer, decoder, cascade)
         return decoder
 
-    def _alone(self, writer: Writer, drafter: Writer | None = None) -> PlainDecoder:
+    def _alone(self, writer: DecodingModel, drafter: DecodingModel | None = None) -> PlainDecoder:
         """`auto` guesses only where that can change nothing, and a wrong guess costs little."""
         mode, drafter = self._settings.draft, self._drafter or drafter
         if mode == "off" or (mode == "auto" and not (writer.exact and writer.rewinds)):
@@ -133,7 +133,7 @@ class RunningTeam:
     def _handed(self, decoder: PlainDecoder) -> Handover:
         return Handover(decoder, self._fingerprints)
 
-    def _named_writers(self) -> Iterator[tuple[str, Writer]]:
+    def _named_writers(self) -> Iterator[tuple[str, DecodingModel]]:
         """Two files may have one name, and then the second goes by its reference."""
         keys = {self._main.name: self._host.main.seat.part.key}
         for reference, part in self.partners.named.items():
@@ -141,14 +141,14 @@ class RunningTeam:
                 is_own = keys.setdefault(part.entry.name, part.key) == part.key
                 yield reference, self._writer(member, part.entry.name if is_own else reference)
 
-    def _writer(self, member: RunningModel, name: str) -> Writer:
+    def _writer(self, member: RunningModel, name: str) -> DecodingModel:
         """Only a drafter may have fewer cells than its context asks for."""
         context = min(own_context(member.seat.header, self._context), member.model.capacity.cells)
         return replace(
             member.writer, fingerprint=member.fingerprint, name=name, own_context=context
         )
 
-    def _find_drafter(self) -> Writer | None:
+    def _find_drafter(self) -> DecodingModel | None:
         draft, auto_drafter = self._settings.draft, self._host.auto_drafter
         if draft == "auto" and auto_drafter:
             return replace(self._writer(auto_drafter, auto_drafter.name), assists=True)
@@ -158,7 +158,7 @@ class RunningTeam:
             raise foreign_drafter(writer.name)
         return replace(writer, assists=True)
 
-    def _is_foreign(self, writer: Writer) -> bool:
+    def _is_foreign(self, writer: DecodingModel) -> bool:
         return writer.fingerprint != self._main.fingerprint
 
     def _is_routed(self, cascade: Cascade) -> bool:

@@ -44,7 +44,7 @@ def convert(folder: Path, target: Path, quant: str | None, report: Report) -> No
     """
     # These load libllama, which a caller who only checks a name or a config should not wait for.
     from tenuto.store.convert.bert import make_bert_plan
-    from tenuto.store.convert.plan import make_plan
+    from tenuto.store.convert.conversion import make_plan
     from tenuto.store.convert.writer import write
 
     quantization = None if quant is None else parse_quantization(quant)

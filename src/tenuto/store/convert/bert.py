@@ -17,8 +17,8 @@ from tenuto.store.convert.checkpoint import (
     StoredTensor,
 )
 from tenuto.store.convert.config import CheckpointConfig, Metadata, Sizes
+from tenuto.store.convert.conversion import Conversion, Selection, Tensor, general, take
 from tenuto.store.convert.mixes import Mix
-from tenuto.store.convert.plan import Conversion, Selection, Tensor, general, take
 
 DEFAULT_QUANTIZATION = "F16"  # these models are small, and stored vectors outlive them
 

@@ -30,7 +30,7 @@ from tenuto.core.files import writing
 from tenuto.core.units import format_bytes
 from tenuto.hardware.cpu import default_threads
 from tenuto.store.convert.architectures import Rows
-from tenuto.store.convert.plan import Conversion, Selection, Tensor
+from tenuto.store.convert.conversion import Conversion, Selection, Tensor
 
 CHUNK_VALUES = 2**20
 SYNC_BYTES = 32 * 2**20

@@ -6,7 +6,7 @@ import random
 import pytest
 
 from support.pairs import pace
-from tenuto.decoding.guessing import Budget
+from tenuto.decoding.draft_budget import Budget
 from tenuto.decoding.lookup import LONGEST, Lookup
 from tenuto.decoding.pace import Pace
 

@@ -52,7 +52,7 @@ def folder() -> Path:
     return expand(shared) if shared else home() / "paused"
 
 
-def paused(report: Tell) -> list[Saved]:
+def list_paused(report: Tell) -> list[Saved]:
     """The generations that are paused on disk, oldest first. `restore` takes their `path`."""
     found = []
     for path in sorted(folder().glob("*.tenuto")):
@@ -63,7 +63,7 @@ def paused(report: Tell) -> list[Saved]:
     return found
 
 
-class DiskShelf:
+class PausedFile:
     """One generation's file, which stays until the generation ends."""
 
     def __init__(
@@ -214,7 +214,7 @@ class _Serial:
             except Exception as error:
                 future.set_exception(error)
 
-        worker = ThreadPoolExecutor(1, "tenuto-shelf")  # Python waits for it before it exits
+        worker = ThreadPoolExecutor(1, "tenuto-paused")  # Python waits for it before it exits
         try:
             worker.submit(run)
         except RuntimeError:  # it is exiting already, and starts no more threads

@@ -1,4 +1,4 @@
-"""Models take turns on the processor, a step each.
+"""A lock that lets one model of this process compute at a time, for one step each.
 
 Every model computes on all the cores, and its threads wait for each other by spinning. Two at
 once would not halve each other's speed but all but stop each other.
@@ -12,7 +12,7 @@ from typing import TypeAlias
 
 from tenuto.core import forks
 
-Rest: TypeAlias = Callable[[], None]  # ends this thread's workers, when another's are to run
+Rest: TypeAlias = Callable[[], None]  # stops this thread's workers before others start
 
 
 class _Queue:
@@ -44,8 +44,8 @@ forks.in_child(_queue.clear)
 
 
 @contextmanager
-def turn(rest: Rest) -> Iterator[None]:
-    """First come, first served."""
+def held(rest: Rest) -> Iterator[None]:
+    """Holds the lock during the block. Threads get it in the order in which they asked."""
     try:
         _queue.join(rest)
         yield
@@ -54,8 +54,8 @@ def turn(rest: Rest) -> Iterator[None]:
 
 
 @contextmanager
-def aside(rest: Rest) -> Iterator[None]:
-    """If this thread has the turn, others may compute during the block. It then queues again."""
+def released(rest: Rest) -> Iterator[None]:
+    """If this thread holds the lock, lets go of it during the block, and then queues again."""
     if threading.get_ident() not in _queue.threads.copy():
         yield
         return
@@ -66,6 +66,6 @@ def aside(rest: Rest) -> Iterator[None]:
         _queue.join(rest)
 
 
-def is_taken() -> bool:
+def is_held() -> bool:
     """Whether any model of this process is computing."""
     return bool(_queue.threads)

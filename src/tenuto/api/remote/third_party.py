@@ -13,9 +13,9 @@ import httpx
 
 from tenuto.api.remote import ServerError
 from tenuto.api.remote.connection import Connection, hang_up
+from tenuto.api.remote.control import listen
 from tenuto.api.remote.model import checked
 from tenuto.api.remote.peers import Peer, Piece
-from tenuto.api.remote.steering import listen
 from tenuto.api.reply import Reply, showing
 from tenuto.core.errors import SettingsError
 from tenuto.core.events import Done, Event, FinishReason, GenerationState, Result, Text, Timings
@@ -34,7 +34,7 @@ _WITHOUT_EFFECT: dict[str, list[object]] = {
 
 
 @dataclass(frozen=True)
-class ForeignModel:
+class ThirdPartyModel:
     connection: Connection
     peer: Peer
     name: str
@@ -105,7 +105,7 @@ class _Tally:
 class _Stream:
     id: str | None = None
 
-    def __init__(self, model: ForeignModel, response: httpx.Response, tally: _Tally) -> None:
+    def __init__(self, model: ThirdPartyModel, response: httpx.Response, tally: _Tally) -> None:
         self.generation = Generation()
         self._response, self._tally = response, tally
         arguments = model.connection, self._events(model), self.generation
@@ -141,7 +141,7 @@ class _Stream:
     def resume(self) -> None:
         """It is never paused."""
 
-    def _events(self, model: ForeignModel) -> Iterator[Event]:
+    def _events(self, model: ThirdPartyModel) -> Iterator[Event]:
         for line in model.connection.lines(self._response):
             if not (data := line.removeprefix(b"data:").lstrip()).startswith(b"{"):
                 continue

@@ -13,8 +13,8 @@ from time import perf_counter
 from tenuto.backend import child
 from tenuto.backend.llama import LlamaModel
 from tenuto.backend.miniature import layers_for, write_miniature
+from tenuto.backend.probe import made_up_tokens
 from tenuto.backend.race import Lap
-from tenuto.backend.trial import made_up_tokens
 from tenuto.backend.weights import Placement, Weights
 from tenuto.core.files import writing
 from tenuto.core.model import Capacity, Span
@@ -29,7 +29,7 @@ _LAPS = 3, 7  # the least and the most
 _SECONDS = 1.5  # after which only the least are run
 
 
-class _Runner:
+class _Side:
     def __init__(self, header: Header, instruction_set: str | None, threads: int) -> None:
         weights = Weights(header, Placement(instruction_set))
         self._model = LlamaModel(weights, Capacity(256, 256), threads)
@@ -48,16 +48,16 @@ class _Runner:
         return self._model.decode_seconds - before
 
 
-def _run_laps(runners: list[_Runner], progress: Callable[[float], None]) -> list[list[Lap]]:
-    """Of each runner. A first, short lap pays for the memory that it touches, and is left out."""
-    slowest = max(runner.lap(_PROMPTS[-1]).reading for runner in runners)
+def _run_laps(sides: list[_Side], progress: Callable[[float], None]) -> list[list[Lap]]:
+    """Of each side. A first, short lap pays for the memory that it touches, and is left out."""
+    slowest = max(side.lap(_PROMPTS[-1]).reading for side in sides)
     prompt = next((n for n in _PROMPTS if n * slowest <= _PROMPT_SECONDS), _PROMPTS[-1])
     least, most = _LAPS
-    laps: list[list[Lap]] = [[] for _ in runners]
+    laps: list[list[Lap]] = [[] for _ in sides]
     started = perf_counter()
     for count in range(1, most + 1):
-        for runner, own in zip(runners, laps, strict=True):
-            own.append(runner.lap(prompt))
+        for side, own in zip(sides, laps, strict=True):
+            own.append(side.lap(prompt))
         done = min(count / least, max(count / most, (perf_counter() - started) / _SECONDS))
         if done >= 1:
             break
@@ -71,10 +71,10 @@ def _race(path: str, folder: str, instruction_set: str, threads: int) -> Iterato
     size_bytes = min(max(2 * cache_bytes(), least), most)  # like the model, it should overflow them
     with writing(small):
         write_miniature(header, layers_for(header, size_bytes), small)
-    runners = [_Runner(read_header(small), kind, threads) for kind in (instruction_set, None)]
+    sides = [_Side(read_header(small), kind, threads) for kind in (instruction_set, None)]
     with suppress(OSError):  # so that a kill leaves nothing behind, where a file in use can go
         small.unlink()
-    yield _run_laps(runners, lambda done: child.advance(int(done * header.size_bytes)))
+    yield _run_laps(sides, lambda done: child.advance(int(done * header.size_bytes)))
 
 
 if __name__ == "__main__":

@@ -1,12 +1,12 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-from tenuto.core.turns import turn
+from tenuto.core import compute_lock
 
 
 def test_steps_never_overlap_and_a_model_alone_keeps_its_workers():
     rests, inside, met = [], [], threading.Event()
-    with turn(lambda: rests.append("alone")):
+    with compute_lock.held(lambda: rests.append("alone")):
         pass
 
     def rest():
@@ -15,7 +15,7 @@ def test_steps_never_overlap_and_a_model_alone_keeps_its_workers():
 
     def steps(_):
         for _ in range(50):
-            with turn(rest):
+            with compute_lock.held(rest):
                 inside.append(None)
                 assert met.wait(60)
                 threading.Event().wait(0.0002)

@@ -1,10 +1,16 @@
-"""What this package needs of a tokenizer."""
+"""What prompts and decoders need of a tokenizer. The real one wraps libllama."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Protocol
 
 
 class Vocabulary(Protocol):
+    @property
+    def size(self) -> int: ...
+
+    @property
+    def end_tokens(self) -> Collection[int]: ...
+
     @property
     def bos(self) -> int | None: ...
 
@@ -24,3 +30,9 @@ class Vocabulary(Protocol):
 
     def encode(self, text: str, *, markers: bool) -> list[int]:
         """The tokens of `text`, with no BOS. Without `markers`, a marker is spelled out as text."""
+
+    def encode_continuation(self, text: str) -> list[int]:
+        """The tokens of plain text in the middle of an answer."""
+
+    def piece(self, token: int) -> bytes:
+        """What `token` adds to an answer: maybe half a character, nothing for a control token."""

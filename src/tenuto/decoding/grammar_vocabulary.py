@@ -1,14 +1,14 @@
 """A vocabulary as grammars use it, and the bound on digits that JSON's own grammar lacks."""
 
 import re
-from collections.abc import Collection, Mapping
-from typing import Protocol, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tenuto.core.errors import SettingsError
 from tenuto.core.matcher import SPECIAL, TokenIndex
+from tenuto.core.vocabulary import Vocabulary
 
 Allowed: TypeAlias = NDArray[np.bool_]  # for each token
 
@@ -19,24 +19,7 @@ MAX_STRING_DIGITS = 128
 _LAST_DIGITS = re.compile(rb"(?:(?P<exponent>[eE][-+]?)|(?P<point>\.)|(?<![0-9]))(?P<run>[0-9]+)\Z")
 
 
-class Vocabulary(Protocol):
-    """What decoders need of a tokenizer."""
-
-    @property
-    def size(self) -> int: ...
-
-    @property
-    def end_tokens(self) -> Collection[int]: ...
-
-    @property
-    def markers(self) -> Mapping[str, int]: ...
-
-    def piece(self, token: int) -> bytes: ...
-
-    def encode_continuation(self, text: str) -> list[int]: ...
-
-
-class Lexicon:
+class GrammarVocabulary:
     """It takes about a second to make for a large vocabulary. Any thread may then use it."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:

@@ -8,16 +8,16 @@ from functools import partial
 from tenuto.core.model import Model
 from tenuto.core.sequence import Segment, Sequence
 from tenuto.core.sharing import Owner
+from tenuto.core.vocabulary import Vocabulary
 from tenuto.decoding import sampling
 from tenuto.decoding.decoder import Need
+from tenuto.decoding.draft_budget import Budget, Odds
 from tenuto.decoding.grammar import Grammars
-from tenuto.decoding.guessing import Budget, Odds
-from tenuto.decoding.lexicon import Vocabulary
 from tenuto.decoding.pace import Pace
 
 
 @dataclass(frozen=True, eq=False)
-class Writer:
+class DecodingModel:
     """A team's writers are copies of the loaded ones, with the last three fields changed."""
 
     model: Model
