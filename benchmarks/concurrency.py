@@ -16,11 +16,12 @@ import psutil
 
 import tenuto
 from tenuto.backend.llama import LlamaModel
-from tenuto.backend.weights import Placement, Weights
+from tenuto.backend.weights import Weights
 from tenuto.core.model import Capacity, Span
 from tenuto.diagnose.bench.process import Process
 from tenuto.formats.header import read_header
 from tenuto.hardware.cpu import default_threads
+from tenuto.memory.placement import Placement
 from tenuto.store import Store
 
 PROMPT_TOKENS = 32

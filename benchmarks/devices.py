@@ -13,13 +13,12 @@ from statistics import median
 
 from tenuto.backend import kernels
 from tenuto.backend.devices import devices
-from tenuto.backend.weights import Placement
 from tenuto.core.options import LoadOptions
 from tenuto.diagnose.bench.contenders import SHORT_PROMPT, Bare
 from tenuto.diagnose.bench.process import Process
 from tenuto.formats.header import read_header
 from tenuto.hardware.cpu import default_threads, processor_name
-from tenuto.memory.placement import place
+from tenuto.memory.placement import Placement, place
 
 
 def placements(header, gpus):

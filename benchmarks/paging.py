@@ -21,17 +21,18 @@ import psutil
 
 def run(side, given):
     from tenuto.backend.llama import LlamaModel
-    from tenuto.backend.weights import Placement, Weights
+    from tenuto.backend.weights import Weights
     from tenuto.core.events import ignore
     from tenuto.core.model import Capacity, Span
     from tenuto.core.options import LoadOptions
     from tenuto.formats.header import read_header
     from tenuto.hardware.cpu import default_threads
-    from tenuto.hosting.loading import plan_load
+    from tenuto.hosting.trials import try_out
+    from tenuto.memory.placement import Placement
 
     header, placement = read_header(given.file), Placement(mapped=not given.repack)
     if side == "tenuto":
-        placement = plan_load(header, LoadOptions(kernels="exact", device="cpu"), ignore).placement
+        placement = try_out(header, LoadOptions(kernels="exact", device="cpu"), ignore)[0].placement
     began, process, tokens = perf_counter(), psutil.Process(), random.Random(0)
     model = LlamaModel(Weights(header, placement), Capacity(1024, 1024), default_threads())
     figures, position = {"load_seconds": perf_counter() - began}, 0

@@ -21,13 +21,13 @@ import limits
 import results
 
 from tenuto.backend import kernels
-from tenuto.backend.weights import Placement
 from tenuto.core.errors import TenutoError
 from tenuto.core.options import LoadOptions
 from tenuto.diagnose.bench.contenders import SHORT_PROMPT, Api, Bare
 from tenuto.diagnose.bench.process import Process
 from tenuto.formats.header import read_header
 from tenuto.hardware.cpu import default_threads, processor_name
+from tenuto.memory.placement import Placement
 
 # The rows that one start of the peer can do, and one process of Tenuto's.
 GROUPS = (("generation", "prompt"), ("steps4", "steps8"), ("depth",))

@@ -20,8 +20,9 @@ from tenuto.diagnose.bench.contenders import Contender
 from tenuto.diagnose.bench.process import Process
 from tenuto.formats.header import read_header
 from tenuto.hardware.activity import read_counters
-from tenuto.hosting.performance.survey import this_machine
-from tenuto.memory.forecast import SHORT_DEPTH, forecast
+from tenuto.hosting.performance import this_machine
+from tenuto.memory import planner
+from tenuto.memory.forecast import SHORT_DEPTH
 from tenuto.store import Store
 
 ROWS = ("memory, MB", "generation", "with the context full", "prompt")
@@ -51,16 +52,19 @@ class Run(Contender):
 def one_round(run, header, options, count):
     """What was predicted and what was measured, or None."""
     with tempfile.TemporaryDirectory() as home, mock.patch.dict(os.environ, TENUTO_HOME=home):
-        plan = forecast(header, this_machine(), options)
+        plan = planner.plan(
+            header, this_machine.measured(this_machine.read_this_machine()), options
+        )
     if plan.machine.disturbed:
         return None
-    prompt = plan.pace.prompt_tokens_per_second(plan.context)
-    predicted = plan.memory_bytes / 1e6, plan.tokens_per_second, plan.full_tokens_per_second, prompt
+    said = plan.forecast
+    prompt = said.speed.prompt_tokens_per_second(plan.context)
+    predicted = said.memory_bytes / 1e6, said.tokens_per_second, said.full_tokens_per_second, prompt
     before, cpu_before = read_counters(), run("cpu_seconds")
     measured = run("measure", count)
     activity = read_counters().since(before)
     beyond_ours = activity.others_cores - (run("cpu_seconds") - cpu_before) / activity.seconds
-    lost_share = (activity.stolen_cores + beyond_ours) / plan.threads
+    lost_share = (activity.stolen_cores + beyond_ours) / said.threads
     return (predicted, measured) if lost_share < 0.04 else None
 
 

@@ -17,7 +17,6 @@ import numpy as np
 import results
 
 from tenuto.backend import kernels
-from tenuto.backend.weights import Placement
 from tenuto.core.errors import TenutoError
 from tenuto.core.files import read_text
 from tenuto.core.options import LoadOptions
@@ -25,6 +24,7 @@ from tenuto.diagnose.bench.contenders import PERPLEXITY_WINDOW, Bare
 from tenuto.diagnose.bench.process import Process
 from tenuto.formats.header import read_header
 from tenuto.hardware.cpu import default_threads
+from tenuto.memory.placement import Placement
 
 _RUN_TOKENS = 51  # a window has 255 scored tokens
 

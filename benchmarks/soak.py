@@ -25,10 +25,8 @@ from served import served
 from visits import Question, UnexpectedReplyError, Visit
 
 from tenuto.core.events import ignore
-from tenuto.core.options import LoadOptions
-from tenuto.hosting import seating
-from tenuto.hosting.loading import memory_budget
-from tenuto.hosting.partners import StoredModel
+from tenuto.core.options import Limits, LoadOptions
+from tenuto.hosting.prepared import prepare
 from tenuto.store import Store
 
 CONTEXT, PARALLEL = 512, 4  # fewer than the clients, so that some wait
@@ -169,10 +167,9 @@ def leftovers(samples):
 
 def memory_limit(models):
     """Enough for them as a team, and so too little for a second copy of the small one."""
-    options = LoadOptions(threads=1)
-    parts = [StoredModel.of(Store().resolve(model)) for model in models]
-    seats = [seating.partner(part, CONTEXT, options, ignore, PARALLEL) for part in parts]
-    return sum(seat.least_bytes(2 * CONTEXT, memory_budget(options)) for seat in seats)
+    options, limits = LoadOptions(threads=1, context=CONTEXT), Limits(parallel=PARALLEL)
+    plans = [prepare(Store().resolve(model), options, limits, ignore).plan() for model in models]
+    return sum(plan.main.least_bytes(2 * CONTEXT, plan.budget_bytes) for plan in plans)
 
 
 def report(soak, log, checked, unchecked):

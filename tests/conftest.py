@@ -12,10 +12,10 @@ from hypothesis import HealthCheck, settings
 from support.machines import laptop, write_shape
 from support.servers import closed_address
 from tenuto import _native
-from tenuto.decoding import guessing
+from tenuto.decoding import draft_budget
 from tenuto.decoding.speculative import SpeculativeDecoder
 from tenuto.formats.header import read_header
-from tenuto.hosting.performance import survey
+from tenuto.hosting.performance import this_machine
 
 os.environ["OMP_WAIT_POLICY"] = "passive"  # threads that spin would starve other tests' threads
 os.environ["TENUTO_DEVICE"] = "cpu"  # only there are results exact
@@ -39,7 +39,7 @@ def _shared_home(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TENUTO_HOME", str(folder))
         patch.setattr("tenuto.core.memo.home", lambda: folder)
-        patch.setattr(guessing, "MAX_GUESSES", 0)  # see `guesses`
+        patch.setattr(draft_budget, "MAX_GUESSES", 0)  # see `guesses`
         yield
 
 
@@ -71,8 +71,8 @@ def home(tmp_path_factory, monkeypatch):
 def guesses(monkeypatch):
     """How far a step reaches depends on measured times, so elsewhere each yields one token. Here
     every guess pays, and a step takes up to four."""
-    monkeypatch.setattr(guessing, "MAX_GUESSES", 4)
-    monkeypatch.setattr(guessing, "_MARGIN", 0)
+    monkeypatch.setattr(draft_budget, "MAX_GUESSES", 4)
+    monkeypatch.setattr(draft_budget, "_MARGIN", 0)
     monkeypatch.setattr(SpeculativeDecoder, "_worth_waking", lambda *_: True)
 
 
@@ -113,13 +113,13 @@ def shape(tmp_path_factory):
 
 @pytest.fixture
 def samples(monkeypatch, tmp_path):
-    """Stands in for the gauge: each measurement takes the next (rates, quiet), or the laptop's."""
+    """Each measurement of the machine takes the next (rates, quiet), or the laptop's."""
     waiting = []
 
     def measure(*_):
         rates, quiet = waiting.pop(0) if waiting else (laptop().rates, True)
-        return survey._Sample(rates, survey.time.time(), quiet)
+        return this_machine._Sample(rates, this_machine.time.time(), quiet)
 
-    monkeypatch.setattr(survey, "_measure", measure)
-    monkeypatch.setattr(survey, "__version__", str(tmp_path))  # which no memo knows
+    monkeypatch.setattr(this_machine, "_measure", measure)
+    monkeypatch.setattr(this_machine, "__version__", str(tmp_path))  # which no memo knows
     return waiting

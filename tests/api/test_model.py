@@ -13,7 +13,7 @@ import pytest
 
 import tenuto
 from support.tiny import ARCHITECTURES, VOCABULARY, write_tiny
-from tenuto.hosting import loading
+from tenuto.hosting import trials
 
 LONG = {"max_tokens": 40, "ignore_eos": True, "seed": 7}
 ENDLESS = {"ignore_eos": True}
@@ -180,8 +180,8 @@ def test_an_unspecified_pooling_is_no_sign_of_an_embedding_model(tmp_path):
 
 
 def test_a_graph_that_aborts_on_a_batch_gets_one_slot(tiny, monkeypatch):
-    probe = loading.probe
-    monkeypatch.setattr(loading, "probe", lambda *how: replace(probe(*how), batches=False))
+    probe = trials.probe
+    monkeypatch.setattr(trials, "probe", lambda *how: replace(probe(*how), batches=False))
     with tenuto.load(tiny(), context=20_000) as model:
         replies = [model.complete(text, **ENDLESS) for text in "ab"]
         next(iter(replies[0]))

@@ -10,9 +10,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 from support.tiny import ARCHITECTURES, WINDOW
 from tenuto import _native
 from tenuto.backend.llama import LlamaModel
-from tenuto.backend.weights import Placement, Weights
+from tenuto.backend.weights import Weights
 from tenuto.core.model import Capacity, Span
 from tenuto.formats.header import read_header
+from tenuto.memory.placement import Placement
 
 SETS = _native.instruction_sets()
 OURS = Placement(SETS[0])

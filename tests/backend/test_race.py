@@ -16,7 +16,7 @@ from tenuto.backend import child, kernels, race
 from tenuto.backend.llama import LlamaModel
 from tenuto.backend.miniature import layers_for, write_miniature
 from tenuto.backend.race import Lap, Race, judge
-from tenuto.backend.weights import Placement, Weights
+from tenuto.backend.weights import Weights
 from tenuto.cli import main
 from tenuto.core import compute_lock
 from tenuto.core.errors import EngineError, MemoryLimitError, ModelFileError, StorageError
@@ -26,6 +26,7 @@ from tenuto.diagnose.doctor import setup
 from tenuto.engine.saving.file import read_saved, write_saved
 from tenuto.formats.header import Header, TensorInfo, read_header
 from tenuto.hardware.activity import Activity
+from tenuto.memory.placement import Placement
 
 BEST = _native.instruction_sets()[0]
 EVEN = Lap(reading=1, writing=4)
@@ -177,7 +178,7 @@ def test_only_what_takes_the_threads_processors_disturbs():
 def test_partners_get_the_main_models_kernels(tiny, outcomes):
     outcomes.append(STOCK_WINS)
     with tenuto.load(tiny(), draft=tiny("llama", "Q8_0")) as model:
-        assert [member.seat.plan.kernels for member in model._host.partner_models] == ["stock"]
+        assert [m.planned.placement.kernels for m in model._host.partner_models] == ["stock"]
 
 
 @pytest.mark.parametrize(

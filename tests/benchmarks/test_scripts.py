@@ -12,10 +12,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tenuto.backend.weights import Placement
 from tenuto.core.options import LoadOptions
 from tenuto.diagnose.bench.contenders import Bare
 from tenuto.formats.header import Header, TensorInfo
+from tenuto.memory.placement import Placement
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 # Answers as llama-bench does, with speeds that tell which test they are from.

@@ -11,7 +11,7 @@ from support.scripted import END_TOKEN, result
 from tenuto.core.model import Capacity
 from tenuto.core.sequence import Sequence, Shape
 from tenuto.core.settings import Settings
-from tenuto.decoding import guessing
+from tenuto.decoding import draft_budget
 from tenuto.decoding.plain import PlainDecoder
 from tenuto.engine.job import Pause
 
@@ -105,7 +105,7 @@ def test_whatever_happens_around_it_a_team_gives_its_solo_answer(rewinds, in_tur
             elif action < 0.2:
                 rig.pause(job)
             elif action < 0.3:
-                rig.engine.shelve(job)
+                rig.engine.swap_out(job)
             elif action < 0.36:
                 jobs[rig.restore(*rig.engine.snapshot(job), jobs[job](rig))] = jobs[job]
             else:
@@ -117,7 +117,7 @@ def test_whatever_happens_around_it_a_team_gives_its_solo_answer(rewinds, in_tur
             rig.engine.resume(job, frozenset(Pause))
         rig.finish()
         with monkeypatch.context() as patch:
-            patch.setattr(guessing, "MAX_GUESSES", 0)
+            patch.setattr(draft_budget, "MAX_GUESSES", 0)
             for job, kind in jobs.items():
                 alone, made = Tiers(), job.sequence
                 expected = alone.run(made.prompt, 30, made.seed, kind(alone), logprobs=True)
@@ -125,7 +125,7 @@ def test_whatever_happens_around_it_a_team_gives_its_solo_answer(rewinds, in_tur
 
 
 def test_more_teams_than_slots_wait_their_turn_and_compute_nothing_twice(monkeypatch):
-    monkeypatch.setattr(guessing, "MAX_GUESSES", 0)
+    monkeypatch.setattr(draft_budget, "MAX_GUESSES", 0)
     rig = Tiers(Capacity(128, 1024, slots=2))
     for number in range(6):
         rig.submit([number] * 10, 20, decoder=rig.cascade())

@@ -22,8 +22,8 @@ from tenuto.hardware.activity import Activity, Neighbour, read_counters
 from tenuto.hardware.cpu import allowed_cpus, read_quota, vector_instructions
 from tenuto.hardware.gpus import installed_cards
 from tenuto.hardware.memory import read_memory, read_swap
-from tenuto.hosting.performance.causes import Finding, Scene, find_causes
-from tenuto.hosting.performance.watch import glance
+from tenuto.hosting.performance.causes import Finding, Observation, find_causes
+from tenuto.hosting.performance.expectation import glance
 from tenuto.memory.forecast import forecast
 
 PAGES = 10**8 // mmap.PAGESIZE  # 100 MB
@@ -64,7 +64,7 @@ def watched(tmp_path, monkeypatch):
             memory=read_memory(tmp_path),
             quota=read_quota(tmp_path) if quota else None,
         )
-        found = find_causes(Scene(machine, after.since(before), threads, machine.nodes))
+        found = find_causes(Observation(machine, after.since(before), threads, machine.nodes))
         return {finding.cause: finding for finding in found}
 
     return findings
@@ -103,7 +103,7 @@ def test_remote_memory(tmp_path, monkeypatch):
     machine = replace(workstation(), nodes=numa.read_nodes(write_tree(tmp_path, two_sockets())))
 
     def findings(nodes, sizes):
-        return find_causes(Scene(machine, Activity(1), 4, nodes, sizes))
+        return find_causes(Observation(machine, Activity(1), 4, nodes, sizes))
 
     assert (
         "90% of the reads are remote" in findings(machine.nodes[:1], {0: GB, 1: 9 * GB})[0].evidence
@@ -114,7 +114,7 @@ def test_remote_memory(tmp_path, monkeypatch):
 
 def test_a_name_stays_text():
     activity = Activity(1, others_cores=2, neighbours=(Neighbour(5, "a\n\x1b[2J", 2),))
-    assert find_causes(Scene(laptop(), activity, 4, ()))[0].evidence.isprintable()
+    assert find_causes(Observation(laptop(), activity, 4, ()))[0].evidence.isprintable()
 
 
 def test_limits(tmp_path):

@@ -19,12 +19,13 @@ from support.scripted import Rig, ScriptedModel, result
 from support.tiny import ARCHITECTURES
 from tenuto.backend import kernels
 from tenuto.backend.llama import LlamaModel
-from tenuto.backend.weights import Placement, Weights
+from tenuto.backend.weights import Weights
 from tenuto.core.model import Capacity
 from tenuto.core.sequence import Sequence
 from tenuto.core.settings import Settings
 from tenuto.engine.job import Pause
 from tenuto.formats.header import read_header
+from tenuto.memory.placement import Placement
 
 CAPACITY = Capacity(128, 256, slots=3, step_tokens=24, checkpoint_bytes=2**20)
 
@@ -94,7 +95,7 @@ def machine(model, referee):
         def pause(self, job, evict):
             self.rig.pause(job)
             if evict:
-                self.rig.engine.shelve(job)
+                self.rig.engine.swap_out(job)
 
         @rule(job=jobs)
         def resume(self, job):
@@ -103,7 +104,7 @@ def machine(model, referee):
         @rule(job=jobs)
         def finish_loading(self, job):
             if Pause.LOADING in job.pauses:
-                job.shelf.deliver()
+                job.swap.deliver()
                 self.rig.engine.obey()
 
         @rule(job=jobs)

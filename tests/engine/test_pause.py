@@ -14,15 +14,15 @@ SETTINGS = {"seed": 3, "repeat_penalty": 1.3, "frequency_penalty": 0.5}
 
 
 @pytest.mark.parametrize("rewinds", [True, False])
-@pytest.mark.parametrize("shelve", [False, True])
-def test_paused_at_every_step_it_computes_each_token_once(rewinds, shelve):
+@pytest.mark.parametrize("swap_out", [False, True])
+def test_paused_at_every_step_it_computes_each_token_once(rewinds, swap_out):
     rig = Rig(ScriptedModel(Capacity(512, 512, step_tokens=16), rewinds=rewinds))
     job = rig.submit(PROMPT, 20, **SETTINGS)
     while not job.finished:
         rig.pause(job)
         rig.pause(job)
-        if shelve:
-            rig.engine.shelve(job)
+        if swap_out:
+            rig.engine.swap_out(job)
             assert rig.model.cells_used == 0
         assert not rig.engine.step()
         rig.resume(job)
@@ -45,28 +45,28 @@ def test_a_restored_job_has_its_half_character_and_half_stop_string(steps):
     assert (result(restored).text, result(restored).timings.prompt_n) == ("a🎉STO ", 0)
 
 
-def test_under_pressure_a_paused_job_moves_to_its_shelf():
+def test_under_pressure_a_paused_job_moves_to_disk():
     rig = Rig(ScriptedModel(Capacity(256, 256, slots=4)))
     job = rig.submit(PROMPT, 20)
     rig.steps(10)
     rig.pause(job)
     rig.run([7] * 100)
-    assert not job.shelved
+    assert not job.swapped_out
     rig.run([9] * 240)
-    assert job.shelved
+    assert job.swapped_out
     rig.resume(job)
     rig.finish()
     assert (result(job).tokens, result(job).timings.prompt_n) == (solo(PROMPT, 20), 50)
 
 
-def test_a_long_pause_moves_to_the_shelf_and_a_lost_state_is_recomputed():
+def test_a_long_pause_moves_to_disk_and_a_lost_state_is_recomputed():
     rig = Rig(pause_memory_seconds=0)
     job = rig.submit(PROMPT, 20)
     rig.steps(10)
     rig.pause(job)
     rig.steps(1)
-    assert job.shelf.state and rig.cache.cells_used == 0
-    job.shelf.state = None
+    assert job.swap.state and rig.cache.cells_used == 0
+    job.swap.state = None
     rig.resume(job)
     rig.finish()
     assert result(job).tokens == solo(PROMPT, 20) and result(job).timings.prompt_n > 100
@@ -107,7 +107,7 @@ def test_pause_and_resume_are_harmless_after_the_end():
     job = rig.submit(b"a")
     rig.finish()
     rig.pause(job)
-    rig.engine.shelve(job, lasting=True)
+    rig.engine.swap_out(job, lasting=True)
     rig.resume(job)
     assert not rig.engine.step() and rig.engine.stats().paused == 0
 
@@ -128,7 +128,7 @@ def test_a_job_that_outlived_its_engine_stays_paused():
     rig = Rig()
     job = rig.submit(PROMPT)
     rig.pause(job)
-    rig.engine.shelve(job, lasting=True)
+    rig.engine.swap_out(job, lasting=True)
     rig.engine.close()
     rig.engine.run()
     assert not rig.engine.resume(job, frozenset({Pause.USER}))

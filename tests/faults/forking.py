@@ -110,23 +110,23 @@ def the_parents_are_refused_and_unharmed(chat, embedding):
             paused.result,
             paused.pause,
             paused.resume,
-            shelved.resume,
+            swapped_out.resume,
         ):
             with pytest.raises(tenuto.EngineError, match="this one is a fork"):
                 use()
         assert finished.result().tokens == expected
-        for end in (paused.cancel, shelved.cancel, embedder.close, model.close):
+        for end in (paused.cancel, swapped_out.cancel, embedder.close, model.close):
             end()
 
     model, embedder = tenuto.load(chat, **OPTIONS), tenuto.load_embedder(embedding, **OPTIONS)
     expected = (finished := model.chat("Hi", **REQUEST)).result().tokens
-    paused, shelved = (paused_midway(model, **REQUEST) for _ in range(2))
-    saved = shelved.pause("memory")
+    paused, swapped_out = (paused_midway(model, **REQUEST) for _ in range(2))
+    saved = swapped_out.pause("memory")
     with held_by_another_thread(model._host.engine._commands.lock):
         in_child(work)
         in_child(lambda: None)
     assert saved.exists() and embedder.embed("a").tokens
-    for reply in (paused, shelved):
+    for reply in (paused, swapped_out):
         reply.resume()
         assert reply.result().tokens == expected == answer(model)
 

@@ -17,7 +17,7 @@ from tenuto.engine.saving import file, paused_store
 
 REQUEST = {"max_tokens": 12, "ignore_eos": True, "seed": 5}
 
-# Writes a saved generation's successor as `reply.save` or the shelf does, and dies on the way.
+# Writes a saved generation's successor as `reply.save` or the swap does, and dies on the way.
 KILLED = """
 import os, sys
 from pathlib import Path
@@ -62,7 +62,7 @@ def kill(*arguments):
         process.kill()
 
 
-@pytest.mark.parametrize("how", ["save", "shelf"])
+@pytest.mark.parametrize("how", ["save", "swap"])
 def test_a_kill_leaves_the_earlier_file_and_its_debris_goes(model, whole, tmp_path, how):
     paused_midway(model, tokens=6, **REQUEST).save(later := tmp_path / "later")
     path = paused_midway(model, **REQUEST).pause("memory")

@@ -30,7 +30,7 @@ def other(tmp_path_factory):
 def _one_trial(tiny, monkeypatch):
     """All files here are alike, and each would else take a process."""
     header = read_header(tiny())
-    monkeypatch.setattr("tenuto.hosting.loading.probe", lambda _, *how: probe.probe(header, *how))
+    monkeypatch.setattr("tenuto.hosting.trials.probe", lambda _, *how: probe.probe(header, *how))
 
 
 @pytest.fixture
@@ -75,17 +75,17 @@ def test_what_is_in_memory_goes_on_and_only_the_same_weights_take_over(
 ):
     with tenuto.load(tenuto.Team(paths.values(), **EAGER), **OPTIONS) as model:
         whole = model.chat("Hi", **REQUEST).result()
-        running, shelved = (paused_midway(model, **REQUEST) for _ in range(2))
-        saved = shelved.pause("memory")
+        running, swapped_out = (paused_midway(model, **REQUEST) for _ in range(2))
+        saved = swapped_out.pause("memory")
         harm(paths[victim], other)
         running.resume()
         assert running.result().logprobs == whole.logprobs
-    for go_on in (shelved.resume, lambda: tenuto.restore(saved, threads=1)):
+    for go_on in (swapped_out.resume, lambda: tenuto.restore(saved, threads=1)):
         with pytest.raises(REFUSALS):
             go_on()
     rename_over(paths[victim], tiny().read_bytes())
-    shelved.resume()
-    assert shelved.result().logprobs == whole.logprobs
+    swapped_out.resume()
+    assert swapped_out.result().logprobs == whole.logprobs
 
 
 @pytest.mark.parametrize("harm", [delete, rename_over])
@@ -117,7 +117,7 @@ def test_a_mapped_file_is_not_read_once_it_has_changed(paths, other, harm):
 def test_a_team_that_is_loaded_in_turn_notices(paths, other, harm):
     team = tenuto.Team(paths.values(), **EAGER)
     with tenuto.load(team, memory_limit="11MB", **OPTIONS) as model:
-        assert model._host.in_turn
+        assert model._host.plan.in_turn
         harm(paths["large"], other)
         with pytest.raises(tenuto.ModelFileError, match="has changed or is gone"):
             model.chat("Hi", **REQUEST).result()

@@ -48,7 +48,7 @@ def poisoned_by(token, script):
 
 
 @pytest.mark.parametrize("rewinds", [True, False])
-@pytest.mark.parametrize("fate", ["ends", "is cancelled", "is paused", "is shelved"])
+@pytest.mark.parametrize("fate", ["ends", "is cancelled", "is paused", "is swapped_out"])
 def test_nan_in_a_prompts_middle_spares_the_neighbours(rewinds, fate):
     capacity = Capacity(512, 2048, 4, step_tokens=16, checkpoint_bytes=0 if rewinds else 99)
     rig, prompts = Rig(Contagious(capacity, rewinds=rewinds)), [[7] * 30, [8], [9] * 50]
@@ -61,8 +61,8 @@ def test_nan_in_a_prompts_middle_spares_the_neighbours(rewinds, fate):
         rig.engine.cancel(broken)
     elif fate != "ends":
         rig.pause(broken)
-        if fate == "is shelved":
-            rig.engine.shelve(broken)
+        if fate == "is swapped_out":
+            rig.engine.swap_out(broken)
         rig.steps(3)
         rig.resume(broken)
     rig.finish()

@@ -54,7 +54,7 @@ def path(tiny, tmp_path):
 def outcome(path):
     """Whether it runs exactly, and whether it batches."""
     with tenuto.load(path, threads=1, progress=False) as model:
-        return model.exact, model._host.plan.verdict.batches
+        return model.exact, model._host.plan.main.batches
 
 
 @pytest.mark.parametrize(

@@ -23,13 +23,13 @@ from support.workers import running_worker
 from tenuto.backend import devices, kernels, library, relay
 from tenuto.backend.llama import LlamaModel
 from tenuto.backend.overrides import pattern
-from tenuto.backend.weights import Placement, Weights
+from tenuto.backend.weights import Weights
 from tenuto.core.model import Capacity, Span
 from tenuto.core.options import LoadOptions
 from tenuto.formats.header import read_header
 from tenuto.hardware.device import Device
-from tenuto.hosting import loading
-from tenuto.memory.placement import place
+from tenuto.hosting import trials
+from tenuto.memory.placement import Placement, place
 
 TOKENS = [5 + i * 37 % 250 for i in range(48)]
 REQUEST = {"max_tokens": 60, "ignore_eos": True, "temperature": 0}
@@ -291,7 +291,7 @@ def test_a_gpu_that_fails_leaves_the_cpu_unless_it_was_asked_for(tiny, monkeypat
 def test_a_trial_is_remembered_by_the_kind_of_placement(tiny, worker):
     def tries(**options):
         events, header = [], read_header(tiny("granitemoe", "Q8_0"))
-        loading.plan_load(header, LoadOptions(**on(worker), **options), events.append)
+        trials.try_out(header, LoadOptions(**on(worker), **options), events.append)
         return any(isinstance(event, tenuto.Progress) for event in events)
 
     assert [tries(cpu_moe=1), tries(cpu_moe=2), tries()] == [True, False, True]

@@ -15,7 +15,6 @@ from support.tiny import write_tiny
 from tenuto.backend import embedding
 from tenuto.core import compute_lock
 from tenuto.core.errors import EngineError, ModelFileError, SettingsError, UnsupportedModelError
-from tenuto.hosting import embedder
 from tenuto.store import Store, convert
 
 TEXTS = ["hello world", "", "a b c!", "x " * 100]
@@ -106,7 +105,7 @@ def test_a_text_is_tokenized_in_parts_as_it_is_needed(model, monkeypatch):
 
     cancel, sizes, encode = threading.Event(), [], model._tokenizer.encode
     monkeypatch.setattr(model._tokenizer, "encode", counted)
-    monkeypatch.setattr(embedder, "turn", lambda rest: cancel.set() or nullcontext())
+    monkeypatch.setattr(compute_lock, "held", lambda rest: cancel.set() or nullcontext())
     with pytest.raises(EngineError, match="cancelled"):
         model.embed("<" * 8_000_000, cancel=cancel)
     assert len(sizes) == 1 and sizes[0] < 10_000
@@ -185,10 +184,8 @@ def test_threads_share_a_model(model):
 
 
 def test_a_call_can_be_cancelled_between_steps(model, monkeypatch):
-    cancel, turn, steps = threading.Event(), embedder.turn, []
-    monkeypatch.setattr(
-        embedder, "turn", lambda rest: steps.append(cancel.set()) or compute_lock.held(rest)
-    )
+    cancel, held, steps = threading.Event(), compute_lock.held, []
+    monkeypatch.setattr(compute_lock, "held", lambda rest: steps.append(cancel.set()) or held(rest))
     with pytest.raises(EngineError, match="cancelled"):
         model.embed(["x " * 40] * 5, cancel=cancel)
     assert len(steps) == 1
@@ -206,12 +203,14 @@ def test_a_long_step_lets_others_compute_and_can_be_interrupted(bert, monkeypatc
             raise KeyboardInterrupt
 
     model, computed, stepping, text = bert[0], threading.Event(), [], "a b " * 23
-    expected, fill = model.embed(text).vectors, model._model._fill_batch
+    expected, decode = model.embed(text).vectors, model._model._context.decode
     monkeypatch.setattr(embedding, "_BREAK_SECONDS", 0)
     monkeypatch.setattr(model._model, "_shape", replace(model._shape, step_tokens=8))
     assert model.embed(text).vectors == pytest.approx(expected, abs=1e-6)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(model._model, "_fill_batch", lambda *how: stepping.append(fill(*how)))
+        patch.setattr(
+            model._model._context, "decode", lambda spans: decode(stepping.append(1) or spans)
+        )
         patch.setattr(model, "_check_wanted", check)
         model.embed(text)
     assert model.embed(text).vectors == pytest.approx(expected, abs=1e-6)

@@ -7,8 +7,8 @@ import tenuto
 from support.serving import eventually
 from tenuto.core import compute_lock
 from tenuto.hardware.activity import Activity
-from tenuto.hosting import running
-from tenuto.hosting.performance import gauge, monitor, watch
+from tenuto.hosting.performance import expectation, microbenchmark, monitor
+from tenuto.hosting.teams import in_turn
 
 
 def test_a_lone_generation_that_crawls_says_so_once_and_nobody_waits(tiny, monkeypatch):
@@ -22,9 +22,9 @@ def test_a_lone_generation_that_crawls_says_so_once_and_nobody_waits(tiny, monke
         return [event.text for event in events if isinstance(event, tenuto.Notice)]
 
     watchers, answered = [], threading.Event()
-    monkeypatch.setattr(watch, "glance", glance)
-    monkeypatch.setattr(watch, "FAR_BELOW", math.inf)
-    monkeypatch.setattr(watch, "_LEAST_MEASURED_BYTES", 0)
+    monkeypatch.setattr(expectation, "glance", glance)
+    monkeypatch.setattr(expectation, "FAR_BELOW", math.inf)
+    monkeypatch.setattr(expectation, "_LEAST_MEASURED_BYTES", 0)
     monkeypatch.setattr(monitor, "PATIENCE_SECONDS", 0)
     with tenuto.load(tiny(), progress=False) as model:
         assert notices() == []
@@ -35,23 +35,25 @@ def test_a_lone_generation_that_crawls_says_so_once_and_nobody_waits(tiny, monke
 
 
 def test_other_models_compute_while_the_machine_is_measured(monkeypatch):
-    held, filler = [], gauge._filler
+    held, filler = [], microbenchmark._filler
     monkeypatch.setattr(
-        gauge, "_filler", lambda *how: held.append(takes_a_turn_elsewhere()) or filler(*how)
+        microbenchmark,
+        "_filler",
+        lambda *how: held.append(takes_a_turn_elsewhere()) or filler(*how),
     )
-    gauge.measure(1, 1)
+    microbenchmark.measure(1, 1)
     assert len(held) > 5
 
 
 def test_other_models_compute_while_one_is_loaded_in_turn(tiny, monkeypatch):
-    loads, load = [], running.load_weights
+    loads, load = [], in_turn.load_weights
     monkeypatch.setattr(
-        running, "load_weights", lambda *how: loads.append(takes_a_turn_elsewhere()) or load(*how)
+        in_turn, "load_weights", lambda *how: loads.append(takes_a_turn_elsewhere()) or load(*how)
     )
     team = tenuto.Team([tiny(), tiny("llama", "Q4_1")])
     with tenuto.load(team, memory_limit="11MB", threads=1, progress=False) as model:
         model.chat("Hi", max_tokens=2).result()
-        assert model._host.in_turn and loads
+        assert model._host.plan.in_turn and loads
 
 
 def takes_a_turn_elsewhere():
@@ -65,8 +67,8 @@ def takes_a_turn_elsewhere():
 
 
 def test_the_warning_of_a_slow_run_comes_before_the_weights_are_read(tiny, monkeypatch):
-    monkeypatch.setattr("tenuto.hosting.performance.watch._LEAST_MEASURED_BYTES", 0)
-    monkeypatch.setattr("tenuto.hosting.performance.watch.SLOW_TOKENS_PER_SECOND", 1e12)
+    monkeypatch.setattr("tenuto.hosting.performance.expectation._LEAST_MEASURED_BYTES", 0)
+    monkeypatch.setattr("tenuto.hosting.performance.expectation.SLOW_TOKENS_PER_SECOND", 1e12)
     seen = []
     tenuto.load(tiny(), progress=seen.append).close()
     said = [getattr(event, "text", None) or event.task for event in seen]

@@ -141,7 +141,7 @@ def test_the_large_model_writes_beyond_the_small_ones_context_even_at_threshold_
 def test_a_request_has_its_own_context_whatever_its_host_was_loaded_for(team, pair):
     with tenuto.load(tenuto.Team(pair, **EAGER), context=64) as short:
         longer = tenuto.LoadedModel(short._host, short._template, False, short._find, context=512)
-        assert short._host.serves(512)
+        assert short._host.holds(512)
         answers = [model.complete([9] * 99, **LONG).result() for model in (longer, team)]
     assert answers[0].logprobs == answers[1].logprobs
 
@@ -185,7 +185,7 @@ def test_a_team_that_does_not_fit_is_loaded_in_turn(team, pair, monkeypatch):
 
 def test_a_team_stays_within_its_limit_and_a_drafter_gives_way(pair):
     with tenuto.load(tenuto.Team(pair), memory_limit="40MB") as model:
-        assert 30e6 < model._host.memory_bytes <= 40e6 and not model._host.in_turn
+        assert 30e6 < model._host.memory_bytes <= 40e6 and not model._host.plan.in_turn
     seen = []
     with tenuto.load(pair[1], draft=pair[0], memory_limit="12MB", progress=seen.append) as model:
         assert model.chat("Hi", **LONG).result().finish_reason == "length"

@@ -16,7 +16,7 @@ COMMANDS = get_command(app).commands
 FORMATS = {
     "Model record": "store.records",
     "Saved generation": "saving.file",
-    "Paused request": "server.stubs",
+    "Paused request": "server.requests.paused",
     "Saved chat": "cli.transcript",
     "Team file": "store.team_file",
     "Machine file": "hardware.machine_file",

@@ -12,11 +12,12 @@ from tenuto import _native
 from tenuto.backend import kernels, library
 from tenuto.backend.graph import Graph
 from tenuto.backend.llama import LlamaModel
-from tenuto.backend.weights import Placement, Weights
+from tenuto.backend.weights import Weights
 from tenuto.core.model import Capacity
 from tenuto.formats.header import Header, read_header
-from tenuto.memory import planner
 from tenuto.memory.attention import MASK_BYTES, attention_scratch
+from tenuto.memory.placement import Placement
+from tenuto.memory.sizes import scratch_bytes
 
 F32, F16, STEP = 0, 1, Capacity(0, 0).step_tokens
 
@@ -77,8 +78,8 @@ def test_the_plan_has_the_mask(tiny, caplog):
 
 def test_a_full_pool_and_its_attention_stay_within_the_limit(tiny):
     with tenuto.load(tiny(), threads=8, memory_limit="20MB", progress=False) as model:
-        header, plan = model._host.header, model._host.plan
+        header, plan = model._host.header, model._host.plan.main
     cells = plan.capacity.cells
     attention = cells * MASK_BYTES + workspace_bytes(model.kernels, 8, cells, 4, 2, 64, 64)
-    others = header.size_bytes + planner.scratch_bytes(header) + cells * plan.verdict.cell_bytes
-    assert 18e6 < attention + others <= plan.memory_bytes <= 20e6
+    others = header.size_bytes + scratch_bytes(header) + cells * plan.state.cell_bytes
+    assert 18e6 < attention + others <= plan.reserved_bytes <= 20e6

@@ -6,9 +6,10 @@ from tenuto.core.errors import MemoryLimitError, SettingsError
 from tenuto.core.options import LoadOptions
 from tenuto.formats.header import Header, TensorInfo
 from tenuto.hardware.device import Device
-from tenuto.memory.device_pool import plan_pool
-from tenuto.memory.placement import place
-from tenuto.memory.planner import Footprint
+from tenuto.memory.placement import Placement, place
+from tenuto.memory.pool import Resources, plan_pool
+from tenuto.memory.profile import Profile
+from tenuto.memory.state_size import StateSize
 
 MB, GB = 10**6, 10**9
 CELL, CONTEXT = 100_000, 8192  # 0.8 GB
@@ -103,7 +104,9 @@ def test_nothing_is_lost_or_overfull(header, sizes):
 
 
 def pool(got, context=None, slot_bytes=0, budget_gb=1):
-    return plan_pool(DENSE, got, Footprint(CELL, slot_bytes, True), context, budget_gb * GB, 64)
+    profile = Profile(DENSE, StateSize(CELL, 0, slot_bytes), got, Placement("avx2"), exact=False)
+    planned = plan_pool(profile, context, Resources(budget_gb * GB, threads=1, parallel=64))
+    return planned.capacity, planned.reserved_bytes
 
 
 def test_the_pool_takes_one_context_and_half_of_the_device_that_is_left():

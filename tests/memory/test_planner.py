@@ -1,15 +1,21 @@
-from functools import partial
-
 import pytest
 
+from support.machines import GB, laptop
 from tenuto.core.errors import MemoryLimitError
+from tenuto.core.options import LoadOptions
 from tenuto.formats.header import Header, TensorInfo
-from tenuto.memory import planner
-from tenuto.memory.planner import Footprint, weights_fit
+from tenuto.memory.planner import plan
+from tenuto.memory.profile import estimate
+from tenuto.memory.sizes import weights_fit
+from tenuto.memory.state_size import StateSize
 
-GB = 10**9
-plan_capacity = partial(planner.plan_capacity, parallel=64)
-DENSE = Footprint(cell_bytes=200_000, slot_bytes=0, lazy=True)
+DENSE = StateSize(cell_bytes=200_000, cell_products=0, slot_bytes=0)
+
+
+def plan_capacity(header, state, context, budget_bytes, kernels="exact"):
+    options = LoadOptions(context=context, memory_limit=budget_bytes, kernels=kernels)
+    profile = estimate(header, laptop(), options, state=state)
+    return plan(profile, laptop(), options, parallel=64).checked().main.capacity
 
 
 def header(own_context=32768, tensor="output.weight", **keys):
@@ -34,11 +40,11 @@ def test_a_context_that_cannot_fit_is_refused_with_the_numbers():
 
 
 def test_a_pool_that_is_resident_from_the_start_holds_one_context():
-    assert plan_capacity(header(), Footprint(200_000, 0, lazy=False), 1000, 16 * GB).cells == 1000
+    assert plan_capacity(header(), DENSE, 1000, 16 * GB, "stock").cells == 1000
 
 
 def test_large_recurrent_states_get_fewer_slots():
-    assert plan_capacity(header(), Footprint(1000, 75_000_000, True), None, 4 * GB).slots == 10
+    assert plan_capacity(header(), StateSize(1000, 0, 75_000_000), None, 4 * GB).slots == 8
 
 
 def test_weights_larger_than_the_budget_still_get_a_context():

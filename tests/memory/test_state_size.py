@@ -3,9 +3,9 @@
 import pytest
 
 from tenuto.backend.probe import try_model
-from tenuto.backend.weights import Placement, Weights
+from tenuto.backend.weights import Weights
 from tenuto.formats.header import Header, TensorInfo, read_header
-from tenuto.memory.attention import AttentionScratch
+from tenuto.memory.placement import Placement
 from tenuto.memory.state_size import estimate_state
 
 
@@ -34,10 +34,10 @@ def test_the_estimate_is_the_trials_verdict(tiny, architecture, cache_type):
     weights = Weights(model, Placement())
     *_, verdict = try_model(weights, 1, cache_type)
     weights.close()
-    estimate = estimate_state(model, cache_type).footprint(AttentionScratch(), lazy=True)
-    assert 0 <= verdict.cell_bytes - estimate.cell_bytes <= 24  # a saved cell has its position too
-    assert estimate.slot_bytes == pytest.approx(verdict.slot_bytes, rel=0.01)
-    assert (estimate.window, estimate.rewinds) == (verdict.window, verdict.rewinds)
+    estimate, found = estimate_state(model, cache_type), verdict.state
+    assert 0 <= found.cell_bytes - estimate.cell_bytes <= 24  # a saved cell has its position too
+    assert estimate.slot_bytes == pytest.approx(found.slot_bytes, rel=0.01)
+    assert (estimate.window, estimate.rewinds) == (found.window, found.rewinds)
 
 
 def test_published_sizes(shape):

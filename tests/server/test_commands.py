@@ -115,7 +115,9 @@ def test_a_chat_with_a_foreign_server_and_its_cancelling(server, puppet, capsys)
     next(iter(reply))
     reply.cancel()
     assert reply.result().finish_reason == "cancelled"
-    eventually(lambda: not any(ticket._readers for ticket in list(server.service.tickets.working)))
+    eventually(
+        lambda: not any(tracked._readers for tracked in list(server.service.requests.working))
+    )
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,7 @@ def release(server):
 def finish(server):
     assert server.post(f"{OWN}/resume", pause_after_chunk=False).status_code == 200
     text = said(lines(server.http.get(f"{OWN}/stream")))
-    eventually(lambda: not server.service.tickets.working)
+    eventually(lambda: not server.service.requests.working)
     return text
 
 
@@ -64,7 +64,7 @@ def test_a_crash_at_any_point_of_a_write_leaves_the_pause_before(
     later = serve()
     for folder in crashes:
         monkeypatch.setenv("TENUTO_PAUSED", str(folder))
-        later.service.tickets._by_id.clear()
+        later.service.requests._by_id.clear()
         assert later.http.get(OWN).json()["state"] == "paused"
         assert finish(later) == STORY
 
@@ -136,7 +136,7 @@ def test_a_stub_that_cannot_be_read_just_now_is_not_called_damaged(paused, monke
         raise OSError(errno.EMFILE, "Too many open files")
 
     release(paused)
-    paused.service.tickets._by_id.clear()
+    paused.service.requests._by_id.clear()
     with monkeypatch.context() as patch:
         patch.setattr(Path, "read_bytes", exhausted)
         assert paused.post(f"{OWN}/resume").status_code == 503
@@ -157,7 +157,7 @@ def test_a_damaged_stub_harms_nobody_else_and_can_be_deleted(paused):
         *map(str.encode, map(json.dumps, records)),
     ]:
         stub.write_bytes(data)
-        paused.service.tickets._by_id.clear()
+        paused.service.requests._by_id.clear()
         assert paused.http.get("/api/generations").json() == {"generations": []}
         for reply in (paused.http.get(OWN), paused.post("/api/chat", **ASK)):
             assert (reply.status_code, "DELETE it" in reply.text) == (409, True)
@@ -182,7 +182,7 @@ def test_a_stub_as_format_1_wrote_it_opens(paused):
     )
     shutil.copy(Path(__file__).parents[1] / "data/stub-1.json", stub)
     saved.rename(saved.with_name(json.loads(stub.read_bytes())["files"][0][1]))
-    paused.service.tickets._by_id.clear()
+    paused.service.requests._by_id.clear()
 
     assert paused.http.get(OWN).json() == {"state": "paused", "text": "One is here. ", "tokens": 13}
     paused.post(f"{OWN}/resume", pause_after_chunk=False)

@@ -46,7 +46,7 @@ def test_ollamas_client_hears_a_sentence_at_a_time(server, puppet):
             )
             assert (status["state"], status["text"]) == ("paused", "".join(heard))
             assert engine.call(engine.stats).result().running == 0
-            assert len(server.service.tickets.working) == 1
+            assert len(server.service.requests.working) == 1
         server.post(f"{OWN}/resume")
     assert heard == SENTENCES
     assert server.http.get(OWN).json() == {
@@ -75,8 +75,8 @@ def test_nothing_is_computed_beyond_the_token_that_ends_a_chunk(
         server.post(f"{OWN}/resume")
         eventually(lambda: server.http.get(OWN).json()["text"] != text)
         text = server.http.get(OWN).json()["text"]
-    (ticket,) = server.service.tickets.working
-    control = ticket.launch.replies[0].control
+    (tracked,) = server.service.requests.working
+    control = tracked.submission.replies[0].control
     eventually(lambda: control._host.engine.step_began is None)
     assert len(control._job.sequence.answer) == len(text.encode()) + 1
 
@@ -317,7 +317,7 @@ def test_a_crowd_gets_its_own_answers_or_503(serve):
     assert answered
     assert all(text(reply) == expected[n % 20] for n, reply in answered.items())
     (resident,) = server.service.residents.all
-    eventually(lambda: not (server.service.tickets.working or resident.leases))
+    eventually(lambda: not (server.service.requests.working or resident.leases))
     for connection in replies[::5]:
         connection.close()
 

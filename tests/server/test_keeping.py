@@ -16,7 +16,8 @@ import pytest
 
 from support.serving import HELLO, eventually, leave_paused, lines, said, sent
 from tenuto.engine.saving import paused_store
-from tenuto.server import stubs
+from tenuto.server.apis import REPLY_FORMATS
+from tenuto.server.requests import paused
 
 ID = "an-id-of-my-own-choice"
 OWN = f"/api/generations/{ID}"
@@ -51,7 +52,7 @@ def test_a_closed_terminal_saves_what_is_paused(serve):
     with program(signal.SIG_DFL) as (process, _):
         process.send_signal(signal.SIGHUP)
         assert process.wait(60) == 0
-    assert [stub.terms.id for stub in stubs.read_all()] == [ID]
+    assert [stored.spec.id for stored in paused.read_all(REPLY_FORMATS)] == [ID]
 
 
 @posix
@@ -86,13 +87,13 @@ def test_a_resume_during_a_shutdown_does_not_keep_it_off_the_disk(serve, puppet)
     puppet.allow(5)
     with sent(server, "/api/chat", ASK), ThreadPoolExecutor() as pool:
         puppet.wait_until_held()
-        (ticket,) = server.service.tickets.working
+        (tracked,) = server.service.requests.working
         pool.submit(server.stop)
-        eventually(lambda: ticket.state == "paused")
+        eventually(lambda: tracked.state == "paused")
         resuming = pool.submit(server.post, f"{OWN}/resume")
-        eventually(lambda: ticket._commanding._waiters)
+        eventually(lambda: tracked._commanding._waiters)
         puppet.free()
-    assert [stub.terms.id for stub in stubs.read_all()] == [ID]
+    assert [stored.spec.id for stored in paused.read_all(REPLY_FORMATS)] == [ID]
     assert resuming.result().status_code == 503
 
 

@@ -8,7 +8,7 @@ import pytest
 from support.serving import HELLO, eventually, leave_paused, lines
 from tenuto.backend.llama import LlamaModel
 from tenuto.core import errors
-from tenuto.server import catalog
+from tenuto.server.apis.ollama import models
 from tenuto.store import Store
 
 CHAT, RESPONSES, COMPLETIONS = "/v1/chat/completions", "/v1/responses", "/v1/completions"
@@ -134,11 +134,11 @@ def test_a_stream_that_fails_is_logged_with_its_reason(server, logged, monkeypat
 
 
 def test_a_bug_is_logged_with_its_place_but_not_its_values(server, logged, monkeypatch, caplog):
-    monkeypatch.setattr(catalog, "look_up", lambda _, name: int(name))
+    monkeypatch.setattr(models, "look_up", lambda _, name: int(name))
     reply = server.post("/api/show", model="PRIVATE")
     assert logged(reply).startswith("POST /api/show 500: EngineError: Tenuto failed (ValueError)")
     assert f"{reply.headers['x-request-id']} met a bug" in caplog.text
-    assert "catalog.py" in caplog.text and "PRIVATE" not in caplog.text
+    assert "models.py" in caplog.text and "PRIVATE" not in caplog.text
 
 
 def test_the_log_holds_nothing_that_a_client_wrote_or_could_use(server, logged, caplog, tiny):

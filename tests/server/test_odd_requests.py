@@ -81,12 +81,12 @@ def test_a_huge_old_turn_is_left_out_unread(server, tokenized):
 
 
 def test_no_more_prompts_are_written_for_a_client_that_has_left(server, monkeypatch):
-    begun, chat, tickets = [], LoadedModel.chat, server.service.tickets
+    begun, chat, requests = [], LoadedModel.chat, server.service.requests
 
     def leaving(model, *arguments, **options):
         begun.append(model)
         eventually(lambda: connection)[0].close()
-        eventually(lambda: not tickets.working)
+        eventually(lambda: not requests.working)
         return chat(model, *arguments, **options)
 
     monkeypatch.setattr(LoadedModel, "chat", leaving)

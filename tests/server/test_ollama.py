@@ -178,7 +178,7 @@ def test_an_answer_goes_on_sentence_by_sentence_from_closed_streams(
             if chunk.message.content.endswith("."):
                 break
         stream.close()
-        eventually(lambda: not server.service.tickets.working)
+        eventually(lambda: not server.service.requests.working)
         eventually(lambda: server.loaded() == (["real"] if keep_alive else []))
 
     so_far, one = [{"role": "assistant", "content": text}], {"num_predict": 1}

@@ -18,7 +18,7 @@ ENDLESS = {"ignore_eos": True}
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of /completions
 
 
-class ProbeResult(BaseModel):
+class Verdict(BaseModel):
     answer: Literal["yes", "no"]
 
 
@@ -101,10 +101,10 @@ def test_a_required_tool_is_called_even_by_random_weights(client):
 
 
 def test_structured_output_parses_on_both_routes(client):
-    chat = client.chat.completions.parse(model="tiny", messages=HELLO, response_format=ProbeResult)
-    response = client.responses.parse(model="tiny", input="Hello", text_format=ProbeResult)
-    assert isinstance(chat.choices[0].message.parsed, ProbeResult)
-    assert isinstance(response.output_parsed, ProbeResult)
+    chat = client.chat.completions.parse(model="tiny", messages=HELLO, response_format=Verdict)
+    response = client.responses.parse(model="tiny", input="Hello", text_format=Verdict)
+    assert isinstance(chat.choices[0].message.parsed, Verdict)
+    assert isinstance(response.output_parsed, Verdict)
 
 
 def test_a_response_streams_its_items_and_takes_them_back(client, puppet):

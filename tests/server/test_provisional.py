@@ -10,8 +10,8 @@ import tenuto
 from support.serving import HELLO, eventually, lines
 from tenuto.core.events import Done, Logprob, Preview, Text
 from tenuto.engine.saving import paused_store
-from tenuto.server.chunks import Chunker
-from tenuto.server.transcript import Transcript
+from tenuto.server.requests.chunks import Chunker
+from tenuto.server.requests.transcript import Transcript
 
 ID = "an-id-of-my-own-choice"
 OWN = f"/api/generations/{ID}"
@@ -48,8 +48,8 @@ class Prompter:
         self._generation(choice).emit(Preview(text))
 
     def _generation(self, choice=0):
-        (ticket,) = self.server.service.tickets.working
-        return ticket.launch.replies[choice].control.generation
+        (tracked,) = self.server.service.requests.working
+        return tracked.submission.replies[choice].control.generation
 
 
 @pytest.fixture
@@ -100,7 +100,7 @@ def test_every_chunk_of_every_api_says_what_is_left_of_the_guess(prompter, puppe
         assert all(isinstance(chunk["preview"], str) for chunk in seen)
         assert seen[-1]["preview"] == ""
         assert "preview" not in seen[-1].get("response", "")
-        eventually(lambda: not prompter.server.service.tickets.working)
+        eventually(lambda: not prompter.server.service.requests.working)
 
 
 def test_a_client_that_does_not_ask_or_does_not_stream_sees_none(prompter, puppet):

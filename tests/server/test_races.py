@@ -12,7 +12,8 @@ from support.serving import HELLO, eventually, leave_paused, lines, sent
 from tenuto.core.options import Limits, LoadOptions
 from tenuto.engine.saving import paused_store
 from tenuto.hosting.host import Host
-from tenuto.server import stubs
+from tenuto.server.apis import REPLY_FORMATS
+from tenuto.server.requests import paused
 from tenuto.server.residents import Residents
 from tenuto.store import Store
 
@@ -59,8 +60,8 @@ def test_a_cancel_overtakes_a_pause_and_a_disconnect_does_not(server, puppet, be
         puppet.wait_until_held()
         pausing = beside(server.post, f"{OWN}/pause", release=release)
         eventually(lambda: state(server) == "paused")
-    (ticket,) = server.service.tickets.working
-    eventually(lambda: not ticket._readers)
+    (tracked,) = server.service.requests.working
+    eventually(lambda: not tracked._readers)
     assert state(server) == "paused"
 
     cancelling = beside(server.http.delete, OWN)
@@ -75,7 +76,9 @@ def test_a_cancel_overtakes_a_pause_and_a_disconnect_does_not(server, puppet, be
 def test_a_hang_up_that_is_noticed_just_after_a_resume_does_not_undo_it(
     server, puppet, monkeypatch, release, seconds, ending
 ):
-    monkeypatch.setattr("tenuto.server.ticket.LATE_HANG_UP_SECONDS", seconds, raising=False)
+    monkeypatch.setattr(
+        "tenuto.server.requests.tracked.LATE_HANG_UP_SECONDS", seconds, raising=False
+    )
     puppet.says("One is here. Two is here.")
     with sent(server, "/api/chat", ASK | {"pause_after_chunk": True}):
         eventually(lambda: server.http.get(OWN).json().get("state") == "paused")
@@ -84,7 +87,7 @@ def test_a_hang_up_that_is_noticed_just_after_a_resume_does_not_undo_it(
         server.post(f"{OWN}/resume", pause_after_chunk=False)
     server.wait_for_hang_up(ID)
     puppet.free()
-    eventually(lambda: not server.service.tickets.working)
+    eventually(lambda: not server.service.requests.working)
     assert state(server) == ending
 
 
@@ -96,7 +99,7 @@ def test_one_who_attaches_after_a_resume_and_hangs_up_cancels(server, puppet):
         pass
     server.wait_for_hang_up(ID)
     puppet.free()
-    eventually(lambda: not server.service.tickets.working)
+    eventually(lambda: not server.service.requests.working)
     assert state(server) == "cancelled"
 
 
@@ -106,12 +109,12 @@ def test_a_release_a_resume_and_an_eviction_all_end(
     server = serve(max_models=1)
     Store().pull(shutil.copy(tiny(), tmp_path), name="other")
     pause_one(server, puppet)
-    (ticket,), (resident,) = server.service.tickets.working, server.service.residents.all
-    gate, calls = stalled(monkeypatch, stubs, "write")
+    (tracked,), (resident,) = server.service.requests.working, server.service.residents.all
+    gate, calls = stalled(monkeypatch, paused, "write")
     asked = [beside(server.post, f"{OWN}/pause", release="memory")]
     eventually(lambda: calls)
     asked.append(beside(server.post, f"{OWN}/resume"))
-    eventually(lambda: ticket._commanding._waiters)
+    eventually(lambda: tracked._commanding._waiters)
     asked.append(beside(server.post, "/api/generate", model="other"))
     eventually(lambda: resident.leaving)
     gate.set()
@@ -126,7 +129,7 @@ def test_a_cancelled_load_is_not_begun_again(serve, beside, monkeypatch):
     server.http.delete(OWN)
     assert first.result().json()["done_reason"] == "cancelled"
     second = beside(server.post, "/api/chat", model="tiny", messages=HELLO, num_predict=1)
-    eventually(lambda: len(server.service.tickets.working) == 2)
+    eventually(lambda: len(server.service.requests.working) == 2)
     gate.set()
     assert (second.result().status_code, len(calls), server.loaded()) == (200, 1, ["tiny"])
 
@@ -175,7 +178,7 @@ def test_paused_generations_are_bounded_and_a_shutdown_saves_them_all(serve, pup
     assert all(pause_one(server, puppet, f"{ID}{n}") for n in range(5))
     assert server.post("/api/chat", **ASK).status_code == 503
     server.stop()
-    assert len(stubs.read_all()) == 5
+    assert len(paused.read_all(REPLY_FORMATS)) == 5
 
 
 def test_a_pause_does_not_wait_for_ever_on_a_step_that_hangs(serve, puppet):

@@ -60,7 +60,7 @@ def test_a_client_that_offered_an_upgrade_cancels_by_hanging_up(server, connecti
     connection.close()
     server.wait_for_hang_up(ID)
     puppet.free()
-    eventually(lambda: not server.service.tickets.working)
+    eventually(lambda: not server.service.requests.working)
     assert server.http.get(f"/api/generations/{ID}").json().get("state") == "cancelled"
 
 

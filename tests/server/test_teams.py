@@ -19,7 +19,7 @@ from tenuto.core.errors import ModelNotFoundError, SettingsError
 from tenuto.core.events import Preview, Text
 from tenuto.core.options import LoadOptions
 from tenuto.core.team import Cascade, Specialist, Team
-from tenuto.decoding import guessing
+from tenuto.decoding import draft_budget
 from tenuto.integrations.llamaindex import Tenuto
 from tenuto.store import Store
 
@@ -48,8 +48,8 @@ def team_file(tmp_path):
 @pytest.fixture
 def eager(guesses, monkeypatch):
     """One step checks a whole answer, and every guess is shown."""
-    monkeypatch.setattr(guessing, "MAX_GUESSES", 24)
-    monkeypatch.setattr(guessing, "SHOWN_CHANCE", 0)
+    monkeypatch.setattr(draft_budget, "MAX_GUESSES", 24)
+    monkeypatch.setattr(draft_budget, "SHOWN_CHANCE", 0)
 
 
 def by_ollama(server, model="tiny", **options):
@@ -81,7 +81,7 @@ def test_a_draft_changes_no_text_and_is_counted(server, guesses):
         assert {type(chunk.preview) for chunk in chunks} == {str}
         assert chunks[-1].timings["draft_n"] > 0
         counted.update(chunks[-1].timings)
-    eventually(lambda: not server.service.tickets.working)
+    eventually(lambda: not server.service.requests.working)
     metrics = server.http.get("/metrics").text
     for kind, name in [("drafted", "draft_n"), ("accepted", "draft_n_accepted")]:
         assert f'draft_tokens_total{{kind="{kind}",model="tiny"}} {counted[name]}.0' in metrics
@@ -126,8 +126,8 @@ def test_a_drafts_guess_is_shown_before_the_main_model_has_read_the_prompt(serve
     puppet.allow(0)
     ask = {"draft": "small", "preview": True}
     with client(server).responses.stream(model="tiny", input="Hi", extra_body=ask) as stream:
-        (ticket,) = server.service.tickets.working
-        generation = ticket.launch.replies[0].control.generation
+        (tracked,) = server.service.requests.working
+        generation = tracked.submission.replies[0].control.generation
         puppet.wait_until_held()
         while not any(isinstance(event, Preview | Text) for event in generation.since(0)):
             puppet.allow(1)
@@ -147,8 +147,8 @@ def test_sentences_that_one_step_wrote_still_come_one_at_a_time(server, puppet, 
     )
     heard = filter(None, (chunk.message.content for chunk in chunks))
     assert next(heard) == sentences[0]
-    (ticket,) = server.service.tickets.working
-    eventually(lambda: ticket.launch.replies[0].control.generation.finished)
+    (tracked,) = server.service.requests.working
+    eventually(lambda: tracked.submission.replies[0].control.generation.finished)
     for count, release in enumerate(["compute", "memory", "memory"], 1):
         status = server.post(f"{OWN}/pause", release=release).json()
         assert (status["state"], status["text"]) == ("paused", "".join(sentences[:count]))
@@ -221,7 +221,7 @@ def test_a_team_keeps_its_text_and_the_budget_however_small(serve):
         texts.add(by_ollama(server, cascade=CASCADE, num_predict=8))
         residents = server.service.residents.all.copy()
         assert sum(resident.memory_bytes for resident in residents) <= budget
-        assert any(resident.model.in_turn for resident in residents) == in_turn
+        assert any(resident.model.plan.in_turn for resident in residents) == in_turn
     assert len(texts) == 1
 
 

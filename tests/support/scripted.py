@@ -17,6 +17,7 @@ from tenuto.decoding.plain import PlainDecoder
 from tenuto.engine.engine import Engine
 from tenuto.engine.generation import END, Generation
 from tenuto.engine.job import Job, Pause
+from tenuto.hosting.teams.in_turn import OneAtATime
 
 SIZE = 257
 END_TOKEN = 256  # the others are bytes
@@ -124,7 +125,7 @@ class ByteVocabulary:
         return list(text.encode())
 
 
-class MemoryShelf:
+class MemorySwap:
     """Delivers at once, unless `slow`: then the test calls `deliver`."""
 
     def __init__(self, slow=False):
@@ -147,7 +148,7 @@ class Rig:
 
     def __init__(self, model=None, in_turn=False, **limits):
         self.model = model or ScriptedModel()
-        self.engine = Engine(Limits(**limits), in_turn=in_turn)
+        self.engine = Engine(Limits(**limits), rotation=OneAtATime() if in_turn else None)
         self.writer = self.add(self.model)
         self.cache = self.engine.runners[self.model].cache
         self.decoder = PlainDecoder(self.writer)
@@ -163,7 +164,7 @@ class Rig:
         return self.restore(sequence, decoder=decoder)
 
     def restore(self, sequence, state=None, decoder=None, slow=False):
-        job = Job(sequence, decoder or self.decoder, Generation(), MemoryShelf(slow), state)
+        job = Job(sequence, decoder or self.decoder, Generation(), MemorySwap(slow), state)
         self.engine.submit(job)
         self.engine.obey()
         return job

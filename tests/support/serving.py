@@ -40,8 +40,8 @@ class Running:
         return self.http.post(path, json=body)
 
     def wait_for_hang_up(self, generation_id):
-        if ticket := self.service.tickets._by_id.get(generation_id):
-            eventually(lambda: not ticket._readers)
+        if tracked := self.service.requests._by_id.get(generation_id):
+            eventually(lambda: not tracked._readers)
 
     def loaded(self):
         models = self.http.get("/api/ps").json()["models"]

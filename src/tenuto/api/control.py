@@ -14,15 +14,15 @@ from tenuto.core.events import GenerationState
 from tenuto.core.files import StrPath
 from tenuto.core.model import State
 from tenuto.core.sequence import Sequence
-from tenuto.decoding.decoder import Decoder
 from tenuto.engine.engine import Engine
 from tenuto.engine.generation import Generation
 from tenuto.engine.job import Job, Pause
 from tenuto.engine.saving.file import write_saved
 from tenuto.engine.saving.origin import Origin
 from tenuto.engine.saving.paused_store import PausedFile
+from tenuto.hosting.decoders import DecoderBuilder
 from tenuto.hosting.host import Host
-from tenuto.hosting.partners import Partners
+from tenuto.hosting.loading import reopened
 
 
 class Control:
@@ -31,25 +31,23 @@ class Control:
     def __init__(
         self,
         host: Host,
+        builder: DecoderBuilder,
         sequence: Sequence,
-        decoder_on: Callable[[Host], Decoder],
         generation: Generation,
         state: State | None = None,
-        shelf_path: Path | None = None,
+        path: Path | None = None,
         *,
-        partners: Partners | None = None,
         held: bool = False,
     ) -> None:
-        """`decoder_on` makes the sequence's decoder for this host, or for its successor. `held`:
-        nothing is computed until a phrase is asked for."""
+        """If `held`, nothing is computed until a phrase is asked for."""
         self.generation = generation
-        self._decoder_on = decoder_on
+        self._decoder_on = partial(builder.decoder_on, sequence)
         self.prompt = sequence.prompt
         self._host = host  # which stays loaded for as long as this refers to it, or until closed
-        self._origin_on = partial(_origin, sequence, partners)
+        self._origin_on = partial(_origin, builder, sequence)
         origin = partial(self._origin_on, host)
-        self._shelf = PausedFile(origin, host.engine.limits, generation.emit, shelf_path)
-        self._job = Job(sequence, decoder_on(host), generation, self._shelf, state)
+        self._file = PausedFile(origin, host.engine.limits, generation.emit, path)
+        self._job = Job(sequence, self._decoder_on(host), generation, self._file, state)
         self._moving = threading.Lock()
         if held:
             self._job.pause(Pause.PHRASE)
@@ -65,17 +63,19 @@ class Control:
 
     def pause(self, reason: Pause) -> "Future[None]":
         """Done when nothing is being computed for this generation any more."""
+        if reason is Pause.USER:
+            self.generation.pause_asked = True
         engine = self._host.engine
         return engine.call(partial(engine.pause, self._job, reason))
 
     def release(self) -> Path | None:
         """Moves a paused generation to disk, and returns its file. None if it has ended."""
-        engine, self._shelf.wanted = self._host.engine, True
-        engine.call(partial(engine.shelve, self._job, lasting=True)).result()
+        engine, self._file.wanted = self._host.engine, True
+        engine.call(partial(engine.swap_out, self._job, lasting=True)).result()
         if self.generation.finished:
             return None
-        self._shelf.wait()
-        return self._shelf.path
+        self._file.wait()
+        return self._file.path
 
     def keep(self, *, last_chance: bool = False) -> Path:
         """Like `release`, but one that has just ended is saved too, for a reader who is behind.
@@ -83,18 +83,20 @@ class Control:
         With `last_chance` it cannot stay in memory, so it is saved however many files there are.
         """
         if last_chance:
-            self._shelf.max_files = math.inf
+            self._file.max_files = math.inf
         if not self.release():
-            self._shelf.put(self._job.sequence.copy(), None)
-            self._shelf.wait()
-        return self._shelf.path
+            self._file.put(self._job.sequence.copy(), None)
+            self._file.wait()
+        return self._file.path
 
     def prepare_to_save(self) -> None:
         """Does now what makes the first save from a model slow: hashing its weights."""
         with suppress(TenutoError):  # the save will say so
-            self._shelf.origin()
+            self._file.origin()
 
     def lift(self, *reasons: Pause) -> "Future[bool]":
+        if Pause.USER in reasons:
+            self.generation.pause_asked = False
         engine = self._host.engine
         return engine.call(partial(engine.resume, self._job, frozenset(reasons)))
 
@@ -106,24 +108,24 @@ class Control:
         """If the generation has outlived its model, it moves to a new copy of that."""
         with self._moving:
             while not self.lift(Pause.USER, Pause.PHRASE, Pause.READER).result():
-                with self._host.reopened() as host:
+                with reopened(self._host) as host:
                     decoder = self._decoder_on(host)
-                    self._shelf.origin().check_weights(self._origin_on(host))
+                    self._file.origin().check_weights(self._origin_on(host))
                 self._job.move(decoder)
-                self._shelf.origin = partial(self._origin_on, host)
+                self._file.origin = partial(self._origin_on, host)
                 host.engine.submit(self._job)
                 self._host = host
 
     def save(self, path: StrPath) -> None:
         engine, job = self._host.engine, self._job
         sequence, state = engine.call(partial(engine.snapshot, job)).result()
-        if job.shelved and not job.finished:
-            state = state or self._shelf.read_state()
-        write_saved(path, self._shelf.origin(), sequence, state)
+        if job.swapped_out and not job.finished:
+            state = state or self._file.read_state()
+        write_saved(path, self._file.origin(), sequence, state)
 
     def record(self) -> tuple[Origin, Sequence]:
         """What `save` writes, without the KV state."""
-        return self._shelf.origin(), self._host.engine.call(self._job.sequence.copy).result()
+        return self._file.origin(), self._host.engine.call(self._job.sequence.copy).result()
 
     def cancel(self) -> None:
         self._post(Engine.cancel)
@@ -136,7 +138,7 @@ class Control:
         engine.post(partial(command, engine, self._job))
 
 
-def _origin(sequence: Sequence, partners: Partners | None, host: Host) -> Origin:
+def _origin(builder: DecoderBuilder, sequence: Sequence, host: Host) -> Origin:
     """A conversation may have been given a longer context than its host's usual one."""
-    origin = host.origin(partners)
+    origin = builder.origin_on(host)
     return replace(origin, context=max(origin.context, len(sequence.prompt) + sequence.max_tokens))

@@ -20,9 +20,10 @@ from tenuto.core.team import DRAFT_MODES, Cascade, Reference, Specialist, Team, 
 from tenuto.engine.saving import paused_store
 from tenuto.engine.saving.file import Saved, read_saved
 from tenuto.hosting.embedder import Embedder
-from tenuto.hosting.host import Host
-from tenuto.hosting.partners import Partners, StoredModel, anchored, partners_of
+from tenuto.hosting.loading import load_host
+from tenuto.hosting.partners import Partners, anchored, partners_of
 from tenuto.store import Store, teams
+from tenuto.store.entry import StoredModel
 from tenuto.text.sandbox import SANDBOX
 from tenuto.text.template import choose_template
 
@@ -65,12 +66,12 @@ def load(
             defaults, lambda reference: StoredModel.of(store.resolve(reference, report))
         )
         options = replace(options, context=options.context or entry.context)
-        host = Host(entry, options, limits, report, partners=partners)
+        host = load_host(entry, options, limits, partners, report)
         on_failure.callback(host.close)
         metadata, requested = host.header.metadata, template or entry.template
         chosen = choose_template(requested, metadata, host.vocabulary, report)
         loaded = LoadedModel(host, chosen, progress, partial(_find, partners, progress))
-        loaded._rehearse()
+        loaded._check_defaults()
         on_failure.pop_all()
     return loaded
 
@@ -114,8 +115,8 @@ def paused() -> list[Saved]:
 
 def _find(loaded: Partners, progress: bool | Report, reference: str) -> StoredModel:
     """What was loaded under a name stays that, whatever has been pulled since."""
-    if part := loaded.named.get(reference):
-        return part
+    if stored := loaded.named.get(reference):
+        return stored
     with showing(progress) as report:
         return StoredModel.of(Store().resolve(reference, report))
 

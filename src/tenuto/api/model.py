@@ -23,10 +23,10 @@ from tenuto.engine.generation import Generation
 from tenuto.engine.saving import paused_store
 from tenuto.engine.saving.file import Saved, read_saved
 from tenuto.formats.header import Header
+from tenuto.hosting.decoders import DecoderBuilder
 from tenuto.hosting.host import Host
 from tenuto.hosting.partners import Find, anchored, partners_of
-from tenuto.hosting.teams.prompts import Render, chat_alone, complete_alone, own_prompts
-from tenuto.hosting.teams.team import RunningTeam
+from tenuto.hosting.teams.decoders import TeamDecoderBuilder
 from tenuto.store import ModelEntry
 from tenuto.text.capabilities import thinking_tags
 from tenuto.text.prompt import Prompt, chat_prompt, completion_prompt, following
@@ -68,11 +68,10 @@ class LoadedModel:
         self.system = entry.system
         self.recommended = _recommended(host.header) | dict(entry.parameters)
         self.defaults = anchored(Settings().updated(self.recommended))
-        self.context = context or host.plan.capacity.context
-        self.threads = host.plan.threads
-        self.kernels = host.plan.placement.instruction_set or "stock"
-        writers = filter(None, map(host.member, host.partners.writers))
-        self.exact = all(member.writer.exact for member in (host.main, *writers))
+        self.context = context or host.plan.context
+        self.threads = host.threads
+        self.kernels = host.plan.main.placement.instruction_set or "stock"
+        self.exact = all(writer.planned.exact for writer in host.writers)
         self.can_think = thinking_tags(template.source) is not None
         self._host = host
         self._find = cache(find)
@@ -138,8 +137,7 @@ class LoadedModel:
         prompt = replace(
             prompt, notices=(*prompt.notices, *(offer.notices if offer else ()), *notices)
         )
-        alone = partial(chat_alone, prompt, shape, continue_final_message)
-        return self._start(prompt, settings, shape, None if earlier else alone)
+        return self._start(prompt, settings, shape)
 
     def complete(self, prompt: str | Iterable[int], **changes: Unpack[SettingsChanges]) -> Reply:
         """Starts to continue raw text or token ids, with no template, and returns at once."""
@@ -152,8 +150,7 @@ class LoadedModel:
         if len(tokens) >= self.context:
             raise ContextOverflowError(len(tokens), self.context)
         shape, notices = shape_of(Prompt(tokens, ()), {}, settings.format)
-        alone = partial(complete_alone, partial(self.detokenize, tokens))
-        return self._start(Prompt(tokens, (), notices=tuple(notices)), settings, shape, alone)
+        return self._start(Prompt(tokens, (), notices=tuple(notices)), settings, shape)
 
     def restore(self, path: StrPath) -> Reply:
         """Goes on with a saved generation, which must have been made with these weights."""
@@ -174,11 +171,9 @@ class LoadedModel:
             pieces = map(self._vocabulary.piece, self._token_ids(tokens, "tokens"))
             return b"".join(pieces).decode(errors="replace")
 
-    def _rehearse(self) -> None:
-        """Finds what is wrong with a team, and reads its topics' examples, before any request."""
-        self._team(self.defaults, self._lead)
-        if self.defaults.specialists:
-            self._host.topics(self.defaults.specialists)
+    def _check_defaults(self) -> None:
+        """Raises now what the first request would, as for a drafter with another tokenizer."""
+        self._builder(self.defaults, self._lead)
 
     def _introduced(self, given: tuple[Message, ...], system: str | None) -> tuple[Message, ...]:
         """The system prompt comes first, and then the examples that the model was created with."""
@@ -202,14 +197,11 @@ class LoadedModel:
             raise SettingsError(f"{name} must hold token ids from 0 to {size - 1}: {values!r:.80}.")
         return tuple(map(int, tokens))
 
-    def _start(
-        self, prompt: Prompt, settings: Settings, shape: Shape, alone: Render | None
-    ) -> Reply:
-        """`alone` writes the prompt of another model."""
+    def _start(self, prompt: Prompt, settings: Settings, shape: Shape) -> Reply:
         lead = self._lead if settings.partners else ""
-        team = self._team(settings, lead)
+        builder = self._builder(settings, lead)
         with self._host.borrow():
-            prompts, absences = own_prompts(team.participants(), alone)
+            prompts, absences = builder.own_prompts(prompt, shape)
             markers = set(self._vocabulary.markers.values())
         room = self.context - len(prompt.tokens)
         sequence = Sequence(
@@ -226,9 +218,9 @@ class LoadedModel:
             message_ends=tuple(n for n, token in enumerate(prompt.tokens, 1) if token in markers),
         )
         generation = Generation()
-        for text in (*prompt.notices, *team.notices(), *absences):
+        for text in (*prompt.notices, *builder.notices(), *absences):
             generation.emit(Notice(text))
-        return self._submit(team, sequence, generation)
+        return self._submit(builder, sequence, generation)
 
     def _restore(self, saved: Saved) -> Reply:
         host, sequence, generation = self._host, saved.sequence, Generation()
@@ -238,13 +230,13 @@ class LoadedModel:
             raise ContextOverflowError(len(sequence.tokens), self.context)
         sequence.max_tokens = min(sequence.max_tokens, self.context - len(sequence.prompt))
         sequence.settings = self._with_drafter(self._with_route(sequence.settings))
-        team = self._team(sequence.settings, sequence.lead)
-        team.check(sequence)
-        saved.origin.check_weights(origin := host.origin(team.partners))
+        builder = self._builder(sequence.settings, sequence.lead)
+        builder.check(sequence)
+        saved.origin.check_weights(origin := builder.origin_on(host))
         sequence.exact &= saved.origin.computes_like(origin)
         state = paused_store.usable_state(saved, origin, generation.emit)
-        shelved_at = saved.path if saved.path.parent == paused_store.folder() else None
-        return self._submit(team, sequence, generation, state, shelved_at)
+        path = saved.path if saved.path.parent == paused_store.folder() else None
+        return self._submit(builder, sequence, generation, state, path)
 
     def _with_drafter(self, settings: Settings) -> Settings:
         """A drafter changes no text, so a saved generation goes on without one that is gone."""
@@ -262,33 +254,22 @@ class LoadedModel:
         route = (self.defaults.cascade and self.defaults.cascade.route) or unsaved(None)
         return replace(settings, cascade=replace(settings.cascade, route=route))
 
-    def _team(self, settings: Settings, lead: str) -> RunningTeam:
-        return RunningTeam(
-            self._host, settings, partners_of(settings, self._find), lead, self.context
-        )
+    def _builder(self, settings: Settings, lead: str) -> DecoderBuilder:
+        host, partners = self._host, partners_of(settings, self._find)
+        if partners.named or host.auto_drafter:
+            return TeamDecoderBuilder(host, settings, self.context, lead, partners)
+        return DecoderBuilder(host, settings, self.context, lead)
 
     def _submit(
         self,
-        team: RunningTeam,
+        builder: DecoderBuilder,
         sequence: Sequence,
         generation: Generation,
         state: State | None = None,
-        shelved_at: Path | None = None,
+        path: Path | None = None,
     ) -> Reply:
-        decoder_on, partners = partial(team.decoder_on, sequence), team.partners
-        control = Control(
-            self._host,
-            sequence,
-            decoder_on,
-            generation,
-            state,
-            shelved_at,
-            partners=partners,
-            held=self._held,
-        )
-        return self._reply(control)
-
-    def _reply(self, control: Control) -> Reply:
+        """`path` is the paused file that it was restored from, if any."""
+        control = Control(self._host, builder, sequence, generation, state, path, held=self._held)
         return Reply(control, partial(showing, self._progress))
 
 

@@ -13,7 +13,7 @@ from tenuto.core.model import Span
 
 def default_params(threads: int, step_tokens: int) -> llama_cpp.llama_context_params:
     """Settings for a context whose sequences share one KV pool, and whose steps are never split."""
-    params = llama_cpp.llama_context_default_params()
+    params: llama_cpp.llama_context_params = llama_cpp.llama_context_default_params()
     params.kv_unified, params.op_offload = True, False
     params.n_batch = params.n_ubatch = step_tokens
     params.n_threads = params.n_threads_batch = threads

@@ -5,7 +5,7 @@ from ctypes import c_int, c_void_p
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import llama_cpp
 import numpy as np
@@ -16,12 +16,13 @@ from tenuto.backend import child, library
 from tenuto.backend.context import LlamaContext, default_params
 from tenuto.backend.embedding_tokens import EmbeddingTokenizer
 from tenuto.backend.unsupported import is_reranker
-from tenuto.backend.weights import Placement, Weights
+from tenuto.backend.weights import Weights
 from tenuto.core.errors import ModelFileError
 from tenuto.core.events import Report
 from tenuto.core.memo import remembered
 from tenuto.core.model import Span
 from tenuto.formats.header import Header, read_header
+from tenuto.memory.placement import Placement
 
 Vectors: TypeAlias = NDArray[np.float32]
 
@@ -68,7 +69,7 @@ class EmbeddingModel:
         self._shape, self._breaks = shape, _native.Breaks()
         self.dimensions: int = _output_width(weights.pointer)
         # libllama plans a step of equally long texts, and ends the process if they do not add up.
-        params = default_params(threads, shape.batch_tokens + -shape.batch_tokens % MAX_TEXTS)
+        params: Any = default_params(threads, shape.batch_tokens + -shape.batch_tokens % MAX_TEXTS)
         params.n_ctx, params.n_seq_max = shape.context + -shape.context % MAX_TEXTS, MAX_TEXTS
         params.embeddings, params.pooling_type = True, pooling(weights.header)
         params.cb_eval = llama_cpp.ggml_backend_sched_eval_callback(self._breaks.callback)

@@ -14,14 +14,15 @@ from tenuto import __version__
 from tenuto.backend import child, library
 from tenuto.backend.child import run_trial
 from tenuto.backend.llama import LlamaModel
-from tenuto.backend.weights import Placement, Weights
+from tenuto.backend.weights import Weights
 from tenuto.core.errors import ModelFileError, UnsupportedModelError
 from tenuto.core.events import Notice, Progress, Report
 from tenuto.core.memo import remembered
 from tenuto.core.model import Capacity, Logits, Span
 from tenuto.core.options import CacheType
 from tenuto.formats.header import Header, read_header
-from tenuto.memory.placement import Layout
+from tenuto.memory.placement import Layout, Placement
+from tenuto.memory.state_size import StateSize, estimate_state
 
 _TOKENS = 10
 _POOLINGS = range(1, 5)  # 0 is none, and some files write "unspecified" as 2**32 - 1
@@ -31,10 +32,7 @@ _POOLINGS = range(1, 5)  # 0 is none, and some files write "unspecified" as 2**3
 class ProbeResult:
     exact: bool  # its logits are bit-identical however they are batched
     batches: bool  # several conversations can share a step
-    cell_bytes: int  # of state, for each token
-    slot_bytes: int  # of state, for each conversation
-    window: int  # of its sliding-window layers; 0 if there are none
-    rewinds: bool  # its state can always be cut back to fewer tokens
+    state: StateSize
 
 
 def probe(
@@ -44,9 +42,10 @@ def probe(
     request = {"placement": asdict(placement), "threads": threads, "cache_type": cache_type}
     how = [asdict(placement) | {"layout": _kind_of(placement)}, cache_type]
     files = [path.stat() for path in header.paths] + library.code_files()
-    question = [[field.name for field in fields(ProbeResult)], __version__, how]
+    names = [field.name for field in (*fields(ProbeResult), *fields(StateSize))]
     trial = partial(run_trial, "tenuto.backend.probe", header, request, report)
-    return ProbeResult(**remembered(question, files, trial))
+    found = remembered([names, __version__, how], files, trial)
+    return ProbeResult(**found | {"state": StateSize(**found["state"])})
 
 
 def _kind_of(placement: Placement) -> object:
@@ -80,14 +79,15 @@ def try_model(weights: Weights, threads: int, cache_type: CacheType) -> Iterator
         model.forward([Span(1, 1, tokens[1:-1])])
         exact = is_exact(model.forward([Span(1, _TOKENS - 1, tokens[-1:], 1)])[0])
         cell_bytes = (len(model.export(1)) - one_token_bytes) // (_TOKENS - 1)
-        alone = ProbeResult(
-            exact=exact,
-            batches=False,
+        estimated = estimate_state(weights.header, cache_type)
+        state = replace(
+            estimated,
             cell_bytes=cell_bytes,
             slot_bytes=one_token_bytes - cell_bytes if weights.is_recurrent else 0,
             window=weights.window,
-            rewinds=weights.remembered_tokens is None,
+            windowed_share=estimated.windowed_share if weights.window else 0,
         )
+        alone = ProbeResult(exact, batches=False, state=state)
         yield alone
 
         together = model.forward([Span(2, 0, tokens, 1), Span(3, 0, tokens[-3:], 1)])[0]

@@ -15,11 +15,12 @@ from tenuto.backend.llama import LlamaModel
 from tenuto.backend.miniature import layers_for, write_miniature
 from tenuto.backend.probe import made_up_tokens
 from tenuto.backend.race import Lap
-from tenuto.backend.weights import Placement, Weights
+from tenuto.backend.weights import Weights
 from tenuto.core.files import writing
 from tenuto.core.model import Capacity, Span
 from tenuto.formats.header import Header, read_header
 from tenuto.hardware.cpu import cache_bytes
+from tenuto.memory.placement import Placement
 
 _MINIATURE_BYTES = 2 * 10**8, 6 * 10**8  # the least and the most that are aimed at
 _PROMPTS = 128, 64, 32, 16  # tokens: the longest that the slower side reads in `_PROMPT_SECONDS`

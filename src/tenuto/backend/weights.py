@@ -2,9 +2,7 @@
 
 import ctypes
 import os
-from collections import Counter
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
 from functools import partial
 
 import llama_cpp
@@ -26,36 +24,11 @@ from tenuto.core.errors import (
 from tenuto.core.events import Progress, Report, ignore
 from tenuto.formats.header import Header
 from tenuto.hardware import heap
-from tenuto.memory.placement import Layout
-from tenuto.memory.planner import without_experts
+from tenuto.memory.placement import Layout, Placement
+from tenuto.memory.sizes import without_experts
 
 _cpu_buffer_type = library.function("ggml_backend_cpu_buffer_type", ctypes.c_void_p)
 forks.in_child(partial(forks.unlock_cached_properties, LlamaVocabulary))
-
-
-@dataclass(frozen=True, slots=True)
-class Placement:
-    instruction_set: str | None = None  # of our kernels; None for llama.cpp's own
-    mapped: bool = False  # the weights stay in a read-only mapping of the file, as they are
-    layout: Layout | None = None  # if any of the model is not on the CPU
-    keeps_shared: bool = False  # though mapped, all but the experts are packed and stay in memory
-
-    @property
-    def reads_file(self) -> bool:
-        """While it computes. llama.cpp's own kernels always use a mapping."""
-        return self.mapped or not self.instruction_set
-
-    @property
-    def build(self) -> str:
-        """What of it decides the bits in a KV cell. Devices promise none, so they are all alike."""
-        kernel_set = self.instruction_set or f"stock{', mapped' * self.mapped}"
-        return "on devices" if self.layout else kernel_set
-
-    @property
-    def layer_counts(self) -> Counter[str]:
-        """Of each device, in order. The output is a layer too."""
-        names = (*self.layout.layers, self.layout.output) if self.layout else ()
-        return Counter(filter(None, names))
 
 
 class Weights:
@@ -138,7 +111,7 @@ class Weights:
         return llama_cpp.llama_model_p(pointer)
 
     def _packed(self, placement: Placement) -> list[str]:
-        if not placement.instruction_set or (placement.mapped and not placement.keeps_shared):
+        if not (placement.instruction_set and placement.packs):
             return []
         layout = placement.layout
         header = layout.left_on_cpu(self.header) if layout else self.header

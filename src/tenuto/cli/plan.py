@@ -14,7 +14,7 @@ from tenuto.core.options import Limits, LoadOptions
 
 if TYPE_CHECKING:
     from tenuto.hardware.machine import Machine
-    from tenuto.memory.forecast import Forecast
+    from tenuto.memory.planner import Plan
 
 _FRESH_SECONDS = 600
 
@@ -45,9 +45,9 @@ def plan(
     from tenuto.diagnose.plan import summary
     from tenuto.diagnose.plan.headers import find_subject
     from tenuto.hardware.machine_file import describe_machine, read_machine
-    from tenuto.hosting.performance import survey
+    from tenuto.hosting.performance import this_machine
     from tenuto.hosting.performance.advice import advise
-    from tenuto.memory.forecast import forecast
+    from tenuto.memory import planner
 
     parallel = Limits(parallel=parallel).parallel
     if machine_file and load_options.rpc:
@@ -61,8 +61,8 @@ def plan(
     with Display() as report:
         subject = find_subject(model, quant, report)
     options = replace(load_options, context=load_options.context or subject.context)
-    options = options if described else survey.respecting(options)
-    result = forecast(subject.header, described or _this_machine(options), options, parallel)
+    options = options if described else this_machine.respecting(options)
+    result = planner.plan(subject.header, described or _this_machine(options), options, parallel)
     result, remark = (result, None) if described else _as_loaded_here(result, parallel)
     advice = [*filter(None, [subject.obstacle, remark]), *advise(result)]
     if as_json:
@@ -71,24 +71,24 @@ def plan(
         print(printable(_as_text(summary.as_rows(subject.name, result), advice)))
 
 
-def _as_loaded_here(plan: "Forecast", parallel: int) -> tuple["Forecast", str | None]:
+def _as_loaded_here(plan: "Plan", parallel: int) -> tuple["Plan", str | None]:
     """With what is known of its file on this machine, and what that changes."""
-    from tenuto.hosting.performance import survey
-    from tenuto.memory.forecast import forecast
+    from tenuto.hosting.performance import this_machine
+    from tenuto.memory import planner
 
     header, machine, options, remark = plan.header, plan.machine, plan.options, None
-    if plan.pace.missing_bytes():
-        machine = survey.with_disk(machine, header)
-    if options.kernels == "auto" and (race := survey.race_of(plan)) and race.stock_won:
+    if plan.forecast.speed.missing_bytes():
+        machine = this_machine.with_disk(machine, header)
+    if options.kernels == "auto" and (race := this_machine.race_of(plan)) and race.stock_won:
         options, remark = replace(options, kernels="stock"), race.consequence
-    return forecast(header, machine, options, parallel), remark
+    return planner.plan(header, machine, options, parallel), remark
 
 
 def _this_machine(options: LoadOptions) -> "Machine":
     from tenuto.backend.devices import devices
-    from tenuto.hosting.performance.survey import this_machine
+    from tenuto.hosting.performance.this_machine import measured, read_this_machine
 
-    return this_machine(tuple(devices(options.rpc)), fresh_seconds=_FRESH_SECONDS)
+    return measured(read_this_machine(tuple(devices(options.rpc))), _FRESH_SECONDS)
 
 
 def _as_text(rows: list[tuple[str, str]], advice: list[str]) -> str:

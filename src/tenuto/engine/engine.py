@@ -8,14 +8,15 @@ from typing import TypeAlias
 
 from tenuto.core.errors import EngineError, LimitError, TenutoError
 from tenuto.core.events import Notice, Stats, Text
-from tenuto.core.model import Model, Span, State
+from tenuto.core.model import Logits, Model, Span, State
 from tenuto.core.options import Limits
 from tenuto.core.sequence import Sequence
 from tenuto.decoding.pace import Pace
 from tenuto.engine import scheduler
 from tenuto.engine.commands import Commands
 from tenuto.engine.job import Job, Pause
-from tenuto.engine.runner import Runner, next_runner
+from tenuto.engine.rotation import Rotation
+from tenuto.engine.runner import Runner
 
 Monitor: TypeAlias = Callable[[float, int], Notice | None]  # seconds, depth: of a lone token
 
@@ -25,19 +26,19 @@ _log = logging.getLogger("tenuto")
 
 
 class Engine:
-    """Every job ends with exactly one final event, unless it was shelved to outlive the engine.
+    """Every job ends with exactly one final event, unless it was swapped out to outlive the engine.
 
     `submit`, `post`, `call` and `close` are for any thread. The other methods are commands: they
     run between steps, through `post` or `call`, and are harmless for a job that has ended.
 
-    The first model that is added is the main one. `in_turn`: only one at a time may hold memory.
+    The first model that is added is the main one.
     """
 
     def __init__(
-        self, limits: Limits, monitor: Monitor | None = None, *, in_turn: bool = False
+        self, limits: Limits, monitor: Monitor | None = None, rotation: Rotation | None = None
     ) -> None:
         self.runners: dict[Model, Runner] = {}
-        self._in_turn = in_turn
+        self._rotation = rotation or Rotation()
         self.closed = False
         self.limits = limits
         self._monitor = monitor
@@ -94,40 +95,23 @@ class Engine:
         self._commands.obey()
 
     def step(self) -> bool:
-        """Obeys the commands, then computes one step of one model."""
+        """Obeys the commands, then plans, runs and records one step. False if there is no work."""
         self.obey()
-        self._shelve_overdue()
+        self._swap_out_overdue()
         if not self._ready:
             return False
 
         jobs = self._by_precedence()
-        wanted = [self.runners[jobs[0].need.model]] if self._in_turn else self.runners.values()
-        runner, served = next_runner(wanted, jobs)
-        involved = [job for job in jobs if job.need.model is runner.model]
+        runner, served = self._rotation.choose(self.runners.values(), jobs)
+        plan: dict[Job, Span] = {}
         try:
-            for other in self.runners.values() if self._in_turn else ():
-                if other is not runner:
-                    other.vacate()
-            plan = runner.plan(self._admit(runner, jobs, served))
-            involved = list(plan)
+            plan = self._plan(runner, jobs, served)
             results = runner.forward(plan)
         except Exception as error:
-            for job in involved:
+            for job in plan or [job for job in jobs if job.need.model is runner.model]:
                 self._fail(job, error)
-            return True
-
-        if runner is self._main:
-            self._tell_monitor(plan, runner.step_seconds)
-        for job in jobs:
-            job.waited_steps += job not in plan and (
-                self._in_turn or job.need.model is runner.model
-            )
-        for job, logits in results.items():
-            self._advance(job, partial(job.advance, plan[job], logits))
-            if job.generation.reader_fell_behind():
-                self._hold(job, Pause.READER)
-            if job.at_phrase_end and len(self._paused) < self.limits.max_paused:
-                self._hold(job, Pause.PHRASE)
+        else:
+            self._record(runner, plan, results)
         return True
 
     def pause(self, job: Job, reason: Pause) -> None:
@@ -147,9 +131,9 @@ class Engine:
         job.resume(reasons)
         if not job.pauses:
             job.lasting = False
-            if job.shelved:
+            if job.swapped_out:
                 job.pause(Pause.LOADING)
-                job.shelf.fetch(lambda state: self.post(partial(self._restock, job, state)))
+                job.swap.fetch(lambda state: self.post(partial(self._swap_in, job, state)))
             else:
                 self._ready[job] = self._paused.pop(job)
         return True
@@ -163,14 +147,14 @@ class Engine:
         self.resume(job, frozenset({Pause.PHRASE}))
         job.phrase_ends = ends
 
-    def shelve(self, job: Job, *, lasting: bool = False) -> None:
+    def swap_out(self, job: Job, *, lasting: bool = False) -> None:
         """Moves a paused job's state out of memory."""
         if job.pauses and not job.finished:
             try:
-                job.shelf.put(*self.snapshot(job))
+                job.swap.put(*self.snapshot(job))
             except MemoryError:  # for the copy of its state, which is only a cache
-                job.shelf.put(job.sequence.copy(), None)
-            job.state, job.shelved = None, True
+                job.swap.put(job.sequence.copy(), None)
+            job.state, job.swapped_out = None, True
             job.lasting |= lasting
             self._release(job, keep=False)
 
@@ -184,7 +168,7 @@ class Engine:
             self._advance(job, partial(job.finish, "cancelled"))
 
     def abandon(self, job: Job) -> None:
-        """Cancels a job, unless it is to last: that stays on its shelf, for another engine."""
+        """Cancels a job, unless it is to last: that stays in its file, for another engine."""
         if job.lasting:
             self._paused.pop(job, None)
         elif not job.finished:
@@ -226,8 +210,25 @@ class Engine:
         with self._commands.lock:
             if self.closed and self._commands.empty():
                 return False
-        self._commands.obey_next(self._shelve_overdue())
+        self._commands.obey_next(self._swap_out_overdue())
         return True
+
+    def _plan(self, runner: Runner, jobs: list[Job], served: list[Job]) -> dict[Job, Span]:
+        self._rotation.make_way(runner, self.runners.values())
+        plan = runner.plan(self._admit(runner, jobs, served))
+        for job in self._rotation.rivals(runner, jobs):
+            job.waited_steps += job not in plan
+        return plan
+
+    def _record(self, runner: Runner, plan: dict[Job, Span], results: dict[Job, Logits]) -> None:
+        if runner is self._main:
+            self._tell_monitor(plan, runner.step_seconds)
+        for job, logits in results.items():
+            self._advance(job, partial(job.advance, plan[job], logits))
+            if job.generation.reader_fell_behind():
+                self._hold(job, Pause.READER)
+            if job.at_phrase_end and len(self._paused) < self.limits.max_paused:
+                self._hold(job, Pause.PHRASE)
 
     def _tell_monitor(self, plan: dict[Job, Span], seconds: float) -> None:
         if self._monitor and len(plan) == 1:
@@ -251,10 +252,10 @@ class Engine:
         if job in self._ready:
             self._paused[job] = self._ready.pop(job)
 
-    def _restock(self, job: Job, state: State | None) -> None:
+    def _swap_in(self, job: Job, state: State | None) -> None:
         """If the job was paused again meanwhile, its state stays where it is."""
         if job.pauses == {Pause.LOADING}:
-            job.state, job.shelved = state, False
+            job.state, job.swapped_out = state, False
         self.resume(job, frozenset({Pause.LOADING}))
 
     def _by_precedence(self) -> list[Job]:
@@ -263,27 +264,27 @@ class Engine:
         return [jobs[index] for index in scheduler.precedence(claims)]
 
     def _admit(self, runner: Runner, jobs: list[Job], served: list[Job]) -> list[Job]:
-        """Who must give up cells catches up later: from the shelf if paused, else by computing."""
+        """Who must give up cells catches up later: from disk if paused, else by computing."""
         paused = sorted(filter(self._paused.__contains__, runner.slots), key=lambda j: -j.paused_at)
         admitted = set(served)
         if paused:
             admitted.update(runner.admit(served + paused))
         for job in [job for job in runner.slots if job not in admitted]:
-            self.shelve(job)
+            self.swap_out(job)
             runner.release(job)
         for job in runner.claimants(jobs):
             job.admit(job in admitted)
         return [job for job in served if job.need.model is runner.model]
 
-    def _shelve_overdue(self) -> float | None:
+    def _swap_out_overdue(self) -> float | None:
         """Returns the seconds until the next one is."""
         now, waits = monotonic(), []
         for job in self._paused:
-            if not job.shelved:
+            if not job.swapped_out:
                 if (wait := job.paused_at + self.limits.pause_memory_seconds - now) > 0:
                     waits.append(wait)
                 else:
-                    self._advance(job, partial(self.shelve, job))
+                    self._advance(job, partial(self.swap_out, job))
                     return 0
         return min(waits, default=None)
 
@@ -306,7 +307,7 @@ class Engine:
         self._paused.pop(job, None)
         self._release(job, keep=True)
         job.state = None
-        job.shelf.discard(unfinished=unfinished)
+        job.swap.discard(unfinished=unfinished)
 
     def _release(self, job: Job, *, keep: bool) -> None:
         job.running = False

@@ -24,10 +24,10 @@ class Pause(Enum):
     USER = auto()
     PHRASE = auto()  # its reader is busy with a phrase
     READER = auto()  # its reader is far behind
-    LOADING = auto()  # its state is on the way back from the shelf
+    LOADING = auto()  # its state is on the way back from disk
 
 
-class Shelf(Protocol):
+class Swap(Protocol):
     """Where one job's state goes when it leaves memory. No method blocks or raises."""
 
     def put(self, sequence: Sequence, state: State | None) -> None: ...
@@ -49,18 +49,18 @@ class Job:
         sequence: Sequence,
         decoder: Decoder,
         generation: Generation,
-        shelf: Shelf,
+        swap: Swap,
         state: State | None = None,
     ) -> None:
         self.sequence = sequence
         self.owner = Owner.of(sequence)
         self.decoder = decoder
         self.generation = generation
-        self.shelf = shelf
+        self.swap = swap
         self.state = state  # to be put into its next lease of the main model
         self.pauses: frozenset[Pause] = frozenset()
         self.paused_at = 0.0
-        self.shelved = False  # its state is on the shelf
+        self.swapped_out = False  # its state is on disk
         self.lasting = False  # the user put it there, to outlive the engine
         self.running = False  # it holds cells, and is not merely waiting for some
         self.waited_steps = 0

@@ -1,6 +1,5 @@
 """One model's step: who holds cells, what is computed, and the call that computes it."""
 
-from collections.abc import Collection
 from time import perf_counter_ns
 
 from tenuto.core import compute_lock
@@ -27,7 +26,7 @@ class Runner:
         self.slots: dict[Job, Slot] = {}
         self.tokens_computed = 0
         self.step_seconds = 0.0  # of the latest, without the wait for its turn
-        self._main = main  # only its state goes to the shelf
+        self._main = main  # only its state goes to disk
         self._settled: set[Job] = set()  # they have read their prompts, and borrow no more
         self._parked: dict[Job, State | None] = {}  # while another model has the memory
         self._quarantine = Quarantine()
@@ -210,14 +209,3 @@ def _owner(job: Job) -> Owner:
         return job.owner
     prompts = (prompt for prompt in sequence.prompts.values() if tokens[: len(prompt)] == prompt)
     return job.owner.in_other_tokens(len(next(prompts, ())))
-
-
-def next_runner(runners: Collection[Runner], jobs: list[Job]) -> tuple[Runner, list[Job]]:
-    """With the jobs that it admits. The models that have work get equal shares of the time."""
-    admitted = {runner: runner.admit(runner.claimants(jobs)) for runner in runners}
-    busy = [r for r in runners if any(job.need.model is r.model for job in admitted[r])]
-    chosen = min(busy, key=lambda runner: runner.lead_ns)
-    least_ns = chosen.lead_ns
-    for runner in runners:
-        runner.lead_ns = runner.lead_ns - least_ns if runner in busy else 0
-    return chosen, admitted[chosen]

@@ -1,1 +1,1 @@
-"""Which models serve a request, how they share the memory, and their wiring to one engine."""
+"""Carries a Plan out: loads weights, and wires them to an engine. Start at `loading`."""

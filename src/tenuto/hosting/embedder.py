@@ -21,7 +21,7 @@ from tenuto.backend.embedding import (
 )
 from tenuto.backend.embedding_tokens import EmbeddingTokenizer, parts
 from tenuto.backend.unsupported import check_is_model
-from tenuto.backend.weights import Placement, Weights
+from tenuto.backend.weights import Weights
 from tenuto.backend.weights_files import WeightsFiles
 from tenuto.core import checks, compute_lock
 from tenuto.core.errors import EngineError, ModelFileError, SettingsError, UnsupportedModelError
@@ -30,6 +30,7 @@ from tenuto.core.forks import OwningProcess
 from tenuto.core.options import LoadOptions
 from tenuto.formats.header import Header, read_header
 from tenuto.hardware.cpu import default_threads
+from tenuto.memory.placement import Placement
 from tenuto.store import ModelEntry
 
 Texts: TypeAlias = str | Sequence[str | Sequence[int]]

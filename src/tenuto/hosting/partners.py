@@ -1,46 +1,20 @@
-"""Which models must be loaded beside the main one."""
+"""Which other models a generation's settings ask for. Usually there are none."""
 
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 from tenuto.core import team
-from tenuto.core.errors import ModelNotFoundError, TenutoError
+from tenuto.core.errors import TenutoError
 from tenuto.core.files import expand
 from tenuto.core.settings import Settings
 from tenuto.formats.header import Header, read_header
-from tenuto.store import ModelEntry, Store
-
-FileKey: TypeAlias = tuple[
-    int, int, int
-]  # of a file's content: names that share it share the weights
+from tenuto.store import Store
+from tenuto.store.entry import StoredModel
 
 _DRAFT_SHARE = 6  # a drafter that is not this many times smaller seldom repays its own steps
 _MOST_PADDING = 512  # by which the vocabularies of one family differ
 _FAMILY = ("general.architecture", "tokenizer.ggml.pre", "tokenizer.ggml.eos_token_id")
-
-
-@dataclass(frozen=True, slots=True)
-class StoredModel:
-    """A model, and its file as it was found. Once loaded, it does not need the file to stay."""
-
-    entry: ModelEntry
-    key: FileKey
-
-    @classmethod
-    def of(cls, entry: ModelEntry) -> "StoredModel":
-        try:
-            stat = entry.path.stat()
-        except OSError as error:
-            raise ModelNotFoundError(f"The file of {entry.name} is gone. Pull it again.") from error
-        return cls(entry, (stat.st_dev, stat.st_ino, stat.st_mtime_ns))
-
-    @property
-    def is_current(self) -> bool:
-        with suppress(ModelNotFoundError):
-            return StoredModel.of(self.entry).key == self.key
-        return False
 
 
 Find: TypeAlias = Callable[[str], StoredModel]
@@ -54,9 +28,11 @@ class Partners:
     drafters: tuple[StoredModel, ...] = ()
     embedder: StoredModel | None = None
     auto: bool = False  # a smaller model of the family is wanted too, if there is one
-    named: Mapping[str, StoredModel] = field(
-        default_factory=dict
-    )  # by reference, the embedder included
+    named: Mapping[str, StoredModel] = field(default_factory=dict)  # all of them, by reference
+
+    @property
+    def names_models(self) -> bool:
+        return bool(self.writers or self.drafters or self.embedder)
 
     def __or__(self, other: "Partners") -> "Partners":
         writers = distinct((*self.writers, *other.writers))
@@ -66,8 +42,8 @@ class Partners:
     def current(self) -> "Partners":
         """Those that could be loaded again."""
         writers, drafters = (
-            tuple(part for part in parts if part.is_current)
-            for parts in (self.writers, self.drafters)
+            tuple(model for model in models if model.is_current)
+            for models in (self.writers, self.drafters)
         )
         embedder = self.embedder if self.embedder and self.embedder.is_current else None
         return Partners(writers, drafters, embedder, self.auto)
@@ -110,7 +86,7 @@ def auto_drafter(header: Header) -> StoredModel | None:
     size = header.metadata.get("tokenizer.ggml.tokens", 0)
     for entry in Store().smaller_than(header.size_bytes // _DRAFT_SHARE):
         try:
-            part, other = StoredModel.of(entry), read_header(entry.path)
+            model, other = StoredModel.of(entry), read_header(entry.path)
         except TenutoError:
             continue
         if (
@@ -118,13 +94,13 @@ def auto_drafter(header: Header) -> StoredModel | None:
             and abs(other.metadata.get("tokenizer.ggml.tokens", 0) - size) <= _MOST_PADDING
             and not other.get("pooling_type")
         ):
-            return part
+            return model
     return None
 
 
 def distinct(
-    parts: Iterable[StoredModel], but: Iterable[StoredModel] = ()
+    models: Iterable[StoredModel], but: Iterable[StoredModel] = ()
 ) -> tuple[StoredModel, ...]:
     """One for each file."""
-    taken = {part.key for part in but}
-    return tuple({part.key: part for part in parts if part.key not in taken}.values())
+    taken = {model.key for model in but}
+    return tuple({model.key: model for model in models if model.key not in taken}.values())

@@ -1,1 +1,1 @@
-"""What a model takes and how fast it will run, worked out from its header. It loads nothing."""
+"""Divides memory among models, and predicts their speed. All of it is pure: start at `planner`."""

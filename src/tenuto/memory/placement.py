@@ -9,17 +9,18 @@ That is the shape that libllama allows. A layer's KV lies with the layer. The ex
 
 import re
 from bisect import bisect_right
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 
 from tenuto.core.errors import SettingsError
-from tenuto.core.options import LoadOptions
+from tenuto.core.options import Kernels, LoadOptions
 from tenuto.core.units import format_bytes
 from tenuto.formats.header import Header
 from tenuto.hardware.device import Device
 from tenuto.memory.attention import MASK_BYTES
-from tenuto.memory.planner import EXPERTS, scratch_bytes
+from tenuto.memory.sizes import EXPERTS, scratch_bytes
 
 _LAYER = re.compile(rf"blk\.(\d+)\.(?P<expert>{EXPERTS})?")
 _OUTPUT = re.compile(r"output|cls")
@@ -65,6 +66,8 @@ class Layout:
         return self.output if _OUTPUT.match(tensor_name) else None
 
     def left_on_cpu(self, header: Header) -> Header:
+        if not (self.output or any(self.layers)):
+            return header
         tensors = tuple(t for t in header.tensors if self.device_of(t.name) is None)
         return replace(header, tensors=tensors)
 
@@ -98,6 +101,43 @@ class Split(Layout):
             size = format_bytes(self.shares[None].total_bytes)
             parts.append(f"{' and '.join(rest)} on the CPU ({size})")
         return "; ".join(parts)
+
+
+@dataclass(frozen=True, slots=True)
+class Placement:
+    """How the weights are loaded, and whose kernels compute with them."""
+
+    instruction_set: str | None = None  # of our kernels; None for llama.cpp's own
+    mapped: bool = False  # the weights stay in a read-only mapping of the file, as they are
+    layout: Layout | None = None  # if any of the model is not on the CPU
+    keeps_shared: bool = False  # though mapped, all but the experts are packed and stay in memory
+
+    @property
+    def reads_file(self) -> bool:
+        """Whether steps read the file's cached pages, as llama.cpp's own kernels always may."""
+        return self.mapped or not self.instruction_set
+
+    @property
+    def kernels(self) -> Kernels:
+        """The option that asks for these kernels."""
+        return "exact" if self.instruction_set else "stock"
+
+    @property
+    def packs(self) -> bool:
+        """Whether the weights that every token reads are repacked for our kernels at the load."""
+        return bool(self.instruction_set) and (self.keeps_shared or not self.mapped)
+
+    @property
+    def build(self) -> str:
+        """What of it decides the bits in a KV cell. Devices promise none, so they are all alike."""
+        kernel_set = self.instruction_set or f"stock{', mapped' * self.mapped}"
+        return "on devices" if self.layout else kernel_set
+
+    @property
+    def layer_counts(self) -> Counter[str]:
+        """Of each device, in order. The output is a layer too."""
+        names = (*self.layout.layers, self.layout.output) if self.layout else ()
+        return Counter(filter(None, names))
 
 
 def place(

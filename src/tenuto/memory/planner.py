@@ -1,129 +1,126 @@
-"""Divides a memory budget between the weights and the KV pool."""
+"""The one place where memory is divided. The loader, the server and `tenuto plan` read its Plan.
 
-import re
-import sys
-from dataclasses import dataclass, field, replace
+header -> Profile (where the weights go) -> plan() -> Plan (the KV pools) -> its Forecast
+"""
 
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Unpack
+
+from tenuto.core import forks
 from tenuto.core.errors import MemoryLimitError
 from tenuto.core.model import Capacity
-from tenuto.core.units import format_bytes
+from tenuto.core.options import LoadChanges, LoadOptions
 from tenuto.formats.header import Header
-from tenuto.memory.attention import AttentionScratch
-
-EXPERTS = r"ffn_(gate|up|down|gate_up)_(ch)?exps"
-DEFAULT_CONTEXT = 8192
-LEAST_CONTEXT = 512  # below this, a default is no use to anybody
-CELL_PADDING = 256  # libllama rounds the pool up to this
-
-_MAX_POOL_CELLS = 2**17  # libllama's own records of the cells are resident from the start
-_STEP = Capacity(0, 0)
+from tenuto.hardware.machine import Machine
+from tenuto.memory.forecast import Forecast, forecast
+from tenuto.memory.pool import PlannedModel, Resources, plan_pool, with_capacity
+from tenuto.memory.profile import Profile, budget_bytes, estimate
+from tenuto.memory.sizes import LEAST_CONTEXT, trained_context
+from tenuto.memory.teams import TeamProfile, divide
 
 
-@dataclass(frozen=True, slots=True)
-class Footprint:
-    """What a model's state costs."""
+@dataclass(frozen=True)
+class Plan:
+    machine: Machine
+    options: LoadOptions
+    main: PlannedModel
+    partners: tuple[PlannedModel, ...] = ()  # those for which there is room
+    in_turn: bool = False  # only one model at a time is in memory
+    embedder_bytes: int = 0
+    notices: tuple[str, ...] = ()  # of what the user may not expect
+    refusal: str | None = None  # why it cannot be loaded
 
-    cell_bytes: int  # for each token
-    slot_bytes: int  # for each conversation, however short: a recurrent model's state
-    lazy: bool  # the pool takes memory only as it is used
-    rewinds: bool = True  # if not, it needs checkpoints
-    window: int = 0
-    attention: AttentionScratch = field(default_factory=AttentionScratch)
+    @cached_property
+    def forecast(self) -> Forecast:
+        """Of the main model, with the threads and NUMA nodes on which it is fastest."""
+        return forecast(self.main, self.machine, self.options)
+
+    @property
+    def header(self) -> Header:
+        return self.main.header
+
+    @property
+    def context(self) -> int:
+        return self.main.capacity.context
+
+    @property
+    def budget_bytes(self) -> int:
+        return budget_bytes(self.machine, self.options)
+
+    @property
+    def reserved_bytes(self) -> int:
+        """The most RAM that all its models take."""
+        sizes = [model.reserved_bytes for model in (self.main, *self.partners)]
+        return (max(sizes) if self.in_turn else sum(sizes)) + self.embedder_bytes
+
+    @property
+    def least_bytes(self) -> int:
+        """The lowest budget in which all its models would keep their contexts."""
+        models, reserved = (self.main, *self.partners), self.reserved_bytes
+        if self.in_turn or any(model.split.devices or model.placement.mapped for model in models):
+            return reserved
+        sizes = (model.least_bytes(model.capacity.context, reserved) for model in models)
+        return min(reserved, sum(sizes) + self.embedder_bytes)
+
+    @property
+    def fits(self) -> bool:
+        """In the memory that is free, without paging, however high --memory-limit may be."""
+        in_ram = self.forecast.memory_bytes <= self.machine.memory.available_bytes
+        return in_ram and not (self.main.placement.mapped or self.refusal)
+
+    def checked(self) -> "Plan":
+        if self.refusal:
+            raise MemoryLimitError(self.refusal)
+        return self
+
+    def changed(
+        self,
+        header: Header | None = None,
+        machine: Machine | None = None,
+        **changes: Unpack[LoadChanges],
+    ) -> "Plan":
+        """What if the main model were another build, or had another machine or other options?"""
+        options, slots = replace(self.options, **changes), self.main.capacity.slots
+        return plan(header or self.header, machine or self.machine, options, slots)
 
 
-def is_lazy(ours: bool) -> bool:
-    """It is our kernels' buffers that leave a pool's unused pages to the system, and on Linux."""
-    return ours and sys.platform == "linux"
+forks.in_child(partial(forks.unlock_cached_properties, Plan))
 
 
-def weights_fit(header: Header, budget_bytes: int) -> bool:
-    """If not, they stay in a mapping of the file, from which the system pages them in and out."""
-    return header.size_bytes + 2 * scratch_bytes(header) <= budget_bytes
-
-
-def without_experts(header: Header) -> Header:
-    """The weights that every token needs."""
-    shared = tuple(tensor for tensor in header.tensors if not re.search(EXPERTS, tensor.name))
-    return replace(header, tensors=shared)
-
-
-def shared_weights_fit(header: Header, budget_bytes: int) -> bool:
-    """For a model that does not: whether only its experts need be paged. The weights get half."""
-    shared = without_experts(header)
-    return shared.size_bytes < header.size_bytes and shared.size_bytes <= budget_bytes // 2
-
-
-def default_context(header: Header) -> int:
-    """Where memory allows it."""
-    return min(header.get("context_length") or DEFAULT_CONTEXT, DEFAULT_CONTEXT)
-
-
-def plan_capacity(
-    header: Header, footprint: Footprint, context: int | None, budget_bytes: int, parallel: int
-) -> Capacity:
-    """`context` is the user's wish. Without one: the least of the model's, 8,192 and what fits."""
-    weights_bytes = header.size_bytes
-    if not weights_fit(header, budget_bytes):  # the file's cached pages get half
-        weights_bytes = min(weights_bytes, budget_bytes // 2)
-    fixed_bytes = weights_bytes + scratch_bytes(header) + footprint.attention.fixed_bytes
-    cell_bytes = footprint.cell_bytes + footprint.attention.cell_bytes
-    checkpoint_bytes = 0 if footprint.rewinds else max(1, (budget_bytes - fixed_bytes) // 8)
-    fixed_bytes += checkpoint_bytes
-    spare_bytes = budget_bytes - fixed_bytes
-
-    slots = parallel if footprint.lazy or not footprint.slot_bytes else 1
-    slots = max(1, min(slots, spare_bytes // 4 // max(footprint.slot_bytes, 1)))
-    room = (spare_bytes - slots * footprint.slot_bytes) // max(cell_bytes, 1)
-    room -= room % CELL_PADDING
-
-    if context is None:
-        context = min(default_context(header), max(room, LEAST_CONTEXT))
-    if context > room:
-        needed_bytes = fixed_bytes + footprint.slot_bytes + context * cell_bytes
-        smaller = f"a context of {room} or less" if room > 0 else "a smaller model"
-        raise MemoryLimitError(
-            f"A context of {context} tokens needs {format_bytes(needed_bytes)} with this model, "
-            f"and {format_bytes(budget_bytes)} may be used. "
-            f"Choose {smaller}, or raise --memory-limit."
-        )
-
-    cells = min(room, slots * context, _MAX_POOL_CELLS) if footprint.lazy else context
-    if not has_long_rope(header, context):
-        cells = min(cells, _short_rope_tokens(header) or cells)
-    return Capacity(
-        context,
-        max(context, cells),
-        slots,
-        step_rows=max(slots, _STEP.step_rows),
-        checkpoint_bytes=checkpoint_bytes,
-        window=footprint.window,
+def plan(
+    model: Profile | Header,
+    machine: Machine,
+    options: LoadOptions,
+    parallel: int = 1,
+    team: TeamProfile | None = None,
+) -> Plan:
+    """For `parallel` conversations at once. What cannot fit gets a Plan too, with a `refusal`."""
+    profile = estimate(model, machine, options) if isinstance(model, Header) else model
+    threads = options.threads or machine.threads
+    resources = Resources(budget_bytes(machine, options), threads, parallel)
+    try:
+        main = plan_pool(profile, options.context, resources)
+        notices = _on_context(main, options)
+        if parallel > 1 and not profile.batches:
+            notices += ("llama.cpp cannot batch this model, so its conversations will take turns.",)
+        if not team:
+            return Plan(machine, options, main, notices=notices)
+        division = divide(main, team, resources, fixed_context=options.context is not None)
+    except MemoryLimitError as error:
+        context = options.context or trained_context(profile.header, LEAST_CONTEXT)
+        main = with_capacity(profile, Capacity(context, context), resources)
+        return Plan(machine, options, main, refusal=str(error))
+    (main, *partners), in_turn, more = division
+    return Plan(
+        machine, options, main, tuple(partners), in_turn, team.embedder_bytes, notices + more
     )
 
 
-def most_bytes(header: Header, footprint: Footprint, capacity: Capacity, budget_bytes: int) -> int:
-    """The memory that a model takes once its pool is full."""
-    pool_bytes = capacity.cells * footprint.cell_bytes + capacity.slots * footprint.slot_bytes
-    pool_bytes += footprint.attention.total_bytes(capacity.cells)
-    fixed_bytes = header.size_bytes + scratch_bytes(header) + capacity.checkpoint_bytes
-    return min(budget_bytes, fixed_bytes + pool_bytes)
-
-
-def has_long_rope(header: Header, context: int) -> bool:
-    """libllama picks Phi-3's long-context RoPE by the pool's size, but the context must decide."""
-    return context > (_short_rope_tokens(header) or context)
-
-
-def scratch_bytes(header: Header) -> int:
-    """An estimate of one step's activations and logits."""
-    width = header.get("embedding_length", 0)
-    hidden = header.get("feed_forward_length", 0)
-    hidden = max(hidden) if isinstance(hidden, tuple) else hidden
-    vocabulary = header.metadata.get("tokenizer.ggml.tokens", 0)
-    return int(
-        4 * (_STEP.step_tokens * (4 * width + 3 * hidden) + 2 * _STEP.step_rows * vocabulary)
-    )
-
-
-def _short_rope_tokens(header: Header) -> int | None:
-    has_two = any(tensor.name.startswith("rope_factors_long") for tensor in header.tensors)
-    return int(header.get("rope.scaling.original_context_length", 0)) if has_two else None
+def _on_context(model: PlannedModel, options: LoadOptions) -> tuple[str, ...]:
+    context = model.capacity.context
+    if (own := trained_context(model.header, context)) < context:
+        return (f"This model was trained for {own} tokens, and may write nonsense beyond.",)
+    if options.context is None and context < trained_context(model.header):
+        return (f"Memory allows a context of only {context} tokens.",)
+    return ()

@@ -21,7 +21,7 @@ from tenuto.hardware.device import Device
 from tenuto.hardware.machine import TUNED, UNTUNED, Machine
 from tenuto.hardware.numa import Choice
 from tenuto.memory.placement import Split
-from tenuto.memory.planner import EXPERTS
+from tenuto.memory.sizes import EXPERTS
 from tenuto.memory.state_size import StateSize, count
 
 PROMPT_TOKENS = 512

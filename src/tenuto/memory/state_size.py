@@ -1,6 +1,6 @@
 """The size of a model's KV cache and recurrent state, by llama.cpp's rules, from its header.
 
-A load learns the same from a trial run, which needs the weights.
+A load corrects the estimate by a trial run, which needs the weights.
 """
 
 import re
@@ -8,8 +8,6 @@ from dataclasses import dataclass
 
 from tenuto.core.options import CacheType
 from tenuto.formats.header import Header
-from tenuto.memory.attention import AttentionScratch
-from tenuto.memory.planner import Footprint
 
 _VALUE_BYTES = {"f16": 2, "q8_0": 34 / 32, "q4_0": 18 / 32}
 _RECURRENT = re.compile(r"blk\.(\d+)\.(ssm_|shortconv|time_mix)")
@@ -34,9 +32,15 @@ class StateSize:
         """How many cells a layer attends to on average, for a token that follows `depth` others."""
         return depth - self.windowed_share * max(0, depth - self.window)
 
-    def footprint(self, attention: AttentionScratch, *, lazy: bool) -> Footprint:
-        rewinds = not (self.slot_bytes or self.window)
-        return Footprint(self.cell_bytes, self.slot_bytes, lazy, rewinds, self.window, attention)
+    @property
+    def needs_checkpoints(self) -> bool:
+        """Whether later tokens overwrite earlier state, so that going back far takes a copy."""
+        return bool(self.slot_bytes or self.window)
+
+    @property
+    def rewinds(self) -> bool:
+        """Whether the last few tokens can always be taken back. A sliding window still has them."""
+        return not self.slot_bytes
 
 
 def estimate_state(header: Header, cache_type: CacheType) -> StateSize:

@@ -10,38 +10,14 @@ from starlette.responses import Response
 
 from tenuto import __version__
 from tenuto.core.errors import SettingsError, TenutoError
-from tenuto.server import (
-    catalog,
-    embeddings,
-    generations,
-    library,
-    management,
-    ollama,
-    openai,
-    page,
-    request_log,
-    responses,
-    status,
-)
-from tenuto.server.errors import HttpError, Json, error_response, expected, has_openai_errors
-from tenuto.server.fields import field_at_fault, sent_part
-from tenuto.server.guard import Doorman, Guard, origin_pattern
+from tenuto.server import health, page, request_log
+from tenuto.server.apis import APIS, api_for, error_response
+from tenuto.server.errors import HttpError, Json, expected
+from tenuto.server.guard import KeyGuard, OriginGuard, origin_pattern
+from tenuto.server.http_api import sent_part
 from tenuto.server.openapi import describe_replies
 from tenuto.server.service import Service
 from tenuto.server.unpacking import JsonBody, PlainPath
-
-_ROUTERS = (
-    ollama.router,
-    openai.router,
-    responses.router,
-    generations.router,
-    library.router,
-    status.router,
-    catalog.router,
-    management.router,
-    embeddings.router,
-    page.router,
-)
 
 
 def create_app(service: Service) -> FastAPI:
@@ -53,14 +29,15 @@ def create_app(service: Service) -> FastAPI:
         redoc_url=None,
     )
     app.state.service = service
-    for router in _ROUTERS:
+    api_routers = [router for api in APIS for router in api.routers]
+    for router in (*api_routers, health.router, page.router):
         app.include_router(router)
-    describe_replies(app)
+    describe_replies(app, api_for)
     for kind in (TenutoError, RequestValidationError, HTTPException):
         app.add_exception_handler(kind, _refuse)
     # The last that is added sees a request first.
     app.add_middleware(JsonBody)
-    app.add_middleware(Guard, service.config)
+    app.add_middleware(KeyGuard, service.config)
     app.add_middleware(  # outside the guard: a preflight has no key, and a page must see a 401
         CORSMiddleware,
         allow_origin_regex=origin_pattern(service.config),
@@ -69,7 +46,7 @@ def create_app(service: Service) -> FastAPI:
         allow_private_network=True,
         expose_headers=["X-Generation-Id", request_log.HEADER],
     )
-    app.add_middleware(Doorman, service.config)
+    app.add_middleware(OriginGuard, service.config)
     app.add_middleware(PlainPath)
     app.add_middleware(request_log.RequestLog, service.metrics.requests)
     return app
@@ -95,8 +72,7 @@ async def _field(request: Request, error: TenutoError) -> str | None:
     if isinstance(error, HttpError) or not getattr(route, "body_field", None):
         return None
     with suppress(ValueError, RecursionError):  # it has none, or that is not JSON
-        openai = has_openai_errors(request.scope["path"])
-        return field_at_fault(error, await request.json(), openai=openai)
+        return api_for(request.scope["path"]).field_at_fault(error, await request.json())
     return None
 
 

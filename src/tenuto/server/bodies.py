@@ -1,6 +1,7 @@
 """What the bodies of requests have in common, in every API."""
 
-from typing import Annotated, Any, Self
+from abc import abstractmethod
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import (
     AfterValidator,
@@ -12,12 +13,15 @@ from pydantic import (
     model_validator,
 )
 
+from tenuto.api.model import LoadedModel
+from tenuto.api.reply import Reply
 from tenuto.core.checks import INT32_MAX
 from tenuto.core.errors import SettingsError
 from tenuto.core.settings import SettingsChanges
 from tenuto.server.config import MAX_MESSAGES, MAX_VALUES
 from tenuto.server.durations import parse_duration
-from tenuto.server.terms import Chunking
+from tenuto.server.replies import ReplyFormat
+from tenuto.server.requests.spec import Chunking
 
 
 def _whole(value: object) -> object:
@@ -81,8 +85,13 @@ def check_team(cascade: object, specialists: object) -> None:
         )
 
 
-class Generating(Body):
-    """The fields of every request for text. Ollama's `options` may hold any of them."""
+class GenerationRequest(Body):
+    """The fields of every request for text. Ollama's `options` may hold any of them.
+
+    An API's subclass adds its own fields, names its `reply_format`, and defines `begin`.
+    """
+
+    reply_format: ClassVar[type[ReplyFormat]]
 
     model: Annotated[str, Field(min_length=1)]
     stream: bool = False
@@ -149,6 +158,15 @@ class Generating(Body):
             raise ValueError("pause_after_chunk needs a stream. Set stream to true.")
         return self
 
+    @abstractmethod
+    def begin(self, model: LoadedModel, choice: int) -> Reply:
+        """Starts the generation of one choice. It runs in a worker thread, and may block."""
+
+    @property
+    def choices(self) -> int:
+        """How many answers it asks for."""
+        return 1
+
     def changes(self, choice: int = 0) -> SettingsChanges:
         """Each of several choices has a seed of its own."""
         seeded = self.seed is not None and self.seed != -1
@@ -185,9 +203,9 @@ class Generating(Body):
         given = (self.user, self.safety_identifier, tagged)
         return "\n".join(sorted({str(name) for name in given if name not in (None, "")})) or None
 
-    def details(self, **own: object) -> dict[str, Any]:
-        """What its dialect must remember."""
-        return own | ({"preview": True} if self.changes()["preview"] else {})
+    def details(self) -> dict[str, Any]:
+        """What its reply format must know of it, as JSON."""
+        return {"preview": True} if self.changes()["preview"] else {}
 
     def chat_options(self) -> dict[str, Any]:
         return self.model_dump(

@@ -1,4 +1,4 @@
-"""Failures as HTTP replies, in the shape that each API's clients expect."""
+"""What every API says of a failure: its status, and its message in a client's words."""
 
 import json
 import logging
@@ -12,7 +12,6 @@ from starlette.types import Receive, Scope, Send
 from tenuto.core import errors
 from tenuto.core.errors import TenutoError
 from tenuto.core.files import home
-from tenuto.formats import wire
 from tenuto.server.redaction import reason_of
 
 _STATUSES = {
@@ -23,11 +22,6 @@ _STATUSES = {
     errors.ModelNotFoundError: 404,
     errors.LimitError: 503,
 }
-_OPENAI_TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error"}
-_OPENAI_CODES = {
-    errors.ContextOverflowError: "context_length_exceeded",
-    errors.ModelNotFoundError: "model_not_found",
-}
 # The ways out that messages name for the command line and the library, and what a client can do.
 _WAYS_OUT = {
     "--context, or context=": "num_ctx",
@@ -37,7 +31,6 @@ _WAYS_OUT = {
     "--quant": "quantize",
     "--memory-limit": "the server's memory limit",
 }
-_OWN_ROUTES = ("/api/generations", "/api/loaded")
 
 FAILURE = "tenuto.failure"  # the key in a request's scope for the `reason_of` its failure
 
@@ -79,52 +72,17 @@ def status_of(error: TenutoError) -> int:
 
 
 def message_of(error: TenutoError, field: str | None = None) -> str:
-    """In a client's terms. `field` is what it sent for the setting at fault."""
+    """In a client's words. `field` is what it sent for the setting at fault."""
     message = str(error)
     if error.setting and message.startswith(error.setting):  # the rest quotes a value
-        return (field or error.setting) + _without_home(message.removeprefix(error.setting))
+        return (field or error.setting) + without_home(message.removeprefix(error.setting))
     return for_clients(message)
 
 
 def for_clients(message: str) -> str:
     for words, over_http in _WAYS_OUT.items():
         message = message.replace(words, over_http)
-    return _without_home(message)
-
-
-def ollama_error(error: TenutoError, field: str | None = None) -> dict[str, Any]:
-    return {"error": message_of(error, field)}
-
-
-def openai_error(error: TenutoError, field: str | None = None) -> dict[str, Any]:
-    status = status_of(error)
-    kind = _OPENAI_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
-    code = next((code for known, code in _OPENAI_CODES.items() if isinstance(error, known)), None)
-    body: dict[str, Any] = {
-        "message": message_of(error, field),
-        "type": kind,
-        "param": field,
-        "code": code,
-    }
-    if isinstance(error, errors.ContextOverflowError):  # llama-server's counts
-        body |= {"n_prompt_tokens": error.prompt_tokens, "n_ctx": error.context}
-    return {"error": body}
-
-
-def own_error(error: TenutoError) -> dict[str, Any]:
-    """Ollama's shape, and what `tenuto.connect` needs to raise the same exception."""
-    return wire.encode_error(error) | {"error": _without_home(str(error))}
-
-
-def has_openai_errors(path: str) -> bool:
-    return path.startswith("/v1")
-
-
-def error_response(path: str, error: TenutoError, field: str | None = None) -> Response:
-    if path.startswith(_OWN_ROUTES):
-        return _Refusal(error, own_error(error))
-    shape = openai_error if has_openai_errors(path) else ollama_error
-    return _Refusal(error, shape(error, field))
+    return without_home(message)
 
 
 def expected(error: Exception) -> TenutoError:
@@ -136,7 +94,7 @@ def expected(error: Exception) -> TenutoError:
     return errors.EngineError(f"Tenuto failed ({type(error).__name__}). Please report this bug.")
 
 
-class _Refusal(Json):
+class ErrorResponse(Json):
     def __init__(self, error: TenutoError, body: dict[str, Any]) -> None:
         status = status_of(error)
         headers = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}.get(status)
@@ -148,6 +106,6 @@ class _Refusal(Json):
         await super().__call__(scope, receive, send)
 
 
-def _without_home(message: str) -> str:
+def without_home(message: str) -> str:
     """Where the server keeps its files is not its clients' business."""
     return message.replace(str(home()), "$TENUTO_HOME")

@@ -11,8 +11,9 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tenuto.core.address import Address
 from tenuto.server import page
+from tenuto.server.apis import error_response
 from tenuto.server.config import Config
-from tenuto.server.errors import HttpError, error_response
+from tenuto.server.errors import HttpError
 
 _LOCAL_ORIGINS = (
     r"https?://(localhost|127\.0\.0\.1|0\.0\.0\.0|\[::1\])(:\d+)?",
@@ -29,7 +30,7 @@ def origin_pattern(config: Config) -> str:
     return f"(?i){'|'.join((*_LOCAL_ORIGINS, *given))}"
 
 
-class Doorman:
+class OriginGuard:
     """A web page can reach loopback, directly (hence Origin) or under its own name (hence Host)."""
 
     def __init__(self, app: ASGIApp, config: Config) -> None:
@@ -73,7 +74,7 @@ class Doorman:
         return True
 
 
-class Guard:
+class KeyGuard:
     """Asks for the API key."""
 
     def __init__(self, app: ASGIApp, config: Config) -> None:

@@ -4,7 +4,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 
 from tenuto.server.errors import log
 from tenuto.server.redaction import as_text, reason_of, without_values
-from tenuto.server.ticket import Ticket
+from tenuto.server.requests.tracked import TrackedRequest
 
 _SECONDS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 180)
 
@@ -40,15 +40,15 @@ class Metrics:
             buckets=_SECONDS,
         )
 
-    def record(self, ticket: Ticket) -> None:
+    def record(self, request: TrackedRequest) -> None:
         """Only a model that exists becomes a label, so clients cannot make up more of them."""
-        transcript, model = ticket.transcript, ticket.model_name
-        self._ended.labels(ticket.state).inc()
+        transcript, model = request.transcript, request.model_name
+        self._ended.labels(request.state).inc()
         if not model:
             return
         if transcript.first_text_at is not None:
-            self._first_token.labels(model).observe(transcript.first_text_at - ticket.began)
-        subject = f"{ticket.request_id} {as_text(model)}"
+            self._first_token.labels(model).observe(transcript.first_text_at - request.began)
+        subject = f"{request.request_id} {as_text(model)}"
         for notice in transcript.notices:
             log.info("%s: %s", subject, without_values(notice))
         if transcript.error:

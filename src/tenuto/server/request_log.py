@@ -10,7 +10,8 @@ from prometheus_client import Counter
 from starlette.datastructures import MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from tenuto.server.errors import FAILURE, error_response, expected, log, request_id
+from tenuto.server.apis import error_response
+from tenuto.server.errors import FAILURE, expected, log, request_id
 from tenuto.server.redaction import reason_of
 
 HEADER = "X-Request-Id"

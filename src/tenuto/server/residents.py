@@ -21,19 +21,22 @@ from tenuto.core.errors import (
     TenutoError,
     UnsupportedModelError,
 )
-from tenuto.core.events import Notice, Progress
+from tenuto.core.events import Notice, Progress, ignore
 from tenuto.formats.header import Header, read_header
 from tenuto.hosting.embedder import Embedder, embeds, memory_needed
 from tenuto.hosting.host import Host
-from tenuto.hosting.loading import memory_budget
-from tenuto.hosting.partners import FileKey, Partners, StoredModel
-from tenuto.memory.planner import weights_fit
+from tenuto.hosting.loading import load_host
+from tenuto.hosting.partners import Partners
+from tenuto.hosting.performance.this_machine import read_this_machine
+from tenuto.hosting.prepared import prepare
+from tenuto.memory.profile import budget_bytes
+from tenuto.memory.sizes import weights_fit
 from tenuto.server import shares
 from tenuto.server.config import Config
 from tenuto.server.errors import log
 from tenuto.server.room import Holding, next_cut
 from tenuto.server.waiting import Signal, in_daemon, uninterrupted
-from tenuto.store import ModelEntry
+from tenuto.store.entry import FileKey, ModelEntry, StoredModel
 
 _UNLOAD_SECONDS = 30
 _SLOW_DISK = 50e6  # bytes a second
@@ -61,7 +64,7 @@ class Resident:
     def holding(self) -> Holding:
         model, busy = self.model, any(not lease.give_up for lease in self.leases)
         if isinstance(model, Host) and not (self.leaving or model.is_dead):
-            return Holding(model.memory_bytes, model.least_bytes, busy)
+            return Holding(model.memory_bytes, model.plan.least_bytes, busy)
         return Holding(model.memory_bytes, model.memory_bytes, busy)
 
     @property
@@ -76,7 +79,7 @@ class Resident:
 
     def hangs(self, stall_seconds: float) -> bool:
         """A step of a model that is larger than memory may read all of it from a slow disk."""
-        paged = isinstance(self.model, Host) and self.model.plan.capacity.paged
+        paged = isinstance(self.model, Host) and self.model.plan.main.capacity.paged
         return self.step_seconds > stall_seconds + paged * self.header.size_bytes / _SLOW_DISK
 
     @property
@@ -91,7 +94,7 @@ class Resident:
         if self.leaving or model.is_dead:
             return False
         return isinstance(model, Embedder) or (
-            model.serves(self.context_for(wanted)) and model.has(partners)
+            model.holds(self.context_for(wanted)) and model.has(partners)
         )
 
 
@@ -120,7 +123,7 @@ class Lease:
 
 class Residents:
     def __init__(self, config: Config) -> None:
-        self.budget_bytes = memory_budget(config.options)
+        self.budget_bytes = budget_bytes(read_this_machine(), config.options)
         self.all: list[Resident] = []
         self._config = config
         self._limits = replace(config.limits, max_paused=INT32_MAX)  # the server counts those
@@ -160,17 +163,17 @@ class Residents:
         finally:
             self._settle()
 
-    async def stop(self, entry: ModelEntry, *, shelving: bool = True) -> None:
+    async def stop(self, entry: ModelEntry, *, swapping_out: bool = True) -> None:
         """Unloads a model now if nothing is running on it, and otherwise as soon as that is so.
 
-        Without `shelving`, a paused generation keeps it as a running one does.
+        Without `swapping_out`, a paused generation keeps it as a running one does.
         """
         if resident := self._find(StoredModel.of(entry).key):
             resident.keep_alive = 0
             if resident.leaving:  # whoever marked it may be handing its weights on
                 return
-            if shelving and all(lease.give_up for lease in resident.leases):
-                await self._shelve_paused(resident)
+            if swapping_out and all(lease.give_up for lease in resident.leases):
+                await self._swap_out_paused(resident)
             if not (resident.leases or resident.leaving):
                 await asyncio.shield(self._unload(resident))
 
@@ -227,15 +230,14 @@ class Residents:
             former.leaving = True
             self._settle()
         await self._free(former, partial(weights_fit, header))  # for its trial run
-        wish = await asyncio.to_thread(
-            shares.wish, entry, header, options, self._limits, context, partners, old
-        )
-        room_bytes = await self._make_room(former, wish.fits)
+        load = await asyncio.to_thread(prepare, entry, options, self._limits, ignore, old)
+        claim = await asyncio.to_thread(shares.claim, load, context, partners)
+        room_bytes = await self._make_room(former, claim.fits)
         if former:
             await self._vacate(former)
-        options = wish.options(room_bytes, sharing=self._config.max_models > 1)
-        host = partial(Host, entry, options, self._limits, _log_notice, old, wish.partners)
-        await uninterrupted(self._admit(key, entry, header, host, wish.usual_context))
+        options = claim.options(room_bytes, sharing=self._config.max_models > 1)
+        host = partial(load_host, entry, options, self._limits, claim.partners, _log_notice, old)
+        await uninterrupted(self._admit(key, entry, header, host, claim.usual_context))
 
     async def _admit(
         self,
@@ -288,9 +290,9 @@ class Residents:
         """Its weights get a smaller pool. If that fails, it is unloaded."""
         old, entry = resident.model, resident.entry
         assert isinstance(old, Host)
-        context, partners = old.plan.capacity.context, old.partners.current()
+        context, partners = old.plan.context, old.partners.current()
         options = replace(self._config.options, context=context, memory_limit=limit_bytes)
-        host = partial(Host, entry, options, self._limits, _log_notice, old, partners)
+        host = partial(load_host, entry, options, self._limits, partners, _log_notice, old)
         try:
             resident.leaving = True
             self._settle()
@@ -319,11 +321,11 @@ class Residents:
         resident.leaving = True
         while resident.leases:
             if any(lease.give_up for lease in resident.leases):
-                await self._shelve_paused(resident)
+                await self._swap_out_paused(resident)
             else:
                 await self._changed.wait()
 
-    async def _shelve_paused(self, resident: Resident) -> None:
+    async def _swap_out_paused(self, resident: Resident) -> None:
         for lease in resident.leases.copy():
             if lease.give_up and lease in resident.leases:
                 await lease.give_up()

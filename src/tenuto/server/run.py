@@ -15,6 +15,7 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from tenuto.core.address import Address
 from tenuto.core.errors import SettingsError
+from tenuto.server.apis import REPLY_FORMATS
 from tenuto.server.app import create_app
 from tenuto.server.config import MAX_HEAD_BYTES, Config
 from tenuto.server.errors import log
@@ -43,7 +44,7 @@ class Server(uvicorn.Server):
     def __init__(self, config: Config) -> None:
         self._listener = _listen(config)
         self.address = Address(config.host, self._listener.getsockname()[1])
-        self.service = Service(config)
+        self.service = Service(config, REPLY_FORMATS)
         settings = uvicorn.Config(
             create_app(self.service),
             http=_Http,
@@ -84,7 +85,7 @@ class Server(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         log.info("Shutting down. Answers that do not end soon are paused on disk.")
-        await self.service.tickets.drain(lambda: self.force_exit)
+        await self.service.requests.drain(lambda: self.force_exit)
         await super().shutdown(sockets)
         await self.service.residents.close()
 

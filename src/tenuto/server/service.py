@@ -9,45 +9,40 @@ from starlette.responses import Response
 
 from tenuto.core.errors import SettingsError
 from tenuto.core.settings import Settings
-from tenuto.server.bodies import Generating
+from tenuto.server.bodies import GenerationRequest
 from tenuto.server.config import Config
-from tenuto.server.delivery import Delivery
-from tenuto.server.launch import Begin, Launcher
 from tenuto.server.metrics import Metrics
+from tenuto.server.replies import ReplyFormat
+from tenuto.server.requests.delivery import TranscriptResponse
+from tenuto.server.requests.dispatch import Dispatcher
+from tenuto.server.requests.spec import RequestSpec
+from tenuto.server.requests.tracked import TrackedRequest
+from tenuto.server.requests.tracker import RequestTracker
 from tenuto.server.residents import Residents
-from tenuto.server.terms import Terms
-from tenuto.server.tickets import Tickets
 from tenuto.store import Store, teams
 
 
 class Service:
-    def __init__(self, config: Config) -> None:
-        self.config = config
+    def __init__(self, config: Config, formats: Mapping[str, type[ReplyFormat]]) -> None:
+        self.config, self._formats = config, formats
         self.store = Store(names_only=True)
         self.residents = Residents(config)
-        self.launcher = Launcher(self.store, self.residents)
+        self.dispatcher = Dispatcher(self.store, self.residents)
         self.metrics = Metrics()
-        self.tickets = Tickets(config, self.launcher, self.metrics.record)
+        self.requests = RequestTracker(config, self.dispatcher, formats, self.metrics.record)
 
-    async def answer(
-        self,
-        body: Generating,
-        begin: Begin,
-        dialect: str,
-        details: Mapping[str, Any] | None = None,
-        choices: int = 1,
-    ) -> Response:
+    async def answer(self, body: GenerationRequest) -> Response:
         """Starts the generations of a request, and returns what will deliver them."""
-        if body.pause_after_chunk and choices > 1:
+        if body.pause_after_chunk and body.choices > 1:
             raise SettingsError("pause_after_chunk needs a single choice. Leave out n.")
         changes: Mapping[str, Any] = body.changes()
         Settings().updated(changes)  # a mistake should not wait for a model to load
-        terms = Terms(
+        spec = RequestSpec(
             id=body.generation_id or secrets.token_hex(16),
             model=body.model,
-            dialect=dialect,
-            details=details or {},
-            choices=choices,
+            reply_format=body.reply_format.name,
+            details=body.details(),
+            choices=body.choices,
             chunking=body.chunking or ("phrase" if body.pause_after_chunk else "token"),
             pause_after_chunk=body.pause_after_chunk,
             progress=body.return_progress,
@@ -55,8 +50,16 @@ class Service:
             team={name: changes[name] for name in teams.SETTINGS if name in changes},
         )
         named = body.generation_id is not None
-        ticket = await self.tickets.start(terms, begin, body.keep_alive, named=named)
-        return Delivery(ticket, self.config.heartbeat_seconds, stream=body.stream)
+        request = await self.requests.start(spec, body.begin, body.keep_alive, named=named)
+        return self.deliver(request, stream=body.stream)
+
+    def deliver(
+        self, request: TrackedRequest, *, stream: bool, offset: int | None = None
+    ) -> Response:
+        """Sends a request's answer to one client, in the format of the API that began it."""
+        reply = self._formats[request.spec.reply_format](request.spec)
+        heartbeat_seconds = self.config.heartbeat_seconds
+        return TranscriptResponse(request, reply, heartbeat_seconds, stream=stream, offset=offset)
 
 
 async def _service(request: Request) -> Service:
@@ -64,4 +67,4 @@ async def _service(request: Request) -> Service:
     return service
 
 
-Served = Annotated[Service, Depends(_service)]
+ServiceDep = Annotated[Service, Depends(_service)]

@@ -1,99 +1,64 @@
-"""How much of the server's memory one more model gets.
+"""How much of the server's memory budget one more model gets. `memory.planner` divides that share.
 
 It gets what one conversation needs, and half of what is free beyond that for more of them. So the
 sum never exceeds the budget, however busy all models become, and there is room for a next one.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from tenuto.core.errors import MemoryLimitError
 from tenuto.core.events import ignore
-from tenuto.core.options import Limits, LoadOptions
+from tenuto.core.options import LoadOptions
 from tenuto.formats.header import Header
-from tenuto.hosting import seating
-from tenuto.hosting.host import Host
-from tenuto.hosting.lineup import embedder_bytes, line_up
-from tenuto.hosting.loading import memory_budget, plan_load, plan_pool
-from tenuto.hosting.partners import Partners, StoredModel
-from tenuto.hosting.seating import Seat
-from tenuto.memory import planner
-from tenuto.store import ModelEntry
+from tenuto.hosting.loading import with_partners
+from tenuto.hosting.partners import Partners
+from tenuto.hosting.prepared import PreparedLoad
+from tenuto.memory.planner import Plan
+from tenuto.memory.sizes import has_long_rope, weights_fit
 
 
 @dataclass(frozen=True, slots=True)
-class Wish:
-    """A model and its partners as they would be loaded if they had the whole budget."""
+class Claim:
+    """A load that waits for its share."""
 
+    load: PreparedLoad
+    whole: Plan  # if it had the whole budget
     partners: Partners
-    usual_context: int
-    _seats: Sequence[Seat]  # the model's own first
-    _options: LoadOptions
-    _parallel: int
+    usual_context: int  # for a request that names none
 
     def fits(self, share_bytes: int) -> bool:
-        """Whether it would keep its context, and its weights where they are."""
-        main, options = self._seats[0], self._within(share_bytes)
-        if len(self._seats) > 1:
-            share_bytes -= embedder_bytes(self.partners)
-            return bool(seating.together(self._seats, options, share_bytes, self._parallel))
-        if not planner.weights_fit(main.header, share_bytes):
+        """Whether it would keep its context and its partners, and its weights where they are."""
+        if not weights_fit(self.whole.header, share_bytes):
             return False
-        try:
-            plan_pool(main.header, main.plan, options, ignore, self._parallel)
-        except MemoryLimitError:
-            return False
-        return True
+        plan = self.load.plan(memory_limit=share_bytes)
+        return not (plan.refusal or plan.in_turn) and len(plan.partners) == len(self.whole.partners)
 
     def options(self, room_bytes: int, *, sharing: bool) -> LoadOptions:
-        main, *partners = self._seats
-        alone = plan_pool(main.header, main.plan, self._options, ignore, 1)
-        least_bytes = alone.memory_bytes + sum(
-            seat.least_bytes(seat.plan.capacity.context, room_bytes) for seat in partners
-        )
-        half = (least_bytes + room_bytes) // 2
-        return self._within(
-            half if sharing and half < room_bytes and self.fits(half) else room_bytes
-        )
-
-    def _within(self, share_bytes: int) -> LoadOptions:
-        return replace(self._options, memory_limit=share_bytes)
+        """To load it with, when that much of the budget is free."""
+        half = (self.whole.least_bytes + room_bytes) // 2
+        leaves_room = sharing and half < room_bytes and self.fits(half)
+        return replace(self.load.options, memory_limit=half if leaves_room else room_bytes)
 
 
-def wish(
-    entry: ModelEntry,
-    header: Header,
-    options: LoadOptions,
-    limits: Limits,
-    context: int | None,
-    partners: Partners,
-    former: Host | None,
-) -> Wish:
-    """Raises if `context` can never fit. The `former` host's partners stay, if there is room."""
-    plan = former.plan if former else plan_load(header, options, ignore, limits.parallel)
-    main = Seat(StoredModel.of(entry), header, plan)
-    if former and (former.partners.writers or former.partners.drafters):
-        both = _wish(main, options, limits.parallel, context, partners | former.partners.current())
-        if both.fits(memory_budget(options)):
+def claim(load: PreparedLoad, context: int | None, partners: Partners) -> Claim:
+    """Raises if `context` can never fit. A former host's partners stay, if there is room."""
+    if (former := load.former) and (former.partners.writers or former.partners.drafters):
+        both = _claim(load, context, partners | former.partners.current())
+        if both.fits(both.whole.budget_bytes):
             return both
-    return _wish(main, options, limits.parallel, context, partners)
+    return _claim(load, context, partners)
 
 
-def _wish(
-    main: Seat, options: LoadOptions, parallel: int, context: int | None, partners: Partners
-) -> Wish:
-    def seats(options: LoadOptions) -> Sequence[Seat]:
-        """No room is made for a drafter that nobody has named."""
-        alone = replace(main, plan=plan_pool(main.header, main.plan, options, ignore, parallel))
-        return line_up(alone, replace(partners, auto=False), options, ignore, parallel).seats
-
-    header, usual = main.header, seats(options)[0].plan.capacity.context
-    context, long_rope = allowed(header, context, usual), partial(planner.has_long_rope, header)
-    if context <= usual and long_rope(context) == long_rope(usual):
-        context = usual
-    options = replace(options, context=context)
-    return Wish(partners, usual, seats(options), options, parallel)
+def _claim(load: PreparedLoad, context: int | None, partners: Partners) -> Claim:
+    """No room is made for a drafter that nobody has named."""
+    load = with_partners(load, replace(partners, auto=False), ignore)
+    usual = load.plan().checked()
+    context = allowed(usual.header, context, usual.context)
+    long_rope = partial(has_long_rope, usual.header)
+    if context <= usual.context and long_rope(context) == long_rope(usual.context):
+        context = usual.context
+    load = replace(load, options=replace(load.options, context=context))
+    return Claim(load, load.plan().checked(), partners, usual.context)
 
 
 def allowed(header: Header, wanted: int | None, usual: int) -> int:

@@ -7,8 +7,9 @@ from starlette.datastructures import MutableHeaders
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from tenuto.server.apis import error_response
 from tenuto.server.config import MAX_BODY_BYTES
-from tenuto.server.errors import HttpError, error_response
+from tenuto.server.errors import HttpError
 
 _ORIGIN = re.compile(r"^https?://[^/]*", re.IGNORECASE)  # a client that expects a proxy sends it
 _API = re.compile(r"/+(api|v1)/+(.*?)/?", re.DOTALL)

@@ -1,12 +1,18 @@
 """A model that is on this machine."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
+from tenuto.core.errors import ModelNotFoundError
+
 Owner: TypeAlias = Literal["tenuto", "user", "ollama", "lmstudio"]
 OTHER_PROGRAMS = {"ollama": "Ollama", "lmstudio": "LM Studio"}
+
+# Device, inode and time of change. Names that lead to the same file share one copy of the weights.
+FileKey: TypeAlias = tuple[int, int, int]
 
 
 @dataclass(frozen=True)
@@ -26,3 +32,25 @@ class ModelEntry:
     created: bool = False  # by the user, so that no pull may bring it "up to date"
     parent: str | None = None  # the name of the model that it was created from
     team_file: str | None = None  # the path of the file that made a team of it
+
+
+@dataclass(frozen=True, slots=True)
+class StoredModel:
+    """A model, and its file as it was found. Once loaded, it does not need the file to stay."""
+
+    entry: ModelEntry = field(hash=False)
+    key: FileKey
+
+    @classmethod
+    def of(cls, entry: ModelEntry) -> "StoredModel":
+        try:
+            stat = entry.path.stat()
+        except OSError as error:
+            raise ModelNotFoundError(f"The file of {entry.name} is gone. Pull it again.") from error
+        return cls(entry, (stat.st_dev, stat.st_ino, stat.st_mtime_ns))
+
+    @property
+    def is_current(self) -> bool:
+        with suppress(ModelNotFoundError):
+            return StoredModel.of(self.entry).key == self.key
+        return False

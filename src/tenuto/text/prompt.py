@@ -43,6 +43,8 @@ class Prompt:
     thinking: Thinking | None = None  # that may follow it
     prefill: str = ""  # the start of the answer, with which it ends
     system_tokens: int = 0  # how many come before the first word that is not the system's
+    is_open: bool = False  # the answer continues the last message
+    follows_tokens: bool = False  # it starts with token ids that `messages` do not hold
 
 
 def chat_prompt(
@@ -70,7 +72,7 @@ def chat_prompt(
     write = cache(writer(leave_open=continue_final_message).write)
     if truncate:
         kept = recent_turns(kept, prompt_budget(context, max_tokens), partial(_length, write))
-    prompt = write(kept)
+    prompt = replace(write(kept), is_open=continue_final_message)
     if len(prompt.tokens) >= context:
         raise ContextOverflowError(len(prompt.tokens), context)
     with suppress(TemplateError):
@@ -103,7 +105,7 @@ def following(
         prompt = replace(prompt, notices=(*prompt.notices, notice), truncated_messages=1)
     if len(earlier) + len(own) >= context:
         raise ContextOverflowError(len(earlier) + len(own), context)
-    return replace(prompt, tokens=earlier + own, system_tokens=0)
+    return replace(prompt, tokens=earlier + own, system_tokens=0, follows_tokens=True)
 
 
 def completion_prompt(

@@ -15,13 +15,14 @@ from tenuto.api.load import load
 from tenuto.backend import library
 from tenuto.backend.llama import LlamaModel
 from tenuto.backend.probe import made_up_tokens
-from tenuto.backend.weights import Placement, Weights
+from tenuto.backend.weights import Weights
 from tenuto.core.errors import EngineError
 from tenuto.core.events import Text
 from tenuto.core.model import Capacity, Logits, Span
 from tenuto.core.options import LoadOptions
 from tenuto.decoding import sampling
 from tenuto.formats.header import read_header
+from tenuto.memory.placement import Placement
 
 SHORT_PROMPT = 32
 PERPLEXITY_WINDOW = 512

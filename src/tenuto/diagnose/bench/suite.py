@@ -16,7 +16,6 @@ from subprocess import DEVNULL, PIPE, Popen
 from time import perf_counter
 from typing import Any
 
-from tenuto.backend.weights import Placement
 from tenuto.core.errors import EngineError, MemoryLimitError, SettingsError
 from tenuto.core.events import Notice, Report
 from tenuto.core.options import LoadOptions
@@ -26,7 +25,10 @@ from tenuto.diagnose.bench.process import Process
 from tenuto.formats.header import read_header
 from tenuto.hardware.cpu import processor_name
 from tenuto.hardware.memory import available_bytes
-from tenuto.hosting.loading import LoadPlan, plan_load
+from tenuto.hosting.trials import try_out
+from tenuto.memory import planner
+from tenuto.memory.placement import Placement
+from tenuto.memory.profile import Profile
 from tenuto.store import ModelEntry
 
 
@@ -72,8 +74,11 @@ class Suite:
         if context < work.context:
             raise SettingsError(f"This benchmark needs a --context of at least {work.context}.")
         header = read_header(entry.path)
-        self._plan = plan = plan_load(header, replace(options, context=context), report)
-        self._options = _pinned(replace(options, context=context), plan)
+        options = replace(options, context=context)
+        profile, machine = try_out(header, options, report)
+        planner.plan(profile, machine, options).checked()
+        self._placement = profile.placement
+        self._options = _pinned(options, profile, options.threads or machine.threads)
         if work.stock and options.rpc:
             raise SettingsError("A worker serves one process at a time. Add --no-stock.")
         needed_bytes = (1 + len(self._variants())) * header.size_bytes
@@ -86,19 +91,19 @@ class Suite:
             "model": entry.name,
             "quantization": header.quantization,
             "processor": processor_name(),
-            "threads": plan.threads,
-            "kernels": plan.placement.instruction_set or "stock",
-            **({"placement": plan.split.description} if plan.split else {}),
+            "threads": self._options.threads,
+            "kernels": profile.placement.instruction_set or "stock",
+            **({"placement": profile.split.description} if profile.split.devices else {}),
             "rounds": work.rounds,
         }
 
     def rows(self) -> Iterator[Comparison]:
         with ExitStack() as stack:
-            theirs = Placement(layout=self._plan.placement.layout)
+            theirs = Placement(layout=self._placement.layout)
             stock = [stack.enter_context(self._bare(theirs, on)) for on in self._variants()]
             with Process(partial(Api, self._path, self._options)) as api:
                 yield from self._through_the_api([api, *stock])
-            with self._bare(self._plan.placement, flash_attention=True) as bare:
+            with self._bare(self._placement, flash_attention=True) as bare:
                 yield from self._steps([bare, *stock])
                 if self._work.text is not None:
                     yield self._perplexity(self._work.text, [bare, *stock[:1]])
@@ -177,12 +182,12 @@ class Suite:
         return list(runs.values())
 
 
-def _pinned(options: LoadOptions, plan: LoadPlan) -> LoadOptions:
+def _pinned(options: LoadOptions, profile: Profile, threads: int) -> LoadOptions:
     """Beside the other contenders there is less free memory, which must not change the plan."""
-    if not plan.split:
-        return replace(options, threads=plan.threads, gpu_layers=0)
-    layers, cpu_moe = plan.placement.layer_counts.total(), plan.split.cpu_experts
-    return replace(options, threads=plan.threads, gpu_layers=layers, cpu_moe=cpu_moe)
+    if not profile.split.devices:
+        return replace(options, threads=threads, gpu_layers=0)
+    layers, cpu_moe = profile.placement.layer_counts.total(), profile.split.cpu_experts
+    return replace(options, threads=threads, gpu_layers=layers, cpu_moe=cpu_moe)
 
 
 def _flags(options: LoadOptions) -> Iterator[str]:

@@ -10,6 +10,7 @@ from tenuto.decoding import sampling
 from tenuto.decoding.decoder import Round
 from tenuto.decoding.model import DecodingModel
 from tenuto.decoding.plain import PlainDecoder
+from tenuto.hosting.decoders import DecoderBuilder
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,7 +29,14 @@ class Judgement:
         return cls(len(regrets), regrets.count(0), logprob, sum(regrets))
 
 
-class DictatedDecoder(PlainDecoder):
+class Dictation(DecoderBuilder):
+    tokens: Items[int] = ()  # that the main model is made to write
+
+    def _solo(self, writer: DecodingModel, drafter: DecodingModel | None = None) -> PlainDecoder:
+        return _DictatedDecoder(writer, self.tokens)
+
+
+class _DictatedDecoder(PlainDecoder):
     """Writes the given tokens, many to a step, each with its log-probability and the likeliest."""
 
     def __init__(self, writer: DecodingModel, tokens: Items[int]) -> None:

@@ -8,7 +8,6 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any
 
-from tenuto.api.control import Control
 from tenuto.api.load import load
 from tenuto.api.model import LoadedModel
 from tenuto.api.reply import Reply
@@ -19,12 +18,13 @@ from tenuto.core.options import LoadOptions
 from tenuto.core.settings import Settings
 from tenuto.core.team import Cascade
 from tenuto.diagnose.calibration.conditions import Condition
-from tenuto.diagnose.calibration.judge import DictatedDecoder, Judgement
+from tenuto.diagnose.calibration.judge import Dictation, Judgement
 from tenuto.diagnose.calibration.prompts import Problem
 from tenuto.diagnose.calibration.rows import Run
 from tenuto.engine.generation import Generation
-from tenuto.hosting.partners import StoredModel
+from tenuto.hosting.teams.fingerprint import fingerprint_of
 from tenuto.store import ModelEntry, Store, teams
+from tenuto.store.entry import StoredModel
 from tenuto.store.references import parse_reference
 
 _WARM_UP_TOKENS = 8
@@ -48,7 +48,8 @@ class Pair:
         self.large, self.small, self.threads = large, small, model.threads
         self._model, self._host = model, model._host
         with self._host.borrow():
-            self.foreign = self._host.partner_models[0].fingerprint != self._host.main.fingerprint
+            models = (self._host.main, self._host.partner_models[0])
+            self.foreign = len({fingerprint_of(model.vocabulary) for model in models}) > 1
         self._salts = map(str, count())
         self._judged: dict[tuple[tuple[int, ...], ...], Judgement] = {}
 
@@ -104,10 +105,9 @@ class Pair:
         if (key := (prompt, tuple(tokens))) not in self._judged:
             room = min(len(tokens), self._model.context - len(prompt))
             dictation = sequence.Sequence(prompt, Settings(cache_salt=salt), 0, room)
-            decoder = DictatedDecoder(self._host.main.writer, tokens)
-            reply = self._model._reply(
-                Control(self._host, dictation, lambda _: decoder, Generation())
-            )
+            dictated = Dictation(self._host, dictation.settings, self._model.context)
+            dictated.tokens = tokens
+            reply = self._model._submit(dictated, dictation, Generation())
             self._judged[key] = Judgement.of(_finished(reply, deadline).logprobs)
         return self._judged[key]
 
@@ -123,7 +123,7 @@ def load_pair(large: str, small: str, options: LoadOptions, report: Report) -> I
         report(Notice(f"{small} is the larger of the two. Did you mean them the other way round?"))
     cascade = Cascade((small,))
     with load(large, cascade=cascade, progress=_once(report), **vars(options)) as model:
-        if model._host.in_turn:
+        if model._host.plan.in_turn:
             raise MemoryLimitError(
                 "This pair cannot pay, since it does not fit in memory together. Choose a smaller "
                 "--small or --context, or raise --memory-limit."

@@ -21,10 +21,11 @@ from tenuto.hardware.activity import Activity, read_counters
 from tenuto.hardware.gpus import installed_cards
 from tenuto.hardware.machine import Machine
 from tenuto.hardware.memory import read_swap
-from tenuto.hosting.performance import survey
-from tenuto.hosting.performance.causes import Finding, Scene, find_causes, ranked
-from tenuto.hosting.performance.watch import glance, scene_of
-from tenuto.memory.forecast import Forecast, forecast
+from tenuto.hosting.performance import this_machine
+from tenuto.hosting.performance.causes import Finding, Observation, find_causes, ranked
+from tenuto.hosting.performance.expectation import glance, observe
+from tenuto.memory import planner
+from tenuto.memory.planner import Plan
 from tenuto.store import Store, teams
 
 _GLANCE_SECONDS = 1
@@ -48,14 +49,15 @@ def examine(model: str | None, options: LoadOptions, report: Report) -> Diagnosi
     if model is not None and entry is None:
         raise store.not_here(model)
     entry = entry and teams.main_alone(entry, report)
-    machine = survey.this_machine(tuple(devices(options.rpc)), fresh_seconds=0)
+    machine = this_machine.read_this_machine(tuple(devices(options.rpc)))
+    machine = this_machine.measured(machine, fresh_seconds=0)
     plan = race = None
     if entry:
         header = read_header(entry.path)
-        machine = survey.with_disk(machine, header)
+        machine = this_machine.with_disk(machine, header)
         options = replace(options, context=options.context or entry.context)
-        plan = forecast(header, machine, survey.respecting(options))
-        race = survey.race_of(plan, report)
+        plan = planner.plan(header, machine, this_machine.respecting(options))
+        race = this_machine.race_of(plan, report)
     findings = list(setup.of_build(setup.Build.installed(), machine.vector, options, race))
     if plan and race and race.stock_won and options.kernels == "auto":
         report(Notice(race.consequence))
@@ -65,12 +67,12 @@ def examine(model: str | None, options: LoadOptions, report: Report) -> Diagnosi
         *setup.of_gpus(installed_cards(), machine, options, plan),
         *(setup.of_model(plan) if plan else ()),
     ]
-    if not plan or plan.division.refusal:
+    if not plan or plan.refusal:
         findings = ranked(findings + _at_rest(machine, options))
         return Diagnosis(machine, sorted(findings, key=lambda finding: finding.cause != "refused"))
-    speed, scene = _run(plan, options, report)
-    findings += share_out(find_causes(scene), plan.tokens_per_second / speed)
-    return Diagnosis(machine, ranked(_joined(findings)), plan.tokens_per_second, speed)
+    speed, seen = _run(plan, options, report)
+    findings += share_out(find_causes(seen), plan.forecast.tokens_per_second / speed)
+    return Diagnosis(machine, ranked(_joined(findings)), plan.forecast.tokens_per_second, speed)
 
 
 def share_out(causes: list[Finding], gap: float) -> list[Finding]:
@@ -88,9 +90,9 @@ def _joined(findings: list[Finding]) -> list[Finding]:
     """A model that does not fit, and the paging that was seen, are one finding."""
     by_cause = {finding.cause: finding for finding in findings}
     if (memory := by_cause.get("memory")) and (paging := by_cause.pop("paging", None)):
-        seen = paging.evidence.partition(", with")[0]
+        paged = paging.evidence.partition(", with")[0]
         cost = (memory.slowdown or 1) * (paging.slowdown or 1)
-        evidence = f"{memory.evidence} It is paging: {seen}."
+        evidence = f"{memory.evidence} It is paging: {paged}."
         by_cause["memory"] = replace(memory, evidence=evidence, slowdown=cost)
     return list(by_cause.values())
 
@@ -98,10 +100,10 @@ def _joined(findings: list[Finding]) -> list[Finding]:
 def _at_rest(machine: Machine, options: LoadOptions) -> list[Finding]:
     """With the pages of whatever model is running now."""
     threads = options.threads or machine.threads
-    findings = find_causes(Scene(machine, glance(_GLANCE_SECONDS), threads, machine.nodes))
+    findings = find_causes(Observation(machine, glance(_GLANCE_SECONDS), threads, machine.nodes))
     for pid, nodes in _engines(machine) if len(machine.nodes) > 1 else ():
-        scene = Scene(machine, Activity(1), 1, nodes, numa.resident_bytes(pid))
-        remote = (finding for finding in find_causes(scene) if finding.cause == "numa")
+        seen = Observation(machine, Activity(1), 1, nodes, numa.resident_bytes(pid))
+        remote = (finding for finding in find_causes(seen) if finding.cause == "numa")
         findings += [replace(f, evidence=f"In process {pid}, {f.evidence}") for f in remote]
     return findings
 
@@ -119,7 +121,7 @@ def _engines(machine: Machine) -> Iterator[tuple[int, tuple[numa.Node, ...]]]:
                     yield process.pid, nodes
 
 
-def _run(plan: Forecast, options: LoadOptions, report: Report) -> tuple[float, Scene]:
+def _run(plan: Plan, options: LoadOptions, report: Report) -> tuple[float, Observation]:
     """Tokens a second, and what went on meanwhile. The load's notices would repeat the findings."""
 
     def progress_only(event: object) -> None:
@@ -137,8 +139,8 @@ def _run(plan: Forecast, options: LoadOptions, report: Report) -> tuple[float, S
             if monotonic() - before.seconds > _RUN_SECONDS:
                 break
         activity = read_counters(processes=True).since(before)
-        scene = scene_of(plan, activity)
+        seen = observe(plan, activity)
         reply.cancel()
         if speed := reply.result().timings.predicted_per_second:
-            return speed, scene
+            return speed, seen
     raise SettingsError("The context is too small for a timed run. Choose a larger --context.")

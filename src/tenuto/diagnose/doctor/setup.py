@@ -3,12 +3,12 @@
 import ctypes
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Self, Unpack
 
 from tenuto.backend import kernels, library
 from tenuto.backend.devices import build_command
 from tenuto.backend.race import CLEARLY, Race
-from tenuto.core.options import LoadOptions
+from tenuto.core.options import LoadChanges, LoadOptions
 from tenuto.core.units import format_bytes
 from tenuto.hardware.device import Device
 from tenuto.hardware.gpus import Card
@@ -16,7 +16,7 @@ from tenuto.hardware.machine import Machine
 from tenuto.hardware.memory import Memory
 from tenuto.hosting.performance.advice import bits_per_weight, format_speed, in_four_bits
 from tenuto.hosting.performance.causes import Finding
-from tenuto.memory.forecast import Forecast, budget_bytes
+from tenuto.memory.planner import Plan
 
 _VECTOR_BITS = {"none": 0, "portable": 0, "neon": 128, "avx2": 256, "avx512": 512}
 _LITTLE_MEMORY_BYTES = 2 * 10**9
@@ -79,7 +79,7 @@ def of_build(
         )
 
 
-def of_limits(machine: Machine, swapped_bytes: int, plan: Forecast | None) -> Iterator[Finding]:
+def of_limits(machine: Machine, swapped_bytes: int, plan: Plan | None) -> Iterator[Finding]:
     memory = machine.memory
     if machine.threads < machine.cores:
         yield Finding(
@@ -106,13 +106,13 @@ def of_limits(machine: Machine, swapped_bytes: int, plan: Forecast | None) -> It
 
 
 def of_gpus(
-    cards: list[Card], machine: Machine, options: LoadOptions, plan: Forecast | None
+    cards: list[Card], machine: Machine, options: LoadOptions, plan: Plan | None
 ) -> Iterator[Finding]:
     known = [device for device in machine.devices if device.kind == "gpu"]
     if known and (options.device == "cpu" or options.gpu_layers == 0):
         evidence = f"{known[0].description} is turned off by an option."
         fix = "Leave --device and --gpu-layers out."
-    elif known and plan and not plan.division.split.devices:
+    elif known and plan and not plan.main.split.devices:
         evidence = f"{known[0].description} has only {format_bytes(known[0].free_bytes)} free."
         fix = "Stop the programs that hold its memory."
     elif cards and not known:
@@ -123,25 +123,25 @@ def of_gpus(
     else:
         return
     freed = tuple(replace(gpu, free_bytes=gpu.total_bytes) for gpu in known) or (_TYPICAL_CARD,)
-    automatic = {"device": "auto", "gpu_layers": None, "tensor_split": None}
+    automatic = LoadChanges(device="auto", gpu_layers=None, tensor_split=None)
     gain = _gain(plan, replace(plan.machine, devices=freed), **automatic) if plan else None
     yield Finding("gpu", "A GPU is not used", evidence, fix, gain)
 
 
-def of_model(plan: Forecast) -> Iterator[Finding]:
+def of_model(plan: Plan) -> Iterator[Finding]:
     header, memory = plan.header, plan.machine.memory
-    if plan.division.refusal:
-        evidence, _, fix = plan.division.refusal.rpartition(". ")
+    if plan.refusal:
+        evidence, _, fix = plan.refusal.rpartition(". ")
         yield Finding("refused", "The model cannot be loaded this way", f"{evidence}.", fix)
     elif not plan.fits:
-        plenty = Memory(memory.total_bytes + 4 * plan.memory_bytes, 0)
-        budget = format_bytes(budget_bytes(plan.machine, plan.options))
+        plenty = Memory(memory.total_bytes + 4 * plan.forecast.memory_bytes, 0)
+        budget = format_bytes(plan.budget_bytes)
         limited = plan.options.memory_limit is not None
         yield Finding(
             "memory",
             "The model does not fit in the memory "
             + ("cap" if memory.capped else "that it may use"),
-            f"It needs {format_bytes(plan.memory_bytes)}, and may use {budget}: {memory}.",
+            f"It needs {format_bytes(plan.forecast.memory_bytes)}, and may use {budget}: {memory}.",
             f"{'Raise --memory-limit' if limited else _more_memory(memory)}, or choose a smaller "
             "model, quantization or context. Swap would not help.",
             _gain(plan, replace(plan.machine, memory=plenty), memory_limit=None),
@@ -152,14 +152,13 @@ def of_model(plan: Forecast) -> Iterator[Finding]:
             "unquantized",
             "The model is not quantized",
             f"It has {bits:.0f} bits for each weight, {format_bytes(header.size_bytes)} in all. In "
-            f"4 bits it would write {format_speed(smaller.tokens_per_second)}.",
+            f"4 bits it would write {format_speed(smaller.forecast.tokens_per_second)}.",
             "Pull it with --quant Q4_K_M, or use a 4-bit GGUF of it.",
-            smaller.tokens_per_second / plan.tokens_per_second,
+            smaller.forecast.tokens_per_second / plan.forecast.tokens_per_second,
         )
     if plan.options.threads and (gain := _gain(plan, plan.machine, threads=None)) > _WORTH_SAYING:
-        evidence = (
-            f"--threads is {plan.threads}, and there are {plan.machine.threads} cores to use."
-        )
+        used, cores = plan.forecast.threads, plan.machine.threads
+        evidence = f"--threads is {used}, and there are {cores} cores to use."
         yield Finding("few_threads", "Too few threads", evidence, "Leave --threads out.", gain)
 
 
@@ -177,7 +176,7 @@ def _more_memory(memory: Memory) -> str:
     return "Raise the cgroup's memory limit" if memory.capped else "Close other programs"
 
 
-def _gain(plan: Forecast, machine: Machine, **options: object) -> float:
+def _gain(plan: Plan, machine: Machine, **options: Unpack[LoadChanges]) -> float:
     """How many times as fast it would be on that machine, with those options."""
-    better = replace(plan, machine=machine).changed(None, **options)
-    return max(1, better.tokens_per_second / plan.tokens_per_second)
+    better = plan.changed(machine=machine, **options)
+    return max(1, better.forecast.tokens_per_second / plan.forecast.tokens_per_second)

@@ -25,7 +25,7 @@ class Finding:
 
 
 @dataclass(frozen=True, slots=True)
-class Scene:
+class Observation:
     """A run with `threads`, on the cores of `nodes`, with so many bytes on each node."""
 
     machine: Machine
@@ -39,86 +39,86 @@ class Scene:
         return sum(len(node.cpus) or node.cores for node in self.machine.nodes)
 
 
-def find_causes(scene: Scene) -> list[Finding]:
+def find_causes(seen: Observation) -> list[Finding]:
     looks = (_threads, _throttling, _neighbours, _stealing, _paging, _swapping, _remote_memory)
-    return ranked(finding for look in looks for finding in look(scene))
+    return ranked(finding for look in looks for finding in look(seen))
 
 
 def ranked(findings: Iterable[Finding]) -> list[Finding]:
     return sorted(findings, key=lambda finding: -(finding.slowdown or 0))
 
 
-def _crowding(scene: Scene, others_cores: float) -> float:
+def _crowding(seen: Observation, others_cores: float) -> float:
     """A step's threads meet hundreds of times, and all wait for the one that lost its processor."""
-    wanted = scene.threads + others_cores
-    if wanted > scene.cpus + _BUSY_CORES:
-        return 2 * wanted / scene.cpus
-    return _SHARED_CORE_COST if wanted > scene.machine.cores + _BUSY_CORES else 1
+    wanted = seen.threads + others_cores
+    if wanted > seen.cpus + _BUSY_CORES:
+        return 2 * wanted / seen.cpus
+    return _SHARED_CORE_COST if wanted > seen.machine.cores + _BUSY_CORES else 1
 
 
-def _threads(scene: Scene) -> Iterator[Finding]:
-    machine = scene.machine
-    if scene.threads > machine.cores:
+def _threads(seen: Observation) -> Iterator[Finding]:
+    machine = seen.machine
+    if seen.threads > machine.cores:
         yield Finding(
             "threads",
             "Too many threads",
-            f"{scene.threads} threads share {machine.cores} physical cores.",
+            f"{seen.threads} threads share {machine.cores} physical cores.",
             f"Leave --threads out, or use --threads {machine.threads}.",
-            _crowding(scene, 0),
+            _crowding(seen, 0),
         )
 
 
-def _throttling(scene: Scene) -> Iterator[Finding]:
-    quota, share = scene.machine.quota, scene.activity.throttled_share
-    if quota and (scene.threads > quota or share > _THROTTLED_SHARE):
-        seen = f", and it was stopped in {share:.0%} of the periods" * (share > 0)
-        fewer = f"Use --threads {scene.machine.threads}, or raise"
+def _throttling(seen: Observation) -> Iterator[Finding]:
+    quota, share = seen.machine.quota, seen.activity.throttled_share
+    if quota and (seen.threads > quota or share > _THROTTLED_SHARE):
+        stops = f", and it was stopped in {share:.0%} of the periods" * (share > 0)
+        fewer = f"Use --threads {seen.machine.threads}, or raise"
         yield Finding(
             "throttling",
             "The CPU quota throttles it",
-            f"{scene.threads} threads run under a cgroup's quota of {quota:g} cores{seen}.",
-            f"{fewer if scene.threads > scene.machine.threads else 'Raise'} the quota (--cpus).",
-            max(scene.threads / quota, 1 + share),
+            f"{seen.threads} threads run under a cgroup's quota of {quota:g} cores{stops}.",
+            f"{fewer if seen.threads > seen.machine.threads else 'Raise'} the quota (--cpus).",
+            max(seen.threads / quota, 1 + share),
         )
 
 
-def _neighbours(scene: Scene) -> Iterator[Finding]:
-    activity = scene.activity
-    threads = min(scene.threads, scene.machine.cores)
-    if activity.others_cores > max(0, scene.machine.cores - threads) + _BUSY_CORES:
+def _neighbours(seen: Observation) -> Iterator[Finding]:
+    activity = seen.activity
+    threads = min(seen.threads, seen.machine.cores)
+    if activity.others_cores > max(0, seen.machine.cores - threads) + _BUSY_CORES:
         named = [f"{n.name!r} (pid {n.pid}, {n.cores:.0%})" for n in activity.neighbours[:3]]
         who = f": {', '.join(named)}" if named else ", none of which can be seen from here"
-        left = max(1, int(scene.machine.cores - activity.others_cores + _BUSY_CORES))
+        left = max(1, int(seen.machine.cores - activity.others_cores + _BUSY_CORES))
         yield Finding(
             "neighbours",
             "Other programs are busy",
-            f"They keep {activity.others_cores:.1f} of {scene.machine.cores} cores busy{who}.",
+            f"They keep {activity.others_cores:.1f} of {seen.machine.cores} cores busy{who}.",
             "Stop them" + f", or leave them room with --threads {left}" * (left < threads) + ".",
-            _crowding(replace(scene, threads=threads), activity.others_cores),
+            _crowding(replace(seen, threads=threads), activity.others_cores),
         )
 
 
-def _stealing(scene: Scene) -> Iterator[Finding]:
-    if (share := scene.activity.stolen_cores / scene.threads) > 0.1:
+def _stealing(seen: Observation) -> Iterator[Finding]:
+    if (share := seen.activity.stolen_cores / seen.threads) > 0.1:
         yield Finding(
             "steal",
             "The virtual machine's host is busy",
-            f"It takes away the time of {scene.activity.stolen_cores:.1f} cores.",
+            f"It takes away the time of {seen.activity.stolen_cores:.1f} cores.",
             "Move to a machine with dedicated cores.",
             1 + 2 * share,
         )
 
 
-def _disk_cost(scene: Scene, size_bytes: int) -> float | None:
+def _disk_cost(seen: Observation, size_bytes: int) -> float | None:
     """None, if the traffic is too light to matter."""
-    rate = size_bytes / scene.activity.seconds
-    share = rate / (scene.machine.disk_bandwidth or ASSUMED_DISK_BANDWIDTH)
+    rate = size_bytes / seen.activity.seconds
+    share = rate / (seen.machine.disk_bandwidth or ASSUMED_DISK_BANDWIDTH)
     return None if rate < _PAGING_BYTES_PER_SECOND else 1.5 / (1 - min(share, 0.9))
 
 
-def _paging(scene: Scene) -> Iterator[Finding]:
-    activity, memory = scene.activity, scene.machine.memory
-    if cost := _disk_cost(scene, activity.reread_bytes):
+def _paging(seen: Observation) -> Iterator[Finding]:
+    activity, memory = seen.activity, seen.machine.memory
+    if cost := _disk_cost(seen, activity.reread_bytes):
         rate = format_bytes(activity.reread_bytes / activity.seconds)
         more = "raise the memory limit" if memory.capped else "close other programs"
         yield Finding(
@@ -130,21 +130,21 @@ def _paging(scene: Scene) -> Iterator[Finding]:
         )
 
 
-def _swapping(scene: Scene) -> Iterator[Finding]:
-    activity = scene.activity
-    if cost := _disk_cost(scene, activity.swapped_bytes):
+def _swapping(seen: Observation) -> Iterator[Finding]:
+    activity = seen.activity
+    if cost := _disk_cost(seen, activity.swapped_bytes):
         rate = format_bytes(activity.swapped_bytes / activity.seconds)
         yield Finding(
             "swap",
             "The system is swapping",
-            f"{rate} a second go to swap or come back, with {scene.machine.memory}.",
+            f"{rate} a second go to swap or come back, with {seen.machine.memory}.",
             "Close other programs, or lower --memory-limit or --context. More swap would not help.",
             2 * cost,  # its requests are small, and it writes too
         )
 
 
-def _remote_memory(scene: Scene) -> Iterator[Finding]:
-    sizes, nodes = scene.resident_bytes, scene.nodes
+def _remote_memory(seen: Observation) -> Iterator[Finding]:
+    sizes, nodes = seen.resident_bytes, seen.nodes
     if sum(sizes.values()) and (share := numa.misplaced_share(sizes, nodes)) > numa.MISPLACED_SHARE:
         pages = ", ".join(f"{format_bytes(sizes[n])} on node {n}" for n in sorted(sizes))
         threads = " and ".join(str(node.number) for node in nodes)

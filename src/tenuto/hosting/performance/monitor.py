@@ -3,7 +3,7 @@
 import threading
 
 from tenuto.core.events import Notice
-from tenuto.hosting.performance.watch import Expectation, falls_short, shortfall
+from tenuto.hosting.performance.expectation import Expectation, falls_short, shortfall
 
 PATIENCE_SECONDS = 2.0  # a shorter stretch says more about one interruption than about the machine
 _LEAST_STEPS = 3

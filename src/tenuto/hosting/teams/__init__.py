@@ -1,1 +1,1 @@
-"""Several running models that answer as one: drafters, cascades and specialists."""
+"""Several models on one host. One model alone never runs this code."""

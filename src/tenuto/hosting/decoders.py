@@ -1,0 +1,75 @@
+"""From a generation's settings to its decoder, for one model. `teams.decoders` extends this."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+from tenuto.core.errors import StorageError
+from tenuto.core.sequence import Sequence, Shape
+from tenuto.core.settings import Settings
+from tenuto.decoding.decoder import Decoder
+from tenuto.decoding.model import DecodingModel
+from tenuto.decoding.plain import PlainDecoder
+from tenuto.decoding.speculative import SpeculativeDecoder
+from tenuto.engine.saving.origin import Origin
+from tenuto.hosting.host import Host
+from tenuto.text.prompt import Prompt
+
+
+class DecoderBuilder:
+    """A generation can outlive its host, so the methods that end in `_on` are told the host."""
+
+    def __init__(self, host: Host, settings: Settings, context: int, lead: str = "") -> None:
+        """`lead` is the main model's name in the answer's segments: "" unless it has partners."""
+        self._host, self._settings, self._context, self._lead = host, settings, context, lead
+
+    def own_prompts(
+        self, prompt: Prompt, shape: Shape
+    ) -> tuple[dict[str, tuple[int, ...]], list[str]]:
+        """Those of other models than the main one, by name, and notices about them."""
+        return {}, []
+
+    def notices(self) -> Iterator[str]:
+        if self._settings.preview and not self._previews():
+            yield (
+                "There will be little or no preview, since no smaller model writes ahead. "
+                "Name one as draft."
+            )
+
+    def decoder_on(self, sequence: Sequence, host: Host) -> Decoder:
+        """Ready for its first round."""
+        with host.borrow():
+            main = replace(host.main.decoding, name=self._lead, own_context=self._context)
+            decoder = self._solo(main)
+            decoder.prepare(sequence)
+        return decoder
+
+    def origin_on(self, host: Host) -> Origin:
+        return host.origin()
+
+    def check(self, sequence: Sequence) -> None:
+        """A restored generation's tokens must be those of the models that now have its names."""
+        sizes = self._vocabulary_sizes()
+        written = [(segment.model, segment.tokens) for segment in sequence.segments]
+        numbers = (None, *range(len(self._settings.specialists)))
+        if not all(segment.specialist in numbers for segment in sequence.segments) or not all(
+            name in sizes and all(0 <= token < sizes[name] for token in tokens)
+            for name, tokens in (*sequence.prompts.items(), *written)
+        ):
+            raise StorageError(
+                "This generation has token ids that its models do not. "
+                "Restore it with the models that made it."
+            )
+
+    def _solo(self, writer: DecodingModel, drafter: DecodingModel | None = None) -> PlainDecoder:
+        """The decoder of one writer. With draft="auto" it guesses only where that can change
+        nothing, and a wrong guess costs little."""
+        mode = self._settings.draft
+        if mode == "off" or (mode == "auto" and not (writer.exact and writer.rewinds)):
+            return PlainDecoder(writer)
+        return SpeculativeDecoder(writer, drafter)
+
+    def _vocabulary_sizes(self) -> Mapping[str, int]:
+        return {self._lead: self._host.vocabulary.size}
+
+    def _previews(self) -> bool:
+        return False

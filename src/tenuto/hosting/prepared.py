@@ -1,0 +1,80 @@
+"""A load that can be planned, and then started. Nothing of it is in memory yet."""
+
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from typing import Unpack
+
+from tenuto.backend.weights_files import WeightsFiles
+from tenuto.core.events import Report
+from tenuto.core.options import Limits, LoadChanges, LoadOptions
+from tenuto.engine.engine import Engine
+from tenuto.formats.header import read_header
+from tenuto.hardware.machine import Machine
+from tenuto.hosting.host import Host
+from tenuto.hosting.partners import Partners
+from tenuto.hosting.performance.expectation import expect, placed
+from tenuto.hosting.performance.monitor import SpeedMonitor
+from tenuto.hosting.performance.this_machine import read_this_machine, respecting
+from tenuto.hosting.running import RunningModel, SharedWeights, load_weights, open_pool
+from tenuto.hosting.trials import try_out
+from tenuto.memory import planner
+from tenuto.memory.planner import Plan
+from tenuto.memory.profile import Profile
+from tenuto.store.entry import ModelEntry, StoredModel
+
+
+@dataclass(frozen=True)
+class PreparedLoad:
+    stored: StoredModel
+    files: WeightsFiles
+    profile: Profile
+    machine: Machine
+    options: LoadOptions
+    limits: Limits
+    former: Host | None = None  # `start` closes it, and takes its weights over
+    partners: Partners = field(default_factory=Partners)  # that were asked for
+
+    def plan(self, **changes: Unpack[LoadChanges]) -> Plan:
+        """With `changes`, what it would be with other options. The weights stay where they are."""
+        options = replace(self.options, **changes)
+        return planner.plan(self.profile, self.machine, options, self.limits.parallel)
+
+    def start(self, plan: Plan, report: Report) -> Host:
+        engine = Engine(self.limits, SpeedMonitor(expect(plan, report)))
+        with placed(plan), ExitStack() as owned:
+            shared = self._hold_weights(plan, owned, report)
+            pool = owned.enter_context(open_pool(shared.weights, plan.main, plan))
+            vocabulary = shared.weights.vocabulary
+            main = RunningModel(self.stored, self.files, plan.main, pool, vocabulary, shared)
+            return Host(plan, main, engine, owned, self.partners)
+
+    def _hold_weights(self, plan: Plan, owned: ExitStack, report: Report) -> SharedWeights:
+        """The former host's pool is freed before anything new is allocated."""
+        shared = self.former and self.former.main.shared
+        if shared:
+            owned.enter_context(shared)
+        if self.former:
+            self.former.close()
+        return shared or owned.enter_context(
+            SharedWeights(load_weights(plan.main, self.files, report))
+        )
+
+
+def prepare(
+    entry: ModelEntry,
+    options: LoadOptions,
+    limits: Limits,
+    report: Report,
+    former: Host | None = None,
+) -> PreparedLoad:
+    """Raises if the model cannot be run. A `former` host of the same file spares it the trial."""
+    profile: Profile
+    if former:
+        files, profile = former.main.files, former.plan.main
+        machine = read_this_machine(former.plan.machine.devices)
+    else:
+        header = read_header(entry.path)
+        files = WeightsFiles(header.paths)
+        profile, machine = try_out(header, options, report)
+    stored = StoredModel.of(entry)
+    return PreparedLoad(stored, files, profile, machine, respecting(options), limits, former)

@@ -1,0 +1,259 @@
+"""/api/chat and /api/generate: the replies, the requests, and then the routes."""
+
+import asyncio
+from abc import abstractmethod
+from dataclasses import asdict
+from datetime import UTC, datetime
+from itertools import count
+from typing import Any, Literal, Self
+
+from fastapi import APIRouter, Request
+from pydantic import model_validator
+from starlette.responses import Response
+
+from tenuto.api.model import LoadedModel
+from tenuto.api.reply import Reply
+from tenuto.core.errors import SettingsError, TenutoError
+from tenuto.core.events import PromptProgress, Text, ToolCall
+from tenuto.core.settings import SettingsChanges
+from tenuto.server.apis.ollama.errors import ollama_error
+from tenuto.server.bodies import Count, GenerationRequest, MessageList, Objects, Tokens, lenient
+from tenuto.server.errors import Json
+from tenuto.server.openapi import LINES
+from tenuto.server.replies import (
+    NO_TEXT,
+    Object,
+    ReplyFormat,
+    as_chunk,
+    extensions,
+    json_line,
+    logprobs,
+    present,
+    says_something,
+)
+from tenuto.server.requests.spec import Outcome, RequestSpec
+from tenuto.server.service import Service, ServiceDep
+from tenuto.server.waiting import while_connected
+
+router = APIRouter(prefix="/api")
+
+
+class OllamaReply(ReplyFormat):
+    """One JSON object a line, in which empty fields are left out."""
+
+    media_type = "application/x-ndjson"
+
+    def text(self, choice: int, chunk: Text) -> str:
+        return json_line(self._object(chunk)) if says_something(chunk) else ""
+
+    def progress(self, choice: int, progress: PromptProgress) -> str:
+        return json_line(self._object(NO_TEXT) | {"prompt_progress": asdict(progress)})
+
+    def heartbeat(self) -> str:
+        return json_line(self._object(NO_TEXT))
+
+    def ending(self, outcome: Outcome) -> str:
+        return json_line(self._object(NO_TEXT) | self._summary(outcome))
+
+    def failure(self, error: TenutoError) -> str:
+        return json_line(ollama_error(error))
+
+    def whole(self, outcome: Outcome) -> Object:
+        return self._object(as_chunk(outcome.results[0])) | self._summary(outcome)
+
+    @abstractmethod
+    def _content(self, chunk: Text) -> Object: ...
+
+    def _preview_chunk(self, choice: int) -> str:
+        return json_line(self._object(NO_TEXT))
+
+    def _object(self, chunk: Text) -> Object:
+        head = {"model": self.spec.model, "created_at": _timestamp(), **self._content(chunk)}
+        entries = [
+            present(**entry) | {"token": entry["token"], "logprob": entry["logprob"]}
+            for entry in logprobs(chunk.logprobs)
+        ]
+        return head | {"done": False} | present(logprobs=entries) | self._tell_preview()
+
+    def _summary(self, outcome: Outcome) -> Object:
+        """Clients divide by the durations, so none is zero."""
+        result, timings = outcome.results[0], outcome.results[0].timings
+        return {
+            "done": True,
+            "done_reason": result.finish_reason,
+            "total_duration": _nanoseconds(outcome.total_seconds),
+            "load_duration": _nanoseconds(outcome.load_seconds),
+            "prompt_eval_count": outcome.usages[0].prompt,
+            "prompt_eval_duration": _nanoseconds(timings.prompt_ms / 1000),
+            "eval_count": len(result.tokens),
+            "eval_duration": _nanoseconds(_writing_seconds(outcome)),
+            **extensions(outcome),
+        }
+
+
+class OllamaChatReply(OllamaReply):
+    name = "ollama.chat"
+
+    def __init__(self, spec: RequestSpec) -> None:
+        super().__init__(spec)
+        self._calls = count()
+
+    def _content(self, chunk: Text) -> Object:
+        more = present(thinking=chunk.thinking, tool_calls=list(map(self._call, chunk.tool_calls)))
+        return {"message": {"role": "assistant", "content": chunk.text, **more}}
+
+    def _call(self, call: ToolCall) -> Object:
+        function = {
+            "index": next(self._calls),
+            "name": call.name,
+            "arguments": dict(call.arguments),
+        }
+        return {"id": call.id, "function": function}
+
+
+class OllamaGenerateReply(OllamaReply):
+    name = "ollama.generate"
+
+    def _content(self, chunk: Text) -> Object:
+        return {"response": chunk.text, **present(thinking=chunk.thinking)}
+
+    def _summary(self, outcome: Outcome) -> Object:
+        result = outcome.results[0]
+        tokens = (
+            ()
+            if self.spec.details["raw"] or result.mixed_ids or not outcome.prompts[0]
+            else outcome.prompts[0] + result.tokens
+        )
+        return super()._summary(outcome) | present(context=tokens)
+
+
+class OllamaRequest(GenerationRequest):
+    stream: bool = True
+    num_predict: Count | None = None
+    format: Literal["", "json"] | dict[str, Any] = ""
+    think: bool | Literal["low", "medium", "high", "max"] | None = None
+    logprobs: bool | None = None
+
+    def changes(self, choice: int = 0) -> SettingsChanges:
+        """To Ollama, every `num_predict` that is not positive means no limit."""
+        limit = self.num_predict
+        return super().changes() | SettingsChanges(
+            max_tokens=None if limit is None else limit if limit > 0 else -1,
+            format=self.format or None,
+            logprobs=self.logprobs,
+        )
+
+
+class OllamaChatRequest(OllamaRequest):
+    reply_format = OllamaChatReply
+
+    messages: MessageList = []
+    tools: Objects = []
+    tool_choice: str | dict[str, Any] | None = None
+
+    def begin(self, model: LoadedModel, choice: int) -> Reply:
+        return model.chat(
+            list(map(_message, self.messages)),
+            tools=self.tools or None,
+            tool_choice=self.tool_choice,
+            think=self.think,
+            **self.chat_options(),
+            **self.changes(),
+        )
+
+
+class OllamaGenerateRequest(OllamaRequest):
+    reply_format = OllamaGenerateReply
+
+    prompt: str = ""
+    system: str = ""
+    context: Tokens = []
+    raw: bool = False
+    suffix: str = ""
+    template: str = ""
+    images: list[Any] = []
+
+    @model_validator(mode="after")
+    def _supported(self) -> Self:
+        if self.raw and (self.template or self.system or self.context):
+            raise SettingsError("raw mode does not support template, system, or context")
+        if self.images:
+            raise SettingsError("The request holds images, but Tenuto reads only text.")
+        if self.suffix:
+            raise SettingsError("Tenuto cannot insert before a suffix. Write the prompt with raw.")
+        if self.template:
+            raise SettingsError("Tenuto does not run Go templates. Write the prompt with raw.")
+        return self
+
+    def details(self) -> dict[str, Any]:
+        return {"raw": self.raw} | super().details()
+
+    def begin(self, model: LoadedModel, choice: int) -> Reply:
+        if self.raw:
+            return model.complete(self.prompt, **self.changes())
+        return model.chat(
+            self.prompt,
+            system=self.system or None,
+            after=self.context,
+            think=self.think,
+            **self.chat_options(),
+            **self.changes(),
+        )
+
+
+@router.post("/chat", responses=LINES)
+async def chat(body: OllamaChatRequest, service: ServiceDep, request: Request) -> Response:
+    if body.messages:
+        return await service.answer(body)
+    return await _load(body, service, request, {"message": {"role": "assistant", "content": ""}})
+
+
+@router.post("/generate", responses=LINES)
+async def generate(body: OllamaGenerateRequest, service: ServiceDep, request: Request) -> Response:
+    if body.prompt:
+        return await service.answer(body)
+    return await _load(body, service, request, {"response": ""})
+
+
+async def _load(
+    body: OllamaRequest, service: Service, request: Request, empty: dict[str, Any]
+) -> Response:
+    """A request without text loads its model or team, or with a `keep_alive` of 0, unloads it."""
+    dispatcher, residents = service.dispatcher, service.residents
+
+    async def load() -> None:
+        team = {"draft": body.draft, "cascade": body.cascade}
+        entry, partners = await asyncio.to_thread(dispatcher.find_team, body.model, team)
+        with await residents.lease(entry, body.keep_alive, body.num_ctx or None, partners):
+            pass
+
+    if unloading := body.keep_alive == 0:
+        await residents.stop(await dispatcher.find(body.model))
+    else:
+        await while_connected(request.receive, load())
+    ending = {"done": True, "done_reason": "unload" if unloading else "load"}
+    return Json({"model": body.model, "created_at": _timestamp(), **empty, **ending})
+
+
+def _message(given: dict[str, Any]) -> dict[str, Any]:
+    """Ollama's clients leave out what is empty."""
+    message = {"content": ""} | lenient(given)
+    if isinstance(role := message.get("role"), str):
+        message["role"] = role.lower()
+    return message
+
+
+def _timestamp() -> str:
+    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+
+
+def _writing_seconds(outcome: Outcome) -> float:
+    """So that `eval_count` over it is the true speed, though the first token came with the prompt.
+    If that was quicker than the others, this is held to the time that the whole answer took."""
+    result = outcome.results[0]
+    speed = result.timings.predicted_per_second
+    return min(len(result.tokens) / speed, outcome.total_seconds) if speed else 0
+
+
+def _nanoseconds(seconds: float) -> int:
+    return max(1, round(seconds * 1e9))

@@ -1,0 +1,136 @@
+"""Sends a request's transcript to one client, in the format of the request that began it."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from dataclasses import replace
+
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from tenuto.core.events import Notice, Preview, PromptProgress, Text
+from tenuto.server.errors import FAILURE, Json
+from tenuto.server.redaction import reason_of
+from tenuto.server.replies import ReplyFormat
+from tenuto.server.requests.spec import Entry
+from tenuto.server.requests.tracked import TrackedRequest
+from tenuto.server.waiting import while_connected
+
+_DEAF_SECONDS = 120  # a client whose buffers stay full for so long is taken to have left
+
+
+class TranscriptResponse(Response):
+    """A failure before the first byte is raised, and so gets its own status."""
+
+    def __init__(
+        self,
+        request: TrackedRequest,
+        reply: ReplyFormat,
+        heartbeat_seconds: float,
+        *,
+        stream: bool,
+        offset: int | None = None,
+    ) -> None:
+        """With an `offset` it attaches again: at once, and after so many characters."""
+        super().__init__()
+        self._request, self._heartbeat_seconds = request, heartbeat_seconds
+        self._stream, self._offset = stream, offset
+        self._reply = reply
+        self._unwanted = [offset or 0] * request.spec.choices
+        self._headers_sent = {"x-generation-id": request.spec.id, "cache-control": "no-cache"}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with self._request.reading():
+            sending = (
+                self._send_stream(send) if self._stream else self._send_whole(scope, receive, send)
+            )
+            await while_connected(receive, sending)
+        if error := self._request.transcript.error:
+            scope[FAILURE] = reason_of(error)
+
+    async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> None:
+        transcript = self._request.transcript
+        while not transcript.ended:
+            await self._wait(self._heartbeat_seconds)
+        if transcript.error:
+            raise transcript.error
+        whole = self._reply.whole(self._request.outcome)
+        await Json(whole, headers=self._headers_sent)(scope, receive, send)
+
+    async def _send_stream(self, send: Send) -> None:
+        if self._offset is None:
+            await self._request.started()
+        headers = {"content-type": self._reply.media_type, "x-accel-buffering": "no"}
+        encoded = [(k.encode(), v.encode()) for k, v in (self._headers_sent | headers).items()]
+        await send({"type": "http.response.start", "status": 200, "headers": encoded})
+        with suppress(TimeoutError):
+            async for text in self._texts():
+                if data := text.encode(errors="replace"):
+                    async with asyncio.timeout(_DEAF_SECONDS):
+                        await send({"type": "http.response.body", "body": data, "more_body": True})
+            await send({"type": "http.response.body"})
+
+    async def _texts(self) -> AsyncIterator[str]:
+        """Something is said at least once in each heartbeat's time, whatever is going on."""
+        reply, transcript, read = self._reply, self._request.transcript, 0
+        clock = asyncio.get_running_loop().time
+        yield reply.opening()
+        due = clock() + self._heartbeat_seconds
+        while read < len(transcript.entries) or not transcript.ended:
+            if read == len(transcript.entries) and reply.previews == self._previews():
+                await self._wait(due - clock())
+            entries = transcript.entries[read : read + 256]
+            read += len(entries)
+            latest = read == len(transcript.entries)
+            text = self._say_latest(entries) if latest else "".join(map(self._say, entries))
+            if text or clock() >= due:
+                yield text or reply.heartbeat()
+                due = clock() + self._heartbeat_seconds
+            if not latest:
+                await asyncio.sleep(0)  # a reader who is far behind must not hold up the others
+        reply.previews = [""] * len(reply.previews)
+        if transcript.error:
+            yield reply.failure(transcript.error)
+        else:
+            yield reply.ending(self._request.outcome)
+
+    async def _wait(self, seconds: float) -> None:
+        if not await self._request.transcript.changed.wait(seconds):
+            self._request.check_on_disk()
+
+    def _previews(self) -> list[str]:
+        """There is none for a reader whose offset is still ahead of the text."""
+        both = zip(self._request.transcript.previews, self._unwanted, strict=True)
+        return ["" if unwanted else preview for preview, unwanted in both]
+
+    def _say_latest(self, entries: list[Entry]) -> str:
+        """The transcript's previews follow these entries, and ride on each choice's last chunk."""
+        transcript = self._request.transcript
+        last = {choice: n for n, (choice, event) in enumerate(entries) if isinstance(event, Text)}
+        text = "".join(
+            self._say(entry, transcript.previews[entry[0]] if last.get(entry[0]) == n else None)
+            for n, entry in enumerate(entries)
+        )
+        self._reply.previews = self._previews()
+        return text if transcript.ended else text + self._reply.new_previews()
+
+    def _say(self, entry: Entry, preview: str | None = None) -> str:
+        """Without a `preview`, a chunk carries what it leaves of the last one."""
+        (choice, event), previews = entry, self._reply.previews
+        if unwanted := self._unwanted[choice]:
+            if not isinstance(event, Text):
+                return ""
+            self._unwanted[choice] = max(0, unwanted - len(event.text))
+            if len(event.text) <= unwanted:
+                return ""
+            event = replace(event, text=event.text[unwanted:], thinking="")
+        match event:
+            case Text():
+                left = Preview(previews[choice]).after(event.text).text
+                previews[choice] = left if preview is None else preview
+                return self._reply.text(choice, event)
+            case PromptProgress() if self._request.spec.progress:
+                return self._reply.progress(choice, event)
+            case Notice():
+                return self._reply.notice(event)
+        return ""

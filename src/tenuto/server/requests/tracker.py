@@ -1,0 +1,166 @@
+"""All the generations that a server knows by id: at work, paused on disk, and lately ended."""
+
+import asyncio
+from collections import OrderedDict
+from collections.abc import Callable, Container
+from time import monotonic
+from weakref import WeakValueDictionary
+
+from tenuto.core.errors import EngineError, LimitError, TenutoError
+from tenuto.engine.saving.paused_store import KEEP_DAYS
+from tenuto.server.config import Config
+from tenuto.server.errors import HttpError, log
+from tenuto.server.redaction import reason_of
+from tenuto.server.requests import paused
+from tenuto.server.requests.dispatch import Begin, Dispatcher
+from tenuto.server.requests.spec import RequestSpec
+from tenuto.server.requests.tracked import TrackedRequest
+from tenuto.server.waiting import in_daemon
+
+_READABLE_SECONDS = 300
+_READABLE_ENTRIES = 50_000  # in all ended requests, each of which counts as at least _LEAST_ENTRIES
+_LEAST_ENTRIES = 50
+_UNKNOWN = (
+    f"There is no such generation. One that has ended is kept for {_READABLE_SECONDS // 60} "
+    f"minutes at most, and one that is paused for {KEEP_DAYS} days."
+)
+_STOPPING = "The server is shutting down."
+
+
+class RequestTracker:
+    def __init__(
+        self,
+        config: Config,
+        dispatcher: Dispatcher,
+        formats: Container[str],
+        ended: Callable[[TrackedRequest], None],
+    ) -> None:
+        self.working: set[TrackedRequest] = set()
+        self.stopping = False
+        self._config, self._dispatcher, self._report_end = config, dispatcher, ended
+        self._formats = formats
+        self._by_id = WeakValueDictionary[
+            str, TrackedRequest
+        ]()  # one on disk stays while it has readers
+        self._ended = OrderedDict[TrackedRequest, tuple[int, asyncio.TimerHandle]]()
+        self._ended_entries = 0
+        self._watchdog: asyncio.Task[None] | None = None
+
+    async def start(
+        self, spec: RequestSpec, begin: Begin, keep_alive: float | None, *, named: bool
+    ) -> TrackedRequest:
+        """`named`: the caller chose its id, which may therefore be in use."""
+        if named:
+            stored = await asyncio.to_thread(paused.read, spec.id, self._formats)
+            if stored or ((known := self._by_id.get(spec.id)) and known in self.working):
+                raise HttpError(
+                    409, "This generation_id is in use. Choose another, or cancel that."
+                )
+        self.check_open()
+        limits = self._config.limits
+        busy = sum(request.spec.choices for request in self.working if request.state != "paused")
+        if busy + spec.choices > limits.parallel + limits.max_queue:
+            raise LimitError(
+                f"The server is busy: {busy} generations are running or waiting. "
+                "Try again later, or raise --max-queue."
+            )
+        if len(self.working) >= limits.parallel + limits.max_queue + limits.max_paused:
+            raise LimitError("Too many generations are paused. Resume or cancel some.")
+        request = self._by_id[spec.id] = self._new(paused.PausedRequest(spec, [], {}))
+        request.start(begin, keep_alive)
+        return request
+
+    async def find(self, generation_id: str) -> TrackedRequest:
+        request = self._by_id.get(generation_id)
+        if request is None or request.on_disk:
+            stored = await asyncio.to_thread(paused.read, generation_id, self._formats)
+            request = self._by_id.get(generation_id)
+            if stored and request is None:
+                request = self._by_id[generation_id] = self._new(stored)
+            elif not stored and request and request.on_disk:
+                request = None
+        if request is None:
+            raise HttpError(404, _UNKNOWN)
+        return request
+
+    def without_record(self, generation_id: str) -> TrackedRequest:
+        """For cancelling one whose stored is damaged. A reader may have kept what that held."""
+        blank = paused.PausedRequest(RequestSpec(generation_id, "", "tenuto"), [], {})
+        return self._by_id.setdefault(generation_id, self._new(blank))
+
+    async def unfinished(self) -> list[TrackedRequest]:
+        found = {}
+        for stored in await in_daemon(lambda: paused.read_all(self._formats)):
+            found[stored.spec.id] = self._new(stored)
+            await asyncio.sleep(0)  # there may be a thousand, each with thousands of chunks
+        found |= {request.spec.id: request for request in self.working}
+        return sorted(found.values(), key=lambda request: request.spec.created)
+
+    def check_open(self) -> None:
+        if self.stopping:
+            raise LimitError(f"{_STOPPING} Try again later.")
+
+    async def drain(self, hurry: Callable[[], bool]) -> None:
+        """Gives answers a while to end, and pauses the rest on disk."""
+        self.stopping, deadline = True, monotonic() + self._config.grace_seconds
+        for request in self.working:
+            request.prepare_to_save()
+        while any(request.state != "paused" for request in self.working):
+            if hurry() or monotonic() > deadline:
+                break
+            await asyncio.sleep(0.05)
+        await asyncio.gather(*map(self._put_away, list(self._by_id.values())))
+
+    async def _put_away(self, request: TrackedRequest) -> None:
+        if request.submission and not self._hangs(request):
+            try:
+                await request.release(last_chance=True)
+            except TenutoError as error:
+                log.error("%s is lost: %s", request.request_id, reason_of(error))
+        if not request.transcript.ended:
+            resume = f"It is paused on disk: POST /api/generations/{request.spec.id}/resume."
+            request.fail(
+                LimitError(f"{_STOPPING} {resume if request.files else 'Ask again later.'}")
+            )
+
+    def _new(self, stored: paused.PausedRequest) -> TrackedRequest:
+        return TrackedRequest(
+            stored, self._dispatcher, self._config.limits.pause_memory_seconds, self._moved
+        )
+
+    def _moved(self, request: TrackedRequest, working: bool) -> None:
+        (self.working.add if working else self.working.discard)(request)
+        if working and not self._watchdog:
+            self._watchdog = asyncio.create_task(self._watch())
+        if request.transcript.ended and request not in self._ended:
+            self._report_end(request)
+            self._keep_readable(request)
+
+    def _keep_readable(self, request: TrackedRequest) -> None:
+        weight = max(_LEAST_ENTRIES, request.weight)
+        timer = asyncio.get_running_loop().call_later(_READABLE_SECONDS, self._forget, request)
+        self._ended[request] = weight, timer
+        self._ended_entries += weight
+        while self._ended_entries > _READABLE_ENTRIES and len(self._ended) > 1:
+            self._forget(next(iter(self._ended)))
+
+    def _forget(self, request: TrackedRequest) -> None:
+        weight, timer = self._ended.pop(request)
+        self._ended_entries -= weight
+        timer.cancel()
+        if self._by_id.get(request.spec.id) is request:
+            del self._by_id[request.spec.id]
+
+    async def _watch(self) -> None:
+        """Nobody waits for ever on a step that hangs."""
+        while self.working:
+            await asyncio.sleep(self._config.stall_seconds / 8)
+            for request in [request for request in self.working if self._hangs(request)]:
+                request.fail(EngineError("The model has stopped answering. Restart the server."))
+        self._watchdog = None
+
+    def _hangs(self, request: TrackedRequest) -> bool:
+        submission = request.submission
+        return submission is not None and submission.lease.resident.hangs(
+            self._config.stall_seconds
+        )
