@@ -14,8 +14,8 @@ from statistics import median
 from tenuto.backend import kernels
 from tenuto.backend.devices import devices
 from tenuto.core.options import LoadOptions
-from tenuto.diagnose.bench.contenders import SHORT_PROMPT, Bare
 from tenuto.diagnose.bench.process import Process
+from tenuto.diagnose.bench.runners import SHORT_PROMPT, DecodeRunner
 from tenuto.formats.header import read_header
 from tenuto.hardware.cpu import default_threads, processor_name
 from tenuto.memory.placement import Placement, place
@@ -62,7 +62,7 @@ def main(path, threads, prompt, rounds):
         f"Prompt of {prompt}": ("prompt", prompt),
     }
     contenders = {
-        name: Process(partial(Bare, path, options, placement, True, op_offload))
+        name: Process(partial(DecodeRunner, path, options, placement, True, op_offload))
         for name, (placement, op_offload) in placements(read_header(path), gpus).items()
     }
     with ExitStack() as stack:

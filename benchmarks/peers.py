@@ -23,8 +23,8 @@ import results
 from tenuto.backend import kernels
 from tenuto.core.errors import TenutoError
 from tenuto.core.options import LoadOptions
-from tenuto.diagnose.bench.contenders import SHORT_PROMPT, Api, Bare
 from tenuto.diagnose.bench.process import Process
+from tenuto.diagnose.bench.runners import SHORT_PROMPT, ApiRunner, DecodeRunner
 from tenuto.formats.header import read_header
 from tenuto.hardware.cpu import default_threads, processor_name
 from tenuto.memory.placement import Placement
@@ -128,11 +128,11 @@ def engines(arguments, tasks):
     context = max(task.depth + task.tokens for task in tasks) + 8
     options = LoadOptions(context=context, threads=arguments.threads, kernels="exact", gpu_layers=0)
     deep = tasks[0].depth > SHORT_PROMPT
-    bare = partial(Bare, arguments.model, options, copies_cells=deep)
+    bare = partial(DecodeRunner, arguments.model, options, copies_cells=deep)
     if arguments.bare or tasks[0].method == "steps":
         yield "tenuto", "bare", partial(bare, Placement(kernels.instruction_set()), True)
     else:
-        yield "tenuto", "API", partial(Api, arguments.model, options)
+        yield "tenuto", "API", partial(ApiRunner, arguments.model, options)
     for flash in arguments.stock:
         yield "stock", f"flash {flash}", partial(bare, Placement(), flash == "on")
 

@@ -16,8 +16,8 @@ from unittest import mock
 
 import tenuto
 from tenuto.core.options import LoadOptions
-from tenuto.diagnose.bench.contenders import Contender
 from tenuto.diagnose.bench.process import Process
+from tenuto.diagnose.bench.runners import BenchRunner
 from tenuto.formats.header import read_header
 from tenuto.hardware.activity import read_counters
 from tenuto.hosting.performance import this_machine
@@ -28,7 +28,7 @@ from tenuto.store import Store
 ROWS = ("memory, MB", "generation", "with the context full", "prompt")
 
 
-class Run(Contender):
+class Run(BenchRunner):
     def __init__(self, path, context, kernels):
         super().__init__(path)
         self._model = tenuto.load(

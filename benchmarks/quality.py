@@ -20,8 +20,8 @@ from tenuto.backend import kernels
 from tenuto.core.errors import TenutoError
 from tenuto.core.files import read_text
 from tenuto.core.options import LoadOptions
-from tenuto.diagnose.bench.contenders import PERPLEXITY_WINDOW, Bare
 from tenuto.diagnose.bench.process import Process
+from tenuto.diagnose.bench.runners import PERPLEXITY_WINDOW, DecodeRunner
 from tenuto.formats.header import read_header
 from tenuto.hardware.cpu import default_threads
 from tenuto.memory.placement import Placement
@@ -31,7 +31,7 @@ _RUN_TOKENS = 51  # a window has 255 scored tokens
 
 def engine(path, threads, instruction_set=None):
     options = LoadOptions(context=PERPLEXITY_WINDOW, threads=threads)
-    return Process(partial(Bare, path, options, Placement(instruction_set), True))
+    return Process(partial(DecodeRunner, path, options, Placement(instruction_set), True))
 
 
 def stock_logits(stock, path, window, folder):

@@ -73,7 +73,7 @@ def guesses(monkeypatch):
     every guess pays, and a step takes up to four."""
     monkeypatch.setattr(draft_budget, "MAX_GUESSES", 4)
     monkeypatch.setattr(draft_budget, "_MARGIN", 0)
-    monkeypatch.setattr(SpeculativeDecoder, "_worth_waking", lambda *_: True)
+    monkeypatch.setattr(SpeculativeDecoder, "_should_use_drafter", lambda *_: True)
 
 
 @pytest.fixture(scope="session")

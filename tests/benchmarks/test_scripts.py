@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from tenuto.core.options import LoadOptions
-from tenuto.diagnose.bench.contenders import Bare
+from tenuto.diagnose.bench.runners import DecodeRunner
 from tenuto.formats.header import Header, TensorInfo
 from tenuto.memory.placement import Placement
 
@@ -57,7 +57,7 @@ def test_a_copied_cache_has_as_many_cells_as_a_computed_one(tiny):
     sizes = []
     for copies in (False, True):
         options = LoadOptions(context=620, threads=1)
-        bare = Bare(tiny(), options, Placement(), True, copies_cells=copies)
+        bare = DecodeRunner(tiny(), options, Placement(), True, copies_cells=copies)
         assert bare.generate(600, 4).tokens == 4
         sizes.append(len(bare._model.export(0)))
     assert sizes[0] == sizes[1]

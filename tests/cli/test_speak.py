@@ -9,9 +9,8 @@ import pytest
 
 from tenuto.core.errors import ModelFileError, ModelNotFoundError, SettingsError
 from tenuto.core.events import ignore
-from tenuto.store.voices import resolve_voice
 from tenuto.voice import output
-from tenuto.voice.synthesizer import Synthesizer, load_voice
+from tenuto.voice.synthesizer import Synthesizer, load_voice, resolve_voice
 
 
 @pytest.mark.real

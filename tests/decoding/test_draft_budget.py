@@ -6,13 +6,13 @@ import random
 import pytest
 
 from support.pairs import pace
-from tenuto.decoding.draft_budget import Budget
+from tenuto.decoding.draft_budget import DraftBudget
 from tenuto.decoding.lookup import LONGEST, Lookup
 from tenuto.decoding.pace import Pace
 
 
 def taken(chance, seconds=0, others=0, most=99):
-    budget = Budget(pace(1, others), most)
+    budget = DraftBudget(pace(1, others), most)
     while budget.take(chance, seconds):
         budget.spend(seconds)
     return len(budget.reaches)
@@ -53,11 +53,11 @@ def test_a_mixture_of_experts_pays_more_for_each_guess():
     sparse = Pace(experts=0.9, used=0.25)
     sparse.record([1], 1)
     assert sparse.seconds(1) == pytest.approx(1) and 1.5 < sparse.seconds(2) < 1.7
-    assert Budget(pace(1), 9).take(0.4) and not Budget(sparse, 9).take(0.4)
+    assert DraftBudget(pace(1), 9).take(0.4) and not DraftBudget(sparse, 9).take(0.4)
 
 
 def test_nothing_is_guessed_before_a_step_has_been_timed():
-    assert not Budget(Pace(), 9).take(1)
+    assert not DraftBudget(Pace(), 9).take(1)
 
 
 @pytest.mark.parametrize(("weights", "token"), [(0.065, 0.015), (0.01, 0.02), (1.0, 0.01)])
@@ -72,7 +72,7 @@ def test_the_pace_learns_what_steps_cost_through_noise_and_interruptions(weights
 
 
 def test_a_preview_has_only_whole_and_likely_words():
-    budget = Budget(pace(1), 9)
+    budget = DraftBudget(pace(1), 9)
     assert all(budget.take(chance) for chance in (0.99, 0.99, 0.99))
     assert budget.preview([b" one", b" tw", b"o", b" three"]) == b" one two"
     assert budget.preview([b" one", b" tw", b"o", b"fold"]) == b" one"

@@ -362,7 +362,7 @@ def test_indexing_a_vocabulary_lets_other_threads_run():
     sys.setswitchinterval(3600)
     try:
         thread.start()
-        eventually(lambda: Grammars(vocabulary).mask(sequence) and "Tokenizer.__init__" in turns)
+        eventually(lambda: Grammars(vocabulary).mask(sequence) and "TokenIndex.__init__" in turns)
     finally:
         done.set()
         sys.setswitchinterval(interval)

@@ -15,7 +15,7 @@ from tenuto.core.errors import ModelNotFoundError
 from tenuto.core.events import ignore
 from tenuto.core.options import LoadOptions
 from tenuto.diagnose.doctor import setup
-from tenuto.diagnose.doctor.examination import examine, share_out
+from tenuto.diagnose.doctor.examination import examine, scale_to_gap
 from tenuto.formats.header import read_header
 from tenuto.hardware import numa
 from tenuto.hardware.activity import Activity, Neighbour, read_counters
@@ -24,7 +24,7 @@ from tenuto.hardware.gpus import installed_cards
 from tenuto.hardware.memory import read_memory, read_swap
 from tenuto.hosting.performance.causes import Finding, Observation, find_causes
 from tenuto.hosting.performance.expectation import glance
-from tenuto.memory.forecast import forecast
+from tenuto.memory import planner
 
 PAGES = 10**8 // mmap.PAGESIZE  # 100 MB
 BOX = "sys/fs/cgroup/box"
@@ -164,15 +164,15 @@ def test_an_unused_gpu(tmp_path):
     ],
 )
 def test_a_model(tiny, kind, options, causes):
-    plan = forecast(read_header(tiny(kind=kind)), laptop(), LoadOptions(**options))
+    plan = planner.plan(read_header(tiny(kind=kind)), laptop(), LoadOptions(**options))
     assert [finding.cause for finding in setup.of_model(plan)] == causes
 
 
 def test_a_measured_gap_is_shared_among_its_causes():
     guesses = [Finding("a", "", "", "", 4), Finding("b", "", "", "", 2)]
-    assert [f.slowdown for f in share_out(guesses, 27)] == pytest.approx([9, 3])
-    assert [f.slowdown for f in share_out(guesses, 0.8)] == [1, 1]
-    assert share_out([], 1.5) == [] and share_out([], 5)[0].cause == "unknown"
+    assert [f.slowdown for f in scale_to_gap(guesses, 27)] == pytest.approx([9, 3])
+    assert [f.slowdown for f in scale_to_gap(guesses, 0.8)] == [1, 1]
+    assert scale_to_gap([], 1.5) == [] and scale_to_gap([], 5)[0].cause == "unknown"
 
 
 def test_a_real_neighbour_is_seen(monkeypatch):
@@ -187,7 +187,7 @@ def test_a_real_neighbour_is_seen(monkeypatch):
         eventually(lambda: spent() >= end)
 
     monkeypatch.setattr("tenuto.hardware.activity.monotonic", spent)
-    monkeypatch.setattr("tenuto.hosting.performance.watch.time", SimpleNamespace(sleep=sleep))
+    monkeypatch.setattr("tenuto.hosting.performance.expectation.time", SimpleNamespace(sleep=sleep))
     with subprocess.Popen(spin, stdout=subprocess.PIPE) as child:
         try:
             child.stdout.readline()

@@ -20,7 +20,7 @@ from tenuto.core.options import LoadOptions
 from tenuto.diagnose.plan.checkpoints import header_after_conversion
 from tenuto.diagnose.plan.headers import find_subject
 from tenuto.formats.header import read_header
-from tenuto.memory.forecast import forecast
+from tenuto.memory import planner
 from tenuto.memory.state_size import estimate_state
 from tenuto.store import Store
 
@@ -145,6 +145,6 @@ def test_experts_that_are_stored_one_by_one_and_a_recurrent_state(shape):
             shapes[f"model.layers.{layer}.mlp.experts.{expert}.up_proj.weight"] = (512, 2048)
     header = header_after_conversion(config, shapes, "Q8_0")
     assert estimate_state(header, "f16") == estimate_state(shape("qwen3-next-80b"), "f16")
-    work = forecast(header, workstation(), LoadOptions()).pace.work
+    work = planner.plan(header, workstation(), LoadOptions()).forecast.speed.work
     assert work.expert_bytes == 48 * 16 * 512 * 2048 * 34 // 32
     assert work.active_bytes == header.size_bytes - work.expert_bytes * 14 // 16

@@ -105,7 +105,7 @@ def machine(model, referee):
         def finish_loading(self, job):
             if Pause.LOADING in job.pauses:
                 job.swap.deliver()
-                self.rig.engine.obey()
+                self.rig.engine._commands.obey()
 
         @rule(job=jobs)
         def cancel(self, job):

@@ -13,9 +13,8 @@ from hypothesis import strategies as st
 import tenuto
 from support.replies import paused_midway
 from tenuto.engine.saving import file
-from tenuto.engine.saving.grammar_check import check_grammar
 from tenuto.text.dialects import DIALECTS
-from tenuto.text.lark import Lark
+from tenuto.text.lark import Lark, check_grammar
 
 DATA = Path(__file__).parents[1] / "data"
 REQUEST = {"max_tokens": 6, "seed": 5, "top_logprobs": 1, "stop": "zz", "logit_bias": {9: -9}}

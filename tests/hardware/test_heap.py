@@ -22,7 +22,7 @@ def allocate():
     print(bool(flags(2**23) & 2), bool(flags(2**12) & 4))  # IS_MMAPPED, NON_MAIN_ARENA
 
 if sys.argv[1] == "ours":
-    heap.keep_little()
+    heap.limit_retention()
 libc = ctypes.CDLL(None)
 libc.malloc.restype = ctypes.c_void_p
 threading.Thread(target=allocate).start()

@@ -312,7 +312,7 @@ def test_a_worker_offers_its_limit_and_ends_at_ctrl_c(tiny):
 
 def test_a_worker_beyond_loopback_warns(monkeypatch, capsys):
     from tenuto.backend import worker as backend
-    from tenuto.cli.worker import worker as command
+    from tenuto.cli.worker import command
 
     class Unbound:
         def __init__(self, host, port, options):

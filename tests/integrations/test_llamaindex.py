@@ -9,8 +9,7 @@ from llama_index.core.llms import ChatMessage, ImageBlock
 
 import tenuto
 from support.servers import FileServer
-from tenuto.integrations.llama_cpp_names import load_keywords, settings_of
-from tenuto.integrations.llamaindex import LlamaCPP
+from tenuto.integrations.llamaindex import LlamaCPP, load_keywords, settings_of
 
 MESSAGES = [ChatMessage(role="system", content="Be brief."), ChatMessage(content="Hi")]
 GREEDY = {"temperature": 0, "max_tokens": 12, "ignore_eos": True}

@@ -15,7 +15,7 @@ DOCS = REPOSITORY / "docs"
 COMMANDS = get_command(app).commands
 FORMATS = {
     "Model record": "store.records",
-    "Saved generation": "saving.file",
+    "Saved generation": "engine.saving.file",
     "Paused request": "server.requests.paused",
     "Saved chat": "cli.transcript",
     "Team file": "store.team_file",

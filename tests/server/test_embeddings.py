@@ -11,7 +11,7 @@ import pytest
 import tenuto
 from support.checkpoints import write_bert
 from support.serving import eventually
-from tenuto.hosting import embedder
+from tenuto.core import compute_lock
 from tenuto.store import Store
 
 TEXTS = ["hello world", "a b c", "x " * 100]
@@ -101,14 +101,14 @@ def test_refusals(server):
 
 def test_a_disconnect_ends_the_work(server, monkeypatch):
     server.post("/api/embed", model="bert")
-    go_on, turn, steps = threading.Event(), embedder.turn, []
+    go_on, held, steps = threading.Event(), compute_lock.held, []
 
-    def held_turn(rest):
+    def held_late(stop_workers):
         steps.append(threading.current_thread())
         go_on.wait(60)
-        return turn(rest)
+        return held(stop_workers)
 
-    monkeypatch.setattr(embedder, "turn", held_turn)
+    monkeypatch.setattr(compute_lock, "held", held_late)
     body = {"model": "bert", "input": TEXTS[2:] * 5}
     with pytest.raises(httpx.ReadTimeout):
         server.http.post("/api/embed", json=body, timeout=httpx.Timeout(60, read=1))

@@ -76,7 +76,7 @@ def test_nothing_is_computed_beyond_the_token_that_ends_a_chunk(
         eventually(lambda: server.http.get(OWN).json()["text"] != text)
         text = server.http.get(OWN).json()["text"]
     (tracked,) = server.service.requests.working
-    control = tracked.submission.replies[0].control
+    control = tracked.controls[0]
     eventually(lambda: control._host.engine.step_began is None)
     assert len(control._job.sequence.answer) == len(text.encode()) + 1
 

@@ -16,7 +16,6 @@ import pytest
 
 from support.serving import HELLO, eventually, leave_paused, lines, said, sent
 from tenuto.engine.saving import paused_store
-from tenuto.server.apis import REPLY_FORMATS
 from tenuto.server.requests import paused
 
 ID = "an-id-of-my-own-choice"
@@ -52,7 +51,7 @@ def test_a_closed_terminal_saves_what_is_paused(serve):
     with program(signal.SIG_DFL) as (process, _):
         process.send_signal(signal.SIGHUP)
         assert process.wait(60) == 0
-    assert [stored.spec.id for stored in paused.read_all(REPLY_FORMATS)] == [ID]
+    assert [stored.spec.id for stored in paused.read_all()] == [ID]
 
 
 @posix
@@ -93,7 +92,7 @@ def test_a_resume_during_a_shutdown_does_not_keep_it_off_the_disk(serve, puppet)
         resuming = pool.submit(server.post, f"{OWN}/resume")
         eventually(lambda: tracked._commanding._waiters)
         puppet.free()
-    assert [stored.spec.id for stored in paused.read_all(REPLY_FORMATS)] == [ID]
+    assert [stored.spec.id for stored in paused.read_all()] == [ID]
     assert resuming.result().status_code == 503
 
 

@@ -1,11 +1,14 @@
 """Requests as real clients send them: too long, with odd numbers, or after a long agent's run."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from support.serving import HELLO, eventually, sent
 from tenuto.api.model import LoadedModel
 from tenuto.backend.vocabulary import LlamaVocabulary
 from tenuto.core.options import LoadOptions
+from tenuto.server import leases
 
 CHAT = "/v1/chat/completions"
 CLOCK = {"type": "function", "function": {"name": "clock"}}
@@ -90,10 +93,11 @@ def test_no_more_prompts_are_written_for_a_client_that_has_left(server, monkeypa
         return chat(model, *arguments, **options)
 
     monkeypatch.setattr(LoadedModel, "chat", leaving)
+    monkeypatch.setattr(leases, "_PROMPT_THREADS", threads := ThreadPoolExecutor())
     connection = []
     connection.append(sent(server, CHAT, {"model": "tiny", "messages": HELLO, "n": 64}))
     eventually(lambda: begun)
-    server.service.launcher._writers.shutdown()
+    threads.shutdown()
     assert len(begun) == 1
 
 

@@ -16,7 +16,8 @@ from tenuto.core.errors import EngineError
 from tenuto.core.events import Preview, Text
 from tenuto.core.units import format_bytes
 from tenuto.server.config import Config
-from tenuto.server.guard import OriginGuard
+from tenuto.server.errors import HttpError
+from tenuto.server.guard import Guard
 from tenuto.store import Store
 
 PATIENCE_MS = 60_000
@@ -87,7 +88,7 @@ def write_until(text, server, puppet):
     """The server's one generation, held where it has said `text`."""
     puppet.wait_until_held()
     (tracked,) = server.service.requests.working
-    generation = tracked.submission.replies[0].control.generation
+    generation = tracked.controls[0].generation
     while text != "".join(event.text for event in generation.since(0) if isinstance(event, Text)):
         puppet.allow(1)
         puppet.wait_until_held()
@@ -108,8 +109,11 @@ def test_its_files_need_no_key_and_nothing_else_is_served(serve):
 @pytest.mark.parametrize("listening", ["127.0.0.1", "0.0.0.0"])
 def test_it_may_call_its_own_server_but_not_under_a_strangers_name(listening):
     def admits(host, origin, **config):
-        guard = OriginGuard(None, Config(host=listening, **config))
-        return guard._refusal({"host": host, "origin": origin}) is None
+        try:
+            Guard(Config(host=listening, **config)).check_origin({"host": host, "origin": origin})
+        except HttpError:
+            return False
+        return True
 
     assert admits("192.0.2.7:11434", "http://192.0.2.7:11434")
     assert admits("pi.local:11434", "http://pi.local:11434")

@@ -49,7 +49,7 @@ class Prompter:
 
     def _generation(self, choice=0):
         (tracked,) = self.server.service.requests.working
-        return tracked.submission.replies[choice].control.generation
+        return tracked.controls[choice].generation
 
 
 @pytest.fixture

@@ -11,8 +11,7 @@ import pytest
 from support.serving import HELLO, eventually, leave_paused, lines, sent
 from tenuto.core.options import Limits, LoadOptions
 from tenuto.engine.saving import paused_store
-from tenuto.hosting.host import Host
-from tenuto.server.apis import REPLY_FORMATS
+from tenuto.server import residents
 from tenuto.server.requests import paused
 from tenuto.server.residents import Residents
 from tenuto.store import Store
@@ -123,7 +122,7 @@ def test_a_release_a_resume_and_an_eviction_all_end(
 
 def test_a_cancelled_load_is_not_begun_again(serve, beside, monkeypatch):
     server = serve()
-    gate, calls = stalled(monkeypatch, Host, "__init__")
+    gate, calls = stalled(monkeypatch, residents, "load_host")
     first = beside(server.post, "/api/chat", **ASK, stream=False)
     eventually(lambda: calls)
     server.http.delete(OWN)
@@ -136,7 +135,7 @@ def test_a_cancelled_load_is_not_begun_again(serve, beside, monkeypatch):
 
 def test_pauses_are_called_off_while_the_model_loads(serve, beside, monkeypatch):
     server = serve()
-    gate, calls = stalled(monkeypatch, Host, "__init__")
+    gate, calls = stalled(monkeypatch, residents, "load_host")
     asked = beside(server.post, "/api/chat", **ASK, **LONG, pause_after_chunk=True)
     eventually(lambda: calls)
     server.post(f"{OWN}/resume", pause_after_chunk=False)
@@ -147,7 +146,7 @@ def test_pauses_are_called_off_while_the_model_loads(serve, beside, monkeypatch)
 def test_a_stop_during_a_resize_waits_its_turn(serve, beside, monkeypatch):
     server = serve(options=LoadOptions(context=64), limits=Limits(parallel=1))
     server.post("/api/generate", model="tiny")
-    gate, calls = stalled(monkeypatch, Host, "__init__")
+    gate, calls = stalled(monkeypatch, residents, "load_host")
     resizing = beside(server.post, "/api/generate", model="tiny", num_ctx=512)
     eventually(lambda: calls)
     server.post("/api/generate", model="tiny", keep_alive=0)
@@ -178,7 +177,7 @@ def test_paused_generations_are_bounded_and_a_shutdown_saves_them_all(serve, pup
     assert all(pause_one(server, puppet, f"{ID}{n}") for n in range(5))
     assert server.post("/api/chat", **ASK).status_code == 503
     server.stop()
-    assert len(paused.read_all(REPLY_FORMATS)) == 5
+    assert len(paused.read_all()) == 5
 
 
 def test_a_pause_does_not_wait_for_ever_on_a_step_that_hangs(serve, puppet):

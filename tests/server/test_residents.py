@@ -112,7 +112,7 @@ def test_models_that_do_not_fit_together_take_turns_within_the_budget(serve, thr
 
     def ask(name):
         text = chat(server, name)
-        return text, sum(resident.memory_bytes for resident in residents.all.copy())
+        return text, sum(resident.model.memory_bytes for resident in residents.all.copy())
 
     with ThreadPoolExecutor(12) as pool:
         texts, sizes = zip(*pool.map(ask, "abc" * 8), strict=True)
@@ -124,10 +124,10 @@ def test_models_that_do_not_fit_together_take_turns_within_the_budget(serve, thr
 def test_a_pool_shrinks_before_its_model_is_unloaded(serve, three, loads):
     server = serve(options=LoadOptions(memory_limit="32MB", threads=1))
     residents, expected = server.service.residents, chat(server, "a")
-    before = residents.all[0].memory_bytes
+    before = residents.all[0].model.memory_bytes
     assert [chat(server, name) for name in "bcabc"] == [expected] * 5
     assert sorted(server.loaded()) == loads == ["a", "b", "c"]
-    sizes = {resident.entry.name: resident.memory_bytes for resident in residents.all}
+    sizes = {resident.entry.name: resident.model.memory_bytes for resident in residents.all}
     assert sizes["a"] < before and sum(sizes.values()) <= 32e6
 
 

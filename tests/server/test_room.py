@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tenuto.server.room import Holding, next_cut
+from tenuto.server.shares import Holding, next_cut
 
 
 def after_cuts(holdings, budget, needed):

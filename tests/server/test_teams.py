@@ -14,7 +14,7 @@ from support.serving import HELLO, eventually, lines
 from tenuto.api.remote.connection import Connection
 from tenuto.api.remote.peers import Ollama
 from tenuto.api.remote.third_party import ThirdPartyModel
-from tenuto.cli.ps import ps
+from tenuto.cli.ps import command as ps
 from tenuto.core.errors import ModelNotFoundError, SettingsError
 from tenuto.core.events import Preview, Text
 from tenuto.core.options import LoadOptions
@@ -127,7 +127,7 @@ def test_a_drafts_guess_is_shown_before_the_main_model_has_read_the_prompt(serve
     ask = {"draft": "small", "preview": True}
     with client(server).responses.stream(model="tiny", input="Hi", extra_body=ask) as stream:
         (tracked,) = server.service.requests.working
-        generation = tracked.submission.replies[0].control.generation
+        generation = tracked.controls[0].generation
         puppet.wait_until_held()
         while not any(isinstance(event, Preview | Text) for event in generation.since(0)):
             puppet.allow(1)
@@ -148,7 +148,7 @@ def test_sentences_that_one_step_wrote_still_come_one_at_a_time(server, puppet, 
     heard = filter(None, (chunk.message.content for chunk in chunks))
     assert next(heard) == sentences[0]
     (tracked,) = server.service.requests.working
-    eventually(lambda: tracked.submission.replies[0].control.generation.finished)
+    eventually(lambda: tracked.controls[0].generation.finished)
     for count, release in enumerate(["compute", "memory", "memory"], 1):
         status = server.post(f"{OWN}/pause", release=release).json()
         assert (status["state"], status["text"]) == ("paused", "".join(sentences[:count]))
@@ -220,7 +220,7 @@ def test_a_team_keeps_its_text_and_the_budget_however_small(serve):
         by_ollama(server, "small", num_predict=1)
         texts.add(by_ollama(server, cascade=CASCADE, num_predict=8))
         residents = server.service.residents.all.copy()
-        assert sum(resident.memory_bytes for resident in residents) <= budget
+        assert sum(resident.model.memory_bytes for resident in residents) <= budget
         assert any(resident.model.plan.in_turn for resident in residents) == in_turn
     assert len(texts) == 1
 

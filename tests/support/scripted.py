@@ -166,7 +166,7 @@ class Rig:
     def restore(self, sequence, state=None, decoder=None, slow=False):
         job = Job(sequence, decoder or self.decoder, Generation(), MemorySwap(slow), state)
         self.engine.submit(job)
-        self.engine.obey()
+        self.engine._commands.obey()
         return job
 
     def pause(self, job):

@@ -6,7 +6,7 @@ from tenuto.core.events import ignore
 from tenuto.core.team import EMBEDDER
 from tenuto.store import Store
 from tenuto.store.definition import Definition
-from tenuto.store.voices import resolve_voice
+from tenuto.voice.synthesizer import resolve_voice
 
 VOICE = "en_US-ljspeech-medium"
 

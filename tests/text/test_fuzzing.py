@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 from support.answers import TOOLS, events, summed
 from tenuto.core.sequence import Thinking
+from tenuto.text.answer import PartialMatcher
 from tenuto.text.dialects import DIALECTS, Call
 from tenuto.text.phrases import Splitter
-from tenuto.text.stream import Endings
 
 START, END, STOP = "<think>", "</think>", "END"
 THINKING = [None, Thinking(START, END, False), Thinking(START, END, True)]
@@ -103,7 +103,7 @@ def work(monkeypatch):
         method = getattr(owner, name)
         monkeypatch.setattr(owner, name, counted)
 
-    count(Endings, "start_in")
+    count(PartialMatcher, "start_in")
     for dialect in DIALECTS.values():
         count(type(dialect), "read")
     return lengths

@@ -2,12 +2,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tenuto.text.stream import TextStream
+from tenuto.text.answer import TextStream
 
 
 def streamed(pieces, *stop):
     stream = TextStream(stop)
-    return [*map(stream.feed, pieces), stream.flush()], stream.stopped
+    return [*map(stream.feed, pieces), stream.feed(b"", final=True)], stream.stopped
 
 
 @pytest.mark.parametrize(

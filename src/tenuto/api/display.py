@@ -6,12 +6,12 @@ import re
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 from time import monotonic
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING
 
 from tenuto.core import forks
 from tenuto.core.events import Notice, Progress, PromptProgress
@@ -46,7 +46,7 @@ def _stderr_is_terminal() -> bool:
     return sys.stderr is not None and sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
 
 
-class Display:
+class Display(AbstractContextManager["Display"]):
     """Call it with events. Leaving its `with` block removes whatever is still drawn.
 
     `enabled=None` shows them only if standard error is a terminal, and otherwise logs the notices.
@@ -59,9 +59,6 @@ class Display:
         self._tasks: dict[str, _Task] = {}
         self._lock = threading.Lock()
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, *_: object) -> None:
         self.clear()
 
@@ -72,7 +69,7 @@ class Display:
             return
         match event:
             case Notice(text):
-                _SCREEN.print(printable(text))
+                _BARS.print(printable(text))
             case Progress(task, done_bytes, total_bytes):
                 self._advance(printable(task), done_bytes, total_bytes, in_bytes=True)
             case PromptProgress(total=total, processed=processed):
@@ -82,23 +79,23 @@ class Display:
         """Ends all tasks, so that other output can follow."""
         with self._lock:
             while self._tasks:
-                _SCREEN.remove(self._tasks.popitem()[1])
+                _BARS.remove(self._tasks.popitem()[1])
 
     def _advance(self, name: str, done: int, total: int | None, *, in_bytes: bool) -> None:
         with self._lock:
             if total is not None and done >= total:
                 if finished := self._tasks.pop(name, None):
-                    _SCREEN.remove(finished)
+                    _BARS.remove(finished)
                 return
             if name not in self._tasks:
                 self._tasks[name] = _Task(name, in_bytes, monotonic(), done)
             task = self._tasks[name]
             task.done, task.total = done, total
             if self._terminal:
-                _SCREEN.draw(task)
+                _BARS.draw(task)
             elif monotonic() >= task.next_line_at:
                 task.next_line_at = monotonic() + LINE_INTERVAL_SECONDS
-                _SCREEN.print(f"{name}: {task.status()}" if done or total else name)
+                _BARS.print(f"{name}: {task.status()}" if done or total else name)
 
 
 @dataclass(eq=False)
@@ -106,7 +103,7 @@ class _Task:
     name: str
     in_bytes: bool
     started_at: float
-    head_start: int  # what was cached or already downloaded says nothing about the speed
+    done_at_start: int  # what was cached or already downloaded says nothing about the speed
     done: int = 0
     total: int | None = None
     next_line_at: float = 0.0
@@ -118,9 +115,9 @@ class _Task:
             amount = f"{format_bytes(self.done)} of {format_bytes(self.total)}"
         else:
             amount = f"{self.done} of {self.total} tokens"
-        if self.done <= self.head_start:
+        if self.done <= self.done_at_start:
             return amount
-        seconds_each = (monotonic() - self.started_at) / (self.done - self.head_start)
+        seconds_each = (monotonic() - self.started_at) / (self.done - self.done_at_start)
         return f"{amount}, {_duration((self.total - self.done) * seconds_each)} left"
 
 
@@ -130,7 +127,7 @@ def _duration(seconds: float) -> str:
     return f"{seconds / 60:.0f} min" if seconds < 90 * 60 else f"{seconds / 3600:.1f} h"
 
 
-class _Screen:
+class _SharedBars:
     """A process has one standard error, so the tasks of all displays share one set of bars."""
 
     def __init__(self) -> None:
@@ -192,5 +189,5 @@ def _new_bars() -> "rich.progress.Progress":
     )
 
 
-_SCREEN = _Screen()
-forks.in_child(partial(_Screen.__init__, _SCREEN))
+_BARS = _SharedBars()
+forks.in_child(partial(_SharedBars.__init__, _BARS))

@@ -2,12 +2,12 @@
 
 import secrets
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from functools import cache, partial
 from numbers import Integral
 from pathlib import Path
-from typing import Any, Self, Unpack
+from typing import Any, Unpack
 
 from tenuto.api.control import Control
 from tenuto.api.reply import Reply, showing
@@ -45,7 +45,7 @@ _RECOMMENDED = {  # general.sampling.*
 }
 
 
-class LoadedModel:
+class LoadedModel(AbstractContextManager["LoadedModel"]):
     """One copy of a model's weights. Any number of threads and tasks may share it."""
 
     def __init__(
@@ -81,9 +81,6 @@ class LoadedModel:
         self._template = template
         self._progress = progress
         self._held = held
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

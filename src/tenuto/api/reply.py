@@ -5,11 +5,11 @@ import weakref
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Generator, Iterator
 from concurrent.futures import Future
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, nullcontext
 from copy import deepcopy
 from pathlib import Path
 from time import monotonic
-from typing import TYPE_CHECKING, Any, Literal, Protocol, Self, TypeAlias, cast
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias, cast
 
 from tenuto.api.display import Display
 from tenuto.core.errors import SettingsError
@@ -72,7 +72,7 @@ class ReplyControl(Protocol):
     def abandon(self) -> None: ...
 
 
-class Reply:
+class Reply(AbstractContextManager["Reply"], AbstractAsyncContextManager["Reply"]):
     """Iterate over it, with `for` or `async for`, to get the text as it comes. A second loop goes
     on where the first one stopped. One thread at a time may read; any may pause, resume or cancel.
 
@@ -88,19 +88,13 @@ class Reply:
         self._shown = 0  # events handed to the display
         self._splitter = Splitter()
         self._pieces: deque[str] = deque()  # cut from events that were read, and not yet handed on
-        self._told: set[Notice] = set()
+        self._notices_shown: set[Notice] = set()
         self._warned = False
         self._cancelled = False  # by `cancel()`, whether or not the model was still writing
         weakref.finalize(self, control.abandon)
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, *_: object) -> None:
         self._control.cancel()  # what has been written can still be read
-
-    async def __aenter__(self) -> Self:
-        return self
 
     async def __aexit__(self, *_: object) -> None:
         self.__exit__()
@@ -163,7 +157,7 @@ class Reply:
         and leaving the loop early leaves it paused. Once it is cancelled, no piece follows."""
         self._begin_phrases(unit)
         if not self._read:
-            self._want_more(pause)
+            self._request_phrase(pause)
             self._show_prompt(_deadline(timeout))
         events, ended = self.events(timeout), False
         while (self._pieces or not ended) and not self._interrupted:
@@ -173,8 +167,8 @@ class Reply:
                 if not self._interrupted:
                     yield self._pieces.popleft()
             else:
-                self._want_more(pause)
-                ended = self._cut(next(events))
+                self._request_phrase(pause)
+                ended = self._split(next(events))
 
     async def phrases_async(
         self, *, pause: bool = False, unit: Unit = "phrase"
@@ -191,8 +185,8 @@ class Reply:
                 if not self._interrupted:
                     yield self._pieces.popleft()
             else:
-                self._want_more(pause)
-                ended = self._cut(await anext(events))
+                self._request_phrase(pause)
+                ended = self._split(await anext(events))
 
     def pause(self, release: Literal["compute", "memory"] = "compute") -> Path | None:
         """Returns once nothing is being computed for this reply, which is within one step.
@@ -204,7 +198,7 @@ class Reply:
             raise SettingsError(f'release must be "compute" or "memory", not {release!r:.80}.')
         self._control.pause(Pause.USER).result()
         path = self._control.release() if release == "memory" else None
-        self._tell(self._generation.since(self._read))
+        self._show_notices(self._generation.since(self._read))
         return path
 
     def resume(self) -> None:
@@ -229,7 +223,7 @@ class Reply:
 
     @property
     def _interrupted(self) -> bool:
-        """Also by others: its model was closed, or its server was told to cancel it."""
+        """Whether it was cancelled: by `cancel()`, by closing its model, or on its server."""
         return self._cancelled or self._generation.final_state == "cancelled"
 
     def _wait(self, index: int, deadline: float | None) -> Event:
@@ -268,26 +262,26 @@ class Reply:
                 self._shown += 1
                 self._reached(self._shown)
                 if isinstance(event, Notice):
-                    self._tell([event])
+                    self._show_notices([event])
                 elif isinstance(event, PromptProgress):
                     show(event)
 
-    def _tell(self, events: list[Event]) -> None:
+    def _show_notices(self, events: list[Event]) -> None:
         """Shows each notice once, to a caller who is not reading the events."""
         for event in events:
-            if isinstance(event, Notice) and event not in self._told:
-                self._told.add(event)
+            if isinstance(event, Notice) and event not in self._notices_shown:
+                self._notices_shown.add(event)
                 with self._display() as show:
                     show(event)
 
     def _text_of(self, event: Event) -> str:
         if isinstance(event, Failed):
             raise event.error
-        self._tell([event])
+        self._show_notices([event])
         return event.text if isinstance(event, Text) else ""
 
     def _result_of(self, final: Event) -> Result:
-        self._tell(self._generation.since(self._read))
+        self._show_notices(self._generation.since(self._read))
         self._text_of(final)  # raises if it failed
         assert isinstance(final, Done)
         return final.result
@@ -297,7 +291,7 @@ class Reply:
             raise SettingsError(f'unit must be "phrase" or "sentence", not {unit!r:.80}.')
         self._splitter.unit = unit
 
-    def _want_more(self, pause: bool) -> None:
+    def _request_phrase(self, pause: bool) -> None:
         if self._read and self._generation.has(self._read):
             return
         if pause:
@@ -305,8 +299,8 @@ class Reply:
         else:
             self._control.lift(Pause.PHRASE)
 
-    def _cut(self, event: Event) -> bool:
-        """Whether the event was the last."""
+    def _split(self, event: Event) -> bool:
+        """Queues the phrases that `event` completes. Returns whether it was the last event."""
         self._pieces += self._splitter.feed(self._text_of(event))
         if isinstance(event, Done) and (rest := self._splitter.flush()):
             self._pieces.append(rest)

@@ -110,7 +110,7 @@ class LlamaModel:
 
     def shrink(self) -> None:
         llama_cpp.llama_memory_clear(self._memory, True)
-        heap.give_back()
+        heap.trim()
 
     def rest(self) -> None:
         library.release_threads()

@@ -61,7 +61,7 @@ class Weights:
 
     def close(self) -> None:
         llama_cpp.llama_model_free(self.pointer)
-        heap.give_back()
+        heap.trim()
         self._mapped = None
         for relay in self._relays:
             relay.users.discard(self)

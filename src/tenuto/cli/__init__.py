@@ -5,30 +5,17 @@ import io
 import os
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 from typing import Annotated, NoReturn
 
 import typer
 
 from tenuto import __version__
-from tenuto.cli import (
-    bench,
-    calibrate,
-    cp,
-    create,
-    doctor,
-    plan,
-    ps,
-    pull,
-    rm,
-    run,
-    serve,
-    show,
-    speak,
-    stop,
-    worker,
-)
-from tenuto.cli.list import list_models
+from tenuto.api.display import never_silent, printable
 from tenuto.core.errors import TenutoError
+
+# In the order of `--help`. Each is the function `command` in the module of that name.
+_COMMANDS = "run serve pull list show cp create rm ps stop plan doctor bench calibrate speak worker"
 
 app = typer.Typer(
     add_completion=False,
@@ -36,22 +23,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-app.command("run")(run.run)
-app.command("serve")(serve.serve)
-app.command("pull")(pull.pull)
-app.command("list")(list_models)
-app.command("show")(show.show)
-app.command("cp")(cp.cp)
-app.command("create")(create.create)
-app.command("rm")(rm.rm)
-app.command("ps")(ps.ps)
-app.command("stop")(stop.stop)
-app.command("plan")(plan.plan)
-app.command("doctor")(doctor.doctor)
-app.command("bench")(bench.bench)
-app.command("calibrate")(calibrate.calibrate)
-app.command("speak")(speak.speak)
-app.command("worker")(worker.worker)
+for name in _COMMANDS.split():
+    app.command(name)(import_module(f"tenuto.cli.{name}").command)
 
 
 @app.callback(invoke_without_command=True)
@@ -66,8 +39,6 @@ def overview(
     if context.invoked_subcommand is None:
         print(context.get_help())
     else:
-        from tenuto.api.display import never_silent
-
         context.with_resource(never_silent())
 
 
@@ -104,8 +75,6 @@ def _prepare_output() -> None:
 
 
 def _fail(message: str, status: int = 1) -> int:
-    from tenuto.api.display import printable
-
     print(f"Error: {printable(message)}", file=sys.stderr)
     return status
 

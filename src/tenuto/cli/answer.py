@@ -15,10 +15,6 @@ from tenuto.core.events import Event, Failed, Notice, Preview, PromptProgress, R
 class Answer(Protocol):
     """What is needed of a `Reply` to show it."""
 
-    def __enter__(self) -> object: ...
-
-    def __exit__(self, *_: object) -> None: ...
-
     def events(self) -> Iterator[Event]: ...
 
     def result(self) -> Result: ...
@@ -51,7 +47,10 @@ class _View:
                 self._screen.show(preview=text)
             case Text(text):
                 self._display.clear()
-                self._think(event)
+                if event.thinking:
+                    self._think(event.thinking)
+                if text:
+                    self._end_thinking()
                 self.shown += text
                 self._preview = self._preview.after(text)
                 self._screen.show(text, self._preview.text)
@@ -60,14 +59,11 @@ class _View:
         self._screen.show()
         self._end_thinking()
 
-    def _think(self, event: Text) -> None:
-        if event.thinking:
-            self._preview, self._thinking = Preview(""), True
-            self._screen.show()
-            typer.secho(printable(event.thinking), dim=True, err=True, nl=False)
-            self._screen.lose_column()
-        if event.text:
-            self._end_thinking()
+    def _think(self, thinking: str) -> None:
+        self._preview, self._thinking = Preview(""), True
+        self._screen.show()
+        typer.secho(printable(thinking), dim=True, err=True, nl=False)
+        self._screen.lose_column()
 
     def _end_thinking(self) -> None:
         if self._thinking:
@@ -77,7 +73,7 @@ class _View:
 
 def stream(reply: Answer, *, show_text: bool = True, told: set[str] | None = None) -> Result:
     """Follows `reply` to its end, or cancels it at Ctrl-C. Notices in `told` are not repeated."""
-    with reply, Display(enabled=True) as display:
+    with Display(enabled=True) as display:
         view = _View(display, set() if told is None else told)
         try:
             for event in reply.events():
@@ -88,8 +84,9 @@ def stream(reply: Answer, *, show_text: bool = True, told: set[str] | None = Non
                 if show_text or not isinstance(event, Text | Preview):
                     view.show(event)
         except KeyboardInterrupt:
-            reply.cancel()
+            pass
         finally:
+            reply.cancel()  # harmless if it has ended
             view.end()
         result = reply.result()
     if show_text:
@@ -98,42 +95,28 @@ def stream(reply: Answer, *, show_text: bool = True, told: set[str] | None = Non
 
 
 def print_json(model_name: str, result: Result) -> None:
-    fields = {field.name: getattr(result, field.name) for field in dataclasses.fields(result)}
+    fields = dataclasses.asdict(result)
     del fields["logprobs"]  # the command line cannot ask for them
-    fields["timings"] = dataclasses.asdict(result.timings)
-    fields["tokens_by_model"] = dict(result.tokens_by_model)
-    fields["tool_calls"] = [
-        {"id": call.id, "name": call.name, "arguments": dict(call.arguments)}
-        for call in result.tool_calls
-    ]
     print(json.dumps({"model": model_name, **fields}))
 
 
 def print_speed(result: Result) -> None:
-    timings = result.timings
-    speed = f"{timings.predicted_n} token{'' if timings.predicted_n == 1 else 's'}"
+    timings, written = result.timings, result.tokens_by_model
+    endings = {"length": "Cut off by --max-tokens or --context. ", "cancelled": "Stopped. "}
+    line = endings.get(result.finish_reason, "")
+    line += f"{timings.predicted_n} token{'' if timings.predicted_n == 1 else 's'}"
     if timings.predicted_per_second:  # one token alone has no speed
-        speed += f" at {timings.predicted_per_second:.1f} tokens/s"
-    prompt = f"; prompt: {timings.prompt_n} at {timings.prompt_per_second:.0f} tokens/s"
-    if not (timings.prompt_n or timings.cache_n):  # stopped early, or a server did not say
-        prompt = ""
-    cached = f", {timings.cache_n} cached" if timings.cache_n else ""
-    ending = {
-        "stop": "",
-        "length": "Cut off by --max-tokens or --context. ",
-        "cancelled": "Stopped. ",
-    }[result.finish_reason]
-    typer.secho(f"{ending}{speed}{prompt}{cached}{_teamwork(result)}", dim=True, err=True)
-
-
-def _teamwork(result: Result) -> str:
-    timings, written, told = result.timings, result.tokens_by_model, ""
+        line += f" at {timings.predicted_per_second:.1f} tokens/s"
+    if timings.prompt_n or timings.cache_n:  # else it stopped early, or a server did not say
+        line += f"; prompt: {timings.prompt_n} at {timings.prompt_per_second:.0f} tokens/s"
+    if timings.cache_n:
+        line += f", {timings.cache_n} cached"
     if total := sum(written.values()):
         shares = ", ".join(f"{name} {count / total:.0%}" for name, count in written.items())
-        told += printable(f"; written by {shares}")
+        line += printable(f"; written by {shares}")
     if timings.draft_n:
-        told += f"; {timings.draft_n_accepted} of {timings.draft_n} tokens guessed ahead were right"
-    return told
+        line += f"; {timings.draft_n_accepted} of {timings.draft_n} tokens guessed ahead were right"
+    typer.secho(line, dim=True, err=True)
 
 
 def say(text: str) -> None:

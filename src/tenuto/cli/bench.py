@@ -1,12 +1,14 @@
 """`tenuto bench`."""
 
-import json
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from tenuto.cli.options import ApiKey, Json, with_load_options
+from tenuto.api.display import Display
+from tenuto.cli.layout import print_report
+from tenuto.cli.options import ApiKey, Json, option, with_load_options
+from tenuto.core.files import read_text
 from tenuto.core.options import LoadOptions
 
 if TYPE_CHECKING:
@@ -14,25 +16,24 @@ if TYPE_CHECKING:
 
 
 def _count(help_text: str, least: int = 0) -> Any:
-    return Option(min=least, metavar="N", help=help_text)
+    return option("N", help_text, min=least)
 
 
 @with_load_options
-def bench(
+def command(
     model: Annotated[str, Argument(help="A model's name, path or URL.")],
     rounds: Annotated[int, _count("Alternating runs of each row.", least=1)] = 3,
     prompt: Annotated[int, _count("Tokens of the long prompt. 0 leaves it out.")] = 512,
     generate: Annotated[int, _count("Tokens to generate in each run. 0 leaves it out.")] = 64,
     depth: Annotated[int, _count("Also generate after this many tokens.")] = 0,
     perplexity: Annotated[
-        str | None, Option(metavar="FILE", help="Also measure perplexity on this text.")
+        str | None, option("FILE", "Also measure perplexity on this text.")
     ] = None,
     windows: Annotated[int | None, _count("Use only this many windows of the text.", 1)] = None,
     stock: Annotated[bool, Option(help="Compare with llama.cpp's own kernels.")] = True,
     clients: Annotated[int, _count("Instead, time so many conversations at once.")] = 0,
     against: Annotated[
-        str | None,
-        Option(metavar="URL", help="Instead, compare with a server that has MODEL too."),
+        str | None, option("URL", "Instead, compare with a server that has MODEL too.")
     ] = None,
     api_key: ApiKey = None,
     *,
@@ -40,16 +41,16 @@ def bench(
     as_json: Json = False,
 ) -> None:
     """Measure a model's speed and memory, beside llama.cpp's own kernels."""
-    from tenuto.api.display import Display
-    from tenuto.core.files import read_text
     from tenuto.diagnose.bench.suite import Suite, Workload
     from tenuto.store import Store, teams
 
     if clients or against:
-        from tenuto.diagnose.bench.clients import Crowd
+        from tenuto.diagnose.bench.clients import ClientBenchmark
 
-        crowd = Crowd(model, load_options, clients or 1, generate or 64, against, api_key)
-        return _print(crowd.setup, list(crowd.rows(rounds)), against and "server", as_json)
+        benchmark = ClientBenchmark(
+            model, load_options, clients or 1, generate or 64, against, api_key
+        )
+        return _print(benchmark.setup, list(benchmark.rows(rounds)), against and "server", as_json)
     text = None if perplexity is None else read_text(perplexity)
     work = Workload(rounds, prompt, generate, depth, stock, text, windows)
     with Display() as display:
@@ -62,15 +63,10 @@ def bench(
 def _print(
     setup: dict[str, Any], rows: list["Comparison"], other: str | None, as_json: bool
 ) -> None:
-    from tenuto.api.display import printable
-
-    if as_json:
-        print(json.dumps({**setup, "rows": [asdict(row) for row in rows]}, indent=2))
-        return
-    print(printable(", ".join(f"{name} {value}" for name, value in setup.items())), end="\n\n")
-    print(f"{'':40}{'Tenuto':>9}" + (f"{other:>9}   ratio (range)" if other else ""))
-    for row in rows:
-        print(_line(row))
+    about = ", ".join(f"{name} {value}" for name, value in setup.items())
+    heading = f"{'':40}{'Tenuto':>9}" + (f"{other:>9}   ratio (range)" if other else "")
+    text = "\n".join([about, "", heading, *map(_line, rows)])
+    print_report(as_json, {**setup, "rows": [asdict(row) for row in rows]}, text)
 
 
 def _figure(value: float) -> str:

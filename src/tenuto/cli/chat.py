@@ -12,8 +12,8 @@ from typing import Any
 
 from tenuto.cli.answer import Answer, print_speed, say, stream
 from tenuto.cli.editor import unquoted
-from tenuto.cli.partners import CASCADE_FIELDS, adjusted
-from tenuto.cli.source import Talker
+from tenuto.cli.options import CASCADE_FIELDS, adjusted
+from tenuto.cli.source import ChatModel
 from tenuto.cli.transcript import ChatState, saved_names
 from tenuto.core import team
 from tenuto.core.errors import SettingsError, TenutoError
@@ -40,12 +40,12 @@ _COMMAND = re.compile(r"/([a-z?]+!?)(?:\s+(.*))?", re.DOTALL)
 class ChatLoop:
     def __init__(
         self,
-        model: Talker,
+        model: ChatModel,
         transcript: ChatState,
         think: bool | None = None,
         start: Callable[..., Answer] | None = None,
     ) -> None:
-        """`start` stands in for `model.chat`."""
+        """`start` is called in place of `model.chat`, if it is given."""
         self._model = model
         self._answer = start or model.chat
         self._transcript = transcript
@@ -153,13 +153,10 @@ class ChatLoop:
             say(f"{message.role}: {message.content}")
 
     def _stats(self, _: str) -> None:
-        model, last = self._model, self._last
-        used = (
-            last.timings.cache_n + last.timings.prompt_n + last.timings.predicted_n if last else 0
-        )
-        left_out = (
-            f", {last.truncated_messages} left out" if last and last.truncated_messages else ""
-        )
+        model, last, used, left_out = self._model, self._last, 0, ""
+        if last:
+            used = last.timings.cache_n + last.timings.prompt_n + last.timings.predicted_n
+            left_out = f", {last.truncated_messages} left out" if last.truncated_messages else ""
         known = [name for name in ("threads", "kernels", "url") if hasattr(model, name)]
         how = ", ".join(f"{name}: {getattr(model, name)}" for name in known)
         say(f"Model:    {model.name} ({how})")

@@ -3,25 +3,24 @@
 from contextlib import chdir
 from typing import Annotated
 
-from typer import Argument, Option
+from tenuto.api.display import Display, printable
+from tenuto.cli.options import argument, option
+from tenuto.core.events import ignore
+from tenuto.core.files import expand, read_text
+from tenuto.core.pasted import unfenced
 
 
-def create(
-    name: Annotated[str, Argument(metavar="NAME", help="The new model's name.")],
+def command(
+    name: Annotated[str, argument("NAME", "The new model's name.")],
     file: Annotated[
-        str, Option("--file", "-f", metavar="FILE", help="A Modelfile, as Ollama reads it.")
+        str, option("--file -f FILE", "A Modelfile, as Ollama reads it.")
     ] = "Modelfile",
     quant: Annotated[
-        str | None,
-        Option("--quantize", "--quant", "-q", metavar="NAME", help="The build to convert to."),
+        str | None, option("--quantize --quant -q NAME", "The build to convert to.")
     ] = None,
 ) -> None:
     """Make a model from another, with its own system prompt, parameters and messages."""
-    from tenuto.api.display import Display, printable
     from tenuto.cli.stores import open_store
-    from tenuto.core.events import ignore
-    from tenuto.core.files import expand, read_text
-    from tenuto.core.pasted import unfenced
     from tenuto.store.definition import jinja_source
     from tenuto.store.modelfile import parse_modelfile
     from tenuto.text.template import Template

@@ -1,13 +1,11 @@
 """`tenuto doctor`."""
 
-import json
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument
-
-from tenuto.cli.layout import wrapped
-from tenuto.cli.options import Json, with_load_options
+from tenuto.api.display import Display
+from tenuto.cli.layout import print_report, wrapped
+from tenuto.cli.options import Json, argument, with_load_options
 from tenuto.core.options import LoadOptions
 
 if TYPE_CHECKING:
@@ -15,29 +13,23 @@ if TYPE_CHECKING:
 
 
 @with_load_options
-def doctor(
-    model: Annotated[
-        str | None, Argument(metavar="MODEL", help="Also run this one for a few seconds.")
-    ] = None,
+def command(
+    model: Annotated[str | None, argument("MODEL", "Also run this one for a few seconds.")] = None,
     as_json: Json = False,
     *,
     load_options: LoadOptions,
 ) -> None:
     """Say what makes this machine or a model slow, and what to do about it."""
-    from tenuto.api.display import Display, printable
     from tenuto.diagnose.doctor import examine
 
     with Display() as report:
         diagnosis = examine(model, load_options, report)
-    if as_json:
-        facts = {
-            "findings": [asdict(finding) for finding in diagnosis.findings],
-            "tokens_per_second": diagnosis.tokens_per_second,
-            "expected_tokens_per_second": diagnosis.expected_tokens_per_second,
-        }
-        print(json.dumps(facts, indent=2))
-    else:
-        print(printable(_as_text(diagnosis)))
+    facts = {
+        "findings": [asdict(finding) for finding in diagnosis.findings],
+        "tokens_per_second": diagnosis.tokens_per_second,
+        "expected_tokens_per_second": diagnosis.expected_tokens_per_second,
+    }
+    print_report(as_json, facts, _as_text(diagnosis))
 
 
 def _as_text(diagnosis: "Diagnosis") -> str:

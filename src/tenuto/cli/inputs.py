@@ -47,7 +47,7 @@ def read_format(text: str | None) -> str | dict[str, Any] | None:
 
 
 def _piped_text() -> str:
-    """A few bad bytes, as `head -c` leaves, are no reason to refuse it all."""
+    """Decodes the piped input. A few bad bytes, as `head -c` leaves, only cause a warning."""
     data = _piped_bytes()
     text = io.TextIOWrapper(io.BytesIO(data), encoding_of(data), "replace").read()
     if "\0" in text:
@@ -58,7 +58,7 @@ def _piped_text() -> str:
 
 
 def _piped_bytes() -> bytes:
-    """A pipe that a script left open would otherwise look like a hang."""
+    """Reads the pipe. If it stays silent, says so, since that would look like a hang."""
     if sys.stdin is None:
         return b""
     hint = f"Waiting for piped input. If there is none, add <{os.devnull}."

@@ -1,29 +1,30 @@
 """`tenuto list`."""
 
-import json
-from collections.abc import Sequence
+from collections.abc import Iterator
 from datetime import datetime
 from typing import Annotated, Any
 
-from typer import Option
+from tenuto.api.display import Display
+from tenuto.cli.layout import print_report, table
+from tenuto.cli.options import Json, option
+from tenuto.core.errors import ModelFileError
+from tenuto.core.events import Notice
+from tenuto.core.units import format_bytes
 
-from tenuto.cli.layout import table
-from tenuto.cli.options import Json
-
-Trash = Annotated[bool, Option("--trash", help="Instead, those that were replaced or removed.")]
+Trash = Annotated[bool, option("--trash", "Instead, those that were replaced or removed.")]
 
 
-def list_models(trash: Trash = False, as_json: Json = False) -> None:
+def command(trash: Trash = False, as_json: Json = False) -> None:
     """List the models on this machine, Ollama's and LM Studio's included."""
-    from tenuto.api.display import Display
-    from tenuto.core.errors import ModelFileError
-    from tenuto.core.events import Notice
     from tenuto.formats.header import read_header
     from tenuto.store import Store
     from tenuto.store.summary import summarize
 
     if trash:
-        return _list_trash(as_json)
+        ends = sorted(Store().trash.all(), key=lambda pair: -pair[1])
+        models = [{"name": e.name, "source": e.source, "kept_until": _time(end)} for e, end in ends]
+        rows = [("NAME", "SOURCE", "KEPT UNTIL"), *(model.values() for model in models)]
+        return print_report(as_json, models, table(rows))
     models = []
     with Display() as display:
         for entry in Store().list(display):
@@ -33,36 +34,18 @@ def list_models(trash: Trash = False, as_json: Json = False) -> None:
                 display(Notice(f"{entry.name} is left out. {error}"))
         if not models and not as_json:
             display(Notice("There are no models yet. Try: tenuto run smollm2:360m"))
-    return print(json.dumps(models, indent=2) if as_json else table(_rows(models)))
+    return print_report(as_json, models, table(_rows(models)))
 
 
-def _list_trash(as_json: bool) -> None:
-    from tenuto.store import Store
-
-    models = [
-        {
-            "name": entry.name,
-            "source": entry.source,
-            "kept_until": datetime.fromtimestamp(end).astimezone().isoformat(timespec="seconds"),
-        }
-        for entry, end in sorted(Store().trash.all(), key=lambda pair: -pair[1])
-    ]
-    rows = [("NAME", "SOURCE", "KEPT UNTIL"), *(tuple(model.values()) for model in models)]
-    print(json.dumps(models, indent=2) if as_json else table(rows))
+def _time(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds).astimezone().isoformat(timespec="seconds")
 
 
-def _rows(models: list[dict[str, Any]]) -> Sequence[Sequence[str]]:
-    from tenuto.core.units import format_bytes
-
+def _rows(models: list[dict[str, Any]]) -> Iterator[tuple[str, ...]]:
     heading = "TEAM" if any(model["team"] for model in models) else ""
-    rows = [("NAME", "PARAMETERS", "QUANTIZATION", "SIZE", "MODIFIED", "OWNER", heading)]
+    yield "NAME", "PARAMETERS", "QUANTIZATION", "SIZE", "MODIFIED", "OWNER", heading
     for model in models:
-        name, size = model["name"], format_bytes(model["size_bytes"])
-        day = model["modified_at"].partition("T")[0]
-        kind = (model["parameter_size"], model["quantization"])
-        rows.append((name, *kind, size, day, model["owner"], _company(model["team"])))
-    return rows
-
-
-def _company(team: dict[str, Any] | None) -> str:
-    return f"with {', '.join(team['partners']) or 'no other model'}" if team else ""
+        size, day = format_bytes(model["size_bytes"]), model["modified_at"].partition("T")[0]
+        kind, team = (model["parameter_size"], model["quantization"]), model["team"]
+        partners = f"with {', '.join(team['partners']) or 'no other model'}" if team else ""
+        yield model["name"], *kind, size, day, model["owner"], partners

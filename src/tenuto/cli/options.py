@@ -1,124 +1,179 @@
-"""Options that several commands share. Their values are checked where they are used."""
+"""How commands declare options, and those that several share, singly or in groups."""
 
-import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import wraps
-from typing import Annotated, Any
+from inspect import Parameter, Signature, signature
+from typing import Annotated, Any, Self
 
 from typer import Argument, Option
 
-from tenuto.core import options
+from tenuto.cli.inputs import read_format
+from tenuto.core.errors import SettingsError
+from tenuto.core.options import CacheType, DeviceChoice, Kernels, LoadOptions, Numa
+from tenuto.core.settings import Settings
+from tenuto.core.team import Cascade, as_json, cascade_of
+
+CASCADE_FIELDS = ("small", "threshold", "plausibility")
+
+
+def option(usage: str, help_text: str, **limits: Any) -> Any:
+    """`usage` is as in "--file -f FILE": flags, unless the parameter's name gives the flag, and
+    perhaps the name of the value."""
+    flags = [word for word in usage.split() if word.startswith("-")]
+    metavar = next((word for word in usage.split() if word not in flags), None)
+    return Option(*flags, metavar=metavar, help=help_text, **limits)
+
+
+def argument(name: str, help_text: str) -> Any:
+    return Argument(metavar=name, help=help_text)
+
 
 Model = Annotated[
-    str,
-    Argument(metavar="MODEL", help="A name such as smollm2:360m, a repository, file, URL or team."),
+    str, argument("MODEL", "A name such as smollm2:360m, a repository, file, URL or team.")
 ]
-Prompt = Annotated[
-    list[str] | None, Argument(metavar="PROMPT", help="Piped input is put before it.")
-]
-System = Annotated[str | None, Option(metavar="TEXT", help="The system prompt.")]
+Prompt = Annotated[list[str] | None, argument("PROMPT", "Piped input is put before it.")]
+System = Annotated[str | None, option("TEXT", "The system prompt.")]
 Template = Annotated[
-    str | None, Option(metavar="NAME|FILE", help="A chat template to use instead of the model's.")
+    str | None, option("NAME|FILE", "A chat template to use instead of the model's.")
 ]
-Temperature = Annotated[float | None, Option(help="0 always picks the likeliest token.")]
-Seed = Annotated[int | None, Option(help="The same seed gives the same answer.")]
-MaxTokens = Annotated[int | None, Option(help="The longest answer, in tokens.")]
-Draft = Annotated[
-    str | None,
-    Option(metavar="MODEL|ngram|auto|off", help="Who guesses ahead. It changes only the speed."),
-]
+Host = Annotated[str | None, option("URL", "The server. Default: TENUTO_HOST, or 127.0.0.1:11434.")]
 ApiKey = Annotated[
-    str | None,
-    Option(metavar="KEY", help="The server's. Only the one at TENUTO_HOST gets TENUTO_API_KEY."),
+    str | None, option("KEY", "The server's. Only the one at TENUTO_HOST gets TENUTO_API_KEY.")
 ]
-Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+Json = Annotated[bool, option("--json", "Print the result as JSON.")]
 
-Context = Annotated[
-    int | None,
-    Option(
-        "--context",
-        metavar="TOKENS",
-        help="For one conversation. Default: the least of the model's own, 8192 and what fits.",
+
+@dataclass(frozen=True)
+class OptionGroup:
+    """A decorator that shows `options` in place of a command's `parameter`.
+
+    The command is then called with `make(**values)` for that parameter.
+    """
+
+    parameter: str
+    make: Callable[..., object]
+    options: Sequence[Parameter]
+
+    def only(self, *names: str) -> Self:
+        return replace(self, options=[option for option in self.options if option.name in names])
+
+    def __call__(self, command: Callable[..., None]) -> Callable[..., None]:
+        @wraps(command)
+        def expanded(**arguments: Any) -> None:
+            values = {one.name: arguments.pop(one.name, one.default) for one in self.options}
+            command(**arguments, **{self.parameter: self.make(**values)})
+
+        parameters = [
+            parameter.replace(kind=Parameter.KEYWORD_ONLY)
+            for own in signature(command).parameters.values()
+            for parameter in (self.options if own.name == self.parameter else [own])
+        ]
+        expanded.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
+        expanded.__annotations__ = {one.name: one.annotation for one in parameters}
+        return expanded
+
+
+def row(usage: str, kind: Any, help_text: str, default: object = None) -> Parameter:
+    """One option in a group's table. Its value is named after its flag."""
+    name = usage.split()[0].removeprefix("--").replace("-", "_")
+    annotation = Annotated[kind, option(usage, help_text)]
+    return Parameter(name, Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+
+
+_SETTINGS = (
+    row("--temperature", float, "0 always picks the likeliest token."),
+    row("--seed", int, "The same seed gives the same answer."),
+    row("--max-tokens", int, "The longest answer, in tokens."),
+    row("--stop TEXT", list[str], "End the answer before this. May be repeated."),
+    row("--top-k", int, "Choose among this many tokens. 0: all."),
+    row("--top-p", float, "Choose among the tokens that make up this probability."),
+    row("--min-p", float, "Skip tokens below this share of the likeliest."),
+    row("--repeat-penalty", float, "Above 1, recent tokens become less likely."),
+    row("--repeat-last-n", int, "How many tokens count as recent. -1: all."),
+    row("--presence-penalty", float, "Lowers each token that the answer has used."),
+    row("--frequency-penalty", float, "Lowers a token once for each use."),
+    row("--format json|SCHEMA|FILE", str, "Answer in JSON, or by a JSON schema."),
+)
+_TEAM = (
+    row("--draft MODEL|ngram|auto|off", str, "Who guesses ahead. It changes only the speed."),
+    row("--small MODEL", list[str], "Writes what it is sure of. May be repeated, smallest first."),
+    row("--threshold", float, "The confidence that --small needs. 0: it writes all, 1: nothing."),
+    row(
+        "--plausibility",
+        float,
+        "The share of the larger model's top probability that such a token needs.",
     ),
-]
-Threads = Annotated[
-    int | None,
-    Option("--threads", metavar="N", help="Default: the physical cores that this process may use."),
-]
-MemoryLimit = Annotated[
-    str | None,
-    Option(
-        "--memory-limit", metavar="SIZE", help="Such as 4GB. Default: 80% of the available memory."
+)
+_LOAD = (
+    row(
+        "--context TOKENS",
+        int,
+        "For one conversation. Default: the least of the model's own, 8192 and what fits.",
     ),
-]
-Kernels = Annotated[
-    options.Kernels,
-    Option("--kernels", help="exact: Tenuto's. stock: llama.cpp's. auto: the faster."),
-]
-CacheType = Annotated[
-    options.CacheType, Option("--cache-type", help="How the KV cache stores its numbers.")
-]
-Device = Annotated[
-    options.DeviceChoice, Option("--device", help="auto: use the GPUs, if any. cpu: do not.")
-]
-GpuLayers = Annotated[
-    int | None,
-    Option("--gpu-layers", metavar="N", help="Layers on GPUs and workers. Default: all that fit."),
-]
-CpuMoe = Annotated[bool, Option("--cpu-moe", help="Keep all experts on the CPU.")]
-CpuMoeLayers = Annotated[
-    int | None,
-    Option("--n-cpu-moe", metavar="N", help="Keep the experts of the first N layers on the CPU."),
-]
-TensorSplit = Annotated[
-    str | None,
-    Option("--tensor-split", metavar="A,B", help="The devices' shares of layers, workers first."),
-]
-Rpc = Annotated[
-    list[str] | None,
-    Option("--rpc", metavar="HOST:PORT,..", help="Also use these machines: see `tenuto worker`."),
-]
-Numa = Annotated[
-    options.Numa,
-    Option("--numa", help="isolate: stay on one memory node. interleave: spread over all."),
-]
+    row("--threads N", int, "Default: the physical cores that this process may use."),
+    row("--memory-limit SIZE", str, "Such as 4GB. Default: 80% of the available memory."),
+    row("--kernels", Kernels, "exact: Tenuto's. stock: llama.cpp's. auto: the faster.", "auto"),
+    row("--cache-type", CacheType, "How the KV cache stores its numbers.", "f16"),
+    row("--device", DeviceChoice, "auto: use the GPUs, if any. cpu: do not.", "auto"),
+    row("--gpu-layers N", int, "Layers on GPUs and workers. Default: all that fit."),
+    row("--cpu-moe", bool, "Keep all experts on the CPU.", False),
+    row("--n-cpu-moe N", int, "Keep the experts of the first N layers on the CPU."),
+    row("--tensor-split A,B", str, "The devices' shares of layers, workers first."),
+    row("--rpc HOST:PORT,..", list[str], "Also use these machines: see `tenuto worker`."),
+    row("--numa", Numa, "isolate: stay on one memory node. interleave: spread over all.", "auto"),
+)
 
 
-def with_load_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Replaces a command's parameter `load_options: LoadOptions` by all the flags that make it."""
-    flags = inspect.signature(_load_options).parameters
+@dataclass(frozen=True)
+class TeamOptions:
+    """The options that name other models to work with the main one."""
 
-    @wraps(command)
-    def with_flags(**arguments: Any) -> None:
-        load_options = _load_options(**{name: arguments.pop(name) for name in flags})
-        command(load_options=load_options, **arguments)
+    draft: str | None = None
+    small: list[str] | None = None
+    threshold: float | None = None
+    plausibility: float | None = None
 
-    parameters = [
-        parameter.replace(kind=parameter.KEYWORD_ONLY)
-        for own in inspect.signature(command).parameters.values()
-        for parameter in (flags.values() if own.name == "load_options" else [own])
-    ]
-    with_flags.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    with_flags.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    return with_flags
+    def __post_init__(self) -> None:
+        """Checks the values now, before any download."""
+        Settings().updated(self.settings(Cascade(("any",))))
+
+    @property
+    def to_load(self) -> dict[str, Any]:
+        """The settings for `load`. A threshold alone must wait for the stored team's cascade."""
+        return self.settings(None) if self.small else TeamOptions(self.draft).settings(None)
+
+    def settings(self, own: Cascade | None) -> dict[str, Any]:
+        """These options as settings in JSON, for a model whose default cascade is `own`."""
+        given = {name: getattr(self, name) for name in CASCADE_FIELDS}
+        given = {name: value for name, value in given.items() if value not in (None, [])}
+        cascade = adjusted(own, given, way_out="--small MODEL") if given else None
+        settings = {"draft": self.draft, "cascade": cascade}
+        return {name: value for name, value in settings.items() if value is not None}
+
+
+def adjusted(cascade: Cascade | None, changes: Mapping[str, Any], way_out: str) -> dict[str, Any]:
+    """The cascade with `changes`, as JSON."""
+    if not (cascade or "small" in changes):
+        raise SettingsError(f"A {max(changes)} needs a small model. Name one with {way_out}.")
+    return dict(as_json(cascade_of({**as_json(cascade or {}), **changes})))
+
+
+def _settings(format: str | None = None, **values: Any) -> dict[str, Any]:
+    """The settings that were given. They are checked now, before any download."""
+    values["format"] = read_format(format)
+    given = {name: value for name, value in values.items() if value not in (None, [])}
+    Settings().updated(given)
+    return given
 
 
 def _load_options(
-    context: Context = None,
-    threads: Threads = None,
-    memory_limit: MemoryLimit = None,
-    kernels: Kernels = "auto",
-    cache_type: CacheType = "f16",
-    device: Device = "auto",
-    gpu_layers: GpuLayers = None,
-    cpu_moe: CpuMoe = False,
-    n_cpu_moe: CpuMoeLayers = None,
-    tensor_split: TensorSplit = None,
-    rpc: Rpc = None,
-    numa: Numa = "auto",
-) -> options.LoadOptions:
-    lists: dict[str, Any] = {"tensor_split": tensor_split, "rpc": ",".join(rpc or ())}
-    return options.LoadOptions(
-        context, threads, memory_limit, kernels, cache_type, device, gpu_layers,
-        cpu_moe=cpu_moe or n_cpu_moe, numa=numa, **lists,
-    )  # fmt: skip
+    cpu_moe: bool = False, n_cpu_moe: int | None = None, **values: Any
+) -> LoadOptions:
+    values["rpc"] = ",".join(values.get("rpc") or ())
+    return LoadOptions(cpu_moe=cpu_moe or n_cpu_moe, **values)
+
+
+with_settings = OptionGroup("settings", _settings, _SETTINGS)
+with_team_options = OptionGroup("team", TeamOptions, _TEAM)
+with_load_options = OptionGroup("load_options", _load_options, _LOAD)

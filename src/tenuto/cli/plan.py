@@ -5,10 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Option
-
+from tenuto.api.display import Display, printable
 from tenuto.cli.layout import wrapped
-from tenuto.cli.options import Json, with_load_options
+from tenuto.cli.options import Json, argument, option, with_load_options
 from tenuto.core.errors import SettingsError
 from tenuto.core.options import Limits, LoadOptions
 
@@ -20,28 +19,23 @@ _FRESH_SECONDS = 600
 
 
 @with_load_options
-def plan(
-    model: Annotated[
-        str | None, Argument(metavar="MODEL", help="Here or not: only its header is read.")
-    ] = None,
-    quant: Annotated[
-        str | None, Option("--quant", metavar="TYPE", help="As for `tenuto pull`.")
-    ] = None,
+def command(
+    model: Annotated[str | None, argument("MODEL", "Here or not: only its header is read.")] = None,
+    quant: Annotated[str | None, option("--quant TYPE", "As for `tenuto pull`.")] = None,
     parallel: Annotated[
-        int, Option("--parallel", metavar="N", help="Conversations at once, each with its context.")
+        int, option("--parallel N", "Conversations at once, each with its context.")
     ] = 1,
     machine_file: Annotated[
-        Path | None, Option("--machine", metavar="FILE", help="Plan for a machine in a TOML file.")
+        Path | None, option("--machine FILE", "Plan for a machine in a TOML file.")
     ] = None,
     describe: Annotated[
-        bool, Option("--describe", help="Print only the machine, as a file for --machine.")
+        bool, option("--describe", "Print only the machine, as a file for --machine.")
     ] = False,
     as_json: Json = False,
     *,
     load_options: LoadOptions,
 ) -> None:
     """Say whether a model fits, where it goes, and how fast it will be."""
-    from tenuto.api.display import Display, printable
     from tenuto.diagnose.plan import summary
     from tenuto.diagnose.plan.headers import find_subject
     from tenuto.hardware.machine_file import describe_machine, read_machine
@@ -72,7 +66,7 @@ def plan(
 
 
 def _as_loaded_here(plan: "Plan", parallel: int) -> tuple["Plan", str | None]:
-    """With what is known of its file on this machine, and what that changes."""
+    """Plans again with this machine's disk speed and kernel timings. Also returns a remark."""
     from tenuto.hosting.performance import this_machine
     from tenuto.memory import planner
 

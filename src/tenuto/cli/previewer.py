@@ -1,12 +1,12 @@
-"""`--preview SMALL`: SMALL is the main model's draft if it can be, and else runs beside it here."""
+"""`--preview SMALL`: SMALL becomes the draft model if it can, and otherwise runs separately."""
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
 from tenuto.cli.answer import Answer
-from tenuto.cli.source import Talker, is_name, load_showing_progress
+from tenuto.cli.source import ChatModel, is_name, load_showing_progress
 from tenuto.core.errors import ModelNotFoundError, UnsupportedModelError
 from tenuto.core.events import Event, Result
 from tenuto.core.messages import Messages
@@ -20,20 +20,22 @@ if TYPE_CHECKING:
 class Previewer:
     """Its `chat` is the model's, with previews if there is a `small` model."""
 
-    def __init__(self, model: Talker, small: str | None, options: LoadOptions) -> None:
+    def __init__(self, model: ChatModel, small: str | None, options: LoadOptions) -> None:
         self._model, self._name = model, small or ""
         self._options = LoadOptions(
             threads=options.threads, kernels=options.kernels, device=options.device
         )
         self._small: LoadedModel | None = None
-        self._may_draft = bool(small) and _takes(model, self._name)
+        self._may_draft = False
+        if small:
+            from tenuto.api.remote.third_party import ThirdPartyModel
 
-    def __enter__(self) -> Self:
-        if self._name and not self._may_draft:
-            self._loaded()
-        return self
+            usable = is_name(small) or not hasattr(model, "url")  # a server accepts only names
+            self._may_draft = usable and not isinstance(model, ThirdPartyModel)
+            if not self._may_draft:
+                self._loaded()
 
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         if self._small:
             self._small.close()
 
@@ -50,7 +52,7 @@ class Previewer:
         return _Previewed(partial(start, **arguments), self._loaded(), messages, system)
 
     def _as_draft(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        """The settings that make it the engine's guesser. Empty if they would overrule the user."""
+        """The settings that make the small model the draft. Empty if the user chose another."""
         chosen = {name: arguments.get(name) for name in ("draft", "cascade")}
         settings = self._model.defaults.updated(chosen)
         if settings.cascade:
@@ -75,16 +77,10 @@ class _Previewed:
         system: str | None,
     ) -> None:
         from tenuto.api.preview import preview
-        from tenuto.api.preview.stream import in_background
+        from tenuto.api.remote.threads import in_background
 
         self._reply = in_background(start)
         self._events = preview(self._reply.result, small, messages, system=system)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.cancel()
 
     def events(self) -> Iterator[Event]:
         return self._events
@@ -99,10 +95,3 @@ class _Previewed:
         self._reply.add_done_callback(
             lambda done: None if done.exception() else done.result().cancel()
         )
-
-
-def _takes(model: Talker, small: str) -> bool:
-    """Whether it may be asked to use that draft: a server takes only names."""
-    from tenuto.api.remote.third_party import ThirdPartyModel
-
-    return not isinstance(model, ThirdPartyModel) and (is_name(small) or not hasattr(model, "url"))

@@ -1,25 +1,20 @@
 """`tenuto ps`."""
 
-import json
 from datetime import UTC, datetime
 from typing import Annotated, Any
 
-from typer import Option
+from tenuto.cli.layout import print_report, table
+from tenuto.cli.options import ApiKey, Host, Json, option
+from tenuto.core.units import format_bytes
 
-from tenuto.cli.layout import table
-from tenuto.cli.options import ApiKey, Json
-
-Host = Annotated[
-    str | None, Option(metavar="URL", help="The server. Default: TENUTO_HOST, or 127.0.0.1:11434.")
-]
 Generations = Annotated[
-    bool, Option("--generations", help="Also list the answers under way, paused ones included.")
+    bool, option("--generations", "Also list the answers under way, paused ones included.")
 ]
 
 _FOREVER_SECONDS = 20 * 365 * 86400  # as in Ollama
 
 
-def ps(
+def command(
     generations: Generations = False,
     host: Host = None,
     api_key: ApiKey = None,
@@ -35,35 +30,24 @@ def ps(
         if generations:
             listed["generations"] = found = server.call("GET", "/api/generations")["generations"]
             tables.append([("ID", "MODEL", "STATE", "TOKENS", "AGE"), *map(_generation, found)])
-    print(json.dumps(listed, indent=2) if as_json else "\n\n".join(map(table, tables)))
+    print_report(as_json, listed, "\n\n".join(map(table, tables)))
 
 
 def _models(models: list[dict[str, Any]]) -> list[tuple[object, ...]]:
     """A model's size includes its partners'."""
-    from tenuto.core.units import format_bytes
-
-    rows = [("NAME", "SIZE", "PROCESSOR", "CONTEXT", "UNTIL"), *map(_model, models)]
-    partners = [
-        ", ".join(
-            f"{one['name']} ({format_bytes(one['size'])})" for one in model.get("partners", ())
-        )
-        for model in models
-    ]
-    if not any(partners):
-        return rows
-    return [(*row, cell) for row, cell in zip(rows, ["PARTNERS", *partners], strict=True)]
+    heading = "PARTNERS" if any(model.get("partners") for model in models) else ""
+    return [("NAME", "SIZE", "PROCESSOR", "CONTEXT", "UNTIL", heading), *map(_model, models)]
 
 
 def _model(model: dict[str, Any]) -> tuple[object, ...]:
-    from tenuto.core.units import format_bytes
-
     on_gpu = round(100 * model["size_vram"] / (model["size"] or 1))
     split = f"{100 - on_gpu}%/{on_gpu}% CPU/GPU"
     processor = {0: "100% CPU", 100: "100% GPU"}.get(on_gpu, split)
     left = (datetime.fromisoformat(model["expires_at"]) - datetime.now(UTC)).total_seconds()
     until = "Forever" if left > _FOREVER_SECONDS else f"{_span(left)} from now"
-    size = format_bytes(model["size"])
-    return model["name"], size, processor, model.get("context_length", ""), until
+    size, context = format_bytes(model["size"]), model.get("context_length", "")
+    others = (f"{one['name']} ({format_bytes(one['size'])})" for one in model.get("partners", ()))
+    return model["name"], size, processor, context, until, ", ".join(others)
 
 
 def _generation(generation: dict[str, Any]) -> tuple[object, ...]:

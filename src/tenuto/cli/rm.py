@@ -2,19 +2,19 @@
 
 from typing import Annotated
 
-from typer import Argument, Option
+from tenuto.api.display import Display, printable
+from tenuto.cli.options import argument, option
+from tenuto.core.urls import public
 
 
-def rm(
-    models: Annotated[list[str], Argument(metavar="MODEL...", help="Names from `tenuto list`.")],
+def command(
+    models: Annotated[list[str], argument("MODEL...", "Names from `tenuto list`.")],
     force: Annotated[
-        bool, Option("--force", "-f", help="Also remove a model that paused answers need.")
+        bool, option("--force -f", "Also remove a model that paused answers need.")
     ] = False,
 ) -> None:
     """Remove models. Your own files, and Ollama's and LM Studio's, are never deleted."""
-    from tenuto.api.display import Display, printable
     from tenuto.cli.stores import open_store
-    from tenuto.core.urls import public
     from tenuto.store.paused import NeededError
 
     store = open_store()

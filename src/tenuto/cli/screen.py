@@ -30,16 +30,12 @@ def at_terminal() -> bool:
 
 
 def can_preview() -> bool:
-    return at_terminal() and os.environ.get("TERM") != "dumb" and not _is_legacy_console()
+    capable = at_terminal() and os.environ.get("TERM") != "dumb"
+    if capable and sys.platform == "win32":
+        from rich.console import detect_legacy_windows
 
-
-def _is_legacy_console() -> bool:
-    """Windows' old console would print the escape sequences."""
-    if sys.platform != "win32":
-        return False
-    from rich.console import detect_legacy_windows
-
-    return detect_legacy_windows()
+        return not detect_legacy_windows()  # the old console would print the escape sequences
+    return capable
 
 
 def write(text: str) -> None:

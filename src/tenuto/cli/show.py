@@ -2,34 +2,31 @@
 
 import json
 import sys
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
-from typer import Argument, Option
+from tenuto.api.display import printable
+from tenuto.cli.options import Json, argument, option
+from tenuto.core.errors import SettingsError, TemplateError
+from tenuto.core.team import Specialist
+from tenuto.core.units import format_bytes
 
-from tenuto.cli.options import Json
 
-if TYPE_CHECKING:
-    from tenuto.core.team import Specialist
-
-
-def show(
-    model: Annotated[str, Argument(metavar="MODEL", help="A name from `tenuto list`, or a file.")],
-    template: Annotated[bool, Option("--template", help="Print only its chat template.")] = False,
-    modelfile: Annotated[bool, Option("--modelfile", help="Print it as a Modelfile.")] = False,
-    parameters: Annotated[bool, Option("--parameters", help="Print only its parameters.")] = False,
-    system: Annotated[bool, Option("--system", help="Print only its system prompt.")] = False,
-    terms: Annotated[bool, Option("--license", help="Print only its license.")] = False,
+def command(
+    model: Annotated[str, argument("MODEL", "A name from `tenuto list`, or a file.")],
+    template: Annotated[bool, option("--template", "Print only its chat template.")] = False,
+    modelfile: Annotated[bool, option("--modelfile", "Print it as a Modelfile.")] = False,
+    parameters: Annotated[bool, option("--parameters", "Print only its parameters.")] = False,
+    system: Annotated[bool, option("--system", "Print only its system prompt.")] = False,
+    license_only: Annotated[bool, option("--license", "Print only its license.")] = False,
     as_json: Json = False,
 ) -> None:
     """Show what a model on this machine is, and where it is."""
-    from tenuto.api.display import printable
-    from tenuto.core.errors import SettingsError, TemplateError
     from tenuto.formats.header import read_header
     from tenuto.store import Store
     from tenuto.store.modelfile import write_modelfile, write_parameters
     from tenuto.store.summary import describe
 
-    if template + modelfile + parameters + system + terms > 1:
+    if template + modelfile + parameters + system + license_only > 1:
         raise SettingsError(
             "Give only one of --template, --modelfile, --parameters, --system and --license."
         )
@@ -48,15 +45,13 @@ def show(
         (modelfile, write_modelfile(entry, base).rstrip("\n")),
         (parameters, write_parameters(entry)),
         (system, entry.system),
-        (terms, entry.license),
+        (license_only, entry.license),
     ]
     if text := next((text for wanted, text in parts if wanted), _as_text(facts)):
         print(text if modelfile and not sys.stdout.isatty() else printable(text))  # to be read back
 
 
 def _as_text(facts: dict[str, Any]) -> str:
-    from tenuto.core.units import format_bytes
-
     lines = {
         "name": facts["name"],
         "architecture": facts["architecture"],
@@ -96,6 +91,6 @@ def _team_lines(facts: dict[str, Any]) -> dict[str, str | None]:
     }
 
 
-def _specialty(one: "Specialist") -> str:
+def _specialty(one: Specialist) -> str:
     examples = f" (examples: {len(one.examples)})" if one.examples else ""
     return f"{one.model} for {one.topic or 'a topic of its own'}{examples}"

@@ -4,42 +4,22 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, Protocol, Unpack
+from typing import TYPE_CHECKING, Any, TypeAlias
 
-from tenuto.cli.partners import Partners
+from tenuto.api.display import Display
+from tenuto.cli.options import TeamOptions
+from tenuto.core import checks
 from tenuto.core.errors import SettingsError, TenutoError, UnsupportedModelError
-from tenuto.core.messages import Messages
 from tenuto.core.options import LoadOptions
-from tenuto.core.settings import Settings, SettingsChanges
+from tenuto.core.settings import Settings
+from tenuto.core.team import DRAFT_MODES
 
 if TYPE_CHECKING:
     from tenuto.api.model import LoadedModel
-    from tenuto.api.reply import Reply
+    from tenuto.api.remote.model import RemoteModel
+    from tenuto.api.remote.third_party import ThirdPartyModel
 
-
-class Talker(Protocol):
-    """What one answer and the chat need of a model, wherever it runs."""
-
-    @property
-    def name(self) -> str: ...
-
-    @property
-    def system(self) -> str | None: ...
-
-    @property
-    def context(self) -> int | None: ...
-
-    @property
-    def defaults(self) -> Settings: ...
-
-    def chat(
-        self,
-        messages: Messages,
-        *,
-        system: str | None = None,
-        think: bool | str | None = None,
-        **changes: Unpack[SettingsChanges],
-    ) -> "Reply": ...
+ChatModel: TypeAlias = "LoadedModel | RemoteModel | ThirdPartyModel"
 
 
 @dataclass(frozen=True)
@@ -50,10 +30,13 @@ class Source:
     host: str | None = None
     local: bool = False
     keep_alive: str | None = None
-    partners: Partners = field(default_factory=Partners)
+    team: TeamOptions = field(default_factory=TeamOptions)
+    preview: str | None = None
     api_key: str | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
+        if self.preview is not None and self.preview.strip() in ("", *DRAFT_MODES):
+            raise checks.invalid("--preview", self.preview, "a small model, such as smollm2:135m")
         if self.host is not None and self.local:
             raise SettingsError("--host and --local contradict each other. Give one of them.")
         if self.host is not None and self._decides_how_to_load:
@@ -62,37 +45,29 @@ class Source:
                 "With --host, leave out --template and all load options but --context."
             )
 
-    def open(self) -> AbstractContextManager[Talker]:
+    def open(self) -> AbstractContextManager[ChatModel]:
         if self.host is not None:
             return self._at(self.host)
         if not (self.local or self._decides_how_to_load):
             from tenuto.api.remote.probe import running_server
 
-            partners = Settings().updated(self.partners.to_load).partners
+            partners = Settings().updated(self.team.to_load).partners
             if (url := running_server()) and all(map(is_name, (self.model, *partners))):
                 return self._at_found(url)
         return self._here()
 
     def _here(self) -> "LoadedModel":
         load = partial(load_showing_progress, self.model, self.template, self.options)
-        partners = self.partners
-        if partners.preview and not (partners.draft or partners.small):
+        if self.preview and not (self.team.draft or self.team.small):
             with suppress(UnsupportedModelError):  # with another tokenizer, it can only preview
-                return load(draft=partners.preview)
-        return load(**partners.to_load)
+                return load(draft=self.preview)
+        return load(**self.team.to_load)
 
     @property
     def _decides_how_to_load(self) -> bool:
         return self.template is not None or replace(self.options, context=None) != LoadOptions()
 
-    @property
-    def _keep_alive(self) -> Any:
-        """Ollama takes seconds only as a number."""
-        seconds = (self.keep_alive or "").removeprefix("-")
-        return int(self.keep_alive or 0) if seconds.isdecimal() else self.keep_alive
-
-    def _at(self, url: str) -> AbstractContextManager[Talker]:
-        from tenuto.api.display import Display
+    def _at(self, url: str) -> AbstractContextManager[ChatModel]:
         from tenuto.api.remote.connection import Connection
         from tenuto.api.remote.model import RemoteModel
         from tenuto.api.remote.peers import Ollama, OpenAI
@@ -100,13 +75,16 @@ class Source:
         from tenuto.api.remote.third_party import ThirdPartyModel
 
         connection, context = Connection(url, self.api_key), self.options.context
+        keep_alive: Any = self.keep_alive
+        if keep_alive and keep_alive.removeprefix("-").isdecimal():
+            keep_alive = int(keep_alive)  # Ollama takes seconds only as a number
         greeting = connection.greeting()
         if VERSION_HEADER in greeting.headers:
             with Display(enabled=True) as display:
-                team = self.partners.to_load
-                return RemoteModel(connection, self.model, display, context, self._keep_alive, team)
+                team = self.team.to_load
+                return RemoteModel(connection, self.model, display, context, keep_alive, team)
         if greeting.content == b"Ollama is running":
-            peer = Ollama(context, self._keep_alive)
+            peer = Ollama(context, keep_alive)
             return nullcontext(ThirdPartyModel(connection, peer, self.model, context))
         if context or self.keep_alive:
             raise SettingsError("OpenAI's API has no --context or --keep-alive. Leave them out.")
@@ -114,8 +92,8 @@ class Source:
         return nullcontext(ThirdPartyModel(connection, OpenAI(path), self.model))
 
     @contextmanager
-    def _at_found(self, url: str) -> Iterator[Talker]:
-        """The user did not ask for this server, so its failure names the way around it."""
+    def _at_found(self, url: str) -> Iterator[ChatModel]:
+        """Uses a server that was found running. Its errors then mention --local."""
         from tenuto.api.remote import ServerError
 
         try:
@@ -128,7 +106,6 @@ class Source:
 def load_showing_progress(
     model: str, template: str | None, load_options: LoadOptions, **partners: Any
 ) -> "LoadedModel":
-    from tenuto.api.display import Display
     from tenuto.api.load import load
     from tenuto.text.template import read_template
 
@@ -138,7 +115,7 @@ def load_showing_progress(
 
 
 def is_name(model: str) -> bool:
-    """Whether a server takes it, and would mean the same by it."""
+    """Whether `model` is a name that means the same on a server, and not a path or a URL."""
     from tenuto.store.references import check_host, only_name, parse_reference
 
     try:

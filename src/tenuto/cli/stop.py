@@ -2,14 +2,11 @@
 
 from typing import Annotated
 
-from typer import Argument
-
-from tenuto.cli.options import ApiKey
-from tenuto.cli.ps import Host
+from tenuto.cli.options import ApiKey, Host, argument
 
 
-def stop(
-    model: Annotated[str, Argument(metavar="MODEL", help="As `tenuto ps` lists it.")],
+def command(
+    model: Annotated[str, argument("MODEL", "As `tenuto ps` lists it.")],
     host: Host = None,
     api_key: ApiKey = None,
 ) -> None:

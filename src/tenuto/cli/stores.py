@@ -1,4 +1,4 @@
-"""The store, for the commands that can take a name from a model."""
+"""Opens the store for commands that may remove or replace a model which paused answers need."""
 
 from contextlib import suppress
 

@@ -4,31 +4,27 @@ import signal
 import sys
 from typing import Annotated
 
-from typer import BadParameter, Option
+from typer import BadParameter
 
-from tenuto.cli import options
+from tenuto.cli.options import option, with_load_options
 from tenuto.core.options import WORKER_PORT, LoadOptions
 from tenuto.core.units import format_bytes
 
 Host = Annotated[
-    str, Option(metavar="ADDRESS", help="To be reached by others, an address on a trusted network.")
+    str, option("ADDRESS", "To be reached by others, an address on a trusted network.")
 ]
-Port = Annotated[int, Option(min=0, max=2**16 - 1, metavar="N", help="0 chooses a free one.")]
+Port = Annotated[int, option("N", "0 chooses a free one.", min=0, max=2**16 - 1)]
 
 
-def worker(
-    host: Host = "127.0.0.1",
-    port: Port = WORKER_PORT,
-    threads: options.Threads = None,
-    memory_limit: options.MemoryLimit = None,
-    device: options.Device = "auto",
+@with_load_options.only("threads", "memory_limit", "device")
+def command(
+    host: Host = "127.0.0.1", port: Port = WORKER_PORT, *, load_options: LoadOptions
 ) -> None:
     """Offer this machine's GPUs, or else its processor and memory, to another's --rpc."""
     from tenuto.backend.worker import Worker
 
     if not host:  # as from an unset variable; a socket would take it for every address
         raise BadParameter("It is empty.", param_hint="--host")
-    load_options = LoadOptions(threads=threads, memory_limit=memory_limit, device=device)
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # at once, even inside a step: nothing is lost
     serving = Worker(host, port, load_options)
     if not serving.host.startswith("127."):

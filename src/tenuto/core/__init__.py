@@ -1,1 +1,1 @@
-"""The values and errors that every layer speaks, and a few small tools that all may use."""
+"""The values and errors that every layer uses, and a few small tools that all may use."""

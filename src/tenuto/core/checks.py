@@ -9,6 +9,7 @@ INT32_MAX = 2**31 - 1
 
 
 def store(frozen: object, **values: object) -> None:
+    """Sets fields of a frozen dataclass, from its `__post_init__`."""
     for name, value in values.items():
         object.__setattr__(frozen, name, value)
 

@@ -8,62 +8,60 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import TypeAlias
 
 from tenuto.core import forks
 
-Rest: TypeAlias = Callable[[], None]  # stops this thread's workers before others start
+StopWorkers: TypeAlias = Callable[[], None]  # is called before another thread starts to compute
 
 
 class _Queue:
     def __init__(self) -> None:
-        self.clear()
-
-    def clear(self) -> None:
         self.threads: deque[int] = deque()  # the first is computing
         self._moved = threading.Condition()
 
-    def join(self, rest: Rest) -> None:
+    def join(self, stop_workers: StopWorkers) -> None:
         thread = threading.get_ident()
         with self._moved:
             self.threads.append(thread)
             if self.threads[0] != thread:
-                rest()
+                stop_workers()
                 self._moved.wait_for(lambda: self.threads[0] == thread)
 
-    def leave(self, rest: Rest) -> None:
+    def leave(self, stop_workers: StopWorkers) -> None:
         with self._moved:
             self.threads.remove(threading.get_ident())
             if self.threads:
-                rest()
+                stop_workers()
                 self._moved.notify_all()
 
 
 _queue = _Queue()
-forks.in_child(_queue.clear)
+forks.in_child(partial(_Queue.__init__, _queue))
 
 
 @contextmanager
-def held(rest: Rest) -> Iterator[None]:
+def held(stop_workers: StopWorkers) -> Iterator[None]:
     """Holds the lock during the block. Threads get it in the order in which they asked."""
     try:
-        _queue.join(rest)
+        _queue.join(stop_workers)
         yield
     finally:
-        _queue.leave(rest)
+        _queue.leave(stop_workers)
 
 
 @contextmanager
-def released(rest: Rest) -> Iterator[None]:
+def released(stop_workers: StopWorkers) -> Iterator[None]:
     """If this thread holds the lock, lets go of it during the block, and then queues again."""
     if threading.get_ident() not in _queue.threads.copy():
         yield
         return
     try:
-        _queue.leave(rest)
+        _queue.leave(stop_workers)
         yield
     finally:
-        _queue.join(rest)
+        _queue.join(stop_workers)
 
 
 def is_held() -> bool:

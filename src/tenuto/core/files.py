@@ -16,13 +16,13 @@ from tenuto.core.errors import StorageError
 
 StrPath: TypeAlias = str | os.PathLike[str]
 
-# What taking JSON apart raises, when that has another shape than it should.
+# The errors that code raises when it reads JSON of an unexpected structure.
 MALFORMED = (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)
 
 _MAX_TEXT_BYTES = 2**28
-_DRAFT_SUFFIX = ".tenuto.tmp"
-_ANY_DRAFT = f"*.{'[0-9a-f]' * 8}{_DRAFT_SUFFIX}"
-_DRAFT_SECONDS = 24 * 3600  # after which a draft is taken for a killed process's
+_TEMPORARY_SUFFIX = ".tenuto.tmp"
+_ANY_TEMPORARY = f"*.{'[0-9a-f]' * 8}{_TEMPORARY_SUFFIX}"
+_TEMPORARY_SECONDS = 24 * 3600  # an older temporary file was left by a killed process
 _NOT_ON_WINDOWS = re.compile(
     r'[<>:"|?*]|^(?=(?:con|prn|aux|nul|com\d|lpt\d) *(?:\.|$)).', re.IGNORECASE
 )
@@ -43,7 +43,7 @@ def expand(path: StrPath) -> Path:
 
 
 def could_be_path(text: str) -> bool:
-    """If not, the system's calls raise a `ValueError` for it, and not an `OSError`."""
+    """False for text that makes system calls raise a `ValueError`, and not an `OSError`."""
     try:
         return b"\0" not in os.fsencode(text)
     except UnicodeError:
@@ -89,18 +89,18 @@ def atomic_write(path: StrPath, *, private: bool = False) -> Iterator[BinaryIO]:
         if target.exists() and not target.is_file():
             raise StorageError(f"Cannot write {path}: it is not a file. Choose another name.")
         delete_old_drafts(target.parent)
-        draft = target.with_name(f"{target.name[:48]}.{os.urandom(4).hex()}{_DRAFT_SUFFIX}")
+        temporary = target.with_name(f"{target.name[:48]}.{os.urandom(4).hex()}{_TEMPORARY_SUFFIX}")
         try:
             opener = partial(os.open, mode=0o600 if private else 0o666)
-            with open(draft, "xb", opener=opener) as file:
+            with open(temporary, "xb", opener=opener) as file:
                 with suppress(OSError):
-                    draft.chmod(0o600 if private else target.stat().st_mode)
+                    temporary.chmod(0o600 if private else target.stat().st_mode)
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
-            draft.replace(target)
+            temporary.replace(target)
         finally:
-            draft.unlink(missing_ok=True)
+            temporary.unlink(missing_ok=True)
 
 
 def check_replaceable(path: StrPath, kind: str, is_of_kind: Callable[[bytes], object]) -> None:
@@ -129,12 +129,12 @@ def writing(path: StrPath) -> Iterator[None]:
 
 
 def delete_old_drafts(folder: Path) -> None:
-    """Those that `atomic_write` left in a process that was killed."""
-    delete_old(folder.glob(_ANY_DRAFT), _DRAFT_SECONDS)
+    """Deletes the temporary files that `atomic_write` left in a process that was killed."""
+    delete_old(folder.glob(_ANY_TEMPORARY), _TEMPORARY_SECONDS)
 
 
 def delete_old(paths: Iterable[Path], seconds: float) -> None:
-    """Those that have not been changed for so long, and can be deleted."""
+    """Deletes the files that have not been changed for `seconds`, as far as it can."""
     for path in paths:
         with suppress(OSError):
             if time.time() - path.stat().st_mtime > seconds:

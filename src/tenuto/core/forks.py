@@ -47,7 +47,7 @@ def around(before: Callable[[], object], after: Callable[[], object]) -> None:
 
 
 def unlock_cached_properties(kind: type) -> None:
-    """In Python 3.11, each has one lock for all instances, the child's own included."""
+    """Renews the lock that, in Python 3.11, each `cached_property` has for all instances."""
     for member in vars(kind).values():
         if isinstance(member, cached_property) and "lock" in vars(member):
             vars(member)["lock"] = threading.RLock()

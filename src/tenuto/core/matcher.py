@@ -115,7 +115,7 @@ class TokenIndex:
 
 
 class Matcher:
-    """A place in a Lark grammar, for one thread at a time. It never raises: see `problem`."""
+    """A position in a Lark grammar, for one thread at a time. It never raises: see `problem`."""
 
     def __init__(self, tokenizer: TokenIndex, grammar: str) -> None:
         self._llg, self._tokenizer, init = _library(), tokenizer, _ConstraintInit()
@@ -164,7 +164,7 @@ class Matcher:
 
 
 def problem_with(grammar: str) -> str | None:
-    """Why no model can follow a grammar that names no tokens, if that is so."""
+    """Why llguidance refuses `grammar`, or None. The grammar must name no token ids."""
     matcher = Matcher(_bytes_tokenizer(), grammar)
     matcher.allowed()  # finds a grammar that nothing can even start
     return matcher.problem

@@ -44,11 +44,16 @@ class Message:
         return {**self.extra, "role": self.role, "content": self.content}
 
 
+Conversation: TypeAlias = tuple[Message, ...]
 Messages: TypeAlias = str | Iterable[Message | Mapping[str, Any]]
 
 
+def is_system(message: Message) -> bool:
+    return message.role in ("system", "developer")
+
+
 @concerning("messages")
-def parse_messages(messages: Messages) -> tuple[Message, ...]:
+def parse_messages(messages: Messages) -> Conversation:
     """A conversation from a list of messages, or from one string, which is the user's."""
     if isinstance(messages, str):
         return (Message("user", messages),)

@@ -52,8 +52,7 @@ class Capacity:
 class Model(Protocol):
     """Weights, and a pool of KV cells that is divided among slots. Used by one thread at a time."""
 
-    @property
-    def capacity(self) -> Capacity: ...
+    capacity: Capacity
 
     def forward(self, spans: Sequence[Span]) -> list[Logits]:
         """Computes all spans in one step. The logits are valid until the next call."""
@@ -75,7 +74,7 @@ class Model(Protocol):
         """Fills an empty slot with what `export` gave, if it can. Says how many tokens it holds."""
 
     def rest(self) -> None:
-        """Lets go of the processor: no step is about to follow."""
+        """Stops the spinning worker threads, since no step is about to follow."""
 
     def shrink(self) -> None:
         """Gives the pool's memory back to the system. All slots are empty."""

@@ -1,4 +1,4 @@
-"""How to load a model, and how much it takes on. Values are checked once, when these are made."""
+"""How to load a model, and its limits on requests. Values are checked once, when these are made."""
 
 import re
 from collections.abc import Sequence
@@ -121,7 +121,7 @@ class LimitsChanges(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class Limits:
-    """How much a loaded model takes on."""
+    """How many generations a loaded model accepts, and what paused ones may use."""
 
     parallel: int = 64  # conversations with KV cells, if memory allows
     max_queue: int = 512  # generations that wait beyond those

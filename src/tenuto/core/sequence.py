@@ -1,4 +1,4 @@
-"""The truth about one generation. Everything else (KV cells, a parser's state) derives from it."""
+"""A generation's prompt and committed tokens. KV cells and a parser's state derive from them."""
 
 from collections.abc import Mapping
 from copy import copy
@@ -19,8 +19,8 @@ class Segment:
     data: bytes
     logprobs: tuple[Logprob, ...] = ()
     ends: bool = False
-    specialist: int | None = None  # as which of a team's it wrote
-    confidence: float = field(default=1.0, compare=False)  # only wanted before it is committed
+    specialist: int | None = None  # its index among a team's specialists, if it wrote as one
+    confidence: float = field(default=1.0, compare=False)  # only used before it is committed
 
 
 class Thinking(NamedTuple):
@@ -64,9 +64,9 @@ class Sequence:
     segments: list[Segment] = field(default_factory=list, init=False)
     tokens: list[int] = field(init=False)  # the prompt's and the answer's, each in its writer's ids
     largest_token: int = field(init=False)
-    trunk: "Sequence | None" = field(default=None, init=False)  # that this one only derives from
+    root: "Sequence | None" = field(default=None, init=False)  # of a branch: its original
     _data: bytes = field(default=b"", init=False)  # of all the segments
-    _settled: int | None = field(default=None, init=False)
+    _committed: int | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
         self.tokens = list(self.prompt)
@@ -83,21 +83,21 @@ class Sequence:
     @property
     def tentative(self) -> int:
         """How many tokens a branch has beyond what is committed."""
-        return 0 if self._settled is None else len(self.tokens) - self._settled
+        return 0 if self._committed is None else len(self.tokens) - self._committed
 
     @property
     def tokens_left(self) -> int:
         return self.max_tokens - (len(self.tokens) - len(self.prompt))
 
     def copy(self) -> "Sequence":
-        twin = copy(self)
-        twin.segments, twin.tokens = self.segments.copy(), self.tokens.copy()
-        return twin
+        duplicate = copy(self)
+        duplicate.segments, duplicate.tokens = self.segments.copy(), self.tokens.copy()
+        return duplicate
 
     def branch(self) -> "Sequence":
         """A copy for a decoder to write ahead in."""
         branch = self.copy()
-        branch.trunk, branch._settled = self.trunk or self, len(self.tokens) - self.tentative
+        branch.root, branch._committed = self.root or self, len(self.tokens) - self.tentative
         return branch
 
     def append(self, segment: Segment) -> None:

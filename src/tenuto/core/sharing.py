@@ -20,7 +20,7 @@ BLOCK_TOKENS = 64  # a long message is shared in pieces of this size, counted fr
 
 @dataclass(frozen=True, slots=True)
 class Owner:
-    """Whose tokens these are, and where they may be divided."""
+    """The generation that cached some tokens, and the places at which they may be shared."""
 
     salt: str | None = None
     user: str | None = None
@@ -52,7 +52,7 @@ class Owner:
         return replace(self, message_ends=(), system_tokens=0, prompt_tokens=prompt_tokens)
 
     def finished(self, all_tokens: int, answer: str) -> Self:
-        """`answer` must be all that it wrote, or else empty."""
+        """This owner once its answer has ended. `answer` is the whole text, or else empty."""
         return replace(self, all_tokens=all_tokens, answered=_turn(self.asked, answer))
 
     def reusable(self, reader: "Owner", tokens: list[int], wanted: list[int]) -> int:
@@ -70,7 +70,7 @@ class Owner:
         return max([length - (length - start) % BLOCK_TOKENS, *agreed])
 
     def _is_known_to(self, reader: "Owner", length: int) -> bool:
-        """A chat's next turn repeats the whole prompt and answer, though maybe in other tokens."""
+        """Whether `reader` has the salt, is this generation, or is this chat's next turn."""
         repeats = reader.follows is not None and reader.follows == self.answered
         next_turn = repeats and length >= self.prompt_tokens
         return bool(self.salt or next_turn or reader.generation is self.generation)
@@ -80,7 +80,7 @@ class Owner:
         return self.message_ends[count - 1] if count else 0
 
     def _ends_at(self, length: int) -> bool:
-        """Whether its system prompt, its prompt or a message's text does."""
+        """Whether its system prompt, its prompt or a message's text ends at `length`."""
         before_marker = self._message_start(length + 1) == length + 1
         return before_marker or length in (self.system_tokens, self.prompt_tokens)
 

@@ -85,7 +85,7 @@ class Specialist:
 
 
 class Team:
-    """For `tenuto.load`. `models` is one, or a cascade, smallest first. The last has the last word.
+    """For `tenuto.load`. `models` is one, or a cascade, smallest first. The last is the main model.
 
     `route` is called for each token, and says which of the models writes it.
     """
@@ -102,12 +102,8 @@ class Team:
     ) -> None:
         if not (names := [reference("A team's model", item) for item in _listed(models)]):
             raise SettingsError("A team needs a model. Give one, or several, smallest first.")
-        rule: dict[str, Any] = {
-            "threshold": threshold,
-            "plausibility": plausibility,
-            "route": route,
-        }
-        rule = {name: value for name, value in rule.items() if value is not None}
+        given = {"threshold": threshold, "plausibility": plausibility, "route": route}
+        rule: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
         if rule and len(names) == 1:
             raise SettingsError(f"{min(rule)} needs two models or more. List them, smallest first.")
         self.model = names.pop()
@@ -137,11 +133,11 @@ def reference(name: str, value: object) -> str:
 
 def cascade_of(value: object) -> Cascade | None:
     """False turns a team's cascade off."""
-    return None if value is None or value is False else _made(Cascade, "cascade", value)
+    return None if value is None or value is False else _from_mapping(Cascade, "cascade", value)
 
 
 def specialists_of(value: object) -> tuple[Specialist, ...]:
-    return tuple(_made(Specialist, "A specialist", item) for item in _listed(value))
+    return tuple(_from_mapping(Specialist, "A specialist", item) for item in _listed(value))
 
 
 def as_json(value: Any) -> Any:
@@ -167,7 +163,7 @@ def _listed(value: Any) -> tuple[Any, ...]:
     return tuple(value) if is_list else (value,)
 
 
-def _made(kind: type[_T], name: str, value: object) -> _T:
+def _from_mapping(kind: type[_T], name: str, value: object) -> _T:
     if isinstance(value, kind):
         return value
     required, *optional = (field.name for field in fields(kind))  # type: ignore[arg-type]

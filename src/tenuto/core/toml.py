@@ -1,4 +1,4 @@
-"""TOML files that people write: what is evident is accepted, and the rest gets a way out."""
+"""Reads hand-written TOML leniently, with errors that say how to correct the file."""
 
 import difflib
 import json

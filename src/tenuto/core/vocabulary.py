@@ -5,21 +5,13 @@ from typing import Protocol
 
 
 class Vocabulary(Protocol):
-    @property
-    def size(self) -> int: ...
+    size: int
+    bos: int | None
+    eos: int | None
+    wants_bos: bool  # whether every prompt must start with `bos`
 
     @property
     def end_tokens(self) -> Collection[int]: ...
-
-    @property
-    def bos(self) -> int | None: ...
-
-    @property
-    def eos(self) -> int | None: ...
-
-    @property
-    def wants_bos(self) -> bool:
-        """Whether every prompt must start with `bos`."""
 
     @property
     def markers(self) -> Mapping[str, int]:

@@ -14,7 +14,7 @@ from tenuto.core.model import Logits
 from tenuto.core.sequence import Segment, Sequence
 from tenuto.core.team import Cascade
 from tenuto.decoding.decoder import Need, Round
-from tenuto.decoding.draft_budget import Budget, GuessKind, by_confidence
+from tenuto.decoding.draft_budget import DraftBudget, GuessKind, by_confidence
 from tenuto.decoding.model import DecodingModel
 from tenuto.decoding.plain import PlainDecoder
 from tenuto.decoding.sampling import Row
@@ -52,35 +52,37 @@ class CascadeDecoder(PlainDecoder):
         preview = budget.preview([proposal.data for proposal in pending])
         logits = yield writer.need(sequence, (one.tokens[0] for one in pending[:-1]), preview)
 
-        draft = sequence.branch()
+        branch = sequence.branch()
         for row, proposal in zip(logits, pending, strict=True):
-            draft.append(segment := self._settle(proposal, row, draft))
-            writer.odds.learn(self._kind(proposal), segment.tokens == proposal.tokens)
+            branch.append(segment := self._settle(proposal, row, branch))
+            writer.acceptance.learn(self._kind(proposal), segment.tokens == proposal.tokens)
             if segment.ends or segment.tokens != proposal.tokens:
                 break
-        return draft.segments[len(sequence.segments) :]
+        return branch.segments[len(sequence.segments) :]
 
     def _propose(
-        self, sequence: Sequence, budget: Budget
+        self, sequence: Sequence, budget: DraftBudget
     ) -> Generator[Need, Logits, list[Segment]]:
-        """Until it no longer pays to write on from a token that may be rolled back."""
-        lower, draft, pending = self._lower, sequence.branch(), list[Segment]()
+        """Lets the smaller model write ahead, until a rollback is too likely for that to pay."""
+        lower, branch, pending = self._lower, sequence.branch(), list[Segment]()
         to_show = sequence.settings.preview and not sequence.segments
         while True:
             try:
-                proposals = yield from lower.round(draft)
+                proposals = yield from lower.round(branch)
             except EngineError:
                 if not pending:
                     raise
-                return pending  # it only counts if the answer really gets there
+                return pending  # the error counts only if the pending tokens are accepted
             seconds = lower.writer.pace.seconds(1)
             budget.spend(seconds)
             for proposal in proposals:
                 pending.append(proposal)
-                draft.append(proposal)
-                if proposal.ends or not all(w.can_read(draft) for w in (lower.writer, self.writer)):
+                branch.append(proposal)
+                if proposal.ends or not all(
+                    w.can_read(branch) for w in (lower.writer, self.writer)
+                ):
                     return pending
-                chance = self.writer.odds.chance(self._kind(proposal))
+                chance = self.writer.acceptance.chance(self._kind(proposal))
                 if not budget.take(chance, seconds * (proposal is proposals[-1]), to_show=to_show):
                     return pending
 
@@ -94,7 +96,7 @@ class CascadeDecoder(PlainDecoder):
         return proposal if plausible and not _FIGURE.search(own.data + proposal.data) else own
 
     def _is_sure(self, proposal: Segment) -> bool:
-        """Only the largest model may end the answer."""
+        """Whether the smaller model was confident. It never is of an end: the largest decides."""
         known = bool(proposal.tokens) and proposal.tokens[0] < self.writer.vocabulary.size
         return known and proposal.confidence >= self._rule.threshold
 

@@ -1,4 +1,4 @@
-"""What the engine and a decoder say to each other."""
+"""The protocol between the engine and a decoder."""
 
 from collections.abc import Generator
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from tenuto.core.sequence import Segment, Sequence
 
 @dataclass(frozen=True, slots=True)
 class Need:
-    """The logits that follow each of the last `rows` of `tokens`, which are a whole context."""
+    """A request for the logits after each of the last `rows` of `tokens`, a whole context."""
 
     model: Model
     tokens: list[int]
@@ -27,12 +27,10 @@ Round: TypeAlias = Generator[Need, Logits, list[Segment]]
 
 
 class Decoder(Protocol):
-    @property
-    def exact(self) -> bool:
-        """Whether the same Sequence always leads to the same tokens."""
+    exact: bool  # whether the same Sequence always leads to the same tokens
 
     def prepare(self, sequence: Sequence) -> None:
-        """Does on the caller's thread the slow work that would else fall to the first round."""
+        """Does slow setup, such as compiling a grammar, on the caller's thread."""
 
     def round(self, sequence: Sequence) -> Round:
         """Chooses at most `sequence.tokens_left` tokens, and none only if its context is full."""

@@ -1,4 +1,4 @@
-"""How far ahead it pays to guess. Nothing here decides a token, so all of it may depend on time."""
+"""How many draft tokens are worth checking. None of this decides a token, so it may use timings."""
 
 import re
 from collections.abc import Hashable, Sequence
@@ -9,31 +9,31 @@ from tenuto.decoding.pace import Pace
 MAX_GUESSES = 24
 SHOWN_CHANCE = 0.4  # below this, a guess is left out of the preview
 
-_MEMORY = 32  # guesses of one kind that its chance rests on
+_WINDOW = 32  # how many recent guesses of a kind its acceptance rate averages over
 _PRIOR_WEIGHT = 6
 _MARGIN = 1.1  # a guess must be worth more than it costs, since both are estimates
 _WHOLE_WORDS = re.compile(rb".*\S(?=\s)", re.DOTALL)
 
 
 class GuessKind(NamedTuple):
-    """Guesses that are thought to be equally good."""
+    """A class of guesses with one acceptance rate. `prior` is the rate before any is checked."""
 
     key: Hashable
     prior: float
 
 
-class Odds:
-    """How often each kind of guess has come true lately."""
+class AcceptanceRates:
+    """A moving average of how often each kind of guess was accepted."""
 
     def __init__(self) -> None:
-        self._known: dict[Hashable, tuple[float, float]] = {}  # a chance, and what it rests on
+        self._known: dict[Hashable, tuple[float, float]] = {}  # a rate, and its sample count
 
     def chance(self, kind: GuessKind) -> float:
         return self._known.get(kind.key, (kind.prior,))[0]
 
     def learn(self, kind: GuessKind, outcome: float, weight: float = 1) -> None:
         chance, count = self._known.get(kind.key, (kind.prior, _PRIOR_WEIGHT))
-        count = min(count + weight, _MEMORY)
+        count = min(count + weight, _WINDOW)
         self._known[kind.key] = chance + (outcome - chance) * weight / count, count
 
 
@@ -42,12 +42,12 @@ def by_confidence(source: Hashable, confidence: float) -> GuessKind:
     return GuessKind((source, tenth), (tenth + 0.7) / 10)
 
 
-class Budget:
-    """One round's account. A guess is taken if it makes for more tokens a second in all, for every
-    generation in the step together. The fuller the step, the less there is to gain."""
+class DraftBudget:
+    """Decides which guesses one round checks. It takes a guess if that raises the tokens per
+    second of all generations in the step together. A fuller step has less to gain."""
 
     def __init__(self, pace: Pace, most: int) -> None:
-        self.reaches: list[float] = []  # for each guess, the chance that all up to it come true
+        self.reaches: list[float] = []  # for each guess, the chance that all up to it are accepted
         self._pace = pace
         self._most = min(most, MAX_GUESSES)
         self._step_tokens = pace.others + 1
@@ -55,7 +55,7 @@ class Budget:
         self._spent_seconds = 0.0
 
     def profit(self, chance: float, seconds: float = 0) -> float:
-        """In seconds, of one more guess that takes `seconds` to make. Not above 0 if none."""
+        """The expected seconds saved by one more guess, which takes `seconds` to make."""
         if len(self.reaches) >= self._most:
             return 0
         step_seconds = self._pace.seconds(self._step_tokens)
@@ -67,7 +67,7 @@ class Budget:
         self._spent_seconds += seconds
 
     def take(self, chance: float, seconds: float = 0, *, to_show: bool = False) -> bool:
-        """Whether it does. `to_show`: a reader is waiting, who wants any guess fit to be shown."""
+        """Takes the guess if it saves time, or with `to_show`, if it is fit for the preview."""
         reach = self._reach(chance)
         shown = to_show and reach >= SHOWN_CHANCE and len(self.reaches) < self._most
         if taken := shown or self.profit(chance, seconds) > 0:

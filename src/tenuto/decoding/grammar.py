@@ -6,57 +6,115 @@ about, so drafts that were rejected and rounds that were dropped leave no trace.
 
 import re
 import threading
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, TypeAlias
 from weakref import WeakKeyDictionary
 
+import numpy as np
+from numpy.typing import NDArray
+
 from tenuto.core.errors import EngineError, SettingsError
-from tenuto.core.matcher import Matcher
+from tenuto.core.matcher import SPECIAL, Matcher, TokenIndex
 from tenuto.core.sequence import Sequence, Shape
 from tenuto.core.sharing import common_prefix
 from tenuto.core.vocabulary import Vocabulary
-from tenuto.decoding.grammar_vocabulary import Allowed, GrammarVocabulary
 
+Allowed: TypeAlias = NDArray[np.bool_]  # for each token
+
+MAX_NUMBER_DIGITS = 21  # before a number's point, and after it; any 64-bit integer has fewer
+MAX_EXPONENT_DIGITS = 3
+MAX_STRING_DIGITS = 128
+
+_LAST_DIGITS = re.compile(rb"(?:(?P<exponent>[eE][-+]?)|(?P<point>\.)|(?<![0-9]))(?P<run>[0-9]+)\Z")
 _TAIL_BYTES = 512  # of free text, in which a trigger is looked for
 
 
-class Mask(Protocol):
-    """One Sequence's grammar. One thread at a time may use it."""
+class _GrammarVocabulary:
+    """A vocabulary as grammars use it, and the bound on digits that JSON's own grammar lacks.
 
-    def allowed(self, answer: list[int]) -> Allowed | None:
-        """For each token, whether it may follow `answer`. None: all may."""
+    It takes about a second to make for a large vocabulary. Any thread may then use it.
+    """
 
-    def is_complete(self, answer: list[int]) -> bool:
-        """Whether nothing can follow `answer`."""
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        if not vocabulary.end_tokens:
+            raise SettingsError("This model has no end token, so it cannot follow a schema.")
+        special = {*vocabulary.markers.values(), *vocabulary.end_tokens}
+        pieces = [
+            SPECIAL + b"<[%d]>" % token
+            if token in special or SPECIAL in piece or not piece
+            else piece
+            for token, piece in enumerate(map(vocabulary.piece, range(vocabulary.size)))
+        ]
+        singles = {piece[0]: token for token, piece in enumerate(pieces) if len(piece) == 1}
+
+        def encode(data: bytes) -> list[int]:
+            """The tokens that the model knows `data` by, or else one for each byte."""
+            tokens = vocabulary.encode_continuation(data.decode(errors="replace"))
+            if b"".join(pieces[token] for token in tokens) == data:
+                return tokens
+            return [singles[byte] for byte in data if byte in singles]  # it was normalized
+
+        self.text, self.encode = vocabulary.piece, encode
+        self.tokenizer = TokenIndex(pieces, vocabulary.end_tokens, self.encode)
+        self._digits = np.array([piece[:1].isdigit() for piece in pieces])
+        self._zeros = np.array([piece[:1] == b"0" for piece in pieces])
+        self._quote = self.encode(b'"')
+        self._after_number = [*self.encode(b"\n"), *vocabulary.end_tokens]
+
+    def without_endless_digits(self, allowed: Allowed, answer: list[int]) -> Allowed:
+        """Rules out more digits after a long run, which a model might else continue for ever."""
+        if not (answer and (found := _LAST_DIGITS.search(self._digits_and_before(answer)))):
+            return allowed
+        run = found["run"]
+        if len(run) >= MAX_STRING_DIGITS:
+            barred = self._digits
+        elif allowed[self._quote].any():  # in a string that may end here
+            barred = None
+        elif allowed[self._after_number].any():  # in a number that may
+            most = MAX_EXPONENT_DIGITS if found["exponent"] else MAX_NUMBER_DIGITS
+            barred = self._digits if len(run) >= most else None
+        else:  # 0.000... must come to another digit, if the schema wants more than 0
+            barred = self._zeros if found["point"] and run == b"0" * MAX_NUMBER_DIGITS else None
+        return allowed if barred is None or not (rest := allowed & ~barred).any() else rest
+
+    def _digits_and_before(self, answer: list[int]) -> bytes:
+        start = len(answer) - 1
+        while start and len(answer) - start <= MAX_STRING_DIGITS and self._digits[answer[start]]:
+            start -= 1
+        return b"".join(map(self.text, answer[max(0, start - 1) :]))
 
 
 class _WholeMask:
-    """Holds an answer to its grammar from the first token to the last."""
+    """Constrains an answer by its grammar from the first token after `prefill` to the last."""
 
-    def __init__(self, grammar: str, indexed: GrammarVocabulary) -> None:
+    def __init__(self, grammar: str, prefill: str, indexed: _GrammarVocabulary) -> None:
         self._matcher, self._indexed = Matcher(indexed.tokenizer, grammar), indexed
         self._answer: list[int] = []
         self._matcher.allowed()  # finds a schema that nothing can even start
         if problem := self._matcher.problem:
             raise SettingsError(f"A schema cannot be used: {problem}. Correct or simplify it.")
+        if not self.starts_with(tokens := indexed.encode(prefill.encode())):
+            raise SettingsError(
+                "The assistant's last message is not the start of an answer in this format. "
+                "Leave it out, or set continue_final_message to false."
+            )
+        self._move_to(tokens)
+        self._answer = []  # answers start after those
 
     def allowed(self, answer: list[int]) -> Allowed:
+        """For each token, whether it may follow `answer`."""
         self._move_to(answer)
         allowed = self._matcher.allowed()
         self._check()
         return self._indexed.without_endless_digits(allowed, answer)
 
     def is_complete(self, answer: list[int]) -> bool:
+        """Whether nothing can follow `answer`."""
         self._move_to(answer)
         return self._matcher.is_stopped
 
     def starts_with(self, tokens: list[int]) -> bool:
         self._move_to([])
         return not tokens or self._matcher.accepts(tokens)
-
-    def skip(self, tokens: list[int]) -> None:
-        """From now on, answers start after these."""
-        self._move_to(tokens)
-        self._answer = []
 
     def _move_to(self, answer: list[int]) -> None:
         kept = common_prefix(answer, self._answer)
@@ -72,8 +130,8 @@ class _WholeMask:
             raise EngineError(f"The answer cannot go on by its schema: {problem}. Simplify that.")
 
 
-class _Place(NamedTuple):
-    """Where an answer is after one of its tokens."""
+class _State(NamedTuple):
+    """The state of a `_CallMask` after one token of the answer."""
 
     tail: bytes = b""  # the end of the free text since its start, its thinking or its last call
     thinking: bool = False
@@ -82,33 +140,32 @@ class _Place(NamedTuple):
 
 
 class _CallMask:
-    """Leaves an answer free, but holds it to the grammar from each trigger to that call's end."""
+    """Constrains only tool calls: from each match of the trigger to the end of that call."""
 
-    def __init__(
-        self, call: _WholeMask, trigger: str, shape: Shape, indexed: GrammarVocabulary
-    ) -> None:
+    def __init__(self, call: _WholeMask, shape: Shape, indexed: _GrammarVocabulary) -> None:
         self._call, self._shape, self._indexed = call, shape, indexed
-        self._trigger = re.compile(trigger.encode())
+        self._trigger = re.compile(shape.trigger.encode())
         self._answer: list[int] = []
-        self._places = [_Place(thinking=bool(shape.thinking and shape.thinking.begun))]
+        self._states = [_State(thinking=bool(shape.thinking and shape.thinking.begun))]
 
     def allowed(self, answer: list[int]) -> Allowed | None:
+        """None outside a call, where every token may follow."""
         kept = common_prefix(answer, self._answer)
-        del self._answer[kept:], self._places[kept + 1 :]
+        del self._answer[kept:], self._states[kept + 1 :]
         for token in answer[kept:]:
             self._answer.append(token)
-            self._places.append(self._after(self._places[-1], token))
-        place = self._places[-1]
-        return None if place.call_start is None else self._call.allowed(self._call_tokens(place))
+            self._states.append(self._after(self._states[-1], token))
+        state = self._states[-1]
+        return None if state.call_start is None else self._call.allowed(self._call_tokens(state))
 
     def is_complete(self, answer: list[int]) -> bool:
         return False
 
-    def _after(self, place: _Place, token: int) -> _Place:
-        if place.call_start is not None:
-            return _Place() if self._call.is_complete(self._call_tokens(place)) else place
+    def _after(self, state: _State, token: int) -> _State:
+        if state.call_start is not None:
+            return _State() if self._call.is_complete(self._call_tokens(state)) else state
         spelled = self._shape.spellings.get(token, "").encode() or self._indexed.text(token)
-        tail, thinking = place.tail + spelled, place.thinking
+        tail, thinking = state.tail + spelled, state.thinking
         if tags := self._shape.thinking:
             thinking |= tail.lstrip().startswith(tags.start.encode())
             if thinking and tags.end.encode() in tail:
@@ -116,42 +173,33 @@ class _CallMask:
         if not thinking and (match := self._trigger.search(tail)):
             tail, opening = tail[match.end() :], self._indexed.encode(tail[match.end() :])
             if self._call.starts_with(opening):
-                return _Place(call_start=len(self._answer), opening=tuple(opening))
+                return _State(call_start=len(self._answer), opening=tuple(opening))
         # The dots keep the rest from being taken for the start of the text.
-        return _Place(b"..." + tail[-_TAIL_BYTES:] if len(tail) > _TAIL_BYTES else tail, thinking)
+        return _State(b"..." + tail[-_TAIL_BYTES:] if len(tail) > _TAIL_BYTES else tail, thinking)
 
-    def _call_tokens(self, place: _Place) -> list[int]:
-        return [*place.opening, *self._answer[place.call_start :]]
+    def _call_tokens(self, state: _State) -> list[int]:
+        return [*state.opening, *self._answer[state.call_start :]]
 
 
 class Grammars:
-    """The masks of one vocabulary. Each lives as long as its Sequence."""
+    """The masks of one vocabulary. Each lives as long as its Sequence, for one thread at a time."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
-        self._masks: WeakKeyDictionary[Sequence, Mask] = WeakKeyDictionary()
+        self._masks: WeakKeyDictionary[Sequence, _WholeMask | _CallMask] = WeakKeyDictionary()
         self._building = threading.Lock()
-        self._indexed: GrammarVocabulary | None = None
+        self._indexed: _GrammarVocabulary | None = None
 
-    def mask(self, sequence: Sequence) -> Mask | None:
+    def mask(self, sequence: Sequence) -> _WholeMask | _CallMask | None:
         """The first call for a Sequence compiles its grammar, which may be slow or be refused."""
-        if (grammar := sequence.shape.grammar) is None:
+        shape, root = sequence.shape, sequence.root or sequence
+        if shape.grammar is None:
             return None
-        if (trunk := sequence.trunk or sequence) not in self._masks:
-            self._masks[trunk] = self._compile(grammar, sequence)
-        return self._masks[trunk]
-
-    def _compile(self, grammar: str, sequence: Sequence) -> Mask:
-        with self._building:
-            indexed = self._indexed = self._indexed or GrammarVocabulary(self._vocabulary)
-        shape, whole = sequence.shape, _WholeMask(grammar, indexed)
-        prefill = indexed.encode(shape.prefill.encode())
-        if not whole.starts_with(prefill):
-            raise SettingsError(
-                "The assistant's last message is not the start of an answer in this format. "
-                "Leave it out, or set continue_final_message to false."
-            )
-        whole.skip(prefill)
-        mask = _CallMask(whole, shape.trigger, shape, indexed) if shape.trigger else whole
-        mask.allowed(sequence.answer)
-        return mask
+        if root not in self._masks:
+            with self._building:
+                indexed = self._indexed = self._indexed or _GrammarVocabulary(self._vocabulary)
+            whole = _WholeMask(shape.grammar, shape.prefill, indexed)
+            mask = _CallMask(whole, shape, indexed) if shape.trigger else whole
+            mask.allowed(sequence.answer)
+            self._masks[root] = mask
+        return self._masks[root]

@@ -4,7 +4,7 @@ It reads its own prompt, and then the answer: the tokens that mean the same to i
 the text of the others as it would have tokenized it.
 """
 
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import replace
 from itertools import groupby
 
@@ -14,13 +14,13 @@ from tenuto.decoding.plain import PlainDecoder
 
 
 class Handover:
-    """`fingerprints` are those of all the team's writers, by name. It serves one generation."""
+    """For one generation. `fingerprints` identify each team member's tokenizer, by model name."""
 
     def __init__(self, decoder: PlainDecoder, fingerprints: Mapping[str, Hashable]) -> None:
         self.exact = decoder.exact
         self.writer = decoder.writer
         self._decoder, self._fingerprints = decoder, fingerprints
-        self._settled: Sequence | None = None  # the view of the first `_count` segments
+        self._committed: Sequence | None = None  # the view of the first `_count` segments
         self._count = 0
 
     def prepare(self, sequence: Sequence) -> None:
@@ -36,44 +36,45 @@ class Handover:
         return (yield from self._decoder.round(view))
 
     def _has_prompt(self, sequence: Sequence) -> bool:
-        return self.writer.name in sequence.prompts or self._understands(sequence.lead)
+        return self.writer.name in sequence.prompts or self._shares_tokenizer(sequence.lead)
 
     def _view(self, sequence: Sequence) -> Sequence:
-        """Committed segments are read once, but for others' last words, which may yet grow."""
-        trunk, segments = sequence.trunk or sequence, sequence.segments
-        if not (self._settled and self._settled.trunk is trunk):
-            self._settled, self._count = self._beginning(trunk), 0
-        ends = range(len(trunk.segments), self._count, -1)
-        end = next((n for n in ends if self._understands(segments[n - 1].model)), self._count)
-        self._read(self._settled, segments[self._count : end])
+        """`sequence` in this model's tokens. Committed segments are converted only once, except
+        for a last run in another tokenizer, which may still grow."""
+        root, segments = sequence.root or sequence, sequence.segments
+        if not (self._committed and self._committed.root is root):
+            self._committed, self._count = self._beginning(root), 0
+        ends = range(len(root.segments), self._count, -1)
+        end = next((n for n in ends if self._shares_tokenizer(segments[n - 1].model)), self._count)
+        self._read(self._committed, segments[self._count : end])
         self._count = end
 
-        view = self._settled.copy()
+        view = self._committed.copy()
         self._read(view, segments[end:])
         longest = min(len(view.tokens) + sequence.tokens_left, self.writer.context)
         view.max_tokens = longest - len(view.prompt)
         return view
 
-    def _beginning(self, trunk: Sequence) -> Sequence:
-        view = replace(trunk, prompt=trunk.prompts.get(self.writer.name, trunk.prompt))
-        view.trunk = trunk
-        if not self._understands(trunk.lead):  # these two are in the main model's token ids
+    def _beginning(self, root: Sequence) -> Sequence:
+        view = replace(root, prompt=root.prompts.get(self.writer.name, root.prompt))
+        view.root = root
+        if not self._shares_tokenizer(root.lead):  # these two are in the main model's token ids
             view.shape = replace(view.shape, spellings={})
             view.settings = replace(view.settings, logit_bias={})
         return view
 
     def _read(self, view: Sequence, segments: list[Segment]) -> None:
-        for understood, run in groupby(segments, lambda one: self._understands(one.model)):
-            for segment in run if understood else [self._translated(run)]:
-                view.append(segment)
+        for shared, run in groupby(segments, lambda one: self._shares_tokenizer(one.model)):
+            if shared:
+                for segment in run:
+                    view.append(segment)
+            else:
+                data = b"".join(segment.data for segment in run)
+                tokens = self.writer.vocabulary.encode_continuation(data.decode(errors="replace"))
+                view.append(Segment(self.writer.name, tuple(tokens), data))
 
-    def _understands(self, name: str) -> bool:
+    def _shares_tokenizer(self, name: str) -> bool:
         return self._fingerprints[name] == self.writer.fingerprint
-
-    def _translated(self, run: Iterable[Segment]) -> Segment:
-        data = b"".join(segment.data for segment in run)
-        tokens = self.writer.vocabulary.encode_continuation(data.decode(errors="replace"))
-        return Segment(self.writer.name, tuple(tokens), data)
 
 
 def starts_word(sequence: Sequence, segment: Segment) -> bool:

@@ -11,14 +11,14 @@ from tenuto.core.sharing import Owner
 from tenuto.core.vocabulary import Vocabulary
 from tenuto.decoding import sampling
 from tenuto.decoding.decoder import Need
-from tenuto.decoding.draft_budget import Budget, Odds
+from tenuto.decoding.draft_budget import AcceptanceRates, DraftBudget
 from tenuto.decoding.grammar import Grammars
 from tenuto.decoding.pace import Pace
 
 
 @dataclass(frozen=True, eq=False)
 class DecodingModel:
-    """A team's writers are copies of the loaded ones, with the last three fields changed."""
+    """A model with its vocabulary and statistics. A team's copy changes the last three fields."""
 
     model: Model
     vocabulary: Vocabulary
@@ -27,7 +27,7 @@ class DecodingModel:
     rewinds: bool = True  # taking back a few tokens costs nothing
     fingerprint: Hashable = None  # equal for those whose token ids mean the same
     pace: Pace = field(default_factory=Pace)
-    odds: Odds = field(default_factory=Odds)  # of guesses at its tokens
+    acceptance: AcceptanceRates = field(default_factory=AcceptanceRates)  # of guesses at its tokens
     # The last prompt that it drafted for, which its cache may still hold.
     last_read: deque[tuple[Owner, list[int]]] = field(default_factory=partial(deque, maxlen=1))
     name: str = ""  # in its team
@@ -39,27 +39,27 @@ class DecodingModel:
         return self.own_context or self.model.capacity.context
 
     def can_read(self, sequence: Sequence) -> bool:
-        """A family's models differ in their contexts, and in how their vocabularies are padded."""
+        """Whether `sequence` fits its context and vocabulary, which vary within a family."""
         largest = max(sequence.largest_token, max(sequence.settings.logit_bias, default=0))
         return len(sequence.tokens) <= self.context and largest < self.vocabulary.size
 
-    def budget(self, sequence: Sequence) -> Budget:
+    def budget(self, sequence: Sequence) -> DraftBudget:
         capacity = self.model.capacity
         rows = min(sequence.tokens_left, capacity.step_rows, capacity.step_tokens)
-        return Budget(self.pace, min(rows - 1, self.context - len(sequence.tokens)))
+        return DraftBudget(self.pace, min(rows - 1, self.context - len(sequence.tokens)))
 
     def spell(self, token: int, sequence: Sequence) -> bytes:
         return sequence.shape.spellings.get(token, "").encode() or self.vocabulary.piece(token)
 
     def need(self, sequence: Sequence, guesses: Iterable[int] = (), preview: bytes = b"") -> Need:
-        """For the row after `sequence`, and one after each of `guesses`."""
+        """Asks for the logits after `sequence`, and after each of `guesses`."""
         tokens = [*sequence.tokens, *guesses]
         rows = 1 + len(tokens) - len(sequence.tokens)
         tentative = sequence.tentative + rows - 1
         return Need(self.model, tokens, rows, tentative, self.assists, preview)
 
     def write(self, logits: sampling.Row, sequence: Sequence) -> Segment:
-        """The token that this model would write next, all by itself."""
+        """Samples this model's next token from `logits`, within the sequence's grammar."""
         mask, end_tokens = self.grammars.mask(sequence), self.vocabulary.end_tokens
         allowed = mask.allowed(sequence.answer) if mask else None
         token = sampling.choose(logits, sequence, end_tokens, allowed, self.name)

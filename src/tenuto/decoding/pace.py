@@ -9,16 +9,16 @@ _LONG_STEP = 8  # tokens; shorter ones are bound by memory, and say little about
 
 
 class Pace:
-    """A step waits both for memory to deliver the weights and for each token's arithmetic. The two
-    overlap, and their hypotenuse fits measured steps well.
+    """Predicts a step's seconds from its number of tokens. Reading the weights and computing
+    overlap, and the hypotenuse of their two times fits measured steps well.
 
-    `experts` is their share of the weights, and `used` the share of them that one token needs.
+    `experts` is the experts' share of the weights, and `used` the share of those that a token uses.
     """
 
     def __init__(self, experts: float = 0, used: float = 1) -> None:
         self._experts, self._used = experts, used
         self.others = 0  # tokens of other generations that the latest step had to compute
-        self.reading_ns = 0  # a token, in the latest long step: the fit is too slow to size those
+        self.reading_ns = 0  # per token of the latest long step; the fit adapts too slowly
         self.token_seconds = 0.0
         self._weights_seconds = 0.0
 

@@ -12,7 +12,7 @@ from tenuto.decoding.handover import starts_word
 
 
 class RoutedDecoder:
-    """`decoders` go by name, smallest first. The last stands in for one that cannot go on."""
+    """`decoders` are by model name, smallest first. The last is used if another cannot go on."""
 
     def __init__(self, decoders: Mapping[str, Decoder], route: Route, *, by_word: bool) -> None:
         self.exact = all(decoder.exact for decoder in decoders.values())

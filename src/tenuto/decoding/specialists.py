@@ -1,7 +1,8 @@
-"""Specialists: at the start of each sentence or line, its topic decides who goes on."""
+"""Specialists: at the start of each sentence or line, its topic decides which model goes on."""
 
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 
 from tenuto.core.sequence import Segment, Sequence
 from tenuto.decoding.decoder import Decoder, Round
@@ -12,14 +13,14 @@ _ENDINGS = (b".", b"!", b"?", b":", b"\n")
 
 
 class SpecialistDecoder:
-    """`specialists` go by their numbers in `topics`."""
+    """`specialists` are in the order of the indices that `topics` returns."""
 
     def __init__(
         self, general: Decoder, specialists: Iterable[Decoder], topics: Topics, question: str
     ) -> None:
         self._decoders: dict[int | None, Decoder] = {None: general}
         self._decoders.update(enumerate(specialists))
-        self._topics, self._question = topics, question
+        self._choose = partial(topics.choose, question)
         self.exact = all(decoder.exact for decoder in self._decoders.values())
 
     def prepare(self, sequence: Sequence) -> None:
@@ -29,27 +30,24 @@ class SpecialistDecoder:
 
     def round(self, sequence: Sequence) -> Round:
         """Only the next token tells whether a sentence is over, so the last writer proposes it."""
-        draft = sequence.branch()
-        current = draft.segments[-1].specialist if draft.segments else self._choose("", None)
+        branch = sequence.branch()
+        current = branch.segments[-1].specialist if branch.segments else self._choose("", None)
         for segment in (yield from self._write(current, sequence)):
-            if _starts_sentence(draft, segment):
-                text = draft.text + ("\n" if segment.data.startswith(b"\n") else "")
-                chosen = self._choose(text, draft.segments[-1].specialist)
+            if _starts_sentence(branch, segment):
+                text = branch.text + ("\n" if segment.data.startswith(b"\n") else "")
+                chosen = self._choose(text, branch.segments[-1].specialist)
                 if chosen != segment.specialist:
-                    for first in (yield from self._write(chosen, draft))[:1]:
-                        draft.append(first)
+                    for first in (yield from self._write(chosen, branch))[:1]:
+                        branch.append(first)
                     break
-            draft.append(segment)
-        return draft.segments[len(sequence.segments) :]
+            branch.append(segment)
+        return branch.segments[len(sequence.segments) :]
 
-    def _choose(self, text: str, current: int | None) -> int | None:
-        return self._topics.choose(self._question, text, current)
-
-    def _write(self, who: int | None, sequence: Sequence) -> Round:
-        """The general model stands in for one that cannot read the conversation."""
-        segments = yield from self._decoders[who].round(sequence)
-        if segments or who is None:
-            return [replace(segment, specialist=who) for segment in segments]
+    def _write(self, specialist: int | None, sequence: Sequence) -> Round:
+        """Falls back to the general model if the specialist cannot read the conversation."""
+        segments = yield from self._decoders[specialist].round(sequence)
+        if segments or specialist is None:
+            return [replace(segment, specialist=specialist) for segment in segments]
         return (yield from self._write(None, sequence))
 
 

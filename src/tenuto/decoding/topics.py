@@ -2,7 +2,7 @@
 
 A text gets a score for each topic from its embedding. The built-in topics have enough examples for
 a ridge regression, which scores near 1 for a text's own topic and near 0 for the others. A user's
-topic may have only two, so it is scored by likeness, and wins wherever that passes a floor.
+topic may have only two, so it is scored by similarity, and wins where that passes a floor.
 
 A choice depends on its arguments alone, so that a restored generation goes the same way.
 """
@@ -22,10 +22,10 @@ Embed: TypeAlias = Callable[[Sequence[str]], NDArray[np.float32]]
 _Array: TypeAlias = NDArray[np.float64]
 
 _RIDGE = 1.0
-_FLOOR = 0.2  # a likeness that unrelated texts seldom reach
-_GAIN = 3.0  # turns likeness above the floor into the regression's units
-_NEAR = 0.3  # what likeness to a single example is discounted by
-_LOYALTY = 0.3  # the lead that it takes to replace the writer, since the next one must catch up
+_FLOOR = 0.2  # a similarity that unrelated texts seldom reach
+_GAIN = 3.0  # turns similarity above the floor into the regression's units
+_EXAMPLE_DISCOUNT = 0.3  # taken off the similarity to a single example
+_SWITCH_MARGIN = 0.3  # the lead needed to switch models, since the next one must catch up
 
 _MIN_PASSAGE, _MAX_PASSAGE = 40, 240  # characters
 _SPECIALIST_PASSAGE = 70  # one sentence of a word problem's solution may sound like a story
@@ -46,8 +46,8 @@ class Topics:
         self._embed = embed
         self._scores = lru_cache(_CACHED)(self._score)
         own = {index: each.examples for index, each in enumerate(specialists) if each.examples}
-        self._coders = _having(specialists, "code")
-        self._writers = [None, _having(specialists, "math")[0], self._coders[0], *own]
+        self._coders = _specialists_for(specialists, "code")
+        self._writers = [None, _specialists_for(specialists, "math")[0], self._coders[0], *own]
 
         built_in = [self._vectors(texts) for texts in (GENERAL, MATH, CODE)]
         self._origin = np.concatenate(built_in).mean(axis=0)  # what all texts have in common
@@ -62,35 +62,35 @@ class Topics:
         `current` wrote the end of `answer`, which is empty or ends a sentence or a line.
         """
         if not answer:
-            return self._best(_ends(question), None, 0.0)
+            return self._best(_head_and_tail(question), None, 0.0)
         if (recent := _recent_prose(answer)) is None:
             coder = self._coders[0]
             return current if coder is None or current in self._coders else coder
         length = _MIN_PASSAGE if current is None else _SPECIALIST_PASSAGE
-        return self._best(_passage(recent, length), current, _LOYALTY)
+        return self._best(_passage(recent, length), current, _SWITCH_MARGIN)
 
-    def _best(self, text: str, current: int | None, loyalty: float) -> int | None:
+    def _best(self, text: str, current: int | None, margin: float) -> int | None:
         if not text:
             return current
-        bonus = [loyalty * (writer == current) for writer in self._writers]
+        bonus = [margin * (writer == current) for writer in self._writers]
         return self._writers[int(np.argmax(self._scores(text) + bonus))]
 
     def _score(self, text: str) -> _Array:
         """One for each of `_writers`. A text is embedded alone: a batch would change its bits."""
         vector = self._vectors([text])[0] - self._origin
         built_in = vector @ self._weights + self._shares
-        likeness = self._centres @ vector
+        similarity = self._centres @ vector
         # A narrow topic such as SQL must not take all the code from a specialist for code.
-        rivals = [likeness[topic] for topic in (1, 2) if self._writers[topic] is not None]
-        nearest = [(examples @ vector).max() - _NEAR for examples in self._own]
-        leads = np.maximum(likeness[len(built_in) :], nearest) - max([_FLOOR, *rivals])
+        rivals = [similarity[topic] for topic in (1, 2) if self._writers[topic] is not None]
+        nearest = [(examples @ vector).max() - _EXAMPLE_DISCOUNT for examples in self._own]
+        leads = np.maximum(similarity[len(built_in) :], nearest) - max([_FLOOR, *rivals])
         return np.concatenate([built_in, built_in.max() + _GAIN * leads])
 
     def _vectors(self, texts: Sequence[str]) -> _Array:
-        return np.asarray(self._embed([_ends(text) for text in texts]), np.float64)
+        return np.asarray(self._embed([_head_and_tail(text) for text in texts]), np.float64)
 
 
-def _having(specialists: Sequence[Specialist], topic: str) -> Sequence[int | None]:
+def _specialists_for(specialists: Sequence[Specialist], topic: str) -> Sequence[int | None]:
     """The specialists for a topic, or else the general model."""
     return [index for index, each in enumerate(specialists) if each.topic == topic] or [None]
 
@@ -108,7 +108,7 @@ def _centre(vectors: _Array) -> _Array:
     return total / max(float(np.linalg.norm(total)), 1e-12)
 
 
-def _ends(text: str) -> str:
+def _head_and_tail(text: str) -> str:
     text = text.strip()
     return text if len(text) <= _HEAD + _TAIL else text[:_HEAD] + text[-_TAIL:]
 

@@ -6,7 +6,7 @@ from functools import partial
 from time import monotonic
 from typing import TypeAlias
 
-from tenuto.core.errors import EngineError, LimitError, TenutoError
+from tenuto.core.errors import EngineError, LimitError
 from tenuto.core.events import Notice, Stats, Text
 from tenuto.core.model import Logits, Model, Span, State
 from tenuto.core.options import Limits
@@ -78,7 +78,7 @@ class Engine:
         except Exception as error:
             _log.exception("The engine failed")
             for job in self._jobs:
-                job.fail(_as_tenuto_error(error))
+                job.fail(error)
         finally:
             with self._commands.lock:
                 self.closed = True
@@ -91,12 +91,9 @@ class Engine:
         runner = Runner(model, pace, main=not self.runners)
         self.runners = self.runners | {model: runner}  # other threads may be reading the old one
 
-    def obey(self) -> None:
-        self._commands.obey()
-
     def step(self) -> bool:
         """Obeys the commands, then plans, runs and records one step. False if there is no work."""
-        self.obey()
+        self._commands.obey()
         self._swap_out_overdue()
         if not self._ready:
             return False
@@ -221,20 +218,16 @@ class Engine:
         return plan
 
     def _record(self, runner: Runner, plan: dict[Job, Span], results: dict[Job, Logits]) -> None:
-        if runner is self._main:
-            self._tell_monitor(plan, runner.step_seconds)
+        if self._monitor and runner is self._main and len(plan) == 1:
+            ((job, span),) = plan.items()
+            if len(span.tokens) == 1 and (notice := self._monitor(runner.step_seconds, span.start)):
+                job.generation.emit(notice)
         for job, logits in results.items():
             self._advance(job, partial(job.advance, plan[job], logits))
             if job.generation.reader_fell_behind():
                 self._hold(job, Pause.READER)
             if job.at_phrase_end and len(self._paused) < self.limits.max_paused:
                 self._hold(job, Pause.PHRASE)
-
-    def _tell_monitor(self, plan: dict[Job, Span], seconds: float) -> None:
-        if self._monitor and len(plan) == 1:
-            ((job, span),) = plan.items()
-            if len(span.tokens) == 1 and (notice := self._monitor(seconds, span.start)):
-                job.generation.emit(notice)
 
     def _start(self, job: Job) -> None:
         job.resume(frozenset({Pause.LOADING}))  # an earlier engine's
@@ -260,7 +253,7 @@ class Engine:
 
     def _by_precedence(self) -> list[Job]:
         jobs = sorted(self._ready, key=self._ready.__getitem__)
-        claims = [scheduler.Claim(job.sequence.settings.priority, job.waited_steps) for job in jobs]
+        claims = [(job.sequence.settings.priority, job.waited_steps) for job in jobs]
         return [jobs[index] for index in scheduler.precedence(claims)]
 
     def _admit(self, runner: Runner, jobs: list[Job], served: list[Job]) -> list[Job]:
@@ -299,7 +292,7 @@ class Engine:
                 self._retire(job)
 
     def _fail(self, job: Job, error: Exception) -> None:
-        job.fail(_as_tenuto_error(error))
+        job.fail(error)
         self._retire(job, unfinished=True)
 
     def _retire(self, job: Job, *, unfinished: bool = False) -> None:
@@ -313,11 +306,3 @@ class Engine:
         job.running = False
         for runner in self.runners.values():
             runner.release(job, keep=keep)
-
-
-def _as_tenuto_error(error: Exception) -> TenutoError:
-    if isinstance(error, TenutoError):
-        return error
-    wrapped = EngineError(f"Tenuto failed: {error!r}. Please report this bug.")
-    wrapped.__cause__ = error
-    return wrapped

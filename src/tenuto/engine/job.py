@@ -7,7 +7,7 @@ from itertools import takewhile
 from time import monotonic
 from typing import Protocol
 
-from tenuto.core.errors import TenutoError
+from tenuto.core.errors import EngineError, TenutoError
 from tenuto.core.events import Done, Failed, FinishReason, Preview, Result, Text
 from tenuto.core.model import Logits, Model, Span, State
 from tenuto.core.sequence import Segment, Sequence
@@ -144,7 +144,7 @@ class Job:
     def finish(self, reason: FinishReason) -> None:
         if (rest := self._parser.flush()) != Text("", ()):
             self._emit_text(rest)
-        sequence = self.sequence
+        sequence, segments = self.sequence, self.sequence.segments
         result = Result(
             text="".join(event.text for event in self._texts),
             tokens=tuple(sequence.answer),
@@ -152,18 +152,19 @@ class Job:
             exact=self.decoder.exact and sequence.exact,
             seed=sequence.seed,
             timings=self._meter.timings(len(sequence.answer)),
-            logprobs=tuple(entry for segment in sequence.segments for entry in segment.logprobs),
+            logprobs=tuple(entry for segment in segments for entry in segment.logprobs),
             truncated_messages=sequence.truncated_messages,
             thinking="".join(event.thinking for event in self._texts),
             tool_calls=tuple(call for event in self._texts for call in event.tool_calls),
-            mixed_ids=any(segment.model in sequence.prompts for segment in sequence.segments),
-            tokens_by_model=dict(
-                Counter(s.model for s in sequence.segments if s.model and s.tokens)
-            ),
+            mixed_ids=any(segment.model in sequence.prompts for segment in segments),
+            tokens_by_model=dict(Counter(s.model for s in segments if s.model and s.tokens)),
         )
         self.generation.emit(Done(result))
 
-    def fail(self, error: TenutoError) -> None:
+    def fail(self, error: Exception) -> None:
+        if not isinstance(error, TenutoError):
+            cause, error = error, EngineError(f"Tenuto failed: {error!r}. Please report this bug.")
+            error.__cause__ = cause
         self.generation.emit(Failed(error))
 
     @property

@@ -10,11 +10,6 @@ HEADROOM_CELLS = 64  # free for each holder when one more is let in, or it would
 PATIENCE_STEPS = 512  # of waiting, after which nobody who came later has a better priority
 
 
-class Claim(NamedTuple):
-    priority: int  # lower goes first
-    waited_steps: int
-
-
 class Demand(NamedTuple):
     cells: int  # for its whole context, less those that it shares with earlier demands
     holding: bool  # has cells already
@@ -25,9 +20,9 @@ class Work(NamedTuple):
     rows: int  # the last of those, which yield logits and so must share a step
 
 
-def precedence(claims: Sequence[Claim]) -> list[int]:
-    """The indices of `claims`, which are oldest first, by priority and then by age."""
-    best = min((claim.priority for claim in claims), default=0)
+def precedence(claims: Sequence[tuple[int, int]]) -> list[int]:
+    """Orders claims of (priority, steps waited), given oldest first: lowest first, then by age."""
+    best = min((priority for priority, _ in claims), default=0)
     levels = [best if waited >= PATIENCE_STEPS else priority for priority, waited in claims]
     return sorted(range(len(claims)), key=levels.__getitem__)
 

@@ -19,7 +19,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from tenuto.core.errors import ModelFileError
 from tenuto.core.units import format_bytes
@@ -125,15 +125,20 @@ class Header:
         return self.metadata.get(f"{self.architecture}.{key}", default)
 
 
-def read_header(path: Path, whole_bytes: Mapping[Path, int] = MappingProxyType({})) -> Header:
+class Seekable(Protocol):
+    def seek(self, offset: int, whence: int = ..., /) -> int: ...
+    def read(self, size_bytes: int, /) -> bytes: ...
+
+
+def read_header(path: Path, opened: Mapping[Path, Seekable] = {}) -> Header:
     """Reads and checks the model in `path`, which may be any one of its shards.
 
-    A file in `whole_bytes` is only the start of one that has that size.
+    A path in `opened` is read from that file object, and need not be on the disk.
     """
-    header = _read_file(path, whole_bytes.get(path))
+    header = _read_file(path, opened)
     count = header.metadata.get("split.count", 1)
     if isinstance(count, int) and count > 1:
-        header = _read_shards(path, count, whole_bytes)
+        header = _read_shards(path, count, opened)
     if not isinstance(header.metadata.get("general.architecture"), str):
         raise ModelFileError(
             f"{path} names no architecture, so it is not a model, but other data such as an "
@@ -151,7 +156,7 @@ def shard_names(name: str) -> list[str]:
     return [f"{match[1]}-{number:05}-of-{count:05}.gguf" for number in range(1, count + 1)]
 
 
-def _read_shards(path: Path, count: int, whole_bytes: Mapping[Path, int]) -> Header:
+def _read_shards(path: Path, count: int, opened: Mapping[Path, Seekable]) -> Header:
     paths = tuple(path.with_name(name) for name in shard_names(path.name))
     if len(paths) != count:
         raise ModelFileError(
@@ -160,11 +165,11 @@ def _read_shards(path: Path, count: int, whole_bytes: Mapping[Path, int]) -> Hea
         )
     shards = []
     for index, shard in enumerate(paths):
-        if not shard.exists():
+        if not (shard in opened or shard.exists()):
             raise ModelFileError(
                 f"Shard {index + 1} of {count} is missing: {shard}. Put all shards in one folder."
             )
-        shards.append(_read_file(shard, whole_bytes.get(shard)))
+        shards.append(_read_file(shard, opened))
         if shards[-1].metadata.get("split.no") != index:
             raise ModelFileError(f"{shard} is not shard {index + 1} of this model. {_AGAIN}")
     tensors = tuple(tensor for shard in shards for tensor in shard.tensors)
@@ -173,15 +178,14 @@ def _read_shards(path: Path, count: int, whole_bytes: Mapping[Path, int]) -> Hea
     return Header(shards[0].metadata, tensors, paths)
 
 
-def _read_file(path: Path, whole_bytes: int | None) -> Header:
+def _read_file(path: Path, opened: Mapping[Path, Seekable]) -> Header:
+    if path in opened:
+        return _Parser(path, opened[path]).header()
     try:
         if not stat.S_ISREG(path.stat().st_mode):  # opening a pipe would wait for ever
             raise ModelFileError(f"{path} is not a file. Give the path of a .gguf file.")
         with path.open("rb") as file:
-            start = file.read(256)
-            if not start.startswith(b"GGUF"):
-                raise ModelFileError(f"{path} {_what_else(start)}")
-            return _Parser(path, file, whole_bytes).header()
+            return _Parser(path, file).header()
     except OSError as error:
         raise ModelFileError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
 
@@ -203,14 +207,16 @@ def _what_else(start: bytes) -> str:
 
 
 class _Parser:
-    def __init__(self, path: Path, file: BinaryIO, whole_bytes: int | None) -> None:
+    def __init__(self, path: Path, file: Seekable) -> None:
         self._path = path
         self._file = file
-        self._size_bytes = os.fstat(file.fileno()).st_size
-        self._whole_bytes = whole_bytes or self._size_bytes
+        self._size_bytes = file.seek(0, os.SEEK_END)
         self._position = len(b"GGUF")
 
     def header(self) -> Header:
+        start = self._read(0, min(256, self._size_bytes))
+        if not start.startswith(b"GGUF"):
+            raise ModelFileError(f"{self._path} {_what_else(start)}")
         self._check_version(self._number("I"))
         tensor_count, key_count = self._number("Q"), self._number("Q")
         self._require(tensor_count * 24 + key_count * 13)  # the least that each can take
@@ -247,9 +253,9 @@ class _Parser:
             end = offset + tensor.size_bytes
         start = _round_up(self._position, alignment)
         needed = start + end
-        if tensors and needed > self._whole_bytes:
+        if tensors and needed > self._size_bytes:
             raise ModelFileError(
-                f"{self._path} is cut off: {format_bytes(needed - self._whole_bytes)} of its "
+                f"{self._path} is cut off: {format_bytes(needed - self._size_bytes)} of its "
                 f"{format_bytes(needed)} are missing. {_AGAIN}"
             )
         return tuple(

@@ -1,4 +1,4 @@
-"""What else goes on: the system's counters at two moments, and the difference between them."""
+"""Other load on the machine, from the system's counters at two moments."""
 
 import mmap
 import os
@@ -25,7 +25,7 @@ class Neighbour:
 
 @dataclass(frozen=True, slots=True)
 class Activity:
-    """Over `seconds`, on the processors that we may use."""
+    """What happened over `seconds`, on the processors that this process may use."""
 
     seconds: float
     others_cores: float = 0  # kept busy by other programs, in this container or outside it
@@ -38,7 +38,7 @@ class Activity:
 
 @dataclass(frozen=True, slots=True)
 class Counters:
-    """They only grow. One that this system lacks stays at 0."""
+    """The system's counters at one moment. They only grow, and a missing one stays at 0."""
 
     seconds: float
     counts: Mapping[str, float]
@@ -65,7 +65,7 @@ class Counters:
 
 
 def read_counters(root: Path = ROOT, *, processes: bool = False) -> Counters:
-    """Without `processes`, this reads a few small files."""
+    """Reads a few small files, and with `processes`, each other process's CPU time."""
     counts = _processor_seconds(root) | _throttling(root) | _paging(root)
     return Counters(monotonic(), counts, _other_processes() if processes else {})
 
@@ -89,7 +89,7 @@ def _throttling(root: Path) -> dict[str, float]:
 
 
 def _paging(root: Path) -> dict[str, float]:
-    """Pages that are read again count for our own cgroup alone, where it counts them."""
+    """Pages swapped and read again. The latter are our own cgroup's, if it counts them."""
     system = read_counts(root / "proc/vmstat")
     stats = [*(read_counts(group / "memory.stat") for group in groups("memory", root)), system]
     names = ("workingset_refault_file", "workingset_refault")  # before Linux 5.9

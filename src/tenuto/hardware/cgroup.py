@@ -24,7 +24,7 @@ def groups(controller: str, root: Path) -> Iterator[Path]:
 
 
 def read_words(path: Path) -> tuple[str, ...]:
-    """Nothing, if the file cannot be read."""
+    """The words in a file, or none if it cannot be read."""
     try:
         return tuple(path.read_text().split())
     except OSError:

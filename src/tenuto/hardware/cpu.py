@@ -57,7 +57,7 @@ def processor_name(root: Path = ROOT) -> str:
 
 
 def vector_instructions(root: Path = ROOT) -> str | None:
-    """The widest that the processor has: avx512, avx2, neon or none. None if nobody says."""
+    """The widest vector instructions: avx512, avx2, neon or none. None if unknown."""
     if flags := _describe(root, "flags", "Features").split():
         return next((name for flag, name in _VECTOR_FLAGS.items() if flag in flags), "none")
     return "neon" if platform.machine().lower() in ("arm64", "aarch64") else None

@@ -10,14 +10,14 @@ _LARGE_BYTES = 2 * 2**20  # more than a step allocates
 _process = ctypes.CDLL(None) if sys.platform == "linux" else None
 
 
-def give_back() -> None:
+def trim() -> None:
     """Returns the free pages amid the heap to the system."""
     _call("malloc_trim", 0)
 
 
-def keep_little() -> None:
-    """For a process that is ours, before it starts threads. They then share one heap, which costs
-    little: Python's take turns anyway, and the kernels' seldom allocate."""
+def limit_retention() -> None:
+    """Makes all threads share one heap and free large blocks at once. This costs little, since they
+    seldom allocate at the same time. Call it before threads start, and not from a library."""
     _call("mallopt", _ARENA_MAX, 1)
     _call("mallopt", _MMAP_THRESHOLD, _LARGE_BYTES)
     _call("mallopt", _TRIM_THRESHOLD, 2 * _LARGE_BYTES)

@@ -38,7 +38,7 @@ class Rates:
 
     @classmethod
     def typical(cls, vector: str | None, bandwidth: float, q4_0: float | None = None) -> Self:
-        """We have tuned kernels for every kind of vector."""
+        """Rates for a machine that was not measured, scaled from its Q4_0 arithmetic."""
         kinds = UNTUNED if vector in (None, "none") else UNTUNED | TUNED
         q4_0 = q4_0 or TYPICAL_ARITHMETIC[vector or "none"]
         arithmetic = {kind: share * q4_0 for kind, share in kinds.items()}

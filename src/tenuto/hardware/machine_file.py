@@ -28,7 +28,7 @@ def read_machine(path: StrPath) -> Machine:
 
 
 def describe_machine(machine: Machine) -> str:
-    """What `read_machine` reads. Workers are left out: they are machines of their own."""
+    """The text of a machine file. Workers are left out: they are machines of their own."""
     rates = machine.rates
     lines = toml.assign(
         version=VERSION,
@@ -62,7 +62,7 @@ def describe_machine(machine: Machine) -> str:
 
 class _Table(toml.Table):
     def size(self, key: str, default: float = 0, *, least: int = 10**6) -> int:
-        """`least` catches a number whose unit was left out."""
+        """A size in bytes. `least` catches a number whose unit was left out."""
         if key not in self.values:
             return int(default)
         text = str(self.values[key]).strip().lower().removesuffix("/s")
@@ -118,7 +118,7 @@ def _rates(table: _Table, vector: str) -> Rates:
 
 
 def _gpus(entries: list[Any]) -> dict[Device, int]:
-    """With their bandwidths, or 0."""
+    """Each GPU with its bandwidth, which is 0 if it is not given."""
     checks.integer("the number of GPUs", len(entries), 0, MAX_DEVICES)
     gpus = {}
     for index, entry in enumerate(entries):

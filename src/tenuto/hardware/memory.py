@@ -20,7 +20,7 @@ _FILES = (  # limit, usage, and the prefix in memory.stat
 
 @dataclass(frozen=True, slots=True)
 class Memory:
-    """Cached files count as free, since the kernel drops them on demand."""
+    """The memory of the host or a cgroup. Cached files count as free: the kernel can drop them."""
 
     total_bytes: int
     used_bytes: int  # cached files included
@@ -43,12 +43,12 @@ def available_bytes(root: Path = ROOT) -> int:
 
 
 def read_memory(root: Path = ROOT) -> Memory:
-    """The machine's, or that of the cgroup that leaves less."""
+    """The memory of the host, or of a cgroup if that has less available."""
     return min([_of_host(root), *_of_groups(root)], key=lambda memory: memory.available_bytes)
 
 
 def read_swap(root: Path = ROOT) -> tuple[int, int]:
-    """Its size in bytes, and how much of that is in use."""
+    """The size of swap in bytes, and how much of it is in use."""
     if "SwapFree" in (info := read_counts(root / "proc/meminfo")):
         return info["SwapTotal"], info["SwapTotal"] - info["SwapFree"]
     swap = psutil.swap_memory()

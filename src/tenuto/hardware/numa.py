@@ -57,7 +57,7 @@ class Choice:
 
 
 def read_nodes(root: Path = ROOT) -> tuple[Node, ...]:
-    """Those whose memory and some of whose cores we may use. None, where the system has no NUMA."""
+    """The nodes whose memory and cores this process may use. Empty without NUMA."""
     status = read_words(root / "proc/self/status")
     listed = dict(pairwise(status)).get("Mems_allowed_list:")
     nodes = []
@@ -76,23 +76,25 @@ def parse_list(text: str) -> frozenset[int]:
     return frozenset(n for first, last in spans for n in range(int(first), int(last or first) + 1))
 
 
-def choices(nodes: Sequence[Node], wish: Numa, needed_bytes: int, most_bytes: int) -> list[Choice]:
-    """What `wish` leaves open. The model needs `needed_bytes`, and may grow to `most_bytes`.
+def choices(
+    nodes: Sequence[Node], option: Numa, needed_bytes: int, most_bytes: int
+) -> list[Choice]:
+    """The policies that `option` allows, for a model of `needed_bytes` up to `most_bytes`.
 
     A process that is bound to a full node is killed, however much the others have free. So it is
     bound only if the node can hold all that it may grow to.
     """
-    if len(nodes) < 2 or wish == "off":
+    if len(nodes) < 2 or option == "off":
         return [Choice("off", tuple(nodes), "one node" if len(nodes) < 2 else "as asked")]
     best = max(nodes, key=lambda node: node.available_bytes)
     budget_bytes = MEMORY_SHARE * best.available_bytes
-    if wish != "interleave" and needed_bytes > budget_bytes:
+    if option != "interleave" and needed_bytes > budget_bytes:
         reason = (
             f"the model needs {format_bytes(needed_bytes)}, "
             f"and one node can give {format_bytes(budget_bytes)}"
         )
         return [Choice("interleave", tuple(nodes), reason)]
-    asked = "as asked" * (wish != "auto")
+    asked = "as asked" * (option != "auto")
     both = [
         Choice(
             "isolate",
@@ -102,12 +104,12 @@ def choices(nodes: Sequence[Node], wish: Numa, needed_bytes: int, most_bytes: in
         ),
         Choice("interleave", tuple(nodes), asked or "together they are faster than one node"),
     ]
-    return [choice for choice in both if wish in ("auto", choice.policy)]
+    return [choice for choice in both if option in ("auto", choice.policy)]
 
 
 @contextmanager
 def applied(choice: Choice) -> Iterator[None]:
-    """Places the calling thread and its new pages. Threads that it starts meanwhile stay so.
+    """Binds the calling thread and its new pages. Threads started meanwhile inherit that.
 
     A container may forbid memory policies. Pages then land on the node of the thread that first
     touches them, which is still right for one node.
@@ -145,18 +147,18 @@ def resident_bytes(process: int | str = "self", root: Path = ROOT, only: str = "
 
 
 def remote_share(sizes: Mapping[int, int], nodes: Sequence[Node]) -> float:
-    """How many of their reads go to another node, if threads on `nodes` read all pages alike."""
+    """The share of reads that go to another node, if `nodes` read all pages alike."""
     return 1 - sum(pages * threads for pages, threads in _shares(sizes, nodes))
 
 
 def misplaced_share(sizes: Mapping[int, int], nodes: Sequence[Node]) -> float:
-    """How many pages would have to move, for each node to have as large a part as of threads."""
+    """The share of pages that must move for each node's part to match its threads."""
     return 1 - sum(min(pages, threads) for pages, threads in _shares(sizes, nodes))
 
 
 def drop_misplaced_cache(path: Path, choice: Choice) -> None:
-    """A file's cached pages lie where its download or last reader left them. Once dropped, they
-    are read again under the caller's policy."""
+    """Drops a file from the page cache if it lies on the wrong nodes, so that it is read again
+    under the caller's policy."""
     if sys.platform != "linux" or choice.policy == "off":
         return
     with suppress(OSError), path.open("rb") as file:
@@ -166,7 +168,7 @@ def drop_misplaced_cache(path: Path, choice: Choice) -> None:
 
 
 def _sample_cache(descriptor: int) -> Counter[int]:
-    """Through libc, since conda's Python, for one, has no flags for `os.preadv`."""
+    """Where a sample of a file's cached pages lies. Uses libc: conda's `os.preadv` has no flags."""
     if not (read := getattr(ctypes.CDLL(None), "preadv2", None)):
         return Counter()
     byte = ctypes.c_char()

@@ -1,1 +1,2 @@
-"""Ollama's and OpenAI's HTTP APIs, as translators over the library's events."""
+"""The HTTP server. A request is parsed (`apis`), leases a model (`residents`), and is followed
+to its end (`requests`), while its API words the engine's events."""

@@ -1,23 +1,31 @@
-"""The ASGI application: the routes, behind the guard."""
+"""The ASGI application: the routes behind the middleware, and how their refusals are worded."""
 
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import cache, partial
 
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 
 from tenuto import __version__
-from tenuto.core.errors import SettingsError, TenutoError
-from tenuto.server import health, page, request_log
+from tenuto.core.errors import ContextOverflowError, SettingsError, TenutoError
+from tenuto.server import health, page
 from tenuto.server.apis import APIS, api_for, error_response
 from tenuto.server.errors import HttpError, Json, expected
-from tenuto.server.guard import KeyGuard, OriginGuard, origin_pattern
-from tenuto.server.http_api import sent_part
-from tenuto.server.openapi import describe_replies
+from tenuto.server.guard import Guard
+from tenuto.server.middleware import ID_HEADER, Admission, Entrance
+from tenuto.server.replies import Object
 from tenuto.server.service import Service
-from tenuto.server.unpacking import JsonBody, PlainPath
+from tenuto.text.template import RefusalError
+
+_COMMON_FIELDS = {
+    "context": ("num_ctx",),
+    **{name: (f"cascade.{name}",) for name in ("small", "threshold", "plausibility")},
+}
 
 
 def create_app(service: Service) -> FastAPI:
@@ -32,24 +40,50 @@ def create_app(service: Service) -> FastAPI:
     api_routers = [router for api in APIS for router in api.routers]
     for router in (*api_routers, health.router, page.router):
         app.include_router(router)
-    describe_replies(app, api_for)
+    app.openapi = cache(partial(_with_replies, app.openapi))  # type: ignore[method-assign]
     for kind in (TenutoError, RequestValidationError, HTTPException):
         app.add_exception_handler(kind, _refuse)
-    # The last that is added sees a request first.
-    app.add_middleware(JsonBody)
-    app.add_middleware(KeyGuard, service.config)
-    app.add_middleware(  # outside the guard: a preflight has no key, and a page must see a 401
+    app.add_exception_handler(ClientDisconnect, lambda *_: Response(status_code=499))
+    guard = Guard(service.config)
+    app.add_middleware(Admission, guard)  # the last that is added sees a request first
+    app.add_middleware(
         CORSMiddleware,
-        allow_origin_regex=origin_pattern(service.config),
+        allow_origin_regex=guard.origins.pattern,
         allow_methods=["*"],
         allow_headers=["*"],
         allow_private_network=True,
-        expose_headers=["X-Generation-Id", request_log.HEADER],
+        expose_headers=["X-Generation-Id", ID_HEADER],
     )
-    app.add_middleware(OriginGuard, service.config)
-    app.add_middleware(PlainPath)
-    app.add_middleware(request_log.RequestLog, service.metrics.requests)
+    app.add_middleware(Entrance, guard, service.metrics.requests)
     return app
+
+
+def _with_replies(generate: Callable[[], Object]) -> Object:
+    """/openapi.json. FastAPI works out only the requests by itself: it would promise a 422, which
+    no client is ever sent, and take `Json` for a string."""
+    document = generate()
+    schemas = document["components"]["schemas"]
+    del schemas["HTTPValidationError"], schemas["ValidationError"]
+    for path, operations in document["paths"].items():
+        api = api_for(path)
+        schemas.setdefault(api.error_name, _schema(api.error_body(TenutoError(""), None)))
+        error = {Json.media_type: {"schema": {"$ref": f"#/components/schemas/{api.error_name}"}}}
+        for method, operation in operations.items():
+            replies, body = operation["responses"], {} if method == "head" else {"content": error}
+            if success := replies["200"].get("content", {}).get(Json.media_type):
+                success["schema"] = {"type": "object"}
+            replies.pop("422", None)
+            replies["4XX"] = {"description": "Refused", **body}
+            replies["5XX"] = {"description": "Failed", **body}
+    return document
+
+
+def _schema(example: Object | str) -> Object:
+    """Of an error's body. Every error has the fields that even an empty one has."""
+    if isinstance(example, str):
+        return {"type": "string"}
+    fields = {name: _schema(value) for name, value in example.items() if value is not None}
+    return {"type": "object", "properties": fields, "required": list(fields)}
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
@@ -59,20 +93,27 @@ async def _refuse(request: Request, error: Exception) -> Response:
     elif isinstance(error, HTTPException):
         headers, error = dict(error.headers or {}), _http_error(error)
     failure = expected(error)
-    response = error_response(
-        request.scope["path"], failure, field or await _field(request, failure)
-    )
+    response = error_response(request.scope, failure, field or await _field(request, failure))
     response.headers.update(headers)
     return response
 
 
 async def _field(request: Request, error: TenutoError) -> str | None:
-    """Only the errors of a route that has parsed its body are about a field."""
-    route = request.scope.get("route")
-    if isinstance(error, HttpError) or not getattr(route, "body_field", None):
+    """The dotted path in the body of what an error is about, or None if that was not sent.
+
+    An error names a setting as the library does, such as `max_tokens`. A client may have sent
+    that as `options.num_predict`, or as `max_output_tokens`.
+    """
+    has_body = getattr(request.scope.get("route"), "body_field", None)  # which it has parsed
+    about_prompt = isinstance(error, ContextOverflowError | RefusalError)
+    setting = "messages" if about_prompt else error.setting
+    if isinstance(error, HttpError) or not (has_body and setting):
         return None
-    with suppress(ValueError, RecursionError):  # it has none, or that is not JSON
-        return api_for(request.scope["path"]).field_at_fault(error, await request.json())
+    names = {**_COMMON_FIELDS, **api_for(request.scope["path"]).fields}.get(setting, (setting,))
+    paths = (f"{place}{name}" for name in names for place in ("", "options."))
+    with suppress(ValueError, RecursionError):  # it is empty, or not JSON
+        body = await request.json()
+        return next((path for path in paths if _sent_part(path.split("."), body) == path), None)
     return None
 
 
@@ -95,6 +136,22 @@ def _first_problem(error: RequestValidationError) -> tuple[SettingsError, str | 
         missing = ".".join(map(str, steps))[:120]
         return SettingsError(f"{missing or 'A JSON body'} is required"), missing or None
     # pydantic's path goes on with the members of a union, which are no fields.
-    sent = sent_part(steps, error.body) or sent_part(["options", *steps], error.body)
+    sent = _sent_part(steps, error.body) or _sent_part(["options", *steps], error.body)
     field = str(sent or next(iter(steps), ""))[:120]
     return SettingsError(f"{field or 'The body'}: {problem['msg']}."), field or None
+
+
+def _sent_part(steps: Iterable[str | int], body: object) -> str:
+    """As much of a path as leads to a value in `body`. The case of a name does not matter."""
+    found = []
+    for step in map(str, steps):
+        if isinstance(body, dict):
+            body = next((value for name, value in body.items() if name.lower() == step), None)
+        elif isinstance(body, list) and step.isdecimal() and int(step) < len(body):
+            body = body[int(step)]
+        else:
+            break
+        if body is None:
+            break
+        found.append(step)
+    return ".".join(found)

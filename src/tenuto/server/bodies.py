@@ -1,7 +1,9 @@
 """What the bodies of requests have in common, in every API."""
 
+import secrets
 from abc import abstractmethod
-from typing import Annotated, Any, ClassVar, Self
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Self, cast
 
 from pydantic import (
     AfterValidator,
@@ -17,11 +19,12 @@ from tenuto.api.model import LoadedModel
 from tenuto.api.reply import Reply
 from tenuto.core.checks import INT32_MAX
 from tenuto.core.errors import SettingsError
-from tenuto.core.settings import SettingsChanges
+from tenuto.core.settings import Settings, SettingsChanges
 from tenuto.server.config import MAX_MESSAGES, MAX_VALUES
 from tenuto.server.durations import parse_duration
 from tenuto.server.replies import ReplyFormat
-from tenuto.server.requests.spec import Chunking
+from tenuto.server.requests.transcript import Chunking, RequestSpec
+from tenuto.store import teams
 
 
 def _whole(value: object) -> object:
@@ -29,7 +32,7 @@ def _whole(value: object) -> object:
 
 
 def _within(low: float, high: float) -> AfterValidator:
-    """Other servers take any number, and it means what the nearest of these does."""
+    """Clamps a number instead of refusing it, since other servers take any."""
     return AfterValidator(lambda number: min(max(number, low), high))
 
 
@@ -44,8 +47,10 @@ Texts = Annotated[list[str], Field(fail_fast=True)]
 Tokens = Annotated[list[StrictInt], Field(fail_fast=True)]
 MessageList = Annotated[Objects, Field(max_length=MAX_MESSAGES)]
 
-
-_OF_TOKENS = ("prompt", "context", "logit_bias")
+_TOKEN_FIELDS = ("prompt", "context", "logit_bias")
+_SETTING_FIELDS = SettingsChanges.__optional_keys__ - {"specialists"}
+_CHAT_FIELDS = {"system", "think", "truncate", "continue_final_message", "chat_template_kwargs"}
+_TOOL_FIELDS = {"tools", "tool_choice", "parallel_tool_calls"}
 
 
 class Body(BaseModel):
@@ -65,8 +70,8 @@ def lenient(data: dict[str, Any]) -> dict[str, Any]:
 
 
 def _check_values(fields: dict[str, Any]) -> None:
-    """Each is copied and rendered several times, so a million empty lists would take seconds."""
-    level = [value for name, value in fields.items() if name.lower() not in _OF_TOKENS]
+    """Limits the JSON values, since each is copied several times, even an empty list."""
+    level = [value for name, value in fields.items() if name.lower() not in _TOKEN_FIELDS]
     count = 0
     while level := [value for value in level if isinstance(value, list | dict)]:
         if (count := count + sum(map(len, level))) > MAX_VALUES:
@@ -85,7 +90,14 @@ def check_team(cascade: object, specialists: object) -> None:
         )
 
 
-class GenerationRequest(Body):
+class LeasingRequest(Body):
+    """A request that needs its model in memory."""
+
+    model: Annotated[str, Field(min_length=1)]
+    keep_alive: KeepAlive | None = None
+
+
+class GenerationRequest(LeasingRequest):
     """The fields of every request for text. Ollama's `options` may hold any of them.
 
     An API's subclass adds its own fields, names its `reply_format`, and defines `begin`.
@@ -93,9 +105,7 @@ class GenerationRequest(Body):
 
     reply_format: ClassVar[type[ReplyFormat]]
 
-    model: Annotated[str, Field(min_length=1)]
     stream: bool = False
-    keep_alive: KeepAlive | None = None
     num_ctx: Context = 0
     truncate: bool = True
 
@@ -134,26 +144,18 @@ class GenerationRequest(Body):
     @model_validator(mode="before")
     @classmethod
     def _with_options(cls, data: object) -> object:
-        if isinstance(data, dict) and isinstance(options := lenient(data).get("options"), dict):
-            return lenient(options) | lenient(data)
-        return data
-
-    @model_validator(mode="before")
-    @classmethod
-    def _is_not_huge(cls, data: object) -> object:
-        if isinstance(data, dict):
-            _check_values(data)
-        return data
+        if not isinstance(data, dict):
+            return data
+        _check_values(data)
+        fields = lenient(data)
+        options = fields.get("options")
+        return lenient(options) | fields if isinstance(options, dict) else fields
 
     @model_validator(mode="after")
-    def _has_no_code_or_specialists(self) -> Self:
+    def _can_be_served(self) -> Self:
         if isinstance(self.cascade, dict):
             self.cascade = lenient(self.cascade)
         check_team(self.cascade, self.specialists)
-        return self
-
-    @model_validator(mode="after")
-    def _pauses_a_stream(self) -> Self:
         if self.pause_after_chunk and not self.stream:
             raise ValueError("pause_after_chunk needs a stream. Set stream to true.")
         return self
@@ -167,35 +169,35 @@ class GenerationRequest(Body):
         """How many answers it asks for."""
         return 1
 
-    def changes(self, choice: int = 0) -> SettingsChanges:
-        """Each of several choices has a seed of its own."""
-        seeded = self.seed is not None and self.seed != -1
-        stop = [self.stop] if isinstance(self.stop, str) else self.stop
-        return SettingsChanges(
-            temperature=self.temperature,
-            top_k=self.top_k,
-            top_p=self.top_p,
-            min_p=self.min_p,
-            repeat_penalty=self._repeat_penalty(),
-            repeat_last_n=self.repeat_last_n,
-            presence_penalty=self.presence_penalty,
-            frequency_penalty=self.frequency_penalty,
-            logit_bias=self.logit_bias,
-            seed=((self.seed or 0) + choice) % 2**64 if seeded else self.seed,
-            stop=stop and list(filter(None, stop)),
-            ignore_eos=self.ignore_eos,
-            top_logprobs=self.top_logprobs,
-            priority=self.priority,
-            cache_salt=self.cache_salt,
-            user=self._user(),
-            draft=self.draft,
-            cascade=self.cascade,
-            preview=self.preview and self.stream,
+    def spec(self) -> RequestSpec:
+        """What the server remembers of it. A wrong setting raises here, before any model loads."""
+        if self.pause_after_chunk and self.choices > 1:
+            raise SettingsError("pause_after_chunk needs a single choice. Leave out n.")
+        changes: Mapping[str, Any] = self.changes()
+        Settings().updated(changes)
+        return RequestSpec(
+            id=self.generation_id or secrets.token_hex(16),
+            model=self.model,
+            reply_format=self.reply_format.name,
+            details=self.details(),
+            choices=self.choices,
+            chunking=self.chunking or ("phrase" if self.pause_after_chunk else "token"),
+            pause_after_chunk=self.pause_after_chunk,
+            progress=self.return_progress,
+            context=self.num_ctx or None,
+            team={name: changes[name] for name in teams.SETTINGS if name in changes},
         )
 
-    def _repeat_penalty(self) -> float | None:
-        """Clients send 0 for none."""
-        return 1 if (penalty := self.repeat_penalty) is not None and penalty <= 0 else penalty
+    def changes(self, choice: int = 0) -> SettingsChanges:
+        """The settings that it gives: a field that has a setting's name gives that setting."""
+        changes = cast(SettingsChanges, {k: v for k, v in self if k in _SETTING_FIELDS})
+        if self.seed is not None and self.seed != -1:  # each choice has a seed of its own
+            changes["seed"] = (self.seed + choice) % 2**64
+        if self.repeat_penalty is not None and self.repeat_penalty <= 0:  # clients send 0 for none
+            changes["repeat_penalty"] = 1
+        stop = [self.stop] if isinstance(self.stop, str) else self.stop
+        changes["stop"] = stop and list(filter(None, stop))
+        return changes | SettingsChanges(user=self._user(), preview=self.preview and self.stream)
 
     def _user(self) -> str | None:
         """Requests are one user's only if all the names that they give are the same."""
@@ -208,6 +210,5 @@ class GenerationRequest(Body):
         return {"preview": True} if self.changes()["preview"] else {}
 
     def chat_options(self) -> dict[str, Any]:
-        return self.model_dump(
-            include={"truncate", "continue_final_message", "chat_template_kwargs"}
-        )
+        """The keywords of `LoadedModel.chat` for which this API has a field of the same name."""
+        return {name: value for name, value in self if name in _CHAT_FIELDS | _TOOL_FIELDS}

@@ -1,19 +1,39 @@
-"""The stored models with their headers, for each API's routes that list and describe them."""
+"""Finds the stored model that a request names, and lists all of them with their headers."""
 
+from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 from tenuto.core.errors import ModelFileError
+from tenuto.core.settings import Settings
 from tenuto.formats.header import Header, read_header
+from tenuto.hosting.partners import Partners, partners_of
 from tenuto.server.errors import no_such_model
 from tenuto.store import ModelEntry, Store
+from tenuto.store.entry import StoredModel
+
+
+def find_entry(store: Store, name: str) -> ModelEntry:
+    if entry := store.find(name):
+        return entry
+    raise no_such_model(name)
+
+
+def find_team(store: Store, name: str, changes: Mapping[str, Any]) -> tuple[ModelEntry, Partners]:
+    """The model's own settings decide whether a drafter is looked for. `changes` do not."""
+    entry = find_entry(store, name)
+    defaults = Settings().updated(entry.parameters)
+    partners = partners_of(
+        defaults.updated(changes), lambda other: StoredModel.of(find_entry(store, other))
+    )
+    return entry, replace(partners, auto=defaults.draft == "auto" and not defaults.cascade)
 
 
 def look_up(store: Store, name: str) -> tuple[ModelEntry, Header]:
-    entry = store.find(name)
-    if entry is None:
-        raise no_such_model(name)
+    entry = find_entry(store, name)
     return entry, _header(entry)
 
 

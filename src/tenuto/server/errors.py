@@ -1,18 +1,20 @@
-"""What every API says of a failure: its status, and its message in a client's words."""
+"""What is said of a failure: to a client its status and message, and to the log its reason.
+
+The log is given no prompt, no answer and no generation's id.
+"""
 
 import json
 import logging
+import re
 import traceback
 from contextvars import ContextVar
 from typing import Any
 
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
 
 from tenuto.core import errors
 from tenuto.core.errors import TenutoError
 from tenuto.core.files import home
-from tenuto.server.redaction import reason_of
 
 _STATUSES = {
     errors.SettingsError: 400,
@@ -22,8 +24,8 @@ _STATUSES = {
     errors.ModelNotFoundError: 404,
     errors.LimitError: 503,
 }
-# The ways out that messages name for the command line and the library, and what a client can do.
-_WAYS_OUT = {
+# Flags and keywords that messages suggest, each with what an HTTP client can use instead.
+_OVER_HTTP = {
     "--context, or context=": "num_ctx",
     "--context": "num_ctx",
     "--template, or template=": "/api/create",
@@ -31,6 +33,13 @@ _WAYS_OUT = {
     "--quant": "quantize",
     "--memory-limit": "the server's memory limit",
 }
+
+_LOGGED_CHARS = 400
+# A message shows a client's value after "not", or as Python writes it: in quotes or brackets.
+_VALUE = re.compile(r""", not |(?<!\w)b?['"]|[\[{]""")
+# What a template or a schema's compiler says follows a colon or is in parentheses.
+_OTHERS_WORDS = re.compile(r" \S+(: | \()")
+_GENERATION_ID = re.compile(r"(?<=/generations/)[^/\s]+")
 
 FAILURE = "tenuto.failure"  # the key in a request's scope for the `reason_of` its failure
 
@@ -54,15 +63,18 @@ class Json(Response):
     media_type = "application/json"
 
     def render(self, content: Any) -> bytes:
-        return dumps(content).encode(errors="replace")
+        return dumps(content).encode()
 
 
 def dumps(value: object) -> str:
-    """On one line, even for a client that also breaks lines at Unicode's other separators."""
+    """On one line, even for a client that also breaks lines at Unicode's other separators.
+    A lone surrogate, which UTF-8 cannot hold, becomes a question mark."""
     text = json.dumps(value, ensure_ascii=False, separators=(",", ":"))
-    for separator in "" if text.isascii() else "\x85\u2028\u2029":
+    if text.isascii():
+        return text
+    for separator in "\x85\u2028\u2029":
         text = text.replace(separator, f"\\u{ord(separator):04x}")
-    return text
+    return text.encode(errors="replace").decode()
 
 
 def status_of(error: TenutoError) -> int:
@@ -80,7 +92,7 @@ def message_of(error: TenutoError, field: str | None = None) -> str:
 
 
 def for_clients(message: str) -> str:
-    for words, over_http in _WAYS_OUT.items():
+    for words, over_http in _OVER_HTTP.items():
         message = message.replace(words, over_http)
     return without_home(message)
 
@@ -94,18 +106,30 @@ def expected(error: Exception) -> TenutoError:
     return errors.EngineError(f"Tenuto failed ({type(error).__name__}). Please report this bug.")
 
 
-class ErrorResponse(Json):
-    def __init__(self, error: TenutoError, body: dict[str, Any]) -> None:
-        status = status_of(error)
-        headers = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}.get(status)
-        super().__init__(body, status, headers)
-        self._reason = reason_of(error)
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        scope[FAILURE] = self._reason
-        await super().__call__(scope, receive, send)
+def plain_error(error: TenutoError, field: str | None = None) -> dict[str, Any]:
+    """Ollama's error body, which is only a message."""
+    return {"error": message_of(error, field)}
 
 
 def without_home(message: str) -> str:
     """Where the server keeps its files is not its clients' business."""
     return message.replace(str(home()), "$TENUTO_HOME")
+
+
+def reason_of(error: BaseException) -> str:
+    message = str(error)
+    refusal = isinstance(error, errors.SettingsError | errors.TemplateError)
+    if refusal and (found := _OTHERS_WORDS.search(message, endpos=_LOGGED_CHARS)):
+        message = f"{message[: found.start(1)]} ..."
+    return f"{type(error).__name__}: {without_values(message)}"
+
+
+def without_values(message: str) -> str:
+    """On one line, and only up to where it may begin to quote a client."""
+    kept, *rest = _VALUE.split(_GENERATION_ID.sub("*", message[:_LOGGED_CHARS]), maxsplit=1)
+    return as_text(f"{kept.rstrip()} ..." if rest else kept)
+
+
+def as_text(text: str) -> str:
+    """With escapes for what could start a line of the log, or command a terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

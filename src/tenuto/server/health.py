@@ -1,9 +1,10 @@
 """Routes for those who run the server: /health, and /metrics for Prometheus."""
 
 from collections import Counter
+from functools import partial
 
 from fastapi import APIRouter
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Gauge, generate_latest
 from starlette.responses import PlainTextResponse, Response
 
 from tenuto.hosting.host import Host
@@ -25,20 +26,25 @@ async def health(service: ServiceDep) -> Response:
 
 @router.get("/metrics", response_class=PlainTextResponse)
 async def metrics(service: ServiceDep) -> Response:
-    metrics = service.metrics
+    # Gauges are made anew each time, so none is left of a model that was unloaded.
+    gauge = partial(Gauge, namespace="tenuto", registry=(now := CollectorRegistry()))
+    generations = gauge("generations", "Requests at work", ["state"])
+    memory = gauge("model_memory_bytes", "The most that a model may take", ["model"])
+    gauge("memory_budget_bytes", "For all models").set(service.residents.budget_bytes)
+    cells_used = gauge("kv_cells_used", "Tokens in a model's KV pool", ["model"])
+    cells = gauge("kv_cells", "Tokens that it has room for", ["model"])
+    step_seconds = gauge("step_seconds", "For how long the current step has run", ["model"])
     for state, count in _counts(service).items():
-        metrics.generations.labels(state).set(count)
-    metrics.budget.set(service.residents.budget_bytes)
-    for gauge in (metrics.memory, metrics.step_seconds, metrics.cells, metrics.cells_used):
-        gauge.clear()
+        generations.labels(state).set(count)
     for resident in service.residents.all:
         name, model = resident.entry.name, resident.model
-        metrics.memory.labels(name).set(resident.memory_bytes)
-        metrics.step_seconds.labels(name).set(resident.step_seconds)
+        memory.labels(name).set(model.memory_bytes)
+        step_seconds.labels(name).set(resident.step_seconds)
         if isinstance(model, Host):
-            metrics.cells.labels(name).set(model.plan.main.capacity.cells)
-            metrics.cells_used.labels(name).set(model.engine.cells_used(model.main.model))
-    return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
+            cells.labels(name).set(model.plan.main.capacity.cells)
+            cells_used.labels(name).set(model.engine.cells_used(model.main.model))
+    text = generate_latest(service.metrics.registry) + generate_latest(now)
+    return Response(text, media_type=CONTENT_TYPE_LATEST)
 
 
 def _counts(service: Service) -> dict[str, int]:

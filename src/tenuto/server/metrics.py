@@ -1,9 +1,10 @@
 """What the server has done, for Prometheus and for the log. Neither is ever given a user's text."""
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from functools import partial
 
-from tenuto.server.errors import log
-from tenuto.server.redaction import as_text, reason_of, without_values
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+
+from tenuto.server.errors import as_text, log, reason_of, without_values
 from tenuto.server.requests.tracked import TrackedRequest
 
 _SECONDS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 180)
@@ -11,33 +12,17 @@ _SECONDS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 180)
 
 class Metrics:
     def __init__(self) -> None:
-        self.registry = registry = CollectorRegistry()
-        ProcessCollector(registry=registry)
-
-        def counter(name: str, meaning: str, *labels: str) -> Counter:
-            return Counter(name, meaning, labels, "tenuto", registry=registry)
-
-        def gauge(name: str, meaning: str, *labels: str) -> Gauge:
-            return Gauge(name, meaning, labels, "tenuto", registry=registry)
-
-        self.requests = counter("http_requests", "Requests answered", "route", "status")
-        self.generations = gauge("generations", "Requests at work", "state")
-        self.memory = gauge("model_memory_bytes", "The most that a model may take", "model")
-        self.budget = gauge("memory_budget_bytes", "For all models")
-        self.cells_used = gauge("kv_cells_used", "Tokens in a model's KV pool", "model")
-        self.cells = gauge("kv_cells", "Tokens that it has room for", "model")
-        self.step_seconds = gauge("step_seconds", "For how long the current step has run", "model")
-        self._ended = counter("generations_ended", "Requests that ended", "state")
-        self._tokens = counter("tokens", "Tokens read, cached or written", "model", "kind")
-        self._guesses = counter("draft_tokens", "Tokens drafted, or accepted", "model", "kind")
-        self._seconds = counter("compute_seconds", "Spent reading or writing", "model", "kind")
-        self._first_token = Histogram(
-            "first_token_seconds",
-            "From a request to its first chunk",
-            ["model"],
-            "tenuto",
-            registry=registry,
-            buckets=_SECONDS,
+        self.registry = CollectorRegistry()
+        ProcessCollector(registry=self.registry)
+        counter = partial(Counter, namespace="tenuto", registry=self.registry)
+        histogram = partial(Histogram, namespace="tenuto", registry=self.registry, buckets=_SECONDS)
+        self.requests = counter("http_requests", "Requests answered", ["route", "status"])
+        self._ended = counter("generations_ended", "Requests that ended", ["state"])
+        self._tokens = counter("tokens", "Tokens read, cached or written", ["model", "kind"])
+        self._guesses = counter("draft_tokens", "Tokens drafted, or accepted", ["model", "kind"])
+        self._seconds = counter("compute_seconds", "Spent reading or writing", ["model", "kind"])
+        self._first_token = histogram(
+            "first_token_seconds", "From a request to its first chunk", ["model"]
         )
 
     def record(self, request: TrackedRequest) -> None:
@@ -46,8 +31,8 @@ class Metrics:
         self._ended.labels(request.state).inc()
         if not model:
             return
-        if transcript.first_text_at is not None:
-            self._first_token.labels(model).observe(transcript.first_text_at - request.began)
+        if transcript.first_text_seconds is not None:
+            self._first_token.labels(model).observe(transcript.first_text_seconds)
         subject = f"{request.request_id} {as_text(model)}"
         for notice in transcript.notices:
             log.info("%s: %s", subject, without_values(notice))

@@ -5,12 +5,12 @@ All of this runs on the event loop. One model is loaded at a time, while the oth
 
 import asyncio
 import math
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import replace
 from functools import partial
 from time import monotonic
-from typing import Self
+from typing import Any
 
 from tenuto.backend.unsupported import check_is_model
 from tenuto.core.checks import INT32_MAX
@@ -32,104 +32,32 @@ from tenuto.hosting.prepared import prepare
 from tenuto.memory.profile import budget_bytes
 from tenuto.memory.sizes import weights_fit
 from tenuto.server import shares
+from tenuto.server.catalog import find_entry, find_team
 from tenuto.server.config import Config
 from tenuto.server.errors import log
-from tenuto.server.room import Holding, next_cut
+from tenuto.server.leases import Lease, Resident
 from tenuto.server.waiting import Signal, in_daemon, uninterrupted
+from tenuto.store import Store
 from tenuto.store.entry import FileKey, ModelEntry, StoredModel
 
 _UNLOAD_SECONDS = 30
-_SLOW_DISK = 50e6  # bytes a second
-
-
-@dataclass(eq=False)
-class Resident:
-    key: FileKey
-    entry: ModelEntry  # the latest that was asked for
-    header: Header
-    model: Host | Embedder
-    context: int  # for a request that names none
-    keep_alive: float
-    latest_context: int = 0
-    leases: set["Lease"] = field(default_factory=set)
-    idle_since: float = field(default_factory=monotonic)
-    leaving: bool = False  # it takes no new requests
-    timer: asyncio.TimerHandle | None = None
-
-    @property
-    def memory_bytes(self) -> int:
-        return self.model.memory_bytes
-
-    @property
-    def holding(self) -> Holding:
-        model, busy = self.model, any(not lease.give_up for lease in self.leases)
-        if isinstance(model, Host) and not (self.leaving or model.is_dead):
-            return Holding(model.memory_bytes, model.plan.least_bytes, busy)
-        return Holding(model.memory_bytes, model.memory_bytes, busy)
-
-    @property
-    def seconds_left(self) -> float:
-        return self.keep_alive - (0 if self.leases else monotonic() - self.idle_since)
-
-    @property
-    def step_seconds(self) -> float:
-        """For how long its current step has run."""
-        began = self.model.engine.step_began if isinstance(self.model, Host) else None
-        return 0 if began is None else monotonic() - began
-
-    def hangs(self, stall_seconds: float) -> bool:
-        """A step of a model that is larger than memory may read all of it from a slow disk."""
-        paged = isinstance(self.model, Host) and self.model.plan.main.capacity.paged
-        return self.step_seconds > stall_seconds + paged * self.header.size_bytes / _SLOW_DISK
-
-    @property
-    def is_dead(self) -> bool:
-        return self.model.is_dead
-
-    def context_for(self, wanted: int | None) -> int:
-        return shares.allowed(self.header, wanted, self.context)
-
-    def serves(self, wanted: int | None, partners: Partners) -> bool:
-        model = self.model
-        if self.leaving or model.is_dead:
-            return False
-        return isinstance(model, Embedder) or (
-            model.holds(self.context_for(wanted)) and model.has(partners)
-        )
-
-
-class Lease:
-    """Keeps a model in memory until the end of its `with` block."""
-
-    def __init__(self, resident: Resident, changed: Callable[[], None]) -> None:
-        self.resident = resident
-        self.give_up: Callable[[], Awaitable[None]] | None = None
-        self._changed = changed
-        resident.leases.add(self)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.resident.leases.discard(self)
-        self.resident.idle_since = monotonic()
-        self._changed()
-
-    def offer(self, give_up: Callable[[], Awaitable[None]] | None) -> None:
-        """Says how its holder, who is paused, can be made to do without. None takes that back."""
-        self.give_up = give_up
-        self._changed()
 
 
 class Residents:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, store: Store) -> None:
         self.budget_bytes = budget_bytes(read_this_machine(), config.options)
         self.all: list[Resident] = []
-        self._config = config
-        self._limits = replace(config.limits, max_paused=INT32_MAX)  # the server counts those
+        self._config, self._store = config, store
+        self._limits = replace(config.limits, max_paused=INT32_MAX)  # RequestTracker limits it
         self._loading: FileKey | None = None
         self._changed = Signal()
-        self._unloading: dict[Resident, asyncio.Task[None]] = {}
+
+    async def lease_by_name(
+        self, name: str, team: Mapping[str, Any], keep_alive: float | None, context: int | None
+    ) -> Lease:
+        """Leases a model with its partners. `team` has a request's settings that name others."""
+        entry, partners = await asyncio.to_thread(find_team, self._store, name, team)
+        return await self.lease(entry, keep_alive, context, partners)
 
     async def lease(
         self,
@@ -139,11 +67,12 @@ class Residents:
         partners: Partners | None = None,
     ) -> Lease:
         """Waits for the model to be loaded, and if need be, for others to make room."""
-        key, context, partners = (
-            StoredModel.of(entry).key,
-            context or entry.context,
-            partners or Partners(),
-        )
+        key, context = StoredModel.of(entry).key, context or entry.context
+        partners = partners or Partners()
+
+        def find(name: str) -> StoredModel:
+            return partners.named.get(name) or StoredModel.of(find_entry(self._store, name))
+
         try:
             while not ((resident := self._find(key)) and resident.serves(context, partners)):
                 if self._loading:
@@ -156,7 +85,7 @@ class Residents:
                     self._loading = None
             resident.entry, resident.latest_context = entry, resident.context_for(context)
             resident.keep_alive = resident.keep_alive if keep_alive is None else keep_alive
-            return Lease(resident, self._settle)
+            return Lease(resident, find, self._limits.pause_memory_seconds, self._settle)
         except (EngineError, MemoryLimitError, ModelFileError, UnsupportedModelError) as error:
             log.error("%r", str(error))
             raise type(error)(str(error).replace(str(entry.path), entry.name)) from error
@@ -170,9 +99,9 @@ class Residents:
         """
         if resident := self._find(StoredModel.of(entry).key):
             resident.keep_alive = 0
-            if resident.leaving:  # whoever marked it may be handing its weights on
+            if resident.leaving:  # a resize may be handing its weights to a new host
                 return
-            if swapping_out and all(lease.give_up for lease in resident.leases):
+            if swapping_out and not resident.running:
                 await self._swap_out_paused(resident)
             if not (resident.leases or resident.leaving):
                 await asyncio.shield(self._unload(resident))
@@ -199,7 +128,7 @@ class Residents:
     ) -> None:
         header = await asyncio.to_thread(read_header, entry.path)
         check_is_model(header, entry.name)
-        if (former := self._find(key)) and (former.is_dead or former in self._unloading):
+        if (former := self._find(key)) and (former.model.is_dead or former.unloading):
             await self._evict(former)
         elif embeds(header):
             needed_bytes = memory_needed(entry, header)
@@ -207,11 +136,8 @@ class Residents:
             embedder = partial(Embedder, entry, self._config.options.threads, _log_notice)
             await uninterrupted(self._admit(key, entry, header, embedder, None))
         else:
-            try:
+            with self._closed_to_requests(former) if former else nullcontext():
                 await self._load_host(key, entry, header, context, partners, former)
-            finally:
-                if former:
-                    former.leaving = former in self._unloading
 
     async def _load_host(
         self,
@@ -226,18 +152,15 @@ class Residents:
         options = replace(self._config.options, memory_limit=self.budget_bytes)
         old = former.model if former else None
         assert not isinstance(old, Embedder)
-        if former:
-            former.leaving = True
-            self._settle()
         await self._free(former, partial(weights_fit, header))  # for its trial run
         load = await asyncio.to_thread(prepare, entry, options, self._limits, ignore, old)
-        claim = await asyncio.to_thread(shares.claim, load, context, partners)
-        room_bytes = await self._make_room(former, claim.fits)
+        pending = await asyncio.to_thread(shares.pending_load, load, context, partners)
+        room_bytes = await self._make_room(former, pending.fits)
         if former:
             await self._vacate(former)
-        options = claim.options(room_bytes, sharing=self._config.max_models > 1)
-        host = partial(load_host, entry, options, self._limits, claim.partners, _log_notice, old)
-        await uninterrupted(self._admit(key, entry, header, host, claim.usual_context))
+        options = pending.options(room_bytes, sharing=self._config.max_models > 1)
+        host = partial(load_host, entry, options, self._limits, pending.partners, _log_notice, old)
+        await uninterrupted(self._admit(key, entry, header, host, pending.usual_context))
 
     async def _admit(
         self,
@@ -247,6 +170,7 @@ class Residents:
         load: Callable[[], Host | Embedder],
         context: int | None,
     ) -> None:
+        """Runs `load`, and lists the model in place of any earlier one of the same file."""
         began, former = monotonic(), self._find(key)
         try:
             model = await asyncio.to_thread(load)
@@ -266,59 +190,58 @@ class Residents:
         )
 
     async def _make_room(self, own: Resident | None, fits: Callable[[int], bool]) -> int:
-        """A place among the most models that may be loaded, and memory as `_free` finds it."""
+        """Unloads others until `max_models` allows one more, and then frees memory for it."""
         while len(others := self._others(own)) >= self._config.max_models:
             await self._evict(others[0])
         return await self._free(own, fits)
 
     async def _free(self, own: Resident | None, fits: Callable[[int], bool]) -> int:
-        """Shrinks or unloads others until `fits` says so of the bytes that are left."""
+        """Shrinks or unloads others until `fits` accepts the free bytes, and returns those."""
         while True:
             holdings = {other: other.holding for other in self._others(own)}
-            if not (cut := next_cut(holdings, self.budget_bytes, fits)):
-                return self.budget_bytes - sum(other.memory_bytes for other in holdings)
+            if not (cut := shares.next_cut(holdings, self.budget_bytes, fits)):
+                return self.budget_bytes - sum(other.model.memory_bytes for other in holdings)
             if cut.kept_bytes:
                 await self._shrink(cut.model, cut.kept_bytes)
             else:
                 await self._evict(cut.model)
 
     def _others(self, own: Resident | None) -> list[Resident]:
-        """In the order in which they should go."""
-        return sorted((other for other in self.all if other is not own), key=self._reluctance)
+        """The other models, with the one that should be unloaded first at the front."""
+        return sorted((other for other in self.all if other is not own), key=_eviction_order)
 
     async def _shrink(self, resident: Resident, limit_bytes: int) -> None:
-        """Its weights get a smaller pool. If that fails, it is unloaded."""
+        """Gives a model a smaller KV pool. If that fails, the model is unloaded."""
         old, entry = resident.model, resident.entry
         assert isinstance(old, Host)
         context, partners = old.plan.context, old.partners.current()
         options = replace(self._config.options, context=context, memory_limit=limit_bytes)
         host = partial(load_host, entry, options, self._limits, partners, _log_notice, old)
-        try:
-            resident.leaving = True
-            self._settle()
+        with self._closed_to_requests(resident):
             await self._vacate(resident)
             with suppress(TenutoError):
                 admit = self._admit(resident.key, entry, resident.header, host, resident.context)
                 await uninterrupted(admit)
-        finally:
-            resident.leaving = resident in self._unloading
-        if (shrunk := self._find(resident.key)) and shrunk.memory_bytes > limit_bytes:
+        if (shrunk := self._find(resident.key)) and shrunk.model.memory_bytes > limit_bytes:
             await self._evict(shrunk)
 
     async def _evict(self, resident: Resident) -> None:
-        try:
+        with self._closed_to_requests(resident):
             await self._vacate(resident)
             await asyncio.shield(self._unload(resident))
-        finally:
-            resident.leaving = resident in self._unloading
 
-    def _reluctance(self, resident: Resident) -> tuple[object, ...]:
-        running = sum(not lease.give_up for lease in resident.leases)
-        return resident not in self._unloading, running, len(resident.leases), resident.idle_since
+    @contextmanager
+    def _closed_to_requests(self, resident: Resident) -> Iterator[None]:
+        """The model takes requests again after the block, unless the block has unloaded it."""
+        resident.leaving = True
+        self._settle()
+        try:
+            yield
+        finally:
+            resident.leaving = resident.unloading is not None
 
     async def _vacate(self, resident: Resident) -> None:
         """Lets its running generations end, and moves its paused ones to disk."""
-        resident.leaving = True
         while resident.leases:
             if any(lease.give_up for lease in resident.leases):
                 await self._swap_out_paused(resident)
@@ -331,10 +254,10 @@ class Residents:
                 await lease.give_up()
 
     def _unload(self, resident: Resident) -> "asyncio.Task[None]":
-        if resident not in self._unloading:
+        if not resident.unloading:
             resident.leaving = True
-            self._unloading[resident] = asyncio.create_task(self._close(resident))
-        return self._unloading[resident]
+            resident.unloading = asyncio.create_task(self._close(resident))
+        return resident.unloading
 
     async def _close(self, resident: Resident) -> None:
         """An engine that hangs is left behind, so that nobody else hangs with it."""
@@ -348,8 +271,11 @@ class Residents:
                 log.info("Unloaded %s", resident.entry.name)
             if resident.timer:
                 resident.timer.cancel()
-            del self._unloading[resident]
             self._settle()
+
+
+def _eviction_order(resident: Resident) -> tuple[object, ...]:
+    return not resident.unloading, resident.running, len(resident.leases), resident.idle_since
 
 
 def _log_notice(event: Progress | Notice) -> None:

@@ -15,7 +15,6 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from tenuto.core.address import Address
 from tenuto.core.errors import SettingsError
-from tenuto.server.apis import REPLY_FORMATS
 from tenuto.server.app import create_app
 from tenuto.server.config import MAX_HEAD_BYTES, Config
 from tenuto.server.errors import log
@@ -44,7 +43,7 @@ class Server(uvicorn.Server):
     def __init__(self, config: Config) -> None:
         self._listener = _listen(config)
         self.address = Address(config.host, self._listener.getsockname()[1])
-        self.service = Service(config, REPLY_FORMATS)
+        self.service = Service(config)
         settings = uvicorn.Config(
             create_app(self.service),
             http=_Http,

@@ -14,10 +14,11 @@ from tenuto.core.events import Report
 from tenuto.core.files import atomic_write, delete_old, file_name, writing
 from tenuto.core.units import format_bytes
 from tenuto.formats.header import shard_names
+from tenuto.store.purposes import check_files
 from tenuto.store.weights import PLAIN_FILE_NAME, Recipe
 
 KEEP_SECONDS = 24 * 3600
-RESERVE_BYTES = 2**28  # of the disk, which an upload leaves free for everything else
+RESERVE_BYTES = 2**28  # disk space that an upload must leave free
 
 _SAFETENSORS = re.compile(r"[\w.-]{1,200}\.safetensors", re.ASCII)
 
@@ -27,7 +28,8 @@ class Blobs:
         self._folder = home / "blobs"
 
     def has(self, digest: str) -> bool:
-        """Whoever asks is about to use it, so it is kept for longer."""
+        """Whether the blob exists. Asking also renews its lifetime, since it is about to be
+        used."""
         try:
             os.utime(self._path(digest))
         except OSError:
@@ -36,7 +38,7 @@ class Blobs:
 
     @contextmanager
     def receiving(self, digest: str, size_bytes: int = 0) -> Iterator[Callable[[bytes], None]]:
-        """A function that takes each chunk. The blob exists once the block ends, if it is right."""
+        """Yields a function that takes each chunk. The blob is stored if its digest matches."""
         path, hasher = self._path(digest), hashlib.sha256()
         self.sweep()
         with writing(self._folder):
@@ -56,13 +58,11 @@ class Blobs:
                     f"not {digest}. Send it again."
                 )
 
-    def recipe(self, files: Mapping[str, str], quant: str | None, report: Report) -> Recipe:
-        """`files` has the digest of each file's name: one GGUF, its shards, or a checkpoint."""
-        from tenuto.store.convert.purposes import check_files
-
+    def recipe(self, files: Mapping[str, str], quant: str | None) -> Recipe:
+        """`files` maps names to digests. They are one GGUF, its shards, or a checkpoint."""
         check_files("The upload", files)
         if any(map(_SAFETENSORS.fullmatch, files)):
-            return self._checkpoint_recipe(files, quant, report)
+            return self._checkpoint_recipe(files, quant)
         names = sorted(files)
         if not names or (names[1:] and names != shard_names(names[0])):
             raise SettingsError(
@@ -72,10 +72,10 @@ class Blobs:
         first = f"model-00001-of-{len(names):05}.gguf" if names[1:] else PLAIN_FILE_NAME
         shards = dict(zip(shard_names(first), map(files.__getitem__, names), strict=True))
         identity = " ".join(map(_hexadecimal, shards.values()))  # as a registry's, to share a file
-        return Recipe(identity, first, lambda target, _: self._place(shards, target.parent))
+        return Recipe(identity, first, lambda target, *_: self._place(shards, target.parent))
 
     def discard_stored(self, files: Mapping[str, str]) -> None:
-        """A GGUF that has become a model must not keep its space once that is removed."""
+        """Deletes the blobs of a stored GGUF, so that removing the model frees its space."""
         if not any(map(_SAFETENSORS.fullmatch, files)):
             for digest in files.values():
                 with suppress(OSError):
@@ -85,9 +85,7 @@ class Blobs:
         """Deletes what nobody has asked for in a day, and what a killed upload has left."""
         delete_old(self._folder.glob("sha256-*"), KEEP_SECONDS)
 
-    def _checkpoint_recipe(
-        self, files: Mapping[str, str], quant: str | None, report: Report
-    ) -> Recipe:
+    def _checkpoint_recipe(self, files: Mapping[str, str], quant: str | None) -> Recipe:
         from tenuto.store import convert
 
         quant = convert.parse_quantization(quant) if quant else None
@@ -96,7 +94,7 @@ class Blobs:
             n: d for n, d in files.items() if n in convert.SIDE_FILES or _SAFETENSORS.fullmatch(n)
         }
 
-        def make(target: Path, scratch: Path) -> None:
+        def make(target: Path, scratch: Path, report: Report) -> None:
             self._place(used, scratch)
             convert.convert(scratch, target, quant, report)
 

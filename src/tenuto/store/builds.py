@@ -2,8 +2,10 @@
 
 import re
 from collections.abc import Iterable
+from pathlib import Path
 
-from tenuto.formats.header import shard_names
+from tenuto.core.errors import TenutoError
+from tenuto.formats.header import read_header, shard_names
 
 # What is chosen when no quantization is named, best first.
 PREFERENCE = (
@@ -18,13 +20,22 @@ _COMPANION = re.compile(r"mmproj|(?:^|/)(?:mtp-|imatrix)|imatrix\.gguf$", re.IGN
 
 
 def quantization_in(text: str) -> str | None:
-    """`Q4_K_M`, for `llama-2-7b.q4_k_m.gguf`."""
+    """The quantization that a text names: `Q4_K_M` for `llama-2-7b.q4_k_m.gguf`."""
     found = _QUANTIZATION.findall(re.sub(r"FP(16|32)", r"F\1", text.upper()))
     return found[-1] if found else None
 
 
 def names_quantization(text: str, quant: str) -> bool:
     return quantization_in(text) == (quantization_in(quant) or quant)
+
+
+def has_quantization(path: Path, quant: str) -> bool:
+    """Whether a GGUF has it. The file's name comes first, since a header cannot say Q4_K_XL."""
+    named = quantization_in(path.name)
+    try:
+        return names_quantization(named or read_header(path).quantization, quant)
+    except TenutoError:
+        return False
 
 
 def builds(paths: Iterable[str]) -> list[str]:
@@ -50,10 +61,6 @@ def choose(paths: Iterable[str], wanted: str | None) -> str | None:
 def label(path: str) -> str:
     """What a user writes after `org/repo:` to get this build."""
     return quantization_in(path) or path.rpartition("/")[2]
-
-
-def labels(paths: Iterable[str]) -> str:
-    return ", ".join(dict.fromkeys(label(path) for path in builds(paths)))
 
 
 def rank(text: str) -> int:

@@ -26,7 +26,7 @@ _GO_FIELD = re.compile(r"\{\{[^{}]*?(?<!\w|[])])\.[A-Z]")
 
 @dataclass(frozen=True)
 class Definition:
-    """What is None, or missing from `parameters`, stays as it is in the model it is made from."""
+    """A field that is None, or a parameter that is missing, is inherited from the base model."""
 
     system: str | None = None
     template: str | None = None  # Jinja source
@@ -35,7 +35,7 @@ class Definition:
     license: str | None = None
 
     def checked(self, report: Report) -> "Definition":
-        """With Tenuto's names for the parameters, and without what has no effect."""
+        """A validated copy, with Tenuto's parameter names and none that have no effect."""
         texts = {"system": self.system, "template": self.template, "license": self.license}
         for name, text in texts.items():
             if not isinstance(text, str | None):
@@ -50,7 +50,7 @@ class Definition:
         )
 
     def applied(self, base: ModelEntry, name: str) -> ModelEntry:
-        """Of a definition that is `checked`."""
+        """The entry of a new model made from `base`. Call `checked` first."""
         parameters = {**base.parameters, **self.parameters}
         return replace(
             base,
@@ -67,7 +67,7 @@ class Definition:
 
 
 def jinja_source(template: str | None, report: Report) -> str | None:
-    """None for a Go template that only repeats what Ollama had: the GGUF's own does that job."""
+    """The template if it is Jinja. None for Ollama's own Go template: the GGUF's replaces it."""
     if not template:
         return None
     template = valid_text(template)

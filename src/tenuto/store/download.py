@@ -1,4 +1,4 @@
-"""Files from a server into a folder: resumed, verified, and under their names only when whole."""
+"""Downloads files into a folder, resumably. A file gets its name only once it is verified."""
 
 import hashlib
 import os
@@ -7,12 +7,13 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from tenuto.core.errors import DownloadError, StorageError
 from tenuto.core.events import Progress, Report
 from tenuto.core.units import format_bytes
 from tenuto.store.http import DownloadSite, InterruptedDownloadError
+from tenuto.store.weights import Recipe
 
 RETRY_SECONDS = (0.0, 1.0, 3.0)  # the waits between attempts that bring nothing new
 _PROGRESS_STEP_BYTES = 2**20
@@ -26,13 +27,31 @@ class RemoteFile:
     sha256: str | None = None
 
 
+class DownloadRecipe(Recipe):
+    """A GGUF that is downloaded as it is. `tenuto plan` reads only the start of its `files`."""
+
+    def __init__(
+        self, server: DownloadSite, files: Sequence[RemoteFile], identity: str, **details: Any
+    ) -> None:
+        super().__init__(identity, files[0].name, self._download, details)
+        self.server, self.files = server, files
+
+    def _download(self, target: Path, scratch: Path, report: Report) -> None:
+        download(self.server, self.files, target.parent, report)
+
+
 def download(
     server: DownloadSite, files: Sequence[RemoteFile], folder: Path, report: Report
 ) -> None:
     task = f"Downloading {server.subject}"
     sizes = [file.size_bytes for file in files if file.size_bytes is not None]
     total_bytes = sum(sizes) if len(sizes) == len(files) else None
-    _require_space(server.subject, folder, sum(sizes))
+    missing = sum(sizes) - sum(path.stat().st_size for path in folder.iterdir())
+    if missing > (free := shutil.disk_usage(folder).free):
+        raise StorageError(
+            f"The disk is too full for {server.subject}: it needs {format_bytes(missing)}, and "
+            f"{format_bytes(free)} is free. Free some space, or set TENUTO_HOME to another disk."
+        )
     finished_bytes = 0
 
     def on_progress(file_bytes: int) -> None:
@@ -46,16 +65,6 @@ def download(
     report(Progress(task, finished_bytes, finished_bytes))
 
 
-def _require_space(subject: str, folder: Path, size_bytes: int) -> None:
-    missing = size_bytes - sum(path.stat().st_size for path in folder.iterdir())
-    free = shutil.disk_usage(folder).free
-    if missing > free:
-        raise StorageError(
-            f"The disk is too full for {subject}: it needs {format_bytes(missing)}, and "
-            f"{format_bytes(free)} is free. Free some space, or set TENUTO_HOME to another disk."
-        )
-
-
 def _fetch(
     server: DownloadSite, file: RemoteFile, folder: Path, on_progress: Callable[[int], None]
 ) -> None:
@@ -65,7 +74,10 @@ def _fetch(
         _fill(server, file, output, on_progress)
         output.flush()
         os.fsync(output.fileno())
-        intact = _is_intact(file, output)
+        intact = file.size_bytes in (None, output.tell())
+        if intact and file.sha256:
+            output.seek(0)
+            intact = hashlib.file_digest(output, "sha256").hexdigest() == file.sha256
     if not intact:
         partial.unlink()
         raise DownloadError(
@@ -78,7 +90,7 @@ def _fetch(
 def _fill(
     server: DownloadSite, file: RemoteFile, output: BinaryIO, on_progress: Callable[[int], None]
 ) -> None:
-    """Tries again for as long as the file gets further than it has ever been."""
+    """Downloads the rest of a file, retrying for as long as attempts make progress."""
     furthest, waits = output.tell(), list(RETRY_SECONDS)
     while file.size_bytes is None or output.tell() < file.size_bytes:
         try:
@@ -109,12 +121,3 @@ def _append(
                 on_progress(reported := output.tell())
     if output.tell() < (file.size_bytes or 0):
         raise server.interrupted("the server sent only a part")
-
-
-def _is_intact(file: RemoteFile, output: BinaryIO) -> bool:
-    if file.size_bytes not in (None, output.tell()):
-        return False
-    if file.sha256 is None:
-        return True
-    with Path(output.name).open("rb") as written:
-        return hashlib.file_digest(written, "sha256").hexdigest() == file.sha256

@@ -19,7 +19,7 @@ FileKey: TypeAlias = tuple[int, int, int]
 class ModelEntry:
     name: str
     path: Path  # the GGUF, or its first shard
-    source: str  # a reference that leads to it again
+    source: str  # the reference that it was pulled from
     owner: Owner = "tenuto"  # whose file it is; only Tenuto's own are ever deleted
     quant: str | None = None  # what `pull` was asked for; the header says what the file is
     fingerprint: str | None = None  # of the folder that it was converted from
@@ -29,7 +29,7 @@ class ModelEntry:
     template: str | None = None  # Jinja source that replaces the GGUF's own
     messages: tuple[Mapping[str, Any], ...] = ()  # that go before every chat
     license: str | None = None
-    created: bool = False  # by the user, so that no pull may bring it "up to date"
+    created: bool = False  # made by the user, so a pull must not replace it
     parent: str | None = None  # the name of the model that it was created from
     team_file: str | None = None  # the path of the file that made a team of it
 

@@ -2,11 +2,10 @@
 
 import json
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import httpx
 
@@ -34,19 +33,31 @@ class InterruptedDownloadError(DownloadError):
     """A connection broke or a server was busy. Trying again may help."""
 
 
-@dataclass
 class DownloadSite:
-    """Where one model comes from. `explain` words the refusals that this kind of server makes."""
+    """The server that `subject` comes from. A `with` block closes its connections."""
 
-    subject: str
-    explain: Callable[[httpx.Response], TenutoError | None] = lambda _: None
-    headers: dict[str, str] = field(default_factory=dict)
-    auth: httpx.Auth | None = None
-    _client: httpx.Client | None = field(default=None, init=False)
+    def __init__(
+        self, subject: str, auth: httpx.Auth | None = None, headers: Mapping[str, str] = {}
+    ) -> None:
+        self.subject, self._headers = subject, dict(headers)
+        try:
+            self._client = httpx.Client(
+                auth=auth,
+                headers={"User-Agent": "tenuto", "Accept-Encoding": "identity"},
+                timeout=_TIMEOUT,
+                follow_redirects=True,
+            )
+        except (ImportError, ValueError, OSError, httpx.InvalidURL) as error:
+            raise DownloadError(
+                f"Cannot use the proxy or certificate settings ({error}). "
+                "Check HTTPS_PROXY, ALL_PROXY and SSL_CERT_FILE."
+            ) from error
 
-    def close(self) -> None:
-        if self._client:
-            self._client.close()
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._client.close()
 
     @contextmanager
     def stream(self, url: str, headers: Mapping[str, str] = {}) -> Iterator[httpx.Response]:
@@ -54,9 +65,9 @@ class DownloadSite:
         host = "the server"
         try:
             host = httpx.URL(url).netloc.decode()
-            with closing(self._get(url, self.headers | dict(headers))) as reply:
+            with closing(self._get(url, self._headers | dict(headers))) as reply:
                 if not reply.is_success:
-                    raise self.explain(reply) or self._refusal(host, reply)
+                    raise self._refusal(host, reply)
                 yield reply
         except (httpx.InvalidURL, httpx.UnsupportedProtocol, UnicodeError):
             raise DownloadError(
@@ -109,26 +120,12 @@ class DownloadSite:
         )
 
     def _get(self, url: str, headers: Mapping[str, str]) -> httpx.Response:
-        client, before = self._connect(), _requesting.set(True)
+        before = _requesting.set(True)
         try:
-            return client.send(client.build_request("GET", url, headers=headers), stream=True)
+            request = self._client.build_request("GET", url, headers=headers)
+            return self._client.send(request, stream=True)
         finally:
             _requesting.reset(before)
-
-    def _connect(self) -> httpx.Client:
-        try:
-            self._client = self._client or httpx.Client(
-                auth=self.auth,
-                headers={"User-Agent": "tenuto", "Accept-Encoding": "identity"},
-                timeout=_TIMEOUT,
-                follow_redirects=True,
-            )
-        except (ImportError, ValueError, OSError) as error:
-            raise DownloadError(
-                f"Cannot use the proxy or certificate settings ({error}). "
-                "Check HTTPS_PROXY, ALL_PROXY and SSL_CERT_FILE."
-            ) from error
-        return self._client
 
     def _body(self, reply: httpx.Response) -> bytes:
         body = bytearray()
@@ -140,7 +137,8 @@ class DownloadSite:
                 )
         return bytes(body)
 
-    def _refusal(self, host: str, reply: httpx.Response) -> DownloadError:
+    def _refusal(self, host: str, reply: httpx.Response) -> TenutoError:
+        """The error for a failed request. A subclass words those that it knows better."""
         status = f"{reply.status_code} {httpx.codes.get_reason_phrase(reply.status_code)}".strip()
         problem = f"{host} answered {status} for {self.subject}."
         if reply.is_server_error or reply.status_code == httpx.codes.TOO_MANY_REQUESTS:

@@ -5,11 +5,11 @@ import json
 from pathlib import Path
 
 from tenuto.core.errors import ModelNotFoundError, StorageError
-from tenuto.core.events import Report
 from tenuto.core.files import read_text
 from tenuto.formats.header import read_header
 from tenuto.store.builds import choose
 from tenuto.store.entry import ModelEntry
+from tenuto.store.purposes import ADAPTER_CONFIG, check_files
 from tenuto.store.references import name_from_file
 from tenuto.store.weights import PLAIN_FILE_NAME, Recipe
 
@@ -26,7 +26,7 @@ def file_entry(path: Path, quant: str | None = None) -> ModelEntry | None:
         ) from error
     if names is not None:
         if not choose(names, None):
-            _check_purpose(path, names)
+            check_files(str(path), names, lambda: json.loads(read_text(path / ADAPTER_CONFIG)))
         if "config.json" in names and any(name.endswith(".safetensors") for name in names):
             return None
         if chosen := choose(names, quant):
@@ -41,14 +41,8 @@ def file_entry(path: Path, quant: str | None = None) -> ModelEntry | None:
     return ModelEntry(name_from_file(path.name), path, source=str(path), owner="user")
 
 
-def _check_purpose(folder: Path, names: list[str]) -> None:
-    from tenuto.store.convert.purposes import ADAPTER_CONFIG, check_files
-
-    check_files(str(folder), names, lambda: json.loads(read_text(folder / ADAPTER_CONFIG)))
-
-
 def fingerprint(folder: Path) -> str:
-    """Changes when a checkpoint does, as it does when its training goes on."""
+    """A hash that changes whenever a checkpoint's files do, as in training."""
     files = [
         (path.name, path.stat().st_size, path.stat().st_mtime_ns)
         for path in [*sorted(folder.iterdir()), folder / "1_Pooling/config.json"]
@@ -57,7 +51,7 @@ def fingerprint(folder: Path) -> str:
     return hashlib.sha256(repr(files).encode()).hexdigest()
 
 
-def folder_recipe(folder: Path, quant: str | None, report: Report) -> Recipe:
+def folder_recipe(folder: Path, quant: str | None) -> Recipe:
     from tenuto.store import convert
 
     quant = convert.parse_quantization(quant) if quant else None
@@ -65,6 +59,6 @@ def folder_recipe(folder: Path, quant: str | None, report: Report) -> Recipe:
     return Recipe(
         identity=f"{str(folder)!r} {state} {quant}",
         file_name=PLAIN_FILE_NAME,
-        make=lambda target, _: convert.convert(folder, target, quant, report),
+        make=lambda target, _, report: convert.convert(folder, target, quant, report),
         details={"fingerprint": state},
     )

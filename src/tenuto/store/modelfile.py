@@ -32,22 +32,22 @@ class Modelfile:
 
 def parse_modelfile(text: str, report: Report = ignore) -> Modelfile:
     """`report` is told of each line that has no effect, or that may be meant another way."""
-    found = _Found(report)
+    collected = _Collector(report)
     for instruction in instructions(text, report):
-        found.add(instruction)
-    if not found.texts.get("FROM"):
+        collected.add(instruction)
+    if not collected.texts.get("FROM"):
         raise SettingsError("A Modelfile needs exactly one FROM, as in: FROM smollm2:360m")
     definition = Definition(
-        system=found.texts.get("SYSTEM"),
-        template=found.texts.get("TEMPLATE"),
-        parameters=found.parameters,
-        messages=found.messages or None,
-        license="\n".join(found.licenses) or None,
+        system=collected.texts.get("SYSTEM"),
+        template=collected.texts.get("TEMPLATE"),
+        parameters=collected.parameters,
+        messages=collected.messages or None,
+        license="\n".join(collected.licenses) or None,
     )
-    return Modelfile(found.texts["FROM"], definition)
+    return Modelfile(collected.texts["FROM"], definition)
 
 
-class _Found:
+class _Collector:
     def __init__(self, report: Report) -> None:
         self.texts: dict[str, str] = {}
         self.parameters: dict[str, Any] = {}
@@ -67,7 +67,7 @@ class _Found:
                 self.parameters[one.key] = self._checked(one, _typed(one.key, one.value))
             case "MESSAGE":
                 if one.key not in _ROLES:
-                    self._tell(one, f"{one.key!r:.40} is taken as the role. Did you mean user?")
+                    self._notify(one, f"{one.key!r:.40} is taken as the role. Did you mean user?")
                 self.messages.append({"role": one.key, "content": one.value})
             case "FROM" if "FROM" in self.texts:
                 raise invalid(one.line, "there can be only one FROM. Remove the others.")
@@ -77,7 +77,7 @@ class _Found:
             case "LICENSE":
                 self.licenses.append(one.value)
             case "PARSER" | "RENDERER" | "REQUIRES":
-                self._tell(one, f"{one.name} concerns Ollama's own code, and is left out.")
+                self._notify(one, f"{one.name} concerns Ollama's own code, and is left out.")
             case "ADAPTER":
                 raise UnsupportedModelError(f"Line {one.line} of the Modelfile: {NO_ADAPTERS}")
             case _:
@@ -89,12 +89,12 @@ class _Found:
         if listed and isinstance(listed, list) and all(isinstance(text, str) for text in listed):
             return list(self._checked(one, listed))
         if "\\" in one.value:
-            self._tell(one, 'a \\ is a plain character here. For escapes, write JSON: ["\\n"].')
+            self._notify(one, 'a \\ is a plain character here. For escapes, write JSON: ["\\n"].')
         return list(self._checked(one, [one.value]))
 
     def _checked(self, one: Instruction, value: Any) -> Any:
         if value is None:
-            self._tell(one, f"null leaves {one.key} as it is in the model of FROM.")
+            self._notify(one, f"null leaves {one.key} as it is in the model of FROM.")
         try:
             Definition(parameters={one.key: value}).checked(ignore)
         except SettingsError as error:
@@ -106,12 +106,12 @@ class _Found:
             self._report(notice(earlier, f"this has no effect: line {line} sets {subject} again."))
         self._lines[subject] = line
 
-    def _tell(self, one: Instruction, doubt: str) -> None:
-        self._report(notice(one.line, doubt))
+    def _notify(self, one: Instruction, text: str) -> None:
+        self._report(notice(one.line, text))
 
 
 def write_modelfile(entry: ModelEntry, base: str) -> str:
-    """`base` leads to `entry`, so a text that the format cannot quote is still inherited."""
+    """The model as a Modelfile. A text that cannot be quoted is inherited from `base`."""
     groups = {
         "TEMPLATE": [_written("TEMPLATE", entry.template)] if entry.template else [],
         "SYSTEM": [_written("SYSTEM", entry.system)] if entry.system else [],
@@ -139,16 +139,16 @@ def _written(head: str, value: str) -> str | None:
     if "\r" in value or "\0" in value:  # reading the file would change or refuse it
         return None
     listlike = head == "PARAMETER stop" and value.startswith('["')
-    if value and not listlike and _reads_as(line := f"{head} {value}", value, doubtless=True):
+    if value and not listlike and _reads_as(line := f"{head} {value}", value, without_notices=True):
         return line
     return line if _reads_as(line := f'{head} """{value}"""', value) else None
 
 
-def _reads_as(line: str, value: str, *, doubtless: bool = False) -> bool:
-    doubts: list[object] = []
+def _reads_as(line: str, value: str, *, without_notices: bool = False) -> bool:
+    notices: list[object] = []
     with suppress(SettingsError):
-        values = [one.value for one in instructions(line, doubts.append)]
-        return values == [value] and not (doubtless and doubts)
+        values = [one.value for one in instructions(line, notices.append)]
+        return values == [value] and not (without_notices and notices)
     return False
 
 

@@ -51,7 +51,7 @@ def instructions(text: str, report: Report) -> Iterator[Instruction]:
     ):
         line += blanks[0].count("\n")
         name, key = (head[1] or head[3]).upper(), (head[2] or "").lower().removesuffix(":")
-        value = _Reader(text, head.end(), line, name in _TEXTS, report).read()
+        value = _ValueReader(text, head.end(), line, name in _TEXTS, report).read()
         yield Instruction(line, name, key, value.text, bool(value.quote))
         line += text.count("\n", head.end(), value.end)
         position = value.end
@@ -61,12 +61,12 @@ def invalid(line: int, problem: object) -> SettingsError:
     return SettingsError(f"Line {line} of the Modelfile: {problem}")
 
 
-def notice(line: int, doubt: str) -> Notice:
-    return Notice(f"Line {line} of the Modelfile: {doubt}")
+def notice(line: int, text: str) -> Notice:
+    return Notice(f"Line {line} of the Modelfile: {text}")
 
 
-class _Reader:
-    """Of the one value that starts at `start`. `is_text`: it is prose, and not a parameter."""
+class _ValueReader:
+    """Reads the value at `start`. `is_text` says that it is prose, and not a parameter."""
 
     def __init__(self, text: str, start: int, line: int, is_text: bool, report: Report) -> None:
         self._text, self._start, self._line = text, start, line
@@ -93,7 +93,7 @@ class _Reader:
                 self._line,
                 'the quotes do not enclose the whole value. Give one value, between """ and """.',
             )
-        self._doubt('the quotes do not enclose the whole text, so they are part of it. Use """.')
+        self._notify('the quotes do not enclose the whole text, so they are part of it. Use """.')
         return _Value(first, self._end)
 
     def _bare(self) -> _Value:
@@ -102,7 +102,7 @@ class _Reader:
             raise invalid(self._line, f"a value takes no {value[0]} before it. Remove that.")
         if self._is_text:
             if _COMMENT.search(f" {value}"):
-                self._doubt("the # is part of the text. For a comment, put the text in quotes.")
+                self._notify("the # is part of the text. For a comment, put the text in quotes.")
             return _Value(value, self._end)
         with suppress(ValueError, RecursionError):  # a # in JSON's strings starts no comment
             end = json.JSONDecoder().raw_decode(value)[1]
@@ -145,8 +145,8 @@ class _Reader:
             problem = f"the quote {quote} takes in what looks like an instruction (line {numbers})."
             if re.search(closing, text) or not self._is_text:
                 raise invalid(self._line, f"{problem} Close it at the end of an earlier line.")
-            self._doubt(f"{problem} If that is not meant as text, close the quote before it.")
+            self._notify(f"{problem} If that is not meant as text, close the quote before it.")
         return _Value(text, mark.end(), quote)
 
-    def _doubt(self, doubt: str) -> None:
-        self._report(notice(self._line, doubt))
+    def _notify(self, text: str) -> None:
+        self._report(notice(self._line, text))

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tenuto.core.errors import ModelFileError, SettingsError, UnsupportedModelError
+from tenuto.core.errors import ModelFileError, SettingsError, TenutoError, UnsupportedModelError
+from tenuto.core.events import Notice, Report
 from tenuto.core.files import MALFORMED, expand
 from tenuto.core.messages import Message
 from tenuto.core.options import LoadOptions
@@ -82,13 +83,16 @@ class Manifest:
         }
 
 
-def manifests() -> Iterator[tuple[str, Path]]:
-    """The name and the manifest of each model that Ollama has."""
+def entries(report: Report) -> Iterator[ModelEntry]:
+    """The models that Ollama has. Those that cannot be read are reported."""
     for root in _roots():
         with suppress(OSError):
             for path in sorted(root.glob("manifests/*/*/*/*")):
                 if name := parse_name("{}/{}/{}:{}".format(*path.parts[-4:])):
-                    yield str(name), path
+                    try:
+                        yield _read_entry(str(name), path)
+                    except TenutoError as error:
+                        report(Notice(str(error)))
 
 
 def has_blob(content: bytes) -> bool:
@@ -96,7 +100,7 @@ def has_blob(content: bytes) -> bool:
     return any(os.access(root / "blobs" / name, os.F_OK) for root in _roots())
 
 
-def read_entry(name: str, manifest_path: Path) -> ModelEntry:
+def _read_entry(name: str, manifest_path: Path) -> ModelEntry:
     def blob(layer: Layer) -> Path:
         return manifest_path.parents[4] / "blobs" / f"sha256-{layer.sha256}"
 
@@ -128,7 +132,7 @@ def _layer(layer: dict[str, Any]) -> Layer:
 def _parameters(options: dict[str, Any]) -> dict[str, Any]:
     """Those of Ollama's options that are valid settings here. `num_gpu` and the like are not.
 
-    Nor is a team's: a stranger's manifest must not make this machine open a path or a URL.
+    Team settings are dropped too: a manifest must not make this machine open a path or a URL.
     """
     parameters: dict[str, Any] = {}
     for option, value in options.items():

@@ -1,4 +1,4 @@
-"""Which models the paused answers need in order to go on."""
+"""Which stored models are needed to resume the paused answers."""
 
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -21,22 +21,23 @@ class NeededError(StorageError):
 
 
 class PausedAnswers:
-    """For one command. `ask_server` gives the model of each answer that a server has paused."""
+    """Reads the paused answers at most once. `ask_server` lists the model of each on a server."""
 
     def __init__(self, records: Records, ask_server: Callable[[], Iterable[str]]) -> None:
         self._records, self._ask_server = records, ask_server
 
     def needing(self, entry: ModelEntry) -> int:
-        """Those that would lose their weights with it, or the name that they find those by.
+        """How many paused answers would lose their weights or a model's name without `entry`.
 
-        A file names the model that its weights were loaded as, which may be any copy of it.
+        A saved answer finds its weights under any name, so only their last name is needed.
         """
         others = (one for one in self._records.all() if one.name.lower() != entry.name.lower())
         is_last = bool(self._on_disk) and all(one.path != entry.path for one in others)
         on_disk = sum(
             (is_last and saved.origin.path == str(entry.path))
             or ((is_last or entry.created) and _leads_to(saved.origin.name, entry))
-            or any(_leads_to(partner, entry) for partner in _partners_of(saved))
+            or any(_leads_to(partner, entry) for partner in saved.origin.partners)
+            or any(_leads_to(partner, entry) for partner in saved.sequence.settings.partners)
             for saved in self._on_disk
         )
         return max(on_disk, sum(_leads_to(model, entry) for model in self._on_server))
@@ -64,10 +65,6 @@ class PausedAnswers:
 
 def who_needs(count: int) -> str:
     return "a paused answer needs" if count == 1 else f"{count} paused answers need"
-
-
-def _partners_of(saved: "Saved") -> tuple[str, ...]:
-    return (*saved.origin.partners, *saved.sequence.settings.partners)
 
 
 def _leads_to(reference: str, entry: ModelEntry) -> bool:

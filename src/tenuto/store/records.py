@@ -52,7 +52,7 @@ class Records:
             ) from error
 
     def former(self, name: str) -> ModelEntry | None:
-        """The record that is about to be written over. A damaged one is as good as none."""
+        """Like `read`, for a record that is about to be replaced: a damaged one gives None."""
         try:
             return self.read(name)
         except NewerRecordError:
@@ -61,7 +61,7 @@ class Records:
             return None
 
     def free_name(self, wanted: str, source: str, taken: Collection[str] = ()) -> str:
-        """Many files are called model.gguf, and one must not push out another unasked."""
+        """`wanted`, numbered if another source has that name: many files are model.gguf."""
         for number in itertools.count(1):
             name = wanted if number == 1 else f"{wanted}-{number}"
             holder = self.former(name)
@@ -95,7 +95,7 @@ class Records:
             file.write(json.dumps(record, indent=2).encode() + b"\n")
 
     def migrate(self) -> None:
-        """Takes the credentials out of every record that has any, which reading it does."""
+        """Removes URL credentials from old records, which `read` does as a side effect."""
         if self.mention("://"):
             list(self.all())
 
@@ -121,7 +121,7 @@ class Records:
         return self._folder / file_name(f"{quote(name.lower(), safe='')}.json")
 
     def _paths(self) -> list[Path]:
-        """Not by `glob`, to which a folder that cannot be read is empty, and all weights unused."""
+        """Avoids `glob`: an unreadable folder would seem empty, and all weights unused."""
         try:
             paths = sorted(self._folder.iterdir())
         except (FileNotFoundError, NotADirectoryError):
@@ -137,27 +137,22 @@ class Records:
         return entry
 
     def _entry(self, record: dict[str, Any]) -> ModelEntry:
-        known = {
-            field.name: record[field.name] for field in fields(ModelEntry) if field.name in record
-        }
+        known = {one.name: record[one.name] for one in fields(ModelEntry) if one.name in record}
         messages = parse_messages(record["messages"]) if record.get("messages") else ()
         known["messages"] = tuple(message.as_dict() for message in messages)
         known["path"] = self._home / record["path"]
-        return _checked(ModelEntry(**known))
-
-
-def _checked(entry: ModelEntry) -> ModelEntry:
-    places = (entry.name, entry.source, str(entry.path), entry.team_file or "")
-    texts = (entry.quant, entry.system, entry.template, entry.license, entry.parent)
-    if not (
-        all(isinstance(place, str) and could_be_path(place) for place in places)
-        and all(isinstance(text, str | None) for text in texts)
-        and entry.owner in get_args(Owner)
-    ):
-        raise ValueError("a field has the wrong kind of value")
-    Settings().updated({**entry.parameters})
-    LoadOptions(context=entry.context)
-    return entry
+        entry = ModelEntry(**known)
+        places = (entry.name, entry.source, str(entry.path), entry.team_file or "")
+        texts = (entry.quant, entry.system, entry.template, entry.license, entry.parent)
+        if not (
+            all(isinstance(place, str) and could_be_path(place) for place in places)
+            and all(isinstance(text, str | None) for text in texts)
+            and entry.owner in get_args(Owner)
+        ):
+            raise ValueError("a field has the wrong kind of value")
+        Settings().updated({**entry.parameters})
+        LoadOptions(context=entry.context)
+        return entry
 
 
 def _unreadable(error: OSError) -> StorageError:

@@ -103,7 +103,7 @@ Reference: TypeAlias = Name | Url | Path
 
 
 def parse_reference(ref: StrPath, folder: Path | None = None) -> Reference:
-    """A file or a model's folder that exists wins over a name that is spelled the same.
+    """Parses a reference. An existing file or model folder wins over a name spelled the same.
 
     A relative path in a text starts at `folder`, if there is one.
     """
@@ -148,7 +148,7 @@ def parse_name(text: str) -> Name | None:
 
 
 def only_name(ref: StrPath) -> Name:
-    """For a reference that a stranger sent. The answer does not depend on what is on the disk."""
+    """Parses an untrusted reference. It accepts only a name, and never looks at the disk."""
     if isinstance(ref, str) and "://" not in ref and (name := parse_name(ref.strip())):
         return name
     raise SettingsError(
@@ -182,6 +182,10 @@ def name_from_file(text: str) -> str:
     plain = "".join(letter for letter in letters if not unicodedata.combining(letter))
     name = re.sub(r"[^\w.-]+", "-", plain, flags=_FLAGS).lstrip(".-")
     return _FILE_ENDING.sub("", _FILE_ENDING.sub("", name)[:100]) or "model"
+
+
+def default_name(source: Url | Path) -> str:
+    return name_from_file(source.file_name if isinstance(source, Url) else source.name)
 
 
 def _ollama_name(text: str) -> OllamaName | None:

@@ -2,8 +2,8 @@
 
 import hashlib
 import os
-from collections.abc import Generator, Iterator
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Generator
+from contextlib import suppress
 from urllib.request import parse_http_list, parse_keqv_list
 
 import httpx
@@ -11,64 +11,60 @@ import httpx
 from tenuto.core.errors import DownloadError, ModelNotFoundError, TenutoError
 from tenuto.core.events import Notice, Report
 from tenuto.core.files import MALFORMED
-from tenuto.store.download import RemoteFile, download
+from tenuto.store.download import DownloadRecipe, RemoteFile
 from tenuto.store.http import DownloadSite
 from tenuto.store.ollama import Layer, Manifest
 from tenuto.store.references import OLLAMA_HOST, OllamaName
-from tenuto.store.weights import PLAIN_FILE_NAME, Recipe
+from tenuto.store.weights import PLAIN_FILE_NAME
 
 DEFAULT_ADDRESS = "https://registry.ollama.ai"
 MANIFEST_TYPE = "application/vnd.docker.distribution.manifest.v2+json"
 
 
-@contextmanager
-def registry_recipe(name: OllamaName, report: Report) -> Iterator[Recipe]:
-    if name.host != OLLAMA_HOST:
-        raise ModelNotFoundError(
-            f"There is no file or model {name}. To pull from that registry, set "
-            f"TENUTO_REGISTRY=https://{name.host} and use {OLLAMA_HOST} as the name's host."
-        )
-    address = (os.environ.get("TENUTO_REGISTRY") or DEFAULT_ADDRESS).rstrip("/")
-    base = f"{address}/v2/{name.namespace}/{name.model}"
-    server = DownloadSite(str(name), lambda reply: _explain(name, reply), auth=AnonymousToken())
-    with closing(server):
-        data = server.read(f"{base}/manifests/{name.tag}", {"Accept": MANIFEST_TYPE})
-        manifest = Manifest.parse(str(name), data)
+class Registry(DownloadSite):
+    def __init__(self, name: OllamaName, report: Report) -> None:
+        if name.host != OLLAMA_HOST:
+            raise ModelNotFoundError(
+                f"There is no file or model {name}. To pull from that registry, set "
+                f"TENUTO_REGISTRY=https://{name.host} and use {OLLAMA_HOST} as the name's host."
+            )
+        super().__init__(str(name), auth=_AnonymousToken())
+        self._report = report
+        address = (os.environ.get("TENUTO_REGISTRY") or DEFAULT_ADDRESS).rstrip("/")
+        base = f"{address}/v2/{name.namespace}/{name.model}"
+        self._manifest_url, self._blobs = f"{base}/manifests/{name.tag}", f"{base}/blobs/sha256:"
+
+    def recipe(self) -> DownloadRecipe:
+        data = self.read(self._manifest_url, {"Accept": MANIFEST_TYPE})
+        manifest = Manifest.parse(self.subject, data)
         layer = manifest.weights()
         if manifest.layer("projector"):
-            report(Notice(f"{name} comes with image input, which Tenuto does not use."))
-        file = RemoteFile(blob_url(base, layer), PLAIN_FILE_NAME, layer.size_bytes, layer.sha256)
-        yield Recipe(
-            identity=layer.sha256,
-            file_name=file.name,
-            make=lambda target, _: download(server, [file], target.parent, report),
-            details=manifest.details(lambda layer: _read_blob(server, base, layer)),
+            self._report(
+                Notice(f"{self.subject} comes with image input, which Tenuto does not use.")
+            )
+        file = RemoteFile(
+            self._blobs + layer.sha256, PLAIN_FILE_NAME, layer.size_bytes, layer.sha256
         )
+        return DownloadRecipe(self, [file], layer.sha256, **manifest.details(self._read_blob))
+
+    def _read_blob(self, layer: Layer) -> bytes:
+        data = self.read(self._blobs + layer.sha256)
+        if hashlib.sha256(data).hexdigest() != layer.sha256:
+            raise DownloadError(
+                f"The {layer.kind} layer of {self.subject} was damaged on the way. Try again."
+            )
+        return data
+
+    def _refusal(self, host: str, reply: httpx.Response) -> TenutoError:
+        if reply.status_code in (401, 404) and "/manifests/" in reply.url.path:
+            return ModelNotFoundError(
+                f"There is no model {self.subject}, here or in Ollama's public registry. "
+                f"Check the name and tag at https://{OLLAMA_HOST}/library."
+            )
+        return super()._refusal(host, reply)
 
 
-def blob_url(base: str, layer: Layer) -> str:
-    return f"{base}/blobs/sha256:{layer.sha256}"
-
-
-def _read_blob(server: DownloadSite, base: str, layer: Layer) -> bytes:
-    data = server.read(blob_url(base, layer))
-    if hashlib.sha256(data).hexdigest() != layer.sha256:
-        raise DownloadError(
-            f"The {layer.kind} layer of {server.subject} was damaged on the way. Try again."
-        )
-    return data
-
-
-def _explain(name: OllamaName, reply: httpx.Response) -> TenutoError | None:
-    if reply.status_code in (401, 404) and "/manifests/" in reply.url.path:
-        return ModelNotFoundError(
-            f"There is no model {name}, here or in Ollama's public registry. "
-            f"Check the name and tag at https://{OLLAMA_HOST}/library."
-        )
-    return None
-
-
-class AnonymousToken(httpx.Auth):
+class _AnonymousToken(httpx.Auth):
     """Answers a registry's challenge with the token that it gives to anybody."""
 
     def auth_flow(self, request: httpx.Request) -> Generator[httpx.Request, httpx.Response, None]:

@@ -1,6 +1,7 @@
 """From a reference to the recipe for its weights. What downloads is imported only when needed."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from tenuto.core.errors import SettingsError
@@ -8,20 +9,12 @@ from tenuto.core.events import Report
 from tenuto.store import local
 from tenuto.store.builds import names_quantization
 from tenuto.store.entry import ModelEntry
-from tenuto.store.references import (
-    HubName,
-    OllamaName,
-    Reference,
-    Url,
-    name_from_file,
-    parse_name,
-    parse_reference,
-)
+from tenuto.store.references import HubName, Reference, Url, parse_name, parse_reference
 from tenuto.store.weights import Recipe
 
 
 def source_of(entry: ModelEntry, given: Reference | None = None) -> Reference:
-    """`given` is what led to `entry`. If that is its URL, it has the credentials too."""
+    """Where `entry` was pulled from. A `given` URL is preferred, as it has the credentials."""
     if isinstance(given, Url):
         return given
     source = parse_name(entry.source) or parse_reference(entry.source)
@@ -30,31 +23,31 @@ def source_of(entry: ModelEntry, given: Reference | None = None) -> Reference:
     return source
 
 
-def recipe_for(
-    reference: Reference, quant: str | None, report: Report
-) -> AbstractContextManager[Recipe]:
+@contextmanager
+def recipe_for(reference: Reference, quant: str | None, report: Report) -> Iterator[Recipe]:
+    """The recipe can be carried out during the block, which keeps its server's connection."""
     if isinstance(reference, Path):
-        return nullcontext(local.folder_recipe(reference, quant, report))
-    if isinstance(reference, HubName):
-        from tenuto.store.hub import hub_recipe
+        yield local.folder_recipe(reference, quant)
+    elif isinstance(reference, HubName):
+        from tenuto.store.hub import Repository
 
-        if not (quant and reference.tag) or names_quantization(reference.tag, quant):
-            return hub_recipe(reference, quant, report)
-        raise SettingsError(f"{reference} and --quant {quant} disagree. Give only one of them.")
-    named = reference.tag if isinstance(reference, OllamaName) else reference.file_name
-    if quant and not names_quantization(named, quant):
-        raise fixed_quantization(str(reference))
-    if isinstance(reference, Url):
-        from tenuto.store.url import url_recipe
+        if quant and reference.tag and not names_quantization(reference.tag, quant):
+            raise SettingsError(f"{reference} and --quant {quant} disagree. Give only one of them.")
+        with Repository(reference, str(reference)) as repository:
+            yield repository.recipe(quant or reference.tag)
+    else:
+        from tenuto.store.registry import Registry
+        from tenuto.store.url import UrlSite
 
-        return url_recipe(reference, report)
-    from tenuto.store.registry import registry_recipe
-
-    return registry_recipe(reference, report)
-
-
-def default_name(reference: Url | Path) -> str:
-    return name_from_file(reference.file_name if isinstance(reference, Url) else reference.name)
+        named = reference.file_name if isinstance(reference, Url) else reference.tag
+        if quant and not names_quantization(named, quant):
+            raise fixed_quantization(reference)
+        with (
+            UrlSite(reference)
+            if isinstance(reference, Url)
+            else Registry(reference, report) as site
+        ):
+            yield site.recipe()
 
 
 def fixed_quantization(source: object) -> SettingsError:

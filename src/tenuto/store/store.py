@@ -1,41 +1,54 @@
-"""The models on this machine, and the way to new ones.
+"""`Store`: finds, pulls, creates, copies and removes the models on this machine.
 
 Finding a model that is here reads a few small files. What downloads or converts is imported only
 when it is needed, because every start of the program passes through this module.
 """
 
-import builtins
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from tenuto.core import files
-from tenuto.core.errors import ModelNotFoundError, SettingsError, StorageError, TenutoError
+from tenuto.core.errors import (
+    DownloadError,
+    ModelNotFoundError,
+    SettingsError,
+    StorageError,
+    TenutoError,
+)
 from tenuto.core.events import Notice, Report, ignore
 from tenuto.core.files import StrPath
 from tenuto.core.team import Team
 from tenuto.core.urls import public
-from tenuto.store import teams
+from tenuto.store import local, teams
 from tenuto.store.blobs import Blobs
+from tenuto.store.builds import has_quantization
 from tenuto.store.definition import Definition
-from tenuto.store.displacing import Displacer
 from tenuto.store.entry import OTHER_PROGRAMS, ModelEntry
 from tenuto.store.finder import Finder
-from tenuto.store.keeper import Keeper
-from tenuto.store.matching import smallest
 from tenuto.store.paused import PausedAnswers
-from tenuto.store.records import Records
-from tenuto.store.references import Name, Reference, checked_name, is_team_file, parse_name
+from tenuto.store.references import (
+    Name,
+    Reference,
+    check_host,
+    checked_name,
+    default_name,
+    is_team_file,
+    parse_name,
+)
+from tenuto.store.sources import fixed_quantization, recipe_for, source_of
 from tenuto.store.team_file import read_team
-from tenuto.store.trash import Trash
-from tenuto.store.weights import StoredWeights
+from tenuto.store.trash import digest
+from tenuto.store.weights import StoredWeights, is_whole
+
+_UPLOADED = "an upload"  # the `source` of a model that was uploaded
 
 
-class Store:
-    """All that counts is on disk: any number of threads and processes may share one home.
+class Store(Finder):
+    """The state is all on disk, so any number of threads and processes may share one home.
 
     A model that loses its name goes to the `trash`, and a notice says how to get it back.
     `names_only` is for references that strangers send: none can then reach a file or a host.
@@ -51,16 +64,14 @@ class Store:
         paused_on_server: Callable[[], Iterable[str]] = tuple,
     ) -> None:
         self.home = files.expand(home) if home else files.home()
+        super().__init__(self.home, names_only)
         self.blobs = Blobs(self.home)
-        self.trash = Trash(self.home)
-        self._records = Records(self.home)
         self._weights = StoredWeights(self.home)
-        self._finder = Finder(self._records, self.trash, names_only)
         self._paused_on_server = paused_on_server
 
     def resolve(self, ref: StrPath, report: Report = ignore) -> ModelEntry:
-        """The model, which is pulled first if it is not here. Of a team, only its main model is."""
-        if is_team_file(path := self._finder.parse(ref)):
+        """The model, pulled first if it is not here. For a team, only the main model is pulled."""
+        if is_team_file(path := self._parse(ref)):
             team = read_team(path)
             return teams.from_file(self.resolve(team.model, report), team.settings, path)
         return self.find(ref) or self.pull(ref, report=report)
@@ -68,25 +79,9 @@ class Store:
     def resolve_team(
         self, team: Team, report: Report = ignore, name: str | None = None
     ) -> ModelEntry:
-        """As `resolve`, with the team's own objects as parameters. It is not for storing."""
+        """Like `resolve`, for a `Team`. The entry holds live objects, so it cannot be stored."""
         main = self.resolve(team.model, report)
-        return teams.led_by(main, team.settings, name or main.name)
-
-    def find(self, ref: StrPath) -> ModelEntry | None:
-        """The model if it is ready to load. Never uses the network."""
-        return self._finder.find(ref)
-
-    def not_here(self, ref: StrPath) -> ModelNotFoundError:
-        """The error for a reference that `find` does not find."""
-        return self._finder.not_here(ref)
-
-    def list(self, report: Report = ignore) -> builtins.list[ModelEntry]:
-        """Tenuto's models, then Ollama's and LM Studio's. What cannot be read is reported."""
-        return self._finder.entries(report)
-
-    def smaller_than(self, size_bytes: int) -> builtins.list[ModelEntry]:
-        """The models here of at most that size, smallest first: each file once, and no team."""
-        return smallest(self.list(), size_bytes)
+        return teams.team_entry(main, team.settings, name or main.name)
 
     def pull(
         self,
@@ -102,13 +97,14 @@ class Store:
         It is stored as `name`, in place of whatever had that name. `template` is Jinja source.
         A model keeps its quantization and template until a pull asks for others.
         """
-        name = None if name is None else self._writable(name)
-        reference = self._finder.parse(ref)
+        name = None if name is None else self._checked_name(name)
+        reference = self._parse(ref)
         if not (name or quant or template) and (team := self._team_with_file(reference)):
             name, reference = team
         if not is_team_file(reference):
-            with self._changing(report) as keeper:
-                return keeper.pull(reference, quant, name, template)
+            with self._changing():
+                entry = self._reuse(reference, quant, name, template, report)
+                return entry or self._fetch(reference, report, quant, name, template)
         if quant or template:
             raise SettingsError(
                 "--quant and --template are for one model. Pull that one with them, and then "
@@ -118,13 +114,16 @@ class Store:
 
     def copy(self, ref: StrPath, name: str, report: Report = ignore) -> ModelEntry:
         """Gives a model that is here a second name, or takes one out of the trash."""
-        name, entry = self._writable(name), self.find(ref)
-        if entry and is_team_file(path := self._finder.parse(ref)):
+        name, entry = self._checked_name(name), self.find(ref)
+        if entry and is_team_file(path := self._parse(ref)):
             return self._pull_team(path, name, report)
-        with self._changing(report) as keeper:
-            copied = entry and keeper.keep(replace(entry, name=name))
+        with self._changing():
+            copied = entry and self._add(replace(entry, name=name), report)
             if trashed := self.trash.read(str(ref)):
-                copied = copied or keeper.fetch_again(replace(trashed, name=name))
+                if not copied:  # its weights were not kept
+                    with self._provide(source_of(trashed), trashed.quant, name, report) as made:
+                        again = replace(trashed, name=name, path=made.path, owner=made.owner)
+                        copied = self._save(again, report)
                 self.trash.delete(trashed.name)
         if not copied:
             raise self.not_here(ref)
@@ -143,19 +142,20 @@ class Store:
 
         `base` is a model, which is pulled if need be, or the digests in `blobs` of files by name.
         """
-        name, definition = self._writable(name), definition.checked(report)
-        definition = replace(definition, parameters=self._by_name(definition.parameters, report))
-        with self._changing(report) as keeper:
-            if isinstance(base, Mapping):
-                recipe = self.blobs.recipe(base, quant, report)
-                entry = keeper.from_upload(name, recipe, definition, quant)
-                self.blobs.discard_stored(base)
-                return entry
-            if is_team_file(reference := self._finder.parse(base)):
-                found: ModelEntry | None = self._gathered(reference, report)
-            else:
-                found = self._finder.locate(reference)
-            return keeper.derive(name, reference, found, definition, quant)
+        name, definition = self._checked_name(name), definition.checked(report)
+        definition = replace(
+            definition, parameters=self._with_stored_names(definition.parameters, report)
+        )
+        with self._changing():
+            if not isinstance(base, Mapping):
+                return self._derive(name, self._parse(base), definition, quant, report)
+            with self._weights.provide(self.blobs.recipe(base, quant), name, report) as path:
+                if quant and not has_quantization(path, quant):
+                    raise fixed_quantization("A GGUF file")
+                uploaded = ModelEntry(name, path, _UPLOADED, quant=quant)
+                entry = self._save(definition.applied(uploaded, name), report)
+            self.blobs.discard_stored(base)
+            return entry
 
     def remove(self, ref: StrPath, report: Report = ignore, *, force: bool = False) -> None:
         """Forgets a name, and deletes its weights if they are Tenuto's and have no other name.
@@ -165,44 +165,164 @@ class Store:
         if not force:
             self.check_removable(ref)
         removed = False
-        with self._changing(report) as keeper:
+        with self._changing():
             for name in self._names_of(ref):
-                forgotten = keeper.forget(name)
-                removed |= forgotten | self._weights.discard_partial(name)
-                for team in teams.in_need_of(name, self._records.all()) if forgotten else ():
-                    report(Notice(f"The team {team} needs {name}. Pull it again to use the team."))
+                removed |= self._forget(name, report) | self._weights.discard_partial(name)
         if not removed:
             raise self._not_removed(ref)
 
     def check_removable(self, ref: StrPath) -> None:
         """Raises if `remove` would refuse it for the sake of paused answers."""
-        answers = PausedAnswers(self._records, self._paused_on_server)
+        answers = self._paused()
         for name in self._names_of(ref):
             if entry := self._records.former(name) or self.trash.read(name):
                 answers.check_unneeded(entry)
 
+    def _paused(self) -> PausedAnswers:
+        return PausedAnswers(self._records, self._paused_on_server)
+
     @contextmanager
-    def _changing(self, report: Report) -> Iterator[Keeper]:
-        """Sweeps after a failure too, which may be for want of the space that this frees."""
-        answers = PausedAnswers(self._records, self._paused_on_server)
-        displacer = Displacer(self._records, self.trash, answers, report)
+    def _changing(self) -> Iterator[None]:
+        """Cleans up afterwards, even after a failure, whose cause may be a full disk."""
         try:
-            yield Keeper(self._finder, self._records, self._weights, displacer, report)
+            yield
         finally:
             self._records.migrate()
-            self.trash.expire(answers.needing)
+            self.trash.expire(self._paused().needing)
             # In this order, since a model enters the trash before it loses its record.
             self._weights.sweep(lambda key: self._records.mention(key) or self.trash.keeps(key))
             self.blobs.sweep()
 
-    def _writable(self, name: str) -> str:
-        """As it is stored. A record in a newer format is refused before the work, not after."""
+    def _reuse(
+        self,
+        reference: Reference,
+        quant: str | None,
+        name: str | None,
+        template: str | None,
+        report: Report,
+    ) -> ModelEntry | None:
+        """Pulls a model that is here as it is. None if its source has to be asked."""
+        entry = local.file_entry(reference, quant) if isinstance(reference, Path) else None
+        with suppress(TenutoError):  # whatever is wrong with the stored copy, the pull replaces it
+            entry = entry or self._locate(reference)
+        if entry is None or not is_whole(entry.path):
+            return None
+        if quant and not has_quantization(entry.path, quant):
+            if entry.owner == "user":
+                raise fixed_quantization(entry.source)
+            return None
+        if entry.owner == "tenuto" and not (name or template or quant or entry.created):
+            return None  # a plain pull looks for an update
+        if isinstance(reference, Path):
+            name = name or self._records.free_name(entry.name, entry.source)
+        if program := OTHER_PROGRAMS.get(entry.owner):
+            report(Notice(f"{entry.name} is used where it is, in {program}'s store."))
+        if not (name or template):
+            return entry
+        changed = replace(entry, name=name or entry.name, template=template or entry.template)
+        return self._add(changed, report)
+
+    def _fetch(
+        self,
+        reference: Reference,
+        report: Report,
+        quant: str | None = None,
+        name: str | None = None,
+        template: str | None = None,
+    ) -> ModelEntry:
+        own_name = str(reference)
+        if not isinstance(reference, Name):
+            own_name = self._records.free_name(default_name(reference), str(reference))
+        if former := self._records.former(own_name):  # a stored name is pulled from its source
+            if former.created:
+                lost = "" if is_whole(former.path) else f", and {former.path} is gone or damaged"
+                raise SettingsError(
+                    f"{former.name} was created, not pulled{lost}. Create it again."
+                )
+            own_name, quant = former.name, quant or former.quant
+            template = template or former.template
+            reference = source_of(former, reference)
+        elif self._names_only:
+            check_host(reference)
+        try:
+            with self._provide(reference, quant, name or own_name, report) as entry:
+                return self._save(replace(entry, template=template), report)
+        except (ModelNotFoundError, DownloadError) as error:
+            if not former and isinstance(reference, Name):
+                error.args = (f"{error}{self._suggestion(own_name)}",)
+            raise
+
+    def _derive(
+        self, name: str, base: Reference, definition: Definition, quant: str | None, report: Report
+    ) -> ModelEntry:
+        """Creates a model from `base`, which stays unchanged."""
+        found = self._resolve_team_file(base, report) if is_team_file(base) else self._locate(base)
+        if not found and not quant and isinstance(base, Name):
+            found = self._fetch(base, report)
+        if found and isinstance(base, Name):
+            found = replace(found, parent=found.name)
+        if found and (not quant or has_quantization(found.path, quant)):
+            if entry := self._add(definition.applied(found, name), report):
+                return entry
+            raise self.not_here(found.name)
+        if found and (found.owner != "tenuto" or found.source == _UPLOADED):
+            raise fixed_quantization(found.name)
+        if not found and self._names_only:
+            check_host(base)
+        with self._provide(source_of(found, base) if found else base, quant, name, report) as made:
+            entry = replace(found, path=made.path, quant=quant) if found else made
+            return self._save(definition.applied(entry, name), report)
+
+    @contextmanager
+    def _provide(
+        self, source: Reference, quant: str | None, name: str, report: Report
+    ) -> Iterator[ModelEntry]:
+        """Downloads or converts a model. Its weights cannot be deleted during the block."""
+        with (
+            recipe_for(source, quant, report) as recipe,
+            self._weights.provide(recipe, name, report) as path,
+        ):
+            yield ModelEntry(name, path, str(source), quant=quant, **recipe.details)
+
+    def _add(self, entry: ModelEntry, report: Report) -> ModelEntry | None:
+        """Stores a model whose weights are here. None if they were removed just now."""
+        with self._weights.hold(entry.path, report):
+            return self._save(entry, report) if entry.path.exists() else None
+
+    def _save(self, entry: ModelEntry, report: Report) -> ModelEntry:
+        """Writes the record. The caller keeps the weights locked until then."""
+        teams.check_name(entry.name, teams.needs(entry.parameters))
+        former, notice = self._records.former(entry.name), ""
+        if former and digest(former) != digest(entry):
+            way_back = self.trash.add_replaced(former, entry, self._paused())
+            notice = f"This replaces the earlier {former.name}. {way_back}".strip()
+        self._records.write(entry)
+        if notice:
+            report(Notice(notice))
+        return entry
+
+    def _forget(self, name: str, report: Report) -> bool:
+        """Deletes a record, or a model in the trash. Returns whether there was one."""
+        former = self._records.former(name)  # refuses a newer format
+        way_back = former and self.trash.add_removed(former, self._paused())
+        was_in_trash = not former and self.trash.delete(name)
+        if not (self._records.delete(name) or was_in_trash):
+            return False
+        if way_back:
+            report(Notice(way_back))
+        for team in self._records.all():
+            if name.lower() in map(str.lower, teams.needs(team.parameters)):
+                report(Notice(f"The team {team.name} needs {name}. Pull it again to use the team."))
+        return True
+
+    def _checked_name(self, name: str) -> str:
+        """The name as it is stored. Refuses early if its record has a newer format."""
         self._records.former(name := checked_name(name))
         return name
 
     def _team_with_file(self, reference: Reference) -> tuple[str, Path] | None:
         """The name and the file of a stored team, if that is still there to be read again."""
-        if self._finder.names_only or not isinstance(reference, Name):
+        if self._names_only or not isinstance(reference, Name):
             return None
         entry = self._records.former(str(reference))
         if entry and entry.team_file and os.access(entry.team_file, os.R_OK):
@@ -210,27 +330,27 @@ class Store:
         return None
 
     def _pull_team(self, path: Path, name: str | None, report: Report) -> ModelEntry:
-        team = self._gathered(path, report)
+        team = self._resolve_team_file(path, report)
         members = [str(team.parent), *teams.needs(team.parameters)]
         name = name or self._records.free_name(team.name, teams.location(path), taken=members)
         teams.check_name(name, members)
-        with self._changing(report) as keeper:
-            if entry := keeper.keep(replace(team, name=name)):
+        with self._changing():
+            if entry := self._add(replace(team, name=name), report):
                 return entry
         raise self.not_here(members[0])
 
-    def _gathered(self, path: Path, report: Report) -> ModelEntry:
-        """The team of a file, once each of its models is here and has a name."""
+    def _resolve_team_file(self, path: Path, report: Report) -> ModelEntry:
+        """The entry for a team file, after pulling and naming each of its models."""
         team = read_team(path)
         main = self._member(team.model, report)
-        return teams.from_file(main, self._by_name(team.settings, report), path)
+        return teams.from_file(main, self._with_stored_names(team.settings, report), path)
 
-    def _by_name(self, parameters: Mapping[str, Any], report: Report) -> dict[str, Any]:
+    def _with_stored_names(self, parameters: Mapping[str, Any], report: Report) -> dict[str, Any]:
         return teams.by_name(parameters, lambda model: self._member(model, report).name)
 
     def _member(self, ref: str, report: Report) -> ModelEntry:
-        """As `resolve`, but a file gets a name, unless it has one."""
-        if is_team_file(reference := self._finder.parse(ref)):
+        """Like `resolve`, but a GGUF file that has no stored name is given one."""
+        if is_team_file(reference := self._parse(ref)):
             return self._member(read_team(reference).model, report)
         entry = self.resolve(ref, report)
         if entry.owner != "user" or isinstance(reference, Name):
@@ -239,10 +359,10 @@ class Store:
         same = (other for other in pulled if other.path.resolve() == entry.path.resolve())
         return next(same, None) or self.pull(ref, report=report)
 
-    def _names_of(self, ref: StrPath) -> builtins.list[str]:
-        """A stored name is taken as one here, even beside a folder that is spelled the same."""
+    def _names_of(self, ref: StrPath) -> list[str]:
+        """The stored names that `ref` means. Here a name wins over a folder spelled the same."""
         name = parse_name(ref.strip()) if isinstance(ref, str) else None
-        reference = name if name and not self._finder.names_only else self._finder.parse(ref)
+        reference = name if name and not self._names_only else self._parse(ref)
         if isinstance(reference, Name):
             return [str(reference)]
         source = teams.location(reference) if is_team_file(reference) else str(reference)
@@ -252,7 +372,7 @@ class Store:
         entry = self.find(ref)
         if entry is None:
             return self.not_here(ref)
-        if isinstance(path := self._finder.parse(ref), Path):
+        if isinstance(path := self._parse(ref), Path):
             return StorageError(f"{path} is a file, not a stored name. See `tenuto list`.")
         if program := OTHER_PROGRAMS.get(entry.owner):
             return StorageError(f"{entry.name} is in {program}'s store. Remove it with {program}.")

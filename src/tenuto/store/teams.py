@@ -17,7 +17,7 @@ from tenuto.store.references import name_from_file
 SETTINGS = ("draft", "cascade", "specialists")
 
 
-def led_by(main: ModelEntry, settings: Mapping[str, Any], name: str) -> ModelEntry:
+def team_entry(main: ModelEntry, settings: Mapping[str, Any], name: str) -> ModelEntry:
     parameters = {**main.parameters, **settings}
     return replace(
         main, name=name, parent=main.name, parameters=parameters, created=True, team_file=None
@@ -25,17 +25,17 @@ def led_by(main: ModelEntry, settings: Mapping[str, Any], name: str) -> ModelEnt
 
 
 def from_file(main: ModelEntry, settings: Mapping[str, Any], path: Path) -> ModelEntry:
-    entry = led_by(main, as_json(settings), name_from_file(path.name))
+    entry = team_entry(main, as_json(settings), name_from_file(path.name))
     return replace(entry, team_file=location(path))
 
 
 def location(path: Path) -> str:
-    """The same from whichever folder the file is named."""
+    """A team file's absolute path, which is the same from any working folder."""
     return str(path.parent.resolve() / path.name)
 
 
 def by_name(parameters: Mapping[str, Any], name_of: Callable[[str], str]) -> dict[str, Any]:
-    """`parameters` as a record holds them. `name_of` stores each model that they need."""
+    """`parameters` with a stored name for each model. `name_of` stores one and gives its name."""
     given = settings_of(parameters)
     if given.cascade and given.cascade.route:
         raise SettingsError("A route is code, and cannot be stored. Give it to `tenuto.load`.")
@@ -51,7 +51,7 @@ def by_name(parameters: Mapping[str, Any], name_of: Callable[[str], str]) -> dic
 
 
 def without_credentials(parameters: Mapping[str, Any]) -> dict[str, Any]:
-    """For storing or showing. A model that has been pulled is found by its URL without them."""
+    """`parameters` without the credentials in URLs. A pulled model is found without them."""
     return {
         key: json.loads(all_public(json.dumps(as_json(value)))) if key in SETTINGS else value
         for key, value in parameters.items()
@@ -73,14 +73,10 @@ def is_team(entry: ModelEntry) -> bool:
 
 
 def as_data(entry: ModelEntry) -> dict[str, Any] | None:
-    """What makes it a team, if it is one."""
+    """The team's settings and partners as JSON data, or None if `entry` is no team."""
     shown = without_credentials(entry.parameters)
     settings = {key: value for key in SETTINGS if (value := shown.get(key))}
     return {"partners": list(needs(settings)), **settings} if is_team(entry) else None
-
-
-def in_need_of(name: str, entries: Iterable[ModelEntry]) -> list[str]:
-    return [one.name for one in entries if name.lower() in map(str.lower, needs(one.parameters))]
 
 
 def check_name(name: str, members: Iterable[str]) -> None:
@@ -91,7 +87,7 @@ def check_name(name: str, members: Iterable[str]) -> None:
 
 
 def main_alone(entry: ModelEntry, report: Report) -> ModelEntry:
-    """For commands that look at one model."""
+    """Returns `entry`, with a notice if it is a team. For commands that look at one model."""
     if is_team(entry):
         report(Notice(f"{entry.name} is a team. This is about its main model alone."))
     return entry

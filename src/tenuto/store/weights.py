@@ -12,7 +12,7 @@ import os
 import shutil
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -31,17 +31,17 @@ KEEP_PARTIAL_SECONDS = 7 * 24 * 3600
 _KEY = "[0-9a-f]" * 32
 
 
-@dataclass(frozen=True)
+@dataclass
 class Recipe:
     """How to make a model's files.
 
-    `make(target, scratch)` writes the GGUF `target`, and its other shards beside it. After an
-    interruption it is called again, with all that it left there and in the folder `scratch`.
+    `make(target, scratch, report)` writes the GGUF `target`, and its other shards beside it. After
+    an interruption it is called again, with all that it left there and in the folder `scratch`.
     """
 
     identity: str  # equal only for recipes that make the same bytes
     file_name: str
-    make: Callable[[Path, Path], None]
+    make: Callable[[Path, Path, Report], None]
     details: Mapping[str, Any] = field(default_factory=dict)  # fields of its `ModelEntry`
 
 
@@ -50,31 +50,27 @@ class StoredWeights:
         self._whole = home / "weights"
         self._partial = home / "partial"
         self._locks = home / "locks"
-        self._spared: set[str] = set()  # by the next sweep: they are whole, and a retry wants them
+        self._spared: set[str] = set()  # the next sweep skips these, so that a retry finds them
 
     @contextmanager
     def provide(self, recipe: Recipe, name: str, report: Report) -> Iterator[Path]:
-        """The recipe's GGUF, made unless it is there and valid. It is safe during the block."""
+        """Makes the recipe's GGUF unless it is there, and locks it during the block."""
         key = hashlib.sha256(f"{recipe.identity} {recipe.file_name}".encode()).hexdigest()[:32]
         path = self._whole / key / recipe.file_name
         with self._locked(key, report):
             if not is_whole(path):
                 with writing(self._partial):
-                    self._make(recipe, key, name)
+                    self._make(recipe, key, name, report)
             try:
                 yield path
             except (StorageError, KeyboardInterrupt):
                 self._spared.add(key)
                 raise
 
-    @contextmanager
-    def hold(self, path: Path, report: Report) -> Iterator[None]:
+    def hold(self, path: Path, report: Report) -> AbstractContextManager[object]:
         """Keeps the file at `path` from being swept during the block, if it is one of ours."""
-        if path.parent.parent != self._whole:
-            yield
-            return
-        with self._locked(path.parent.name, report):
-            yield
+        is_ours = path.parent.parent == self._whole
+        return self._locked(path.parent.name, report) if is_ours else nullcontext()
 
     def sweep(self, is_used: Callable[[str], bool]) -> None:
         """Deletes the weights that no name uses, and pulls that were given up long ago."""
@@ -85,13 +81,13 @@ class StoredWeights:
             if not is_used(key):  # asked again, since only now can no pull be about to name it
                 shutil.rmtree(whole, ignore_errors=True)
             with suppress(OSError):
-                if work.exists() and not _may_go_on(work):
+                if work.exists() and not _is_resumable(work):
                     shutil.rmtree(work)
                 if not (whole.exists() or work.exists()):
                     self._lock_path(key).unlink()  # whoever waits for it notices, and makes another
 
     def discard_partial(self, name: str) -> bool:
-        """Deletes what unfinished pulls of `name` have left. Whether there was any."""
+        """Deletes what unfinished pulls of `name` left. Returns whether there was any."""
         found = False
         for key in self._idle(_keys(self._partial)):
             with suppress(OSError):
@@ -100,7 +96,7 @@ class StoredWeights:
                     found = True
         return found
 
-    def _make(self, recipe: Recipe, key: str, name: str) -> None:
+    def _make(self, recipe: Recipe, key: str, name: str, report: Report) -> None:
         work = self._partial / key
         model, scratch = work / "model", work / "scratch"
         for folder in (model, scratch, self._whole):
@@ -108,7 +104,7 @@ class StoredWeights:
         with atomic_write(work / "name") as file:
             file.write(name.lower().encode())
         try:
-            recipe.make(model / recipe.file_name, scratch)
+            recipe.make(model / recipe.file_name, scratch, report)
             read_header(model / recipe.file_name)
         except (ModelFileError, UnsupportedModelError) as error:
             shutil.rmtree(work)  # the same bytes would fail again
@@ -119,19 +115,13 @@ class StoredWeights:
         model.rename(self._whole / key)
         shutil.rmtree(work)
 
-    @contextmanager
-    def _locked(self, key: str, report: Report) -> Iterator[None]:
+    def _locked(self, key: str, report: Report) -> AbstractContextManager[object]:
         with writing(self._locks):
             lock = self._lock(key)
-            try:
-                lock.acquire(blocking=False)
-            except TimeoutError:
-                report(Notice("Another process is getting this model. Waiting for it."))
-                lock.acquire()
-        try:
-            yield
-        finally:
-            lock.release()
+            with suppress(TimeoutError):
+                return lock.acquire(blocking=False)
+            report(Notice("Another process is getting this model. Waiting for it."))
+            return lock.acquire()
 
     def _lock(self, key: str) -> "BaseFileLock":
         from filelock import FileLock  # it brings asyncio, which finding a model can do without
@@ -143,7 +133,7 @@ class StoredWeights:
         return self._locks / f"{key}.lock"
 
     def _idle(self, keys: Iterable[str]) -> Iterator[str]:
-        """Those that nobody works on, each under its lock."""
+        """Yields each key that no other process has locked, and holds its lock meanwhile."""
         for key in sorted(keys):
             with suppress(OSError), self._lock(key).acquire(blocking=False):
                 yield key
@@ -158,12 +148,12 @@ def is_whole(path: Path) -> bool:
 
 
 def _keys(folder: Path) -> set[str]:
-    """Only what is named like one: TENUTO_HOME may be a folder that holds other things too."""
+    """The keys in a folder. Other names are ignored: TENUTO_HOME may hold unrelated files."""
     return {path.stem for pattern in (_KEY, f"{_KEY}.lock") for path in folder.glob(pattern)}
 
 
-def _may_go_on(work: Path) -> bool:
-    """A process that is killed as it sets the folder up, or takes it down, leaves a part of it."""
+def _is_resumable(work: Path) -> bool:
+    """Whether a partial pull is recent, and its folder was not left half made by a kill."""
     name = work / "name"
     is_complete = name.exists() and (work / "model").exists()
     return is_complete and time.time() - name.stat().st_mtime < KEEP_PARTIAL_SECONDS

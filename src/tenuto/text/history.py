@@ -1,18 +1,17 @@
-"""Tools, earlier calls and their results, in a form that a template renders in full."""
+"""Rearranges a conversation and its tools, losing no text, so that a template renders it all."""
 
 from collections import defaultdict, deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any
 
 from tenuto.core.errors import SettingsError
-from tenuto.core.messages import Message
+from tenuto.core.messages import Conversation, Message, is_system
 from tenuto.text.capabilities import native_dialect
-from tenuto.text.dialects import DIALECTS, Call, Dialect
-from tenuto.text.dialects.syntax import read_json, write_json
-from tenuto.text.merging import Conversation, is_system
+from tenuto.text.dialects import DIALECTS
+from tenuto.text.dialects.dialect import Call, Dialect, read_json, write_json
 from tenuto.text.tools import ToolOffer
 
 _THINKING_KEYS = ("thinking", "reasoning", "reasoning_content")
@@ -37,28 +36,31 @@ _AFTER_RESULTS = "\nIf that is enough, answer me now in plain words."
 
 
 @dataclass(frozen=True, slots=True)
-class Style:
-    """How much is left to the template."""
+class ToolStyle:
+    """Which parts of tool use the template renders, and which Tenuto writes into messages."""
 
     dialect: Dialect
     inline: bool = False  # we write earlier calls into their messages' content
     foreign: bool = False  # we also write the offer, and make the results the user's
     padded: bool = False  # what is absent is there, but empty: some templates never check
 
-    @property
-    def notices(self) -> tuple[str, ...]:
-        return (_FOREIGN,) * self.foreign
-
-    @property
-    def variables(self) -> dict[str, Any]:
-        return dict.fromkeys(("tools", "documents"), [] if self.padded else None)
-
-    def arrange(self, messages: Conversation, offer: ToolOffer | None) -> Conversation:
-        messages = tuple(_normalized(messages, self.dialect))
-        if not self.foreign:
-            return messages
-        messages = tuple(_results_from_user(messages))
-        return _with_instructions(messages, offer) if offer else messages
+    def arrangements(
+        self, messages: Conversation, offer: ToolOffer | None
+    ) -> Iterator[tuple[Conversation, tuple[str, ...]]]:
+        """The conversation in this style, then ever more merged, each with its notices."""
+        messages, notices = tuple(_normalized(messages, self.dialect)), (_FOREIGN,) * self.foreign
+        if self.foreign:
+            messages = tuple(_results_from_user(messages))
+            messages = _with_instructions(messages, offer) if offer else messages
+        yield messages, notices
+        for merge, notice in (
+            (_one_system_message, "the system messages were joined into one, at the start"),
+            (_alternating, "neighbouring messages with the same role were joined"),
+            (_no_system_message, "the system message was put before the user's first words"),
+        ):
+            if (merged := merge(messages)) != messages:
+                messages, notices = merged, (*notices, f"To suit the chat template, {notice}.")
+                yield messages, notices
 
     def finish(self, message: dict[str, Any]) -> dict[str, Any]:
         """Comes after users' text has been tagged, so the markers written here are real."""
@@ -72,21 +74,16 @@ class Style:
         return rest | {"content": "\n".join(filter(None, parts))}
 
 
-def styles(source: str, messages: Conversation, offer: ToolOffer | None) -> list[Style]:
-    """Those worth trying, the one closest to the model's training first."""
-    found = _tool_styles(source, messages, offer)
-    return [replace(style, padded=padded) for style in found for padded in (False, True)]
-
-
-def _tool_styles(source: str, messages: Conversation, offer: ToolOffer | None) -> Iterator[Style]:
+def tool_styles(source: str, messages: Conversation, offer: ToolOffer | None) -> list[ToolStyle]:
+    """The styles to try, the one closest to the model's training first."""
     native, hermes = native_dialect(source), DIALECTS["hermes"]
     has_calls = any(message.extra.get("tool_calls") for message in messages)
-    if native or not offer:
-        yield Style(native or hermes)
+    styles = [ToolStyle(native or hermes)] if native or not offer else []
     if native and has_calls:
-        yield Style(native, inline=True)
+        styles.append(ToolStyle(native, inline=True))
     if offer or has_calls or any(message.role == "tool" for message in messages):
-        yield Style(hermes, inline=True, foreign=True)
+        styles.append(ToolStyle(hermes, inline=True, foreign=True))
+    return [replace(style, padded=padded) for style in styles for padded in (False, True)]
 
 
 def _normalized(messages: Conversation, dialect: Dialect) -> Iterator[Message]:
@@ -114,7 +111,7 @@ def _normalized(messages: Conversation, dialect: Dialect) -> Iterator[Message]:
 
 
 def _parse_call(call: Any, default_id: str) -> tuple[str, Call]:
-    """A client sends back whatever a model once wrote, so a refusal would end its conversation."""
+    """Lenient: a client sends back whatever a model wrote, and an error would end its chat."""
     if not isinstance(call, dict):
         raise SettingsError(f"A tool call needs a function with a name, not {call!r:.80}.")
     function = next(
@@ -174,3 +171,30 @@ def _with_instructions(messages: Conversation, offer: ToolOffer) -> Conversation
     if is_system(first):
         return (replace(first, content=f"{first.content}\n\n{text}"), *rest)
     return (Message("system", text), *messages)
+
+
+def _one_system_message(messages: Conversation) -> Conversation:
+    system = [message for message in messages if is_system(message)]
+    others = tuple(message for message in messages if not is_system(message))
+    return (_joined("system", system), *others) if system else others
+
+
+def _alternating(messages: Conversation) -> Conversation:
+    merged: list[Message] = []
+    for role, group in groupby(messages, key=lambda message: message.role):
+        run = list(group)
+        joinable = role in ("user", "assistant") and not any(message.extra for message in run)
+        merged += [_joined(role, run)] if joinable else run
+    return tuple(merged)
+
+
+def _no_system_message(messages: Conversation) -> Conversation:
+    if not is_system(messages[0]):
+        return messages
+    count = 2 if messages[1:] and messages[1].role == "user" else 1
+    return (_joined("user", messages[:count]), *messages[count:])
+
+
+def _joined(role: str, messages: Sequence[Message]) -> Message:
+    content = "\n\n".join(message.content for message in messages if message.content)
+    return replace(messages[-1], role=role, content=content)

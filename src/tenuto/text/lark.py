@@ -1,13 +1,19 @@
-"""Writes grammars in llguidance's variant of Lark."""
+"""Writes grammars in llguidance's variant of Lark, and checks those that come from files."""
 
 import json
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from tenuto.core.settings import MAX_SCHEMA_OBJECTS
+
 # Between two of JSON's tokens: enough to indent, and too little to go on for ever.
 _JSON_OPTIONS = {"whitespace_pattern": r" |\n[ \t]{0,32}"}
 SPACE = r"/[ \t\n]{1,34}/?"
+
+_MAX_DEPTH = 32
+_MAX_OBJECTS = 2 * MAX_SCHEMA_OBJECTS  # a dialect wraps a tool's schema in more
+_LITERAL = re.compile(r'"(?:\\.|[^"\\])*"|/(?:\\.|[^/\\])*/', re.DOTALL)
 
 
 class Lark:
@@ -25,7 +31,7 @@ class Lark:
         return json.dumps(text, ensure_ascii=False)
 
     def marker(self, spelling: str) -> str:
-        """With the token that it starts with, if the vocabulary has one."""
+        """An expression for `spelling` that uses a marker token for its start, if there is one."""
         if not (marker := leading_marker(spelling, self._markers)):
             return self.text(spelling)
         token, rest = f"<[{self._markers[marker]}]>", spelling.removeprefix(marker)
@@ -38,7 +44,7 @@ class Lark:
         return self._rule(" | ".join(expressions))
 
     def up_to(self, end: str) -> str:
-        """Any text, with the first `end`, be that spelled out or a marker."""
+        """Any text up to and including the first `end`, whether spelled out or a marker token."""
         pattern = re.escape(end).replace("/", r"\/")
         spelled = self._rule(f"/(?s:.*){pattern}/", "[lazy]")
         if end not in self._markers:
@@ -49,6 +55,31 @@ class Lark:
         return self._names.setdefault((body, options), f"rule{len(self._names)}")
 
 
+def repeated(rule: str, separator: str, parallel: bool) -> str:
+    return f"{rule} ({separator} {rule})*" if parallel else rule
+
+
 def leading_marker(text: str, markers: Mapping[str, int]) -> str:
-    """The longest that `text` starts with, if any. Gemma's thinking opens with one and a word."""
+    """The longest marker that starts `text`, if any. Gemma's thinking tag is one plus a word."""
     return next((text[:end] for end in range(len(text), 0, -1) if text[:end] in markers), "")
+
+
+def check_grammar(grammar: str) -> None:
+    """Raises a `ValueError` unless each rule rests on a few earlier ones, or on a small schema.
+
+    llguidance follows rules and `$ref`s by recursion, and a long chain of either overflows its
+    stack. So a grammar from a file must look like those that `Lark` writes.
+    """
+    start, *rules = re.split(r"(?<!\\)\n", grammar)
+    depths: dict[str, int] = {}
+    for rule in (*rules, start):
+        name, _, body = rule.partition(": ")
+        objects: list[object] = []
+        if body.startswith("%json "):
+            json.loads(body.removeprefix("%json "), object_hook=objects.append)
+            body = ""
+        used = re.findall(r"%|[^\W\d]\w*", _LITERAL.sub("", body))
+        depth = 1 + max((depths.get(other, _MAX_DEPTH) for other in used), default=0)
+        if depth > _MAX_DEPTH or len(objects) > _MAX_OBJECTS:
+            raise ValueError("the grammar is not one of ours")
+        depths[name.removesuffix("[lazy]")] = depth

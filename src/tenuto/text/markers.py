@@ -65,7 +65,9 @@ class Markers:
 
     def _attribute(self, text: str, tagged_text: str) -> tuple[str, list[_Marker]]:
         """The text to use and its markers. If the two renderings differ in those, tags decide."""
-        stripped, tags = _untagged(tagged_text)
+        stripped = valid_text(_TAGS.sub("", tagged_text))
+        # For each position in the stripped text, the tag that stood before it.
+        tags = {tag.start() - n: tag[0] for n, tag in enumerate(_TAGS.finditer(tagged_text))}
         with_tags, without = self._find(stripped, tags), self._find(text, {})
         if [found.marker for found in with_tags] != [found.marker for found in without]:
             return stripped, with_tags
@@ -110,9 +112,3 @@ def _plain_stretches(found: list[_Marker], length: int) -> Iterator[tuple[str, i
         before, start, has_tagged = marker, at + len(marker), False
     if has_tagged:
         yield before, start, length
-
-
-def _untagged(rendered: str) -> tuple[str, dict[int, str]]:
-    """The text without its tags, and the tag that stood before each position in it."""
-    tags = {tag.start() - count: tag[0] for count, tag in enumerate(_TAGS.finditer(rendered))}
-    return valid_text(_TAGS.sub("", rendered)), tags

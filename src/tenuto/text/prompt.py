@@ -8,27 +8,31 @@ from functools import cache, partial
 from itertools import takewhile
 from typing import Any
 
-from tenuto.core.checks import INT32_MAX
+from tenuto.core import checks
 from tenuto.core.errors import ContextOverflowError, SettingsError, TemplateError
-from tenuto.core.messages import Message, json_value, valid_text
+from tenuto.core.messages import Conversation, Message, is_system, json_value, valid_text
 from tenuto.core.sequence import Thinking
 from tenuto.core.sharing import common_prefix
 from tenuto.core.vocabulary import Vocabulary
-from tenuto.text.dialects import Dialect
-from tenuto.text.dialects.syntax import write_json
-from tenuto.text.history import Style, styles
+from tenuto.text.capabilities import thinking_tags
+from tenuto.text.dialects.dialect import Dialect, write_json
+from tenuto.text.history import ToolStyle, tool_styles
 from tenuto.text.markers import Markers
-from tenuto.text.merging import Conversation, arrangements, is_system
-from tenuto.text.size import SizeCheck
 from tenuto.text.template import RefusalError, Template
-from tenuto.text.thinking import Think
 from tenuto.text.tools import ToolOffer
 from tenuto.text.truncation import PromptBudget, prompt_budget, recent_turns
 
+EFFORTS = ("low", "medium", "high", "max")
+
 # Digits, because no filter that a template applies to a message changes them.
 _END_OF_MESSAGE = "80417593620481735926"
-_STAND_IN = "5926{:09}7358041"
-_STAND_INS = re.compile("5926[0-9]{9}7358041")
+_PLACEHOLDER = "5926{:09}7358041"
+_PLACEHOLDERS = re.compile("5926[0-9]{9}7358041")
+
+_CHARS_PER_TOKEN = 8  # up to so many for each token of the context, an exact count is cheap
+_PIECE_CHARS = 4096
+_CALL_TOKENS = 4  # no template writes a call in fewer
+_CUT_TOKENS = 8  # more than a cut adds, be it in the middle of a word
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,18 +71,23 @@ def chat_prompt(
     kept = tuple(messages)
     if continue_final_message is None:
         continue_final_message = kept[-1].can_be_continued
-    size = SizeCheck(vocabulary, context)
-    writer = partial(_Writer, template, vocabulary, size, template_kwargs or {}, offer, think)
-    write = cache(writer(leave_open=continue_final_message).write)
+    kwargs = template_kwargs or {}
+    if not isinstance(kwargs, Mapping) or "messages" in kwargs:
+        raise SettingsError("chat_template_kwargs must be a dict, without the key 'messages'.")
+    thinking = _ThinkingRequest(think, template.source)
+    kwargs = json_value(kwargs, "chat_template_kwargs") | thinking.variables
+    size, markers = _SizeCheck(vocabulary, context), Markers(vocabulary)
+    renderer = partial(_Renderer, template, vocabulary, size, markers, kwargs, offer, thinking)
+    write = cache(renderer(leave_open=continue_final_message).write)
     if truncate:
         kept = recent_turns(kept, prompt_budget(context, max_tokens), partial(_length, write))
     prompt = replace(write(kept), is_open=continue_final_message)
     if len(prompt.tokens) >= context:
         raise ContextOverflowError(len(prompt.tokens), context)
     with suppress(TemplateError):
-        opening = writer(leave_open=True).write((*takewhile(is_system, kept), Message("user", "")))
-        shared = common_prefix(list(opening.tokens), list(prompt.tokens))
-        prompt = replace(prompt, system_tokens=shared)
+        opening = (*takewhile(is_system, kept), Message("user", ""))
+        tokens = renderer(leave_open=True).write(opening).tokens
+        prompt = replace(prompt, system_tokens=common_prefix(list(tokens), list(prompt.tokens)))
     if dropped := len(messages) - len(kept):
         oldest = "message was" if dropped == 1 else f"{dropped} messages were"
         notice = f"The context of {context} tokens is full, so the oldest {oldest} left out."
@@ -109,12 +118,12 @@ def following(
 
 
 def completion_prompt(
-    text: str, vocabulary: Vocabulary, context: int = INT32_MAX
+    text: str, vocabulary: Vocabulary, context: int = checks.INT32_MAX
 ) -> tuple[int, ...]:
     """The tokens of a raw prompt, in which markers are markers."""
     if not isinstance(text, str):
         raise SettingsError(f"The prompt must be text, not {text!r:.80}.")
-    SizeCheck(vocabulary, context).check([text])
+    _SizeCheck(vocabulary, context).check([text])
     if tokens := _with_bos(vocabulary.encode(valid_text(text), markers=True), vocabulary):
         return tokens
     if vocabulary.bos is None:
@@ -122,105 +131,169 @@ def completion_prompt(
     return (vocabulary.bos,)
 
 
-class _Writer:
+class _SizeCheck:
+    """Refuses a request's text that is far too long, without tokenizing all of it.
+
+    Tokenizing takes about a second and 100 MB for each megabyte. Here a long text is counted piece
+    by piece, and only until the context is full. A piece that it has seen before costs nothing.
+    """
+
+    def __init__(self, vocabulary: Vocabulary, context: int) -> None:
+        self._vocabulary, self._context = vocabulary, context
+        self._counts: dict[str, int] = {}
+
+    def check(self, texts: Sequence[str], calls: int = 0) -> None:
+        """Raises if a prompt with all of `texts`, or so many tool calls, is sure not to fit."""
+        if (at_least := _CALL_TOKENS * calls) >= self._context:
+            raise ContextOverflowError(at_least, self._context, at_least=True)
+        if sum(map(len, texts)) <= _CHARS_PER_TOKEN * self._context:
+            return
+        at_least = 0
+        for text in texts:
+            for start in range(0, len(text), _PIECE_CHARS):
+                at_least += self._count(text[start : start + _PIECE_CHARS])
+                if at_least >= self._context:
+                    raise ContextOverflowError(at_least, self._context, at_least=True)
+
+    def _count(self, piece: str) -> int:
+        if piece not in self._counts:
+            tokens = self._vocabulary.encode(valid_text(piece), markers=True)
+            self._counts[piece] = max(0, len(tokens) - _CUT_TOKENS)
+        return self._counts[piece]
+
+
+class _ThinkingRequest:
+    """Turns a template's thinking on or off, and finds whether a prompt ends inside it."""
+
+    def __init__(self, wanted: bool | str | None, source: str) -> None:
+        """If `wanted` is None, the model decides. `source` is the template's."""
+        if not (isinstance(wanted, bool | None) or wanted in EFFORTS):
+            raise checks.invalid("think", wanted, f"true, false or one of {', '.join(EFFORTS)}")
+        self.wanted, self.tags = wanted, thinking_tags(source)
+        if wanted and not self.tags:
+            raise SettingsError(
+                "think cannot be used: this model does not support thinking, since its chat "
+                "template has no thinking tags that Tenuto reads. Leave it out, or set it to false."
+            )
+        self.variables: dict[str, bool | str] = {}  # for the template
+        if wanted is not None:
+            self.variables = dict.fromkeys(("enable_thinking", "thinking"), bool(wanted))
+        if isinstance(wanted, str):
+            self.variables["reasoning_effort"] = wanted
+
+    def closing(self, prompt: str) -> str:
+        """What ends the thinking that a template opens although none is wanted."""
+        if self.wanted is False and self.tags and prompt.rstrip().endswith(self.tags[0]):
+            return f"\n{self.tags[1]}\n\n"
+        return ""
+
+    def without_thinking(self, content: str) -> str:
+        """What is left of a message when the template has dropped the thinking in it."""
+        return content.rpartition(self.tags[1])[2] if self.tags else content
+
+    def after(self, prompt: str, prefill: str) -> tuple[Thinking | None, str]:
+        """The thinking that may follow `prompt`, and how much of the answer `prefill` holds."""
+        if not self.tags:
+            return None, prefill
+        start, end = self.tags
+        if end in prefill:
+            return None, prefill.partition(end)[2]
+        if prefill.lstrip().startswith(start) or prompt.rstrip().endswith(start):
+            return Thinking(start, end, begun=True), ""
+        if prefill.strip() or prompt.rstrip().endswith(end):
+            return None, prefill
+        return Thinking(start, end, begun=False), ""
+
+
+@dataclass(frozen=True)
+class _Renderer:
     """Turns conversations into prompts, all with the same template and options."""
 
-    def __init__(
-        self,
-        template: Template,
-        vocabulary: Vocabulary,
-        size: SizeCheck,
-        kwargs: Mapping[str, Any],
-        offer: ToolOffer | None,
-        think: bool | str | None,
-        *,
-        leave_open: bool,
-    ) -> None:
-        if not isinstance(kwargs, Mapping) or "messages" in kwargs:
-            raise SettingsError("chat_template_kwargs must be a dict, without the key 'messages'.")
-        self._template = template
-        self._vocabulary = vocabulary
-        self._size = size
-        self._leave_open = leave_open
-        self._offer = offer
-        self._think = Think.parse(think, template.source)
-        self._markers = Markers(vocabulary)
-        self._bos = "" if vocabulary.bos is None else vocabulary.spelling(vocabulary.bos)
-        self._variables = {
-            "bos_token": self._bos,
-            "eos_token": "" if vocabulary.eos is None else vocabulary.spelling(vocabulary.eos),
-            "add_generation_prompt": not leave_open,
-        }
-        self._kwargs = json_value(kwargs, "chat_template_kwargs") | self._think.variables
+    template: Template
+    vocabulary: Vocabulary
+    size: _SizeCheck
+    markers: Markers
+    kwargs: Mapping[str, Any]  # further variables for the template
+    offer: ToolOffer | None
+    think: _ThinkingRequest
+    leave_open: bool  # the answer continues the last message
 
     def write(self, messages: Conversation) -> Prompt:
         """The prompt of the first style and arrangement that the template renders in full."""
-        tools = map(write_json, self._offer.tools) if self._offer else ()
-        texts = [*(self._think.lasting(message.content) for message in messages), *tools]
+        tools = map(write_json, self.offer.tools) if self.offer else ()
+        texts = [*(self.think.without_thinking(message.content) for message in messages), *tools]
         calls = (message.extra.get("tool_calls") for message in messages)
-        self._size.check(texts, sum(len(made) for made in calls if isinstance(made, list)))
-        for style in styles(self._template.source, messages, self._offer):
-            for arranged, notices in arrangements(style.arrange(messages, self._offer)):
+        self.size.check(texts, sum(len(made) for made in calls if isinstance(made, list)))
+        for style in tool_styles(self.template.source, messages, self.offer):
+            for arranged, notices in style.arrangements(messages, self.offer):
                 try:
-                    prompt = self._write(arranged, style)
+                    return replace(self._write(arranged, style), messages=messages, notices=notices)
                 except RefusalError as error:
                     refusal = error
-                else:
-                    return replace(prompt, messages=messages, notices=style.notices + notices)
         raise refusal
 
-    def _write(self, messages: Conversation, style: Style) -> Prompt:
-        render = self._render_open if self._leave_open else self._render
-        self._size.check([text := render(messages, style)])  # with calls, and any other field
+    def _write(self, messages: Conversation, style: ToolStyle) -> Prompt:
+        render = self._render_open if self.leave_open else self._render
+        self.size.check([text := render(messages, style)])  # with calls, and any other field
         tagged_text = render(messages, style, tagged=True)
         self._check_nothing_is_lost(messages, style)
-        closing = "" if self._leave_open else self._think.closing(text)
-        written = messages[-1].content if self._leave_open else ""
-        thinking, prefill = self._think.after(text + closing, written)
+        closing = "" if self.leave_open else self.think.closing(text)
+        written = messages[-1].content if self.leave_open else ""
+        thinking, prefill = self.think.after(text + closing, written)
         tokens = self._encode(text + closing, tagged_text + closing)
         return Prompt(tokens, messages, dialect=style.dialect, thinking=thinking, prefill=prefill)
 
-    def _render(self, messages: Sequence[Message], style: Style, *, tagged: bool = False) -> str:
-        given = self._kwargs | {"messages": [message.as_dict() for message in messages]}
-        if self._offer and not style.foreign:
-            given["tools"] = list(self._offer.tools)
+    def _render(self, messages: Conversation, style: ToolStyle, *, tagged: bool = False) -> str:
+        given = {**self.kwargs, "messages": [message.as_dict() for message in messages]}
+        if self.offer and not style.foreign:
+            given["tools"] = list(self.offer.tools)
         if tagged:
-            given = self._markers.tagged(given)
+            given = self.markers.tagged(given)
         given["messages"] = list(map(style.finish, given["messages"]))
-        return self._template.render(self._variables | style.variables | given)
+        defaults: dict[str, Any] = {
+            "bos_token": self._spelled(self.vocabulary.bos),
+            "eos_token": self._spelled(self.vocabulary.eos),
+            "add_generation_prompt": not self.leave_open,
+            **dict.fromkeys(("tools", "documents"), [] if style.padded else None),
+        }
+        return self.template.render(defaults | given)
+
+    def _spelled(self, token: int | None) -> str:
+        return "" if token is None else self.vocabulary.spelling(token)
 
     def _render_open(
-        self, messages: Sequence[Message], style: Style, *, tagged: bool = False
+        self, messages: Conversation, style: ToolStyle, *, tagged: bool = False
     ) -> str:
         """The text up to the last message's last character."""
         *earlier, last = messages
         marked = replace(last, content=f"{last.content}{_END_OF_MESSAGE} ")
-        closed = self._render([*earlier, marked], style, tagged=tagged)
+        closed = self._render((*earlier, marked), style, tagged=tagged)
         text, found, closing = closed.rpartition(_END_OF_MESSAGE)
         if not found:
-            raise self._template.refusal(f"cannot continue a last message of {last.role!r:.60}")
+            raise self.template.refusal(f"cannot continue a last message of {last.role!r:.60}")
         return text if closing.startswith(" ") else text.rstrip()  # the template trims messages
 
-    def _check_nothing_is_lost(self, messages: Conversation, style: Style) -> None:
-        """A template may rewrite a message, so look for stand-ins, not for the messages' text."""
+    def _check_nothing_is_lost(self, messages: Conversation, style: ToolStyle) -> None:
+        """A template may rewrite a message, so this renders placeholders and looks for those."""
         expected: dict[str, str] = {}
+        stand_ins = tuple(_with_placeholders(message, expected) for message in messages)
         try:
-            text = self._render([_stand_in(message, expected) for message in messages], style)
+            text = self._render(stand_ins, style)
         except RefusalError:  # it wants content of a certain form, and it accepted the real one
             return
-        offered = self._offer.schemas if self._offer and not style.foreign else ()
-        found = set(_STAND_INS.findall(text))
-        lost = [what for stand_in, what in expected.items() if stand_in not in found]
+        offered = self.offer.schemas if self.offer and not style.foreign else ()
+        found = set(_PLACEHOLDERS.findall(text))
+        lost = [what for placeholder, what in expected.items() if placeholder not in found]
         lost += ["a tool" for name in offered if name.isascii() and name not in text]
         if lost:
-            raise self._template.refusal(f"leaves out {lost[0]}")
+            raise self.template.refusal(f"leaves out {lost[0]}")
 
     def _encode(self, text: str, tagged_text: str) -> tuple[int, ...]:
-        if self._bos and text.lstrip().startswith(self._bos):
+        if (bos := self._spelled(self.vocabulary.bos)) and text.lstrip().startswith(bos):
             text, tagged_text = text.lstrip(), tagged_text.lstrip()
-        if tokens := _with_bos(self._markers.encode(text, tagged_text), self._vocabulary):
+        if tokens := _with_bos(self.markers.encode(text, tagged_text), self.vocabulary):
             return tokens
-        raise self._template.refusal("wrote nothing")
+        raise self.template.refusal("wrote nothing")
 
 
 def _length(write: Callable[[Conversation], Prompt], messages: Conversation) -> int:
@@ -230,11 +303,11 @@ def _length(write: Callable[[Conversation], Prompt], messages: Conversation) -> 
         return error.prompt_tokens
 
 
-def _stand_in(message: Message, expected: dict[str, str]) -> Message:
-    """Enters in `expected` what must then be rendered, with what to call it if it is not."""
+def _with_placeholders(message: Message, expected: dict[str, str]) -> Message:
+    """Replaces a message's texts by placeholders. `expected` gets a description of each."""
 
     def new(what: str) -> str:
-        text = _STAND_IN.format(len(expected))
+        text = _PLACEHOLDER.format(len(expected))
         expected[text] = what
         return text
 

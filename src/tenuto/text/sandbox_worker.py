@@ -80,29 +80,27 @@ def answer(source: str, variables: dict[str, Any] | None, max_chars: int) -> tup
         return "refused", f"refused the conversation ({error!s:.200})"
 
 
-if sys.platform == "win32":
-
-    def confine(memory_bytes: int) -> None:
+def confine(memory_bytes: int) -> None:
+    if sys.platform == "win32":
         signal.signal(signal.SIGINT, signal.SIG_IGN)
+    else:
+        import resource
 
-    def end_after(cpu_seconds: float) -> None:
-        """0 is never. This timer needs no GIL, but goes by the clock, so it allows for waiting."""
-        faulthandler.cancel_dump_traceback_later()
-        if cpu_seconds:
-            faulthandler.dump_traceback_later(4 * cpu_seconds, exit=True)
-
-else:
-    import resource
-
-    def confine(memory_bytes: int) -> None:
         with suppress(ValueError, OSError):  # a lower limit is in force, or the system has none
             resource.setrlimit(resource.RLIMIT_AS, (memory_bytes, memory_bytes))
         # The timer must end the process, whatever the starting thread had blocked or ignored.
         signal.signal(signal.SIGPROF, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGPROF])
 
-    def end_after(cpu_seconds: float) -> None:
+
+def end_after(cpu_seconds: float) -> None:
+    """0 is never. Windows' timer needs no GIL, but goes by the clock, so it allows for waiting."""
+    if sys.platform != "win32":
         signal.setitimer(signal.ITIMER_PROF, cpu_seconds)
+    elif cpu_seconds:
+        faulthandler.dump_traceback_later(4 * cpu_seconds, exit=True)
+    else:
+        faulthandler.cancel_dump_traceback_later()
 
 
 def serve(memory_bytes: int) -> None:

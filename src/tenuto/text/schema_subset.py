@@ -10,26 +10,16 @@ import math
 import re
 from collections.abc import Collection
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 from urllib.parse import quote, unquote
 
 from tenuto.core.errors import SettingsError
 from tenuto.core.matcher import problem_with
 from tenuto.text.lark import Lark
-from tenuto.text.schema_forms import is_extension
-from tenuto.text.schema_parts import (
-    ANNOTATIONS,
-    LIMITS,
-    SHAPES,
-    Path,
-    Schema,
-    parts,
-    pointer,
-    rebuilt,
-)
+from tenuto.text.schema import ANNOTATIONS, LIMITS, SHAPES, Path, Schema, is_extension, rebuilt
 
 _DOUBTFUL = LIMITS | {"oneOf", "patternProperties", "propertyNames"}
-_SLOPPY = {"type", "required", "enum", "$ref"}  # often invalid in tools that are written by hand
+_OFTEN_INVALID = {"type", "required", "enum", "$ref"}  # in tools that are written by hand
 _COMBINING = {"anyOf", "oneOf", "$ref"}
 _OPENING = {"additionalProperties", "patternProperties", "minProperties"}
 _BOUNDS = {"minimum": math.inf, "exclusiveMinimum": math.inf}  # and the way inwards
@@ -40,51 +30,51 @@ _MAX_LISTED_CHARS = 20_000  # that writing out one object's names may add
 _MAX_TRIES = 128  # for one schema; what is still in doubt after them is left out
 
 
-class Enforced(NamedTuple):
-    schema: Schema
-    left_out: list[Path]  # each ends in a keyword
-
-    def notices(self, name: str) -> list[str]:
-        listed = ", ".join(pointer(path) or "all of it" for path in self.left_out)
-        return [f"{name} cannot be enforced in full, so check these: {listed}"] if listed else []
+def enforce_format(schema: Schema) -> tuple[Schema, list[str]]:
+    """The schema that can be enforced, and a notice of the rest. Raises if it is invalid."""
+    schema, left_out = _enforce(schema, _DOUBTFUL)
+    return schema, _notices("The answer's schema", left_out)
 
 
-def enforce_format(schema: Schema) -> Enforced:
-    """Raises if the schema is invalid."""
-    enforced = _enforce(schema, _DOUBTFUL)
-    if isinstance(enforced, str):
-        raise SettingsError(f"format cannot be used: {enforced}. Correct the schema.")
-    return enforced
+def enforce_parameters(schema: Schema, tool: str) -> tuple[Schema, list[str]]:
+    """For a tool's schema. An invalid one allows any object, so that other tools still work."""
+    try:
+        schema, left_out = _enforce(schema, _DOUBTFUL | _OFTEN_INVALID)
+    except SettingsError:
+        schema, left_out = {"type": "object"}, [()]
+    return schema, _notices(f"The schema of {tool}", left_out)
 
 
-def enforce_parameters(schema: Schema) -> Enforced:
-    """An agent's tools are seldom its user's own, so a faulty one must not stop the others."""
-    enforced = _enforce(schema, _DOUBTFUL | _SLOPPY)
-    return Enforced({"type": "object"}, [()]) if isinstance(enforced, str) else enforced
+def _notices(name: str, left_out: list[Path]) -> list[str]:
+    """Names each path as JSON Pointer writes it."""
+    steps = ([step.replace("~", "~0").replace("/", "~1") for step in path] for path in left_out)
+    listed = ", ".join("/".join(["", *path]) or "all of it" for path in steps)
+    listed = "".join(filter(str.isprintable, listed))
+    return [f"{name} cannot be enforced in full, so check these: {listed}"] if listed else []
 
 
-def _enforce(original: Schema, doubtful: Collection[str]) -> Enforced | str:
-    """Or else the problem that no leaving out mends."""
+def _enforce(original: Schema, doubtful: Collection[str]) -> tuple[Schema, list[Path]]:
+    """With the keywords that were left out. Raises if leaving some out does not help."""
     left_out: list[Path] = []
     schema = _closed(rebuilt(original, partial(_rewritten, left_out)))
     if not _problem(schema, ()):
-        return Enforced(_without(schema, ()), left_out)
-    suspects = [
+        return _without(schema, ()), left_out
+    candidates = [
         (*path, key)
-        for path, part in parts(schema).items()
+        for path, part in _parts(schema).items()
         for key in part
         if key in doubtful or (key == "additionalProperties" and path[-2:-1] == ("allOf",))
     ]
-    suspects.sort(key=lambda path: path[-1] == "format")  # a pattern beside one is more exact
-    if problem := _problem(schema, suspects):
-        return problem
-    culprits = _culprits(schema, suspects)
-    return Enforced(_without(schema, culprits), left_out + culprits)
+    candidates.sort(key=lambda path: path[-1] == "format")  # a pattern beside one is more exact
+    if problem := _problem(schema, candidates):
+        raise SettingsError(f"format cannot be used: {problem}. Correct the schema.")
+    refused = _refused(schema, candidates)
+    return _without(schema, refused), left_out + refused
 
 
-def _culprits(schema: Schema, suspects: list[Path]) -> list[Path]:
-    """Puts suspects back in groups, and halves each group that llguidance then refuses."""
-    absent, groups = set(suspects), [suspects]
+def _refused(schema: Schema, candidates: list[Path]) -> list[Path]:
+    """Finds by bisection which of the `candidates` llguidance refuses."""
+    absent, groups = set(candidates), [candidates]
     for _ in range(_MAX_TRIES):
         if not groups:
             break
@@ -93,7 +83,7 @@ def _culprits(schema: Schema, suspects: list[Path]) -> list[Path]:
             absent.difference_update(group)
         elif half := len(group) // 2:
             groups += [group[half:], group[:half]]
-    return [path for path in suspects if path in absent]
+    return [path for path in candidates if path in absent]
 
 
 def _problem(schema: Schema, absent: Collection[Path]) -> str | None:
@@ -102,8 +92,8 @@ def _problem(schema: Schema, absent: Collection[Path]) -> str | None:
 
 
 def _without(schema: Schema, absent: Collection[Path]) -> Schema:
-    """Of a `oneOf`, only the "and no other" goes, which leaves an `anyOf`."""
-    copy: Schema = rebuilt(schema, lambda part, _: part)
+    """A copy without the keywords at the `absent` paths. A `oneOf` becomes an `anyOf`."""
+    copy = rebuilt(schema, lambda part, _: part)
     for *steps, key in sorted(absent, key=len, reverse=True):  # inner ones while their paths hold
         part: Any = copy
         for step in steps:
@@ -111,9 +101,8 @@ def _without(schema: Schema, absent: Collection[Path]) -> Schema:
         value = part.pop(key)
         if key == "oneOf":
             part.setdefault("anyOf", value)
-    listed: Schema = rebuilt(copy, lambda part, _: _with_names_listed(part, copy))
-    valid: Schema = rebuilt(listed, lambda part, _: _with_valid_ref(part, copy))
-    return valid
+    listed = rebuilt(copy, lambda part, _: _with_names_listed(part, copy))
+    return rebuilt(listed, lambda part, _: _with_valid_ref(part, copy))
 
 
 def _rewritten(left_out: list[Path], part: Schema, path: Path) -> Schema | bool:
@@ -206,6 +195,12 @@ def _closed(schema: Schema) -> Schema:
 
     is_spread = any(  # an object's properties, over several parts
         "allOf" in part or ("properties" in part and part.keys() & _COMBINING)
-        for part in parts(schema).values()
+        for part in _parts(schema).values()
     )
     return schema if is_spread else rebuilt(schema, close)
+
+
+def _parts(schema: Schema) -> dict[Path, Schema]:
+    found: dict[Path, Schema] = {}
+    rebuilt(schema, lambda part, path: found.setdefault(path, part))
+    return found

@@ -8,7 +8,7 @@ from tenuto.core.errors import SettingsError
 from tenuto.core.sequence import Shape, Thinking
 from tenuto.text.lark import Lark, leading_marker
 from tenuto.text.prompt import Prompt
-from tenuto.text.schema_forms import schema_of_format
+from tenuto.text.schema import schema_of_format
 from tenuto.text.schema_subset import enforce_format, enforce_parameters
 from tenuto.text.tools import ToolOffer
 
@@ -22,7 +22,7 @@ def shape_of(
     offer: ToolOffer | None = None,
     may_think: bool = True,
 ) -> tuple[Shape, list[str]]:
-    """With a notice for each schema that its grammar cannot enforce in full."""
+    """The answer's `Shape`, and a notice for each schema that cannot be enforced in full."""
     thinking, dialect = prompt.thinking, prompt.dialect if offer else None
     required = offer is not None and offer.required
     if required and prompt.prefill.strip():
@@ -42,12 +42,12 @@ def shape_of(
 
     lark, choices, notices, tools = Lark(markers), [], [], {}
     for name, schema in shape.tools.items():
-        tools[name], _ = enforced = enforce_parameters(dict(schema))
-        notices += enforced.notices(f"The schema of {name}")
+        tools[name], unenforced = enforce_parameters(dict(schema), name)
+        notices += unenforced
     if format is not None and not required:
-        enforced = enforce_format(schema_of_format(format))
-        notices += enforced.notices("The answer's schema")
-        choices.append(lark.json(enforced.schema))
+        schema, unenforced = enforce_format(schema_of_format(format))
+        notices += unenforced
+        choices.append(lark.json(schema))
     if dialect and (required or choices):  # with both, the model chooses between answer and calls
         choices.append(dialect.rule(lark, tools, shape.parallel))
 

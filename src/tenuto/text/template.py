@@ -47,12 +47,10 @@ class Template:
 
     def check(self) -> None:
         """Raises TemplateError unless the source is valid Jinja."""
-        self._run(None)
+        self.render(None)
 
-    def render(self, variables: Mapping[str, Any]) -> str:
-        return self._run(variables)
-
-    def _run(self, variables: Mapping[str, Any] | None) -> str:
+    def render(self, variables: Mapping[str, Any] | None) -> str:
+        """Without `variables`, the source is only compiled."""
         outcome, text = SANDBOX.render(self.source, variables)
         if outcome == "rendered":
             return text
@@ -93,15 +91,12 @@ def choose_template(
 
 def read_template(requested: StrPath) -> Template:
     """A valid template from a built-in's name, a file, or Jinja source."""
-    if isinstance(requested, str) and requested.lower() in BUILT_IN:
-        template = _built_in(requested.lower())
-    elif isinstance(requested, str) and _is_jinja(requested):
-        template = Template(requested)
-    elif (
-        requested
-        and isinstance(requested, str | os.PathLike)
-        and os.path.lexists(expand(requested))
-    ):
+    text = requested if isinstance(requested, str) else ""
+    if text.lower() in BUILT_IN:
+        template = _built_in(text.lower())
+    elif _is_jinja(text):
+        template = Template(text)
+    elif (text or isinstance(requested, os.PathLike)) and os.path.lexists(expand(requested)):
         template = _from_file(requested)
     else:
         raise TemplateError(

@@ -12,7 +12,7 @@ from tenuto.core import checks
 from tenuto.core.errors import SettingsError, concerning
 from tenuto.core.messages import json_value
 from tenuto.core.settings import json_schema
-from tenuto.text.schema_forms import respelt
+from tenuto.text.schema import normalized
 
 MAX_TOOLS = 512
 
@@ -35,7 +35,7 @@ class ToolOffer:
 
 
 def parse_offer(tools: object, choice: object = None, parallel: object = None) -> ToolOffer | None:
-    """None, if no tool may be called."""
+    """Checks `tools`, `tool_choice` and `parallel_tool_calls`. None if no tool may be called."""
     parallel = parallel is None or checks.flag("parallel_tool_calls", parallel)
     if choice in ("none", {"type": "none"}):
         return None
@@ -70,7 +70,7 @@ def _narrowed(offer: ToolOffer, choice: Any) -> ToolOffer | None:
 
 @concerning("tools")
 def _parse_tools(tools: object) -> tuple[dict[str, _Tool], tuple[str, ...]]:
-    """An agent that gathers its tools from several places may have one twice, or a hosted one."""
+    """The tools by name, and a notice for each duplicate or hosted tool that is left out."""
     if isinstance(tools, str | bytes | Mapping) or not isinstance(tools, Iterable):
         raise checks.invalid("tools", tools, "a list")
     given = list(islice(tools, MAX_TOOLS + 1))
@@ -93,7 +93,7 @@ def _parse_tools(tools: object) -> tuple[dict[str, _Tool], tuple[str, ...]]:
 
 
 def _parse_function(function: Any, place: str) -> _Tool:
-    """With all the fields that templates count on."""
+    """The tool in OpenAI's form, with all the fields that templates expect."""
     if not (isinstance(function, Mapping) and isinstance(function.get("name"), str)):
         raise checks.invalid(place, function, _FORM)
     if not _NAME.fullmatch(name := json_value(function["name"], place)):
@@ -111,7 +111,7 @@ def _parameters(name: str, given: object) -> dict[str, Any]:
     if isinstance(given, str):
         with suppress(ValueError, RecursionError):
             given = json.loads(given)
-    schema = respelt(json_schema(f"The schema of {name}", given or {"properties": {}}))
+    schema = normalized(json_schema(f"The schema of {name}", given or {"properties": {}}))
     kind = schema.pop("type", None) or "object"
     if kind in ("string", "number", "integer", "boolean", "array"):  # others, as "dict", mean one
         raise checks.invalid(f"The type of the parameters of {name}", kind, '"object"')

@@ -10,15 +10,14 @@ from collections.abc import Callable
 from itertools import pairwise
 from typing import NamedTuple
 
-from tenuto.core.messages import Message
-from tenuto.text.merging import Conversation, is_system
+from tenuto.core.messages import Conversation, Message, is_system
 
 _SHORT_ANSWER_TOKENS = 256
 _ANSWER_TOKENS = 1024
 
 
 class PromptBudget(NamedTuple):
-    """Nothing goes from a prompt of up to `limit` tokens. A longer one is cut to `target`."""
+    """A prompt of up to `limit` tokens is kept whole. A longer one is cut to `target`."""
 
     limit: int  # leaves room for a short answer
     target: int  # and this for a whole one

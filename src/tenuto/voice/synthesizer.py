@@ -1,15 +1,18 @@
-"""Text to sound, with Piper."""
+"""Text to sound, with Piper. A voice is an ONNX file, and beside it that name plus `.json`."""
 
 import json
 import re
 from pathlib import Path
 
 from tenuto.api.display import Display
-from tenuto.core.errors import ModelFileError, SettingsError
-from tenuto.core.files import read_text
+from tenuto.core.errors import ModelFileError, ModelNotFoundError, SettingsError
+from tenuto.core.events import Report
+from tenuto.core.files import expand, home, read_text, writing
 from tenuto.hardware.cpu import default_threads
-from tenuto.store.voices import resolve_voice
+from tenuto.store.references import HubName
 
+_REPO = "rhasspy/piper-voices"
+_NAME = re.compile(r"(([a-z]{2,3})_[A-Z]{2})-(\w+)-(x_low|low|medium|high)")
 # Markdown's marks would be read aloud, and Piper takes what is in double brackets for phonemes.
 _UNSPOKEN = re.compile(r"[*#`\[\]]+|[\x00-\x1f]")
 
@@ -50,7 +53,31 @@ class Synthesizer:
 
 
 def load_voice(name: str = "en_US-ljspeech-medium", threads: int | None = None) -> Synthesizer:
-    """One of Piper's, which is downloaded if need be, or an ONNX file."""
+    """Loads a Piper voice by name, downloading it if need be, or from an ONNX file."""
     _require_piper()  # before a download
     with Display() as display:
         return Synthesizer(resolve_voice(name, display), threads or default_threads())
+
+
+def resolve_voice(name: str, report: Report) -> Path:
+    """The ONNX file of a voice, given as a path or by its name. It is downloaded if need be."""
+    if expand(name).is_file():
+        return expand(name)
+    if not (match := _NAME.fullmatch(name)):
+        raise ModelNotFoundError(
+            f"{name} is neither a file nor a voice's name, such as en_US-ljspeech-medium. "
+            f"The voices are listed at huggingface.co/{_REPO}."
+        )
+    locale, language, speaker, quality = match.groups()
+    folder, files = home() / "voices" / name, [f"{name}.onnx.json", f"{name}.onnx"]
+    if not all((folder / file).exists() for file in files):
+        from filelock import FileLock
+
+        from tenuto.store.hub import Repository
+
+        with writing(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+            with FileLock(folder.with_suffix(".lock")), Repository(HubName(_REPO), name) as hub:
+                remote = f"{language}/{locale}/{speaker}/{quality}"
+                hub.download_files(remote, files, folder, report)
+    return folder / files[-1]

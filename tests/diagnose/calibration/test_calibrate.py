@@ -13,10 +13,10 @@ from tenuto.cli import main
 from tenuto.core.events import ignore
 from tenuto.core.messages import parse_messages
 from tenuto.core.options import LoadOptions
-from tenuto.diagnose.calibration.conditions import conditions
 from tenuto.diagnose.calibration.outputs import check_outputs
-from tenuto.diagnose.calibration.pair import Assignment, Pair, load_pair
+from tenuto.diagnose.calibration.pair import Pair, Task, load_pair
 from tenuto.diagnose.calibration.prompts import Problem
+from tenuto.diagnose.calibration.rows import conditions
 from tenuto.store import Store
 from tenuto.store.team_file import read_team
 
@@ -69,16 +69,18 @@ def test_every_row_is_measured_and_the_files_are_written(calibrate, tiny, tmp_pa
     assert "small alone" in (tmp_path / "trade.svg").read_text()
 
 
-def test_the_judgement_is_the_large_models_own_and_only_its_reading_is_left_out(tiny, small):
+def test_the_score_is_the_large_models_own_and_only_its_reading_is_left_out(tiny, small):
     asked = {"max_tokens": 70, "temperature": 1.0, "seed": 3}  # more than a step has rows
-    task = Assignment(Problem(parse_messages("Why?")), **asked)
+    task = Task(Problem(parse_messages("Why?")), **asked)
     Store().pull(small, name="wee")
     with load_pair(str(tiny()), "wee", LoadOptions(threads=1), ignore) as pair:
         assert (pair.large, pair.small) == (str(tiny()), "wee")
         # Where random weights end an answer depends on the processor's last bits.
         pair._model.defaults = pair._model.defaults.updated({"ignore_eos": True})
-        baseline, *_, alone = conditions(pair.large, pair.small, foreign=False, unchecked=False)
-        judgement = pair.run(baseline, task, math.inf).judgement
+        baseline, *_, alone = conditions(
+            pair.large, pair.small, tokenizers_differ=False, unchecked=False
+        )
+        score = pair.run(baseline, task, math.inf).score
         own = pair._model.chat("Why?", cascade=False, top_logprobs=1, **asked).result().logprobs
 
         replies, chat = [], pair._model.chat
@@ -87,10 +89,10 @@ def test_the_judgement_is_the_large_models_own_and_only_its_reading_is_left_out(
             pair.run(condition, task, math.inf)
         large, *smalls = (reply.result().timings for reply in replies[1::2])
     assert (large.prompt_n, [timings.cache_n for timings in smalls]) == (1, [0, 0])
-    assert judgement.tokens == len(own) == 70
-    assert 0 < judgement.first_choices == sum(one.token == one.top[0].token for one in own) < 70
-    assert judgement.logprob == pytest.approx(sum(one.logprob for one in own))
-    assert judgement.regret == pytest.approx(sum(one.top[0].logprob - one.logprob for one in own))
+    assert score.tokens == len(own) == 70
+    assert 0 < score.first_choices == sum(one.token == one.top[0].token for one in own) < 70
+    assert score.logprob == pytest.approx(sum(one.logprob for one in own))
+    assert score.regret == pytest.approx(sum(one.top[0].logprob - one.logprob for one in own))
 
 
 @pytest.mark.parametrize(("error", "expected"), [(KeyboardInterrupt, 130), (TimeoutError, 0)])
@@ -118,13 +120,13 @@ def test_no_answer_in_time(calibrate, monkeypatch):
 
 def test_different_tokenizers_and_a_prompt_that_is_too_long(calibrate, tmp_path, monkeypatch):
     monkeypatch.setattr(tiny_models, "SPECIAL", ["<odd>", *tiny_models.SPECIAL[1:]])
-    tiny_models.write_tiny(tmp_path / "foreign.gguf", seed=1)
+    tiny_models.write_tiny(tmp_path / "tokenizers_differ.gguf", seed=1)
     (tmp_path / "asked.txt").write_text("Why?\n" + "long " * 200)
-    _, out, err = calibrate("--small=foreign.gguf", "--prompts=asked.txt", "--json")
+    _, out, err = calibrate("--small=tokenizers_differ.gguf", "--prompts=asked.txt", "--json")
     found = json.loads(out)
     kinds = [row["kind"] for row in found["rows"]]
     assert kinds == ["large", "lookup", "cascade", "cascade", "small"]
-    assert (found["small"], found["prompts"]) == (str(tmp_path / "foreign.gguf"), 3)
+    assert (found["small"], found["prompts"]) == (str(tmp_path / "tokenizers_differ.gguf"), 3)
     assert err.count("different tokenizers") == 1 and "Leaving out a prompt" in err
 
 

@@ -1,8 +1,8 @@
 import pytest
 
 from tenuto import SettingsError
+from tenuto.diagnose.calibration.experiment import ExperimentOptions
 from tenuto.diagnose.calibration.prompts import Problem, read_prompts
-from tenuto.diagnose.calibration.trial import Schedule
 
 SAVED = '[{"role": "user", "content": "a"}, {"role": "assistant", "content": "no"}]'
 
@@ -70,6 +70,10 @@ def test_marking(answer, text, right):
 
 
 def test_answers_are_as_long_as_time_allows_unless_they_are_marked():
-    assert [Schedule([Problem(())], 9).length(tokens) for tokens in (1, 80.5, 1e9)] == [32, 80, 256]
-    assert Schedule([Problem((), "4")], 9).length(1) == 512
-    assert Schedule([Problem((), "4")], 9, max_tokens=7).length(80) == 7
+    assert [ExperimentOptions([Problem(())], 9).length(tokens) for tokens in (1, 80.5, 1e9)] == [
+        32,
+        80,
+        256,
+    ]
+    assert ExperimentOptions([Problem((), "4")], 9).length(1) == 512
+    assert ExperimentOptions([Problem((), "4")], 9, max_tokens=7).length(80) == 7

@@ -39,7 +39,7 @@ class Guess:
         """The start of an answer for the small model to continue. None lets it rest."""
         if self._ended or len(self._tokens) >= self._worth_showing() + RESERVE_TOKENS:
             return None
-        prefill = self._healed()
+        prefill = self._next_prefill()
         if prefill == self._prefill:  # the last attempt led nowhere, and so would this one
             return None
         self._tokens = [(end, chance) for end, chance in self._tokens if end <= len(prefill)]
@@ -71,10 +71,11 @@ class Guess:
         self._missed_at = len(self._text)
         self._tokens, self._shown_to, self._writing, self._ended = [], 0, False, False
 
-    def _healed(self) -> str:
+    def _next_prefill(self) -> str:
         """A token holds a space and the word after it, so a prefill should end before both.
 
-        Where the small model has just been wrong, it would be again, and must be told all.
+        Where the small model has just been wrong, it would be wrong again, so there the prefill
+        is all of the known text.
         """
         if len(self._text) > len(self._committed):
             start = len(self._text.rstrip())
@@ -86,11 +87,11 @@ class Guess:
         return known[:start] if start > self._missed_at else known
 
     def _worth_showing(self) -> int:
-        """How many tokens. A guess is good for as long as it stands, and bad if it is taken back.
+        """How many tokens to show: a guess helps while it stays, and harms if it is taken back.
 
-        So it ends where the time that it can expect to stand, in the main model's tokens, falls
-        below `caution` times the risk. That waits out a doubt which is about to be settled.
-        The wait for the first token is long, and worth any risk.
+        The preview ends where its expected time on screen, counted in the main model's tokens,
+        falls below `caution` times the risk of being wrong. So a doubtful token is not shown if
+        the main model is about to decide it. Before the first token, any risk is taken.
         """
         chance, standing = 1.0, 0.0 if self._committed else self._caution
         for count, (_, probability) in enumerate(self._tokens):

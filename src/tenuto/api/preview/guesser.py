@@ -41,7 +41,7 @@ class Guesser:
                 self._reply.cancel()
 
     def update(self, committed: str, *, rest: bool) -> str:
-        """Returns the text to show."""
+        """Takes newly committed text, and returns the preview. `rest` idles the small model."""
         with self._changed:
             if committed or rest != self._resting:
                 self._guess.commit(committed)

@@ -2,7 +2,6 @@
 
 import json
 import socket
-import threading
 import weakref
 from collections.abc import Iterator
 from concurrent.futures import Future, wait
@@ -15,6 +14,7 @@ from tenuto import __version__
 from tenuto.api.remote import ServerError
 from tenuto.api.remote.keys import authorization, how_to_give_key
 from tenuto.api.remote.probe import VERSION_HEADER
+from tenuto.api.remote.threads import in_background
 from tenuto.core import checks, forks
 from tenuto.core.address import configured_address, parse_address
 from tenuto.core.errors import (
@@ -42,9 +42,7 @@ class Connection:
             raise checks.invalid("url", url, "an address such as http://127.0.0.1:11434")
         self.url = (configured_address() if url is None else parse_address(url)).url
         self.address = parse_address(self.url)
-        self.owner = (
-            forks.OwningProcess()
-        )  # two processes on one socket would read each other's replies
+        self.owner = forks.OwningProcess()  # a fork would read its parent's replies
         direct, key = self.address.is_loopback, authorization(self.address, api_key)
         try:
             self._http = httpx.Client(
@@ -107,7 +105,7 @@ class Connection:
                 raise self._refusal(path, response.status_code, response.read())
 
     def lines(self, response: httpx.Response) -> Iterator[bytes]:
-        """Those that are not blank. httpx's own would also break at Unicode's other separators."""
+        """The lines that are not blank. httpx would also break at Unicode's other separators."""
         with self.failures(), closing(response):
             rest = b""
             for data in response.iter_bytes():
@@ -146,15 +144,7 @@ class Connection:
 
     def _send(self, request: httpx.Request) -> httpx.Response:
         """Loading a model may take any time, so this waits while the server shows signs of life."""
-        sent: Future[httpx.Response] = Future()
-
-        def send() -> None:
-            try:
-                sent.set_result(self._http.send(request, stream=True))
-            except Exception as error:
-                sent.set_exception(error)
-
-        threading.Thread(target=send, name="tenuto-request", daemon=True).start()
+        sent = in_background(lambda: self._http.send(request, stream=True))
         try:
             while not wait([sent], CHECK_SECONDS).done:
                 self.greeting()
@@ -184,7 +174,7 @@ class Connection:
 
 
 def hang_up(response: httpx.Response) -> None:
-    """From any thread. Unlike closing it, this wakes the one that is reading."""
+    """Ends a response from any thread. Unlike `close`, this wakes the thread that reads it."""
     with suppress(OSError):
         if not response.is_closed:
             response.extensions["network_stream"].get_extra_info("socket").shutdown(

@@ -1,4 +1,4 @@
-"""Steers a generation on a Tenuto server. One thread reads its events, and one sends commands."""
+"""Controls a generation on a Tenuto server. One thread reads its events, and one sends commands."""
 
 import json
 import threading
@@ -32,7 +32,7 @@ def listen(connection: Connection, events: Iterator[Event], generation: Generati
 
 
 class RemoteControl:
-    """The server knows one kind of pause, and has it while there is any reason for one here."""
+    """The server has one kind of pause. It is paused for as long as `_pauses` has any reason."""
 
     def __init__(self, connection: Connection, response: httpx.Response) -> None:
         self.id: str | None = response.headers["x-generation-id"]
@@ -40,13 +40,13 @@ class RemoteControl:
         self._connection, self._response = connection, response
         self._path = f"/api/generations/{self.id}"
         self._pauses: frozenset[Pause] = frozenset()  # only commands change these two
-        self._lasting = False
+        self._on_disk = False
         self._begun = False
         # A finalizer may post in the middle of anything: both of these allow that.
         self._commands: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._posting = threading.RLock()
         self._listening = True
-        for work in (self._listen, self._obey):
+        for work in (self._listen, self._send_commands):
             threading.Thread(target=work, name="tenuto-reply", daemon=True).start()
 
     @property
@@ -58,7 +58,7 @@ class RemoteControl:
         return self._post(partial(self._pause, reason))
 
     def release(self) -> None:
-        """Its file is on the server."""
+        """Returns no path, since the file is on the server."""
         self._post(self._release).result()
 
     def lift(self, *reasons: Pause) -> "Future[None]":
@@ -85,7 +85,7 @@ class RemoteControl:
 
     def close(self) -> "Future[None]":
         """Cancels it, unless it was paused to disk."""
-        return self._post(lambda: None if self._lasting else self._cancel(), fatal=True)
+        return self._post(lambda: None if self._on_disk else self._cancel(), fatal=True)
 
     def _pause(self, reason: Pause) -> None:
         if not self._pauses:
@@ -93,7 +93,7 @@ class RemoteControl:
         self._pauses |= {reason}
 
     def _catch_up(self, status: dict[str, Any]) -> None:
-        """What was sent before the pause arrives before it returns, so the text then stands."""
+        """Waits for the text that was sent before the pause, so that none arrives after it."""
         if status["state"] in ("done", "cancelled", "failed"):
             self.generation.wait(END)
         read, tokens = 0, status["tokens"]
@@ -103,19 +103,19 @@ class RemoteControl:
 
     def _release(self) -> None:
         self._connection.call("POST", f"{self._path}/pause", {"release": "memory"})
-        self._lasting = True
+        self._on_disk = True
 
     def _lift(self, reasons: frozenset[Pause]) -> None:
         if self._pauses and self._pauses <= reasons:
             self._connection.call("POST", f"{self._path}/resume")
-            self._lasting = False
+            self._on_disk = False
         self._pauses -= reasons
 
     def _cancel(self) -> None:
         self._connection.call("DELETE", self._path)
 
     def _abandon(self) -> None:
-        if self._lasting:
+        if self._on_disk:
             hang_up(self._response)
         else:
             self._cancel()
@@ -124,7 +124,7 @@ class RemoteControl:
         """`fatal`: nobody waits for it, so its failure becomes the generation's."""
         done: Future[None] = Future()
         done.set_running_or_notify_cancel()
-        if not self._connection.owner.is_here:  # a fork has no thread to obey, and no right to
+        if not self._connection.owner.is_here:  # a fork must not command its parent's reply
             if not fatal:
                 self._connection.owner.check()
             done.set_result(None)
@@ -149,7 +149,7 @@ class RemoteControl:
                 done.set_result(None)
         return done
 
-    def _obey(self) -> None:
+    def _send_commands(self) -> None:
         for command in iter(self._commands.get, None):
             command()
 

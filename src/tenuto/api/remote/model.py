@@ -39,7 +39,7 @@ class ChatChanges(SettingsChanges, total=False):
     parallel_tool_calls: bool | None
 
 
-_OF_CHAT = ChatChanges.__optional_keys__ - SettingsChanges.__optional_keys__
+_CHAT_KEYWORDS = ChatChanges.__optional_keys__ - SettingsChanges.__optional_keys__
 
 
 class RemoteModel(AbstractContextManager["RemoteModel"]):
@@ -60,7 +60,7 @@ class RemoteModel(AbstractContextManager["RemoteModel"]):
             raise checks.invalid("model", name, "the name of a model on the server")
         self.url = connection.url
         self._connection, self._progress, self._closed = connection, progress, False
-        self._named = {
+        self._common_fields = {
             "model": name,
             "num_ctx": LoadOptions(context).context,
             "keep_alive": json_value(keep_alive, "keep_alive"),
@@ -92,7 +92,7 @@ class RemoteModel(AbstractContextManager["RemoteModel"]):
     def chat(self, messages: Messages, **changes: Unpack[ChatChanges]) -> Reply:
         """Starts the next answer of a conversation, and returns once the server has taken it."""
         settings: dict[str, Any] = dict(changes)
-        request = {name: settings.pop(name, None) for name in _OF_CHAT}
+        request = {name: settings.pop(name, None) for name in _CHAT_KEYWORDS}
         offer = parse_offer(
             request["tools"], request["tool_choice"], request["parallel_tool_calls"]
         )
@@ -148,7 +148,7 @@ class RemoteModel(AbstractContextManager["RemoteModel"]):
     def _body(self, fields: dict[str, Any]) -> dict[str, Any]:
         if self._closed:
             raise EngineError("This model has been closed. Connect again.")
-        return self._named | fields
+        return self._common_fields | fields
 
 
 def checked(changes: Mapping[str, Any]) -> dict[str, Any]:
@@ -212,12 +212,12 @@ def _close_all(controls: _Controls) -> None:
 
 
 def _known(kind: type, record: Mapping[str, Any]) -> dict[str, Any]:
-    """A later version of the server may say more."""
+    """The fields that `kind` has. A later version of the server may send more."""
     return {name: record[name] for name in kind.__annotations__ if name in record}
 
 
 def _token_ids(values: Iterable[int], name: str) -> list[int]:
-    """Only the server knows their range."""
+    """Checks that they are integers. Only the server knows their range."""
     with suppress(TypeError):
         if not isinstance(values, bytes):
             return list(map(operator.index, values))

@@ -1,27 +1,13 @@
 """How Ollama's and OpenAI's APIs ask for a streamed chat, and what their chunks say."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any, Protocol
+from dataclasses import dataclass
+from typing import Any, TypeAlias
 
-from tenuto.core.events import FinishReason
+from tenuto.core.events import FinishReason, Text
 
-
-@dataclass(frozen=True, slots=True)
-class Piece:
-    text: str
-    thinking: str
-    finish_reason: FinishReason | None
-    timings: Mapping[str, Any] = field(default_factory=dict)  # some of the fields of `Timings`
-
-
-class Peer(Protocol):
-    @property
-    def path(self) -> str: ...
-
-    def fields(self, settings: dict[str, Any], think: bool | str | None) -> dict[str, Any]: ...
-
-    def read(self, chunk: Mapping[str, Any]) -> Piece: ...
+# What a chunk says: its text, why the answer ended if it has, and some of the fields of `Timings`.
+Piece: TypeAlias = tuple[Text, FinishReason | None, Mapping[str, Any]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,7 +31,8 @@ class Ollama:
             "predicted_ms": chunk.get("eval_duration", 0) / 1e6 or None,
         }
         reason = _finish_reason(chunk.get("done_reason")) if chunk.get("done") else None
-        return Piece(message.get("content") or "", message.get("thinking") or "", reason, timings)
+        text = Text(message.get("content") or "", (), thinking=message.get("thinking") or "")
+        return text, reason, timings
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,12 +59,9 @@ class OpenAI:
             "prompt_n": usage.get("prompt_tokens"),
             "predicted_n": usage.get("completion_tokens"),
         }
-        return Piece(
-            delta.get("content") or "",
-            delta.get("reasoning") or delta.get("reasoning_content") or "",
-            _finish_reason(reason) if reason else None,
-            chunk.get("timings") or counts,
-        )
+        thinking = delta.get("reasoning") or delta.get("reasoning_content") or ""
+        text = Text(delta.get("content") or "", (), thinking=thinking)
+        return text, _finish_reason(reason) if reason else None, chunk.get("timings") or counts
 
 
 def _finish_reason(reason: object) -> FinishReason:

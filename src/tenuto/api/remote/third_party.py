@@ -2,20 +2,18 @@
 
 import json
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
 from time import monotonic
 from typing import Any, NoReturn, Unpack
 
-import httpx
-
 from tenuto.api.remote import ServerError
 from tenuto.api.remote.connection import Connection, hang_up
 from tenuto.api.remote.control import listen
 from tenuto.api.remote.model import checked
-from tenuto.api.remote.peers import Peer, Piece
+from tenuto.api.remote.peers import Ollama, OpenAI
 from tenuto.api.reply import Reply, showing
 from tenuto.core.errors import SettingsError
 from tenuto.core.events import Done, Event, FinishReason, GenerationState, Result, Text, Timings
@@ -36,7 +34,7 @@ _WITHOUT_EFFECT: dict[str, list[object]] = {
 @dataclass(frozen=True)
 class ThirdPartyModel:
     connection: Connection
-    peer: Peer
+    peer: Ollama | OpenAI
     name: str
     context: int | None = None
 
@@ -60,54 +58,20 @@ class ThirdPartyModel:
         conversation = opening + [message.as_dict() for message in parse_messages(messages)]
         body = {"model": self.name, "messages": conversation, "stream": True}
         body |= self.peer.fields(_without_team(checked(changes)), think)
-        tally = _Tally(changes.get("seed"))
-        response = self.connection.open("POST", self.peer.path, body, _SILENCE_SECONDS)
-        return Reply(_Stream(self, response, tally), partial(showing, False))
+        return Reply(_ThirdPartyControl(self, body, changes.get("seed")), partial(showing, False))
 
 
-class _Tally:
-    """Adds up an answer. What the server does not count or time is done here, by the chunk."""
+class _ThirdPartyControl:
+    """A `ReplyControl` that can only cancel. It adds the answer up, for its `Result`."""
 
-    def __init__(self, seed: int | None) -> None:
-        self.finish_reason: FinishReason | None = None
-        self._seed = -1 if seed is None else seed
-        self._texts: list[Text] = []
-        self._told: dict[str, Any] = {}
-        self._began = self._first = self._last = monotonic()
-
-    def add(self, piece: Piece) -> Iterator[Text]:
-        self._told |= {name: value for name, value in piece.timings.items() if value is not None}
-        self.finish_reason = piece.finish_reason or self.finish_reason
-        if piece.text or piece.thinking:
-            self._last = monotonic()
-            self._first = self._first if self._texts else self._last
-            self._texts.append(text := Text(piece.text, (), thinking=piece.thinking))
-            yield text
-
-    def done(self, reason: FinishReason) -> Done:
-        texts = self._texts.copy()
-        text, thinking = "".join(t.text for t in texts), "".join(t.thinking for t in texts)
-        timings = self._timings(self._told)
-        return Done(Result(text, (), reason, False, self._seed, timings, thinking=thinking))
-
-    def _timings(self, told: Mapping[str, Any]) -> Timings:
-        cached, read = told.get("cache_n", 0), told.get("prompt_n", 0)
-        written = told.get("predicted_n", len(self._texts))
-        reading_ms = told.get("prompt_ms", (self._first - self._began) * 1000)
-        writing_ms = told.get("predicted_ms", (self._last - self._first) * 1000)
-        timed = written if "predicted_ms" in told else written - 1
-        return Timings(
-            cached, read, reading_ms, 1000 * read / reading_ms if reading_ms else 0,
-            written, writing_ms, 1000 * timed / writing_ms if writing_ms else 0,
-        )  # fmt: skip
-
-
-class _Stream:
     id: str | None = None
 
-    def __init__(self, model: ThirdPartyModel, response: httpx.Response, tally: _Tally) -> None:
+    def __init__(self, model: ThirdPartyModel, body: object, seed: int | None) -> None:
         self.generation = Generation()
-        self._response, self._tally = response, tally
+        self._seed = -1 if seed is None else seed
+        self._reported: dict[str, Any] = {}  # the fields of `Timings` that the server has given
+        self._began = self._first = self._last = monotonic()
+        self._response = model.connection.open("POST", model.peer.path, body, _SILENCE_SECONDS)
         arguments = model.connection, self._events(model), self.generation
         threading.Thread(target=listen, args=arguments, name="tenuto-reply", daemon=True).start()
 
@@ -116,7 +80,7 @@ class _Stream:
         return self.generation.final_state or "running"
 
     def cancel(self) -> None:
-        self.generation.emit(self._tally.done("cancelled"))
+        self.generation.emit(self._done("cancelled"))
         self.abandon()
 
     def abandon(self) -> None:
@@ -142,15 +106,39 @@ class _Stream:
         """It is never paused."""
 
     def _events(self, model: ThirdPartyModel) -> Iterator[Event]:
+        finish_reason, begun = None, False
         for line in model.connection.lines(self._response):
             if not (data := line.removeprefix(b"data:").lstrip()).startswith(b"{"):
                 continue
             match record := json.loads(data):
                 case {"error": str(message) | {"message": str(message)}}:
                     raise ServerError(message)
-            yield from self._tally.add(model.peer.read(record))
-        if self._tally.finish_reason:
-            yield self._tally.done(self._tally.finish_reason)
+            text, reason, timings = model.peer.read(record)
+            self._reported |= {name: value for name, value in timings.items() if value is not None}
+            finish_reason = reason or finish_reason
+            if text.text or text.thinking:
+                self._last = monotonic()
+                if not begun:
+                    self._first, begun = self._last, True
+                yield text
+        if finish_reason:
+            yield self._done(finish_reason)
+
+    def _done(self, reason: FinishReason) -> Done:
+        """What the server does not count or time is done here, by the chunk."""
+        texts = [event for event in self.generation.since(0) if isinstance(event, Text)]
+        text, thinking = "".join(t.text for t in texts), "".join(t.thinking for t in texts)
+        reported = self._reported
+        cached, read = reported.get("cache_n", 0), reported.get("prompt_n", 0)
+        written = reported.get("predicted_n", len(texts))
+        reading_ms = reported.get("prompt_ms", (self._first - self._began) * 1000)
+        writing_ms = reported.get("predicted_ms", (self._last - self._first) * 1000)
+        timed = written if "predicted_ms" in reported else written - 1
+        timings = Timings(
+            cached, read, reading_ms, 1000 * read / reading_ms if reading_ms else 0,
+            written, writing_ms, 1000 * timed / writing_ms if writing_ms else 0,
+        )  # fmt: skip
+        return Done(Result(text, (), reason, False, self._seed, timings, thinking=thinking))
 
 
 def _without_team(settings: dict[str, Any]) -> dict[str, Any]:

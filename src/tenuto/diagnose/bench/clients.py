@@ -1,4 +1,4 @@
-"""Times Tenuto, or any server that has OpenAI's chat route, from where its clients stand."""
+"""Times Tenuto, or any server that has OpenAI's chat route, as its clients see it."""
 
 import json
 import secrets
@@ -39,7 +39,7 @@ class TimedAnswer:
 
 
 @dataclass(frozen=True, slots=True)
-class Load:
+class Throughput:
     tokens_per_second: float  # all that was written, over all the time, prompts included
     writing_per_second: float  # of one answer, after its first token
     first_token_seconds: float
@@ -49,8 +49,8 @@ Ask: TypeAlias = Callable[[str], TimedAnswer]
 
 
 @dataclass(frozen=True, slots=True)
-class Crowd:
-    """Tenuto in this process, and in turn the server at `url`, if any."""
+class ClientBenchmark:
+    """Times concurrent clients on Tenuto in this process, and on the server at `url`, if any."""
 
     model: str
     options: LoadOptions
@@ -72,7 +72,7 @@ class Crowd:
                 sides.append(over_http(client, self.model, self.max_tokens))
             for ask in sides:
                 ask("Say yes.")  # a server loads its model now
-            runs: list[list[Load]] = [[] for _ in sides]
+            runs: list[list[Throughput]] = [[] for _ in sides]
             for _ in range(rounds):
                 prompts = [_new_prompt(number) for number in range(self.clients)]
                 for ask, loads in zip(sides, runs, strict=True):
@@ -81,14 +81,14 @@ class Crowd:
             yield summarize(name, unit, runs, attrgetter(figure), max)
 
 
-def measure(ask: Ask, prompts: Sequence[str], clients: int) -> Load:
+def measure(ask: Ask, prompts: Sequence[str], clients: int) -> Throughput:
     """Each client asks the next prompt as soon as it has its answer."""
     with ThreadPoolExecutor(clients) as pool:
         answers = list(pool.map(ask, prompts))
     seconds = max(answer.ended for answer in answers) - min(answer.asked for answer in answers)
     writing_seconds = sum(answer.ended - answer.first for answer in answers)
     tokens = sum(answer.tokens for answer in answers)
-    return Load(
+    return Throughput(
         tokens / seconds,
         (tokens - len(answers)) / writing_seconds,
         median(answer.first - answer.asked for answer in answers),
@@ -116,7 +116,7 @@ def client_for(url: str, api_key: str | None = None) -> httpx.Client:
 
 
 def over_http(client: httpx.Client, model: str, max_tokens: int) -> Ask:
-    """Greedy and with no guessing, so that all servers do much the same. They count the tokens."""
+    """Asks a server, greedily and without speculation, so that all do much the same work."""
 
     def ask(prompt: str) -> TimedAnswer:
         body = {"model": model, "messages": [{"role": "user", "content": prompt}]}
@@ -135,7 +135,7 @@ def over_http(client: httpx.Client, model: str, max_tokens: int) -> Ask:
 
 
 def _new_prompt(number: int) -> str:
-    """It starts like no earlier one, so no cache has it."""
+    """A prompt with a random start, so that no prefix cache has it."""
     subject = _SUBJECTS[number % len(_SUBJECTS)]
     return f"Task {secrets.randbelow(10**6):06}: write a long and detailed story about {subject}."
 

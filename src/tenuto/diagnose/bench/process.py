@@ -1,4 +1,4 @@
-"""A contender in a process of its own, with its own threads and its own peak memory."""
+"""A runner in a process of its own, with its own threads and its own peak memory."""
 
 import multiprocessing
 import signal
@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from tenuto.core.errors import EngineError
 
-_contender: object = None  # in the child
+_runner: object = None  # in the child
 
 
 class Process:
@@ -38,10 +38,10 @@ class Process:
 
 
 def _start(make: Callable[[], object]) -> None:
-    global _contender
+    global _runner
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C ends it at once, even inside a step
-    _contender = make()
+    _runner = make()
 
 
 def _call(method: str, *arguments: object) -> object:
-    return getattr(_contender, method)(*arguments)
+    return getattr(_runner, method)(*arguments)

@@ -1,6 +1,6 @@
 """What is measured, and how runs become figures.
 
-Every round runs each contender once, and the order turns round. A ratio is the median of the
+Every round runs each runner once, and the order turns round. A ratio is the median of the
 rounds' ratios, so a machine that slows down for a while affects both sides alike. Stock runs with
 flash attention on and off, and each row takes the better.
 """
@@ -20,8 +20,14 @@ from tenuto.core.errors import EngineError, MemoryLimitError, SettingsError
 from tenuto.core.events import Notice, Report
 from tenuto.core.options import LoadOptions
 from tenuto.core.units import format_bytes
-from tenuto.diagnose.bench.contenders import PERPLEXITY_WINDOW, SHORT_PROMPT, Api, Bare, Sample
 from tenuto.diagnose.bench.process import Process
+from tenuto.diagnose.bench.runners import (
+    PERPLEXITY_WINDOW,
+    SHORT_PROMPT,
+    ApiRunner,
+    DecodeRunner,
+    Sample,
+)
 from tenuto.formats.header import read_header
 from tenuto.hardware.cpu import processor_name
 from tenuto.hardware.memory import available_bytes
@@ -44,7 +50,7 @@ class Workload:
 
     @property
     def context(self) -> int:
-        """The least that holds it all, so that stock pays for no cell that it does not use."""
+        """The smallest context that fits the workload, since stock pays for unused cells."""
         longest = max(self.prompt, max(self.depth, SHORT_PROMPT) + self.generate + 8) + 1
         return max(longest, PERPLEXITY_WINDOW if self.text else 0)
 
@@ -62,7 +68,7 @@ class Comparison:
 
 
 class Suite:
-    """The contenders are loaded side by side: up to three copies of the model."""
+    """The runners are loaded side by side: up to three copies of the model."""
 
     def __init__(
         self, entry: ModelEntry, options: LoadOptions, work: Workload, report: Report
@@ -101,7 +107,7 @@ class Suite:
         with ExitStack() as stack:
             theirs = Placement(layout=self._placement.layout)
             stock = [stack.enter_context(self._bare(theirs, on)) for on in self._variants()]
-            with Process(partial(Api, self._path, self._options)) as api:
+            with Process(partial(ApiRunner, self._path, self._options)) as api:
                 yield from self._through_the_api([api, *stock])
             with self._bare(self._placement, flash_attention=True) as bare:
                 yield from self._steps([bare, *stock])
@@ -115,34 +121,36 @@ class Suite:
         return (True, False) if self._options.cache_type == "f16" else (True,)
 
     def _bare(self, placement: Placement, flash_attention: bool) -> Process:
-        return Process(partial(Bare, self._path, self._options, placement, flash_attention))
+        return Process(partial(DecodeRunner, self._path, self._options, placement, flash_attention))
 
-    def _through_the_api(self, all_: list[Process]) -> Iterator[Comparison]:
+    def _through_the_api(self, runners: list[Process]) -> Iterator[Comparison]:
         work = self._work
-        for contender in all_:
-            contender("generate", SHORT_PROMPT, 4)  # the first steps touch their memory
+        for runner in runners:
+            runner("generate", SHORT_PROMPT, 4)  # the first steps touch their memory
         name = f"First token, prompt of {SHORT_PROMPT}"
-        runs = self._alternate(name, all_, "prompt", SHORT_PROMPT)
+        runs = self._alternate(name, runners, "prompt", SHORT_PROMPT)
         yield summarize(name, "ms", runs, lambda sample: sample.seconds * 1000, min)
         if work.prompt:
-            yield self._speed(f"Prompt of {work.prompt}", all_, "prompt", work.prompt)
+            yield self._speed(f"Prompt of {work.prompt}", runners, "prompt", work.prompt)
         if work.generate:
-            runs = self._alternate("Generation", all_, "generate", SHORT_PROMPT, work.generate)
+            runs = self._alternate("Generation", runners, "generate", SHORT_PROMPT, work.generate)
             yield summarize("Generation", "tokens/s", runs, _per_second, max)
             yield summarize("CPU time per token", "ms", runs, _cpu_ms_per_token, min)
         if work.generate and work.depth:
             name = f"Generation at depth {work.depth}"
-            yield self._speed(name, all_, "generate", work.depth, work.generate)
-        peaks = [[contender("peak_bytes")] for contender in all_]
+            yield self._speed(name, runners, "generate", work.depth, work.generate)
+        peaks = [[runner("peak_bytes")] for runner in runners]
         yield summarize("Peak memory", "MB", peaks, lambda size_bytes: size_bytes / 1e6, min)
 
-    def _steps(self, all_: list[Process]) -> Iterator[Comparison]:
+    def _steps(self, runners: list[Process]) -> Iterator[Comparison]:
         for size in (4, 8) if self._work.generate else ():
             count = math.ceil(self._work.generate / size)
-            yield self._speed(f"Steps of {size} tokens", all_, "steps", SHORT_PROMPT, size, count)
+            yield self._speed(
+                f"Steps of {size} tokens", runners, "steps", SHORT_PROMPT, size, count
+            )
 
-    def _perplexity(self, text: str, all_: list[Process]) -> Comparison:
-        tokens = all_[0]("tokenize", text)
+    def _perplexity(self, text: str, runners: list[Process]) -> Comparison:
+        tokens = runners[0]("tokenize", text)
         starts = range(0, len(tokens) - PERPLEXITY_WINDOW + 1, PERPLEXITY_WINDOW)
         windows = [tokens[at : at + PERPLEXITY_WINDOW] for at in starts][: self._work.windows]
         if not windows:
@@ -152,12 +160,12 @@ class Suite:
         losses = []
         for number, window in enumerate(windows, 1):
             self._report(Notice(f"Perplexity: window {number} of {len(windows)}"))
-            losses.append([contender("loss", window) for contender in all_])
+            losses.append([runner("loss", window) for runner in runners])
         means = [[fmean(of_one)] for of_one in zip(*losses, strict=True)]
         return summarize(f"Perplexity, {len(windows)} windows", "", means, math.exp, min)
 
     def _starts(self) -> Iterator[Comparison]:
-        """New processes, with the user's own options and the model's file already cached."""
+        """Times new processes, with the user's own options and the model's file already cached."""
         self._report(Notice("Measuring: starts"))
         rounds = range(self._work.rounds + 1)  # the first tries the model out, and does not count
         yield Comparison(
@@ -170,20 +178,20 @@ class Suite:
         runs = [list(of_one) for of_one in zip(*times, strict=True)]
         yield summarize("Start to first token", "s", runs, float, min)
 
-    def _speed(self, name: str, all_: list[Process], *call: Any) -> Comparison:
-        return summarize(name, "tokens/s", self._alternate(name, all_, *call), _per_second, max)
+    def _speed(self, name: str, runners: list[Process], *call: Any) -> Comparison:
+        return summarize(name, "tokens/s", self._alternate(name, runners, *call), _per_second, max)
 
-    def _alternate(self, name: str, all_: list[Process], *call: Any) -> list[list[Sample]]:
+    def _alternate(self, name: str, runners: list[Process], *call: Any) -> list[list[Sample]]:
         self._report(Notice(f"Measuring: {name}"))
-        runs: dict[Process, list[Sample]] = {contender: [] for contender in all_}
+        runs: dict[Process, list[Sample]] = {runner: [] for runner in runners}
         for number in range(self._work.rounds):
-            for contender in all_[:: -1 if number % 2 else 1]:
-                runs[contender].append(contender(*call))
+            for runner in runners[:: -1 if number % 2 else 1]:
+                runs[runner].append(runner(*call))
         return list(runs.values())
 
 
 def _pinned(options: LoadOptions, profile: Profile, threads: int) -> LoadOptions:
-    """Beside the other contenders there is less free memory, which must not change the plan."""
+    """Fixes the threads and placement, which the other runners' memory must not change."""
     if not profile.split.devices:
         return replace(options, threads=threads, gpu_layers=0)
     layers, cpu_moe = profile.placement.layer_counts.total(), profile.split.cpu_experts

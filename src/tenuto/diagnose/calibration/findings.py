@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from tenuto.core.team import as_json
+from tenuto.diagnose.calibration.recommendation import Recommendation, decide
 from tenuto.diagnose.calibration.rows import Row, share
-from tenuto.diagnose.calibration.verdict import Recommendation, decide
 
 _HEADINGS = ("", "tokens/s", "ratio (range)", "by small", "first choice", "perplexity", "quality")
 _WIDTH = 96
@@ -25,7 +25,7 @@ class Findings:
     rows: Sequence[Row]
 
     @property
-    def verdict(self) -> Recommendation:
+    def recommendation(self) -> Recommendation:
         return decide(self.rows, self.least_quality)
 
     def as_text(self) -> str:
@@ -34,7 +34,7 @@ class Findings:
             f"large {self.large}, small {self.small}, threads {self.threads}, prompts {len(runs)}, "
             f"max tokens {self.max_tokens}, temperature {self.temperature:g}"
         )
-        paragraphs = [self.verdict.text]
+        paragraphs = [self.recommendation.text]
         if cut := sum(run.cut and run.right is not None for run in runs):
             paragraphs.append(
                 f"{cut} of the large model's marked answers were cut short. Raise --max-tokens."
@@ -43,13 +43,13 @@ class Findings:
         return "\n\n".join([setup, _table(self.rows), *wrapped])
 
     def as_data(self) -> dict[str, Any]:
-        verdict, baseline = self.verdict, self.rows[0]
+        recommendation, baseline = self.recommendation, self.rows[0]
         return vars(self) | {
             "rows": [_data(row, baseline) for row in self.rows],
             "prompts": len(baseline.runs),
-            "pays": verdict.pays,
-            "best": verdict.best and verdict.best.condition.name,
-            "verdict": verdict.text,
+            "pays": recommendation.pays,
+            "best": recommendation.best and recommendation.best.condition.name,
+            "verdict": recommendation.text,
         }
 
 

@@ -1,4 +1,4 @@
-"""Where the results go. Paths are tried before the measuring, which a mistake would waste."""
+"""Writes the results. Paths are checked first, so that a mistake wastes no measurement."""
 
 import tempfile
 from itertools import count
@@ -24,19 +24,18 @@ def check_outputs(team_file: str | None, picture: str | None) -> None:
         _check_team_file(team_file)
     if picture is not None:
         _check("--plot", picture, plot.SUFFIXES)
-        plot.check_replaces_plot(picture)
-        plot.require_matplotlib()
+        plot.check_plot(picture)
 
 
 def save_team(findings: Findings, path: str | None) -> str | None:
-    """Returns where. A pair that does not pay is written only to a `path` that was asked for."""
-    verdict = findings.verdict
-    if not (verdict.best and (verdict.pays or path)):
+    """Writes the best team and returns its path. A pair that does not pay needs a given `path`."""
+    recommendation = findings.recommendation
+    if not (recommendation.best and (recommendation.pays or path)):
         return None
     path = path or _free_name(findings.large, findings.small)
-    comment = f'The row "{verdict.best.condition.name}" {_MARK}'
+    comment = f'The row "{recommendation.best.condition.name}" {_MARK}'
     _check_team_file(path)
-    write_team(path, verdict.best.condition.team, f"{comment}\n\n{findings.as_text()}")
+    write_team(path, recommendation.best.condition.team, f"{comment}\n\n{findings.as_text()}")
     return path
 
 
@@ -57,7 +56,7 @@ def _check(option: str, path: StrPath, suffixes: tuple[str, ...]) -> None:
 
 
 def _free_name(large: str, small: str) -> str:
-    """For a team file in the current folder, where nothing has that name yet."""
+    """An unused name for a team file in the current folder."""
     stem = "-with-".join(name_from_file(Path(model).name) for model in (large, small))
     names = (f"{stem}-{number}.toml" if number > 1 else f"{stem}.toml" for number in count(1))
     return next(name for name in names if not lexists(name))

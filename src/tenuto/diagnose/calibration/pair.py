@@ -1,4 +1,4 @@
-"""Two models in memory, and one timed and judged answer of theirs."""
+"""Loads a large and a small model, and times and scores their answers."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -11,17 +11,21 @@ from typing import Any
 from tenuto.api.load import load
 from tenuto.api.model import LoadedModel
 from tenuto.api.reply import Reply
-from tenuto.core import sequence
 from tenuto.core.errors import MemoryLimitError, SettingsError
 from tenuto.core.events import Notice, Progress, Report, Result
 from tenuto.core.options import LoadOptions
+from tenuto.core.sequence import Segment
+from tenuto.core.sequence import Sequence as TokenSequence
 from tenuto.core.settings import Settings
 from tenuto.core.team import Cascade
-from tenuto.diagnose.calibration.conditions import Condition
-from tenuto.diagnose.calibration.judge import Dictation, Judgement
+from tenuto.decoding import sampling
+from tenuto.decoding.decoder import Round
+from tenuto.decoding.model import DecodingModel
+from tenuto.decoding.plain import PlainDecoder
 from tenuto.diagnose.calibration.prompts import Problem
-from tenuto.diagnose.calibration.rows import Run
+from tenuto.diagnose.calibration.rows import Condition, Run, Score
 from tenuto.engine.generation import Generation
+from tenuto.hosting.decoders import DecoderBuilder
 from tenuto.hosting.teams.fingerprint import fingerprint_of
 from tenuto.store import ModelEntry, Store, teams
 from tenuto.store.entry import StoredModel
@@ -31,8 +35,8 @@ _WARM_UP_TOKENS = 8
 
 
 @dataclass(frozen=True, slots=True)
-class Assignment:
-    """What every condition is given in turn."""
+class Task:
+    """A prompt with its settings, which every condition answers in turn."""
 
     prompt: Problem
     max_tokens: int
@@ -41,17 +45,17 @@ class Assignment:
 
 
 class Pair:
-    """`large` and `small` lead to the models from any folder. A method that is still at work at its
-    `deadline`, by `perf_counter`, raises TimeoutError."""
+    """Two loaded models, named by `large` and `small` in a way that works from any folder. A method
+    raises TimeoutError when `perf_counter` passes its `deadline`."""
 
     def __init__(self, model: LoadedModel, large: str, small: str) -> None:
         self.large, self.small, self.threads = large, small, model.threads
         self._model, self._host = model, model._host
         with self._host.borrow():
             models = (self._host.main, self._host.partner_models[0])
-            self.foreign = len({fingerprint_of(model.vocabulary) for model in models}) > 1
+            self.tokenizers_differ = len({fingerprint_of(model.vocabulary) for model in models}) > 1
         self._salts = map(str, count())
-        self._judged: dict[tuple[tuple[int, ...], ...], Judgement] = {}
+        self._scores: dict[tuple[tuple[int, ...], ...], Score] = {}
 
     def warm_up(self, deadline: float) -> float:
         """Runs both models once, and returns the large one's seconds for a token."""
@@ -61,8 +65,8 @@ class Pair:
         timings = _finished(self._model.complete("1, 2,", cascade=False, **brief), deadline).timings
         return timings.predicted_ms / 1000 / max(1, timings.predicted_n - 1)
 
-    def run(self, condition: Condition, task: Assignment, deadline: float) -> Run:
-        """Under a new salt, the large model has read the prompt and the small one has not."""
+    def run(self, condition: Condition, task: Task, deadline: float) -> Run:
+        """Times one answer. It starts with the prompt in the large model's cache only."""
         messages, salt = task.prompt.messages, next(self._salts)
         settings: dict[str, Any] = {
             "cache_salt": salt,
@@ -70,7 +74,7 @@ class Pair:
             "max_tokens": task.max_tokens,
             "seed": task.seed,
             "temperature": task.temperature,
-            "think": False if self.foreign else None,  # each would think in a format of its own
+            "think": False if self.tokenizers_differ else None,  # each has a format of its own
             "truncate": False,
         }
         reading: dict[str, Any] = {**settings, "max_tokens": 1, "draft": "off"}
@@ -86,7 +90,7 @@ class Pair:
         return Run(
             max(1, len(tokens) + (not cut)) / seconds,  # choosing to end takes a step too
             by_small / max(1, len(result.tokens)),
-            self._judge(reply.control.prompt, tokens, salt, deadline),
+            self._score(reply.control.prompt, tokens, salt, deadline),
             task.prompt.is_answered_by(result.text),
             cut,
         )
@@ -94,22 +98,47 @@ class Pair:
     def _in_large_tokens(self, result: Result) -> Sequence[int]:
         with self._host.borrow():
             vocabulary = self._host.vocabulary
-            if self.foreign or max(result.tokens) >= vocabulary.size:
+            if self.tokenizers_differ or max(result.tokens) >= vocabulary.size:
                 return vocabulary.encode_continuation(result.text)
         return result.tokens
 
-    def _judge(
+    def _score(
         self, prompt: tuple[int, ...], tokens: Sequence[int], salt: str, deadline: float
-    ) -> Judgement:
-        """Several conditions write the same text."""
-        if (key := (prompt, tuple(tokens))) not in self._judged:
+    ) -> Score:
+        """The large model's score for `tokens`, cached since conditions often write the same."""
+        if (key := (prompt, tuple(tokens))) not in self._scores:
             room = min(len(tokens), self._model.context - len(prompt))
-            dictation = sequence.Sequence(prompt, Settings(cache_salt=salt), 0, room)
-            dictated = Dictation(self._host, dictation.settings, self._model.context)
-            dictated.tokens = tokens
-            reply = self._model._submit(dictated, dictation, Generation())
-            self._judged[key] = Judgement.of(_finished(reply, deadline).logprobs)
-        return self._judged[key]
+            forced = TokenSequence(prompt, Settings(cache_salt=salt), 0, room)
+            builder = _ForcedBuilder(self._host, forced.settings, self._model.context)
+            builder.tokens = tokens
+            reply = self._model._submit(builder, forced, Generation())
+            self._scores[key] = Score.of(_finished(reply, deadline).logprobs)
+        return self._scores[key]
+
+
+class _ForcedBuilder(DecoderBuilder):
+    tokens: Sequence[int] = ()  # the text that the main model is forced to write
+
+    def _solo(self, writer: DecodingModel, drafter: DecodingModel | None = None) -> PlainDecoder:
+        return _ForcedDecoder(writer, self.tokens)
+
+
+class _ForcedDecoder(PlainDecoder):
+    """Writes the given tokens, many to a step, each with its log-probability and the likeliest."""
+
+    def __init__(self, writer: DecodingModel, tokens: Sequence[int]) -> None:
+        super().__init__(writer)
+        self._tokens = tokens
+
+    def round(self, sequence: TokenSequence) -> Round:
+        capacity, piece = self.writer.model.capacity, self.writer.vocabulary.piece
+        count = min(sequence.tokens_left, capacity.step_rows, capacity.step_tokens)
+        tokens = self._tokens[len(sequence.answer) :][:count]
+        logits = yield self.writer.need(sequence, tokens[:-1])
+        return [
+            Segment("", (token,), piece(token), (sampling.logprob(row, token, 1, piece),))
+            for row, token in zip(logits, tokens, strict=True)
+        ]
 
 
 @contextmanager
@@ -132,7 +161,7 @@ def load_pair(large: str, small: str, options: LoadOptions, report: Report) -> I
 
 
 def _resolve(reference: str, report: Report) -> tuple[str, ModelEntry]:
-    """With its stored name, or else its absolute path."""
+    """A model's stored name, or else its absolute path, and its entry."""
     entry = Store().resolve(reference, report)
     if teams.is_team(entry):
         raise SettingsError(f"{entry.name} is a team. Name one of its models.")
@@ -141,7 +170,7 @@ def _resolve(reference: str, report: Report) -> tuple[str, ModelEntry]:
 
 
 def _once(report: Report) -> Report:
-    """Every answer would repeat its team's notices."""
+    """Reports each notice only once, since every answer repeats those of its team."""
     told: set[Notice] = set()
 
     def tell(event: Progress | Notice) -> None:

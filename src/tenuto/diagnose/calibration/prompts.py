@@ -58,7 +58,7 @@ BUILT_IN = tuple(
 
 
 def read_prompts(path: StrPath) -> list[Problem]:
-    """In a fixed shuffle, since files are often sorted by subject and time may run out."""
+    """A file's prompts in a fixed shuffle: files are often sorted, and time may run out."""
     text, suffix = unfenced(read_text(path)), expand(path).suffix.lower()
     try:
         prompts = [_prompt_at(place, item) for place, item in _items(text, suffix)]
@@ -86,7 +86,7 @@ def _items(text: str, suffix: str) -> Iterator[tuple[str, object]]:
 
 
 def _rows(text: str, *, named_table: bool) -> list[tuple[int, dict[str, str]]] | None:
-    """None if it is no table."""
+    """The rows of a table with their line numbers, or None if the text is no table."""
     header = table.find_header(text)
     if header and (named_table or table.is_evident(header, text)):
         return list(table.rows(text, header))
@@ -135,7 +135,7 @@ def _expected(answer: object) -> str | None:
 
 
 def _as_number(text: str) -> str | None:
-    """In the spelling that answers are compared in, if a spreadsheet has given it another."""
+    """A number in plain ASCII digits, however a spreadsheet wrote it. None for other text."""
     wide = (unicodedata.east_asian_width(char) == "F" for char in text)
     plain = (unicodedata.normalize("NFKC", text) if any(wide) else text).replace("\u2212", "-")
     if re.fullmatch(r"\([\d.,]+\)|[\d.,]+-", plain):

@@ -90,7 +90,7 @@ def _cells(text: str, header: TableHeader) -> Iterator[tuple[int, list[str]]]:
 
 
 def _check_number(answer: str, header: TableHeader, line: int) -> None:
-    """A spreadsheet that separates its cells with semicolons writes 1.5 as 1,5."""
+    """Refuses what may be a decimal comma: some spreadsheets write 1.5 as 1,5."""
     is_grouped = header.delimiter == "," and re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", answer)
     if re.fullmatch(r"-?[\d.\s]*\d,\d+", answer) and not is_grouped:
         raise SettingsError(

@@ -43,7 +43,7 @@ class Diagnosis:
 
 
 def examine(model: str | None, options: LoadOptions, report: Report) -> Diagnosis:
-    """The model must be on this machine."""
+    """Examines the machine, and `model` if one is given. It never pulls the model."""
     store = Store()
     entry = None if model is None else store.find(model)
     if model is not None and entry is None:
@@ -68,15 +68,15 @@ def examine(model: str | None, options: LoadOptions, report: Report) -> Diagnosi
         *(setup.of_model(plan) if plan else ()),
     ]
     if not plan or plan.refusal:
-        findings = ranked(findings + _at_rest(machine, options))
+        findings = ranked(findings + _without_a_run(machine, options))
         return Diagnosis(machine, sorted(findings, key=lambda finding: finding.cause != "refused"))
     speed, seen = _run(plan, options, report)
-    findings += share_out(find_causes(seen), plan.forecast.tokens_per_second / speed)
+    findings += scale_to_gap(find_causes(seen), plan.forecast.tokens_per_second / speed)
     return Diagnosis(machine, ranked(_joined(findings)), plan.forecast.tokens_per_second, speed)
 
 
-def share_out(causes: list[Finding], gap: float) -> list[Finding]:
-    """Scales their estimates so that together they make the `gap` between the plan and the run."""
+def scale_to_gap(causes: list[Finding], gap: float) -> list[Finding]:
+    """Scales the causes' slowdowns to multiply to `gap`: planned over measured speed."""
     if not causes and gap > _UNEXPLAINED:
         evidence = f"It ran {gap:.1f} times as slowly as planned, and no counter shows why."
         fix = "Check the cooling and the power settings, and on a virtual machine, its host."
@@ -97,8 +97,8 @@ def _joined(findings: list[Finding]) -> list[Finding]:
     return list(by_cause.values())
 
 
-def _at_rest(machine: Machine, options: LoadOptions) -> list[Finding]:
-    """With the pages of whatever model is running now."""
+def _without_a_run(machine: Machine, options: LoadOptions) -> list[Finding]:
+    """Findings from the machine's counters, and the NUMA placement of running models."""
     threads = options.threads or machine.threads
     findings = find_causes(Observation(machine, glance(_GLANCE_SECONDS), threads, machine.nodes))
     for pid, nodes in _engines(machine) if len(machine.nodes) > 1 else ():
@@ -122,7 +122,7 @@ def _engines(machine: Machine) -> Iterator[tuple[int, tuple[numa.Node, ...]]]:
 
 
 def _run(plan: Plan, options: LoadOptions, report: Report) -> tuple[float, Observation]:
-    """Tokens a second, and what went on meanwhile. The load's notices would repeat the findings."""
+    """Times a short answer, and observes the machine. Load notices would repeat the findings."""
 
     def progress_only(event: object) -> None:
         if isinstance(event, Progress):

@@ -46,7 +46,7 @@ class Build:
 def of_build(
     build: Build, vector: str | None, options: LoadOptions, race: Race | None = None
 ) -> Iterator[Finding]:
-    """ggml's own code does all but the products and attention, and with stock kernels those too."""
+    """Findings about the build. llama.cpp's own instructions matter most with stock kernels."""
     stock = options.kernels == "stock" or build.problem
     if vector and _VECTOR_BITS[build.llama_vector] < min(_VECTOR_BITS[vector], 256):
         yield Finding(
@@ -163,7 +163,7 @@ def of_model(plan: Plan) -> Iterator[Finding]:
 
 
 def _of_race(race: Race, options: LoadOptions) -> Iterator[Finding]:
-    """Only an option keeps a model from the faster kernels."""
+    """A finding if --kernels forces the kernels that were measured to be slower."""
     if options.kernels == "exact" and race.stock_won:
         fix = "Leave --kernels out, unless you need exact answers."
         yield Finding("kernels", "The slower kernels are in use", race.summary, fix, race.overall)

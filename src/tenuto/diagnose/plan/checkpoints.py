@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 from tenuto.core.errors import ModelFileError
 from tenuto.formats.header import TENSOR_TYPES, Header, TensorInfo
 from tenuto.store.convert import parse_quantization
-from tenuto.store.convert.config import Sizes, invalid
+from tenuto.store.convert.config import invalid
 from tenuto.store.convert.mixes import DEFAULT_QUANTIZATION, Mix
 
 Shapes: TypeAlias = Mapping[str, tuple[int, ...]]  # the row length last
@@ -64,7 +64,7 @@ def header_after_conversion(config: Mapping[str, Any], shapes: Shapes, quant: st
     mix = Mix(
         parse_quantization(quant) if quant else DEFAULT_QUANTIZATION,
         architecture,
-        _sizes(keys, table[0]),
+        keys,
         "output" if (None, "output") in named else "token_embd",
     )
     metadata = {
@@ -93,22 +93,8 @@ def _keys(config: Mapping[str, Any]) -> dict[str, int]:
     return keys
 
 
-def _sizes(keys: Mapping[str, int], vocabulary: int) -> Sizes:
-    width, heads = keys["embedding_length"], keys.get("attention.head_count", 1)
-    return Sizes(
-        layers=keys["block_count"],
-        vocabulary=vocabulary,
-        hidden=width,
-        feed_forward=keys.get("feed_forward_length", 0),
-        heads=heads,
-        kv_heads=keys.get("attention.head_count_kv", heads),
-        head=keys.get("attention.key_length", width // heads),
-        experts=keys.get("expert_count", 0),
-    )
-
-
 def _renamed(shapes: Shapes) -> dict[tuple[int | None, str], tuple[int, ...]]:
-    """By layer and role. Experts that are stored one by one become one tensor."""
+    """The shapes by layer and role. Experts that are stored one by one become one tensor."""
     named: dict[tuple[int | None, str], tuple[int, ...]] = {}
     stacked: Counter[tuple[int | None, str]] = Counter()
     for name, shape in shapes.items():

@@ -19,10 +19,10 @@ _LIMITS = {
 
 
 def as_json(name: str, plan: Plan, advice: list[str]) -> dict[str, Any]:
-    header, machine, capacity = plan.header, plan.machine, plan.main.capacity
+    header, forecast, capacity = plan.header, plan.forecast, plan.main.capacity
     generation = {
-        "tokens_per_second": round(plan.forecast.tokens_per_second, 3),
-        "full_context_tokens_per_second": round(plan.forecast.full_tokens_per_second, 3),
+        "tokens_per_second": round(forecast.tokens_per_second, 3),
+        "full_context_tokens_per_second": round(forecast.full_tokens_per_second, 3),
         "parallel_tokens_per_second": round(_together(plan), 3),
         "limited_by": _limit(plan),
     }
@@ -31,54 +31,51 @@ def as_json(name: str, plan: Plan, advice: list[str]) -> dict[str, Any]:
         "quantization": header.quantization,
         "parameters": header.parameters,
         "weights_bytes": header.size_bytes,
-        "active_bytes": plan.forecast.speed.work.active_bytes,
+        "active_bytes": forecast.speed.work.active_bytes,
         "fits": plan.fits,
-        "memory_bytes": plan.forecast.memory_bytes,
+        "memory_bytes": forecast.memory_bytes,
         "memory_assumes": _filling(plan),
-        "empty_memory_bytes": plan.forecast.memory_bytes - _lazy_bytes(plan),
-        "available_bytes": machine.memory.available_bytes,
+        "empty_memory_bytes": forecast.memory_bytes - _lazy_bytes(plan),
+        "available_bytes": plan.machine.memory.available_bytes,
         "budget_bytes": plan.budget_bytes,
         "context": plan.context,
         "conversations": capacity.slots,
         "cells": capacity.cells,
         "placement": plan.main.split.description,
-        "memory": {device or "RAM": asdict(usage) for device, usage in plan.forecast.usage.items()},
-        "threads": plan.forecast.threads,
-        "numa": plan.forecast.numa.policy,
+        "memory": {device or "RAM": asdict(usage) for device, usage in forecast.usage.items()},
+        "threads": forecast.threads,
+        "numa": forecast.numa.policy,
         **(dict.fromkeys(generation) if pooling(header) else generation),
-        "prompt_tokens_per_second": round(plan.forecast.prompt_tokens_per_second, 3),
+        "prompt_tokens_per_second": round(forecast.prompt_tokens_per_second, 3),
         "assumed": _assumptions(plan),
         "advice": advice,
     }
 
 
 def as_rows(name: str, plan: Plan) -> list[tuple[str, str]]:
-    header, machine = plan.header, plan.machine
-    size, active = (
-        format_bytes(header.size_bytes),
-        format_bytes(plan.forecast.speed.work.active_bytes),
+    header, machine, forecast = plan.header, plan.machine, plan.forecast
+    size, work = format_bytes(header.size_bytes), forecast.speed.work
+    experts = f", of which a token reads {format_bytes(work.active_bytes)}" * bool(
+        work.expert_bytes
     )
-    experts = f", of which a token reads {active}" * bool(plan.forecast.speed.work.expert_bytes)
     nodes = f" on {len(machine.nodes)} NUMA nodes" * (len(machine.nodes) > 1)
     quota = f" (a quota of {machine.quota:g})" if machine.quota else ""
+    bandwidth = format_bytes(machine.rates.bandwidth)
     rows = [
         ("Model", f"{name}: {header.architecture}, {header.quantization}, {size}{experts}"),
         ("Machine", f"{machine.name}: {machine.cores} cores{nodes}{quota}"),
-        (
-            "",
-            f"{format_bytes(machine.rates.bandwidth)}/s from memory{' on each node' * bool(nodes)}",
-        ),
+        ("", f"{bandwidth}/s from memory{' on each node' * bool(nodes)}"),
         ("", str(machine.memory)),
         ("Fits", f"{'yes' if plan.fits else 'no'}, {_filling(plan)}"),
     ]
-    for device, usage in plan.forecast.usage.items():
+    for device, usage in forecast.usage.items():
         parts = " + ".join(
             f"{format_bytes(size_bytes)} {part}"
             for part, size_bytes in zip(("weights", "KV", "scratch"), astuple(usage), strict=True)
         )
         rows.append((device or "RAM", f"{format_bytes(usage.total_bytes)} = {parts}"))
     rows += [("Placement", plan.main.split.description), ("Threads", _threads(plan))]
-    rows.append(("Prompt", format_speed(plan.forecast.prompt_tokens_per_second)))
+    rows.append(("Prompt", format_speed(forecast.prompt_tokens_per_second)))
     rows += [] if pooling(header) else _generation_rows(plan)
     return rows + [("Assumed", text) for text in _assumptions(plan)]
 
@@ -128,7 +125,7 @@ def _limit(plan: Plan) -> str:
 
 
 def _assumptions(plan: Plan) -> list[str]:
-    """What was neither measured nor given."""
+    """The figures that the forecast assumes, since they were neither measured nor given."""
     machine, assumed = plan.machine, []
     if machine.disturbed:
         assumed.append("the machine stays as busy as it was when it was measured")

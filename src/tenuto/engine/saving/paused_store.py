@@ -27,32 +27,32 @@ from tenuto.core.units import format_bytes
 from tenuto.engine.saving.file import Saved, read_saved, write_saved
 from tenuto.engine.saving.origin import Origin
 
-Tell: TypeAlias = Callable[[Notice], None]
+ReportNotice: TypeAlias = Callable[[Notice], None]
 
 KEEP_DAYS = 7
 MAX_FILES = 1024
 
 log = logging.getLogger("tenuto.paused")
 
-_room = threading.Lock()  # held from a look at the folder's limits to the end of the write
+_write_lock = threading.Lock()  # held from a look at the folder's limits to the end of the write
 
 
-def _forget_writers() -> None:
+def _renew_write_lock() -> None:
     """A forked child has none of the threads that may have held the lock."""
-    global _room
-    _room = threading.Lock()
+    global _write_lock
+    _write_lock = threading.Lock()
 
 
-forks.in_child(_forget_writers)
+forks.in_child(_renew_write_lock)
 
 
 def folder() -> Path:
-    """Machines that share it can resume each other's generations."""
+    """Where paused generations go. Machines that share it can resume each other's."""
     shared = os.environ.get("TENUTO_PAUSED")
     return expand(shared) if shared else home() / "paused"
 
 
-def list_paused(report: Tell) -> list[Saved]:
+def list_paused(report: ReportNotice) -> list[Saved]:
     """The generations that are paused on disk, oldest first. `restore` takes their `path`."""
     found = []
     for path in sorted(folder().glob("*.tenuto")):
@@ -67,7 +67,11 @@ class PausedFile:
     """One generation's file, which stays until the generation ends."""
 
     def __init__(
-        self, origin: Callable[[], Origin], limits: Limits, report: Tell, path: Path | None = None
+        self,
+        origin: Callable[[], Origin],
+        limits: Limits,
+        report: ReportNotice,
+        path: Path | None = None,
     ) -> None:
         self.origin = origin
         self.path = path or folder() / f"{time.time_ns():x}-{secrets.token_hex(4)}.tenuto"
@@ -76,27 +80,51 @@ class PausedFile:
         self.max_files: float = MAX_FILES  # in the folder, for this one to be added
         self._length: int | None = None  # of the sequence in the file
         self._writing: Future[TenutoError | None] | None = None
-        self._later = _Serial().submit
+        self._lock = threading.RLock()  # a finalizer may submit in the middle of anything
+        self._unfinished: list[Future[Any]] = []
 
     def put(self, sequence: Sequence, state: State | None) -> None:
         self._used = True
-        self._writing = self._later(self._write, sequence, state)
+        self._writing = self._submit(self._write, sequence, state)
 
     def wait(self) -> None:
-        """Until the last `put` is on disk. Raises if it could not be."""
+        """Waits until the last `put` is on disk. Raises if it could not be."""
         if self._writing and (error := self._writing.result()):
             raise error
 
     def fetch(self, deliver: Callable[[State | None], None]) -> None:
-        self._later(lambda: deliver(self._read_state()))
+        self._submit(lambda: deliver(self._read_state()))
 
     def read_state(self) -> State | None:
-        state: State | None = self._later(self._read_state).result()
+        state: State | None = self._submit(self._read_state).result()
         return state
 
     def discard(self, *, unfinished: bool) -> None:
         if self._used and not (unfinished and self.wanted):
-            self._later(delete, self.path, "its generation is over")
+            self._submit(delete, self.path, "its generation is over")
+
+    def _submit(self, task: Callable[..., Any], *arguments: object) -> "Future[Any]":
+        """Runs `task` in the background, after the earlier ones. No thread waits for more."""
+        future: Future[Any] = Future()
+        with self._lock:
+            earlier = self._unfinished.copy()
+            self._unfinished.append(future)
+        future.add_done_callback(self._unfinished.remove)
+
+        def run() -> None:
+            wait(earlier)
+            try:
+                future.set_result(task(*arguments))
+            except Exception as error:
+                future.set_exception(error)
+
+        worker = ThreadPoolExecutor(1, "tenuto-paused")  # Python waits for it before it exits
+        try:
+            worker.submit(run)
+        except RuntimeError:  # it is exiting already, and starts no more threads
+            run()
+        worker.shutdown(wait=False)
+        return future
 
     def _write(self, sequence: Sequence, state: State | None) -> TenutoError | None:
         """Returns a copy of its error, since the traceback would keep the state in memory."""
@@ -105,7 +133,7 @@ class PausedFile:
                 if state or self._length != len(sequence.tokens) or not self.path.exists():
                     self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
                     origin = self.origin()  # the first time, this reads all the weights
-                    with _room:
+                    with _write_lock:
                         self._store(origin, sequence, self._within_limits(state))
                     self._length = len(sequence.tokens)
                 else:
@@ -155,7 +183,7 @@ class PausedFile:
             return None
 
 
-def usable_state(saved: Saved, origin: Origin, report: Tell) -> State | None:
+def usable_state(saved: Saved, origin: Origin, report: ReportNotice) -> State | None:
     """The saved state if it is whole and ours to use. Otherwise says why it is not."""
     if not saved.origin.computes_like(origin):
         report(
@@ -171,8 +199,8 @@ def usable_state(saved: Saved, origin: Origin, report: Tell) -> State | None:
     return state
 
 
-def sweep(paths: Iterable[Path], report: Tell = ignore) -> list[int]:
-    """Deletes those that have expired. Returns the others' sizes."""
+def sweep(paths: Iterable[Path], report: ReportNotice = ignore) -> list[int]:
+    """Deletes the files that have expired. Returns the others' sizes."""
     sizes = []
     for path in paths:
         with suppress(OSError):  # it is another process's, and gone or in use
@@ -182,7 +210,7 @@ def sweep(paths: Iterable[Path], report: Tell = ignore) -> list[int]:
             else:
                 path.unlink()
                 notice = Notice(f"Deleted {path}, which was paused over {KEEP_DAYS} days ago.")
-                log.warning("%s", notice.text)  # the one who is told is not its owner
+                log.warning("%s", notice.text)  # `report` reaches another generation's reader
                 report(notice)
     return sizes
 
@@ -191,33 +219,3 @@ def delete(path: Path, reason: str) -> None:
     with suppress(OSError):  # it is gone already, or will expire
         path.unlink()
         log.info("Deleted %s, since %s.", path, reason)
-
-
-class _Serial:
-    """Runs tasks in the background, one after the other. It has no thread while it has no task."""
-
-    def __init__(self) -> None:
-        self._lock = threading.RLock()  # a finalizer may submit in the middle of anything
-        self._unfinished: list[Future[Any]] = []
-
-    def submit(self, task: Callable[..., Any], *arguments: object) -> "Future[Any]":
-        future: Future[Any] = Future()
-        with self._lock:
-            earlier = self._unfinished.copy()
-            self._unfinished.append(future)
-        future.add_done_callback(self._unfinished.remove)
-
-        def run() -> None:
-            wait(earlier)
-            try:
-                future.set_result(task(*arguments))
-            except Exception as error:
-                future.set_exception(error)
-
-        worker = ThreadPoolExecutor(1, "tenuto-paused")  # Python waits for it before it exits
-        try:
-            worker.submit(run)
-        except RuntimeError:  # it is exiting already, and starts no more threads
-            run()
-        worker.shutdown(wait=False)
-        return future

@@ -18,9 +18,9 @@ from tenuto.core.sequence import Segment, Sequence, Shape
 from tenuto.core.settings import Settings, json_schema
 from tenuto.core.team import as_json, unsaved
 from tenuto.core.urls import all_public
-from tenuto.engine.saving.grammar_check import check_grammar
 from tenuto.engine.saving.origin import Origin
 from tenuto.text.dialects import DIALECTS
+from tenuto.text.lark import check_grammar
 
 
 def _checked_origin(origin: Origin) -> Origin:
@@ -47,7 +47,7 @@ def _checked_shape(shape: Shape) -> Shape:
 
 Count = Annotated[int, Field(strict=True, ge=0, le=INT32_MAX)]
 Tokens = tuple[Count, ...]
-Prompt = Annotated[Tokens, Field(min_length=1)]
+PromptTokens = Annotated[Tokens, Field(min_length=1)]
 Name = Annotated[str, AfterValidator(valid_text)]
 Hex = Annotated[bytes, PlainValidator(bytes.fromhex), PlainSerializer(bytes.hex)]
 
@@ -70,7 +70,7 @@ class SegmentRecord(NamedTuple):
 
 @dataclass(kw_only=True)
 class SequenceRecord:
-    prompt: Prompt
+    prompt: PromptTokens
     settings: dict[str, Any]
     seed: Annotated[int, Field(strict=True, ge=0, lt=2**64)]
     max_tokens: Count
@@ -78,7 +78,7 @@ class SequenceRecord:
     truncated_messages: Count
     shape: Annotated[Shape, AfterValidator(_checked_shape)]
     lead: Name
-    prompts: dict[str, Prompt]
+    prompts: dict[str, PromptTokens]
     exact: StrictBool
     system_tokens: Count = 0  # format 2 lacks this and the next
     message_ends: Tokens = ()

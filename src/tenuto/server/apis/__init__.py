@@ -1,15 +1,14 @@
 """The HTTP APIs that the server speaks. To add one, write its `HttpApi` and list it in `APIS`."""
 
 from starlette.responses import Response
+from starlette.types import Scope
 
 from tenuto.core.errors import TenutoError
 from tenuto.server.apis import native, ollama, openai
-from tenuto.server.errors import ErrorResponse
-from tenuto.server.http_api import HttpApi
+from tenuto.server.errors import FAILURE, Json, reason_of, status_of
+from tenuto.server.service import HttpApi
 
 APIS = (ollama.API, openai.API, native.API)
-
-REPLY_FORMATS = {reply.name: reply for api in APIS for reply in api.reply_formats}
 
 _BY_PREFIX = {prefix: api for api in APIS for prefix in api.prefixes}
 
@@ -18,6 +17,8 @@ def api_for(path: str) -> HttpApi:
     return _BY_PREFIX[max(filter(path.startswith, _BY_PREFIX), key=len)]
 
 
-def error_response(path: str, error: TenutoError, field: str | None = None) -> Response:
-    """An error in the shape that the clients of `path` expect, even if it has no route."""
-    return ErrorResponse(error, api_for(path).error_body(error, field))
+def error_response(scope: Scope, error: TenutoError, field: str | None = None) -> Response:
+    """An error in the shape that the clients of the request's path expect, even with no route."""
+    scope[FAILURE], status = reason_of(error), status_of(error)
+    headers = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}.get(status)
+    return Json(api_for(scope["path"]).error_body(error, field), status, headers)

@@ -6,14 +6,15 @@ from dataclasses import replace
 from itertools import groupby
 
 from tenuto.core.events import Done, Event, Failed, Logprob, Preview, Text
-from tenuto.server.requests.spec import Chunking
+from tenuto.server.requests.transcript import Chunking
 from tenuto.text.phrases import Splitter
 
 
 class Chunker:
     """The same text always gives the same chunks, whatever previews came between.
 
-    Tokens go with the next chunk that is sent. Text that waits for its phrase leads the preview.
+    Tokens go with the next chunk that is sent. The text of an unfinished phrase is shown at the
+    start of the preview.
     """
 
     def __init__(self, chunking: Chunking, *, previewing: bool = False) -> None:
@@ -23,7 +24,7 @@ class Chunker:
         self._logprobs: list[Logprob] = []
 
     def end_detector(self) -> Callable[[str], object]:
-        """For another thread: fed the text to come, it says when that completes a chunk."""
+        """A function for the engine's thread, which is fed new text and says when a chunk ends."""
         return deepcopy(self._splitter).feed if self._splitter else bool
 
     def feed(self, event: Event) -> list[Event]:
@@ -59,7 +60,7 @@ class Chunker:
         return [*chunks, Text("", (), tool_calls=event.tool_calls)] if event.tool_calls else chunks
 
     def _chunk(self, text: str) -> list[Text]:
-        """A `Text` has one model, so the tokens of earlier writers go ahead, saying nothing."""
+        """A `Text` has one model, so earlier models' tokens go first, in chunks without text."""
         *earlier, last = [
             Text("", tuple(token for _, token in run), model=model)
             for model, run in groupby(self._tokens, key=lambda written: written[0])

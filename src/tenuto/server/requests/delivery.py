@@ -8,35 +8,30 @@ from dataclasses import replace
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from tenuto.core.events import Notice, Preview, PromptProgress, Text
-from tenuto.server.errors import FAILURE, Json
-from tenuto.server.redaction import reason_of
+from tenuto.core.events import Done, Failed, Preview, PromptProgress, Text
+from tenuto.server.errors import FAILURE, Json, reason_of
 from tenuto.server.replies import ReplyFormat
-from tenuto.server.requests.spec import Entry
 from tenuto.server.requests.tracked import TrackedRequest
+from tenuto.server.requests.transcript import Entry
 from tenuto.server.waiting import while_connected
 
-_DEAF_SECONDS = 120  # a client whose buffers stay full for so long is taken to have left
+_SEND_SECONDS = 120  # a client whose buffers stay full for so long is taken to have left
 
 
 class TranscriptResponse(Response):
     """A failure before the first byte is raised, and so gets its own status."""
 
     def __init__(
-        self,
-        request: TrackedRequest,
-        reply: ReplyFormat,
-        heartbeat_seconds: float,
-        *,
-        stream: bool,
-        offset: int | None = None,
+        self, request: TrackedRequest, heartbeat_seconds: float, stream: bool, offset: int | None
     ) -> None:
-        """With an `offset` it attaches again: at once, and after so many characters."""
+        """`offset` is given by a client that attaches again: the characters that it has."""
         super().__init__()
         self._request, self._heartbeat_seconds = request, heartbeat_seconds
         self._stream, self._offset = stream, offset
-        self._reply = reply
-        self._unwanted = [offset or 0] * request.spec.choices
+        self._reply = ReplyFormat.by_name[request.spec.reply_format](
+            request.spec, request.transcript
+        )
+        self._to_skip = [offset or 0] * request.spec.choices
         self._headers_sent = {"x-generation-id": request.spec.id, "cache-control": "no-cache"}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -54,8 +49,7 @@ class TranscriptResponse(Response):
             await self._wait(self._heartbeat_seconds)
         if transcript.error:
             raise transcript.error
-        whole = self._reply.whole(self._request.outcome)
-        await Json(whole, headers=self._headers_sent)(scope, receive, send)
+        await Json(self._reply.whole(), headers=self._headers_sent)(scope, receive, send)
 
     async def _send_stream(self, send: Send) -> None:
         if self._offset is None:
@@ -66,12 +60,12 @@ class TranscriptResponse(Response):
         with suppress(TimeoutError):
             async for text in self._texts():
                 if data := text.encode(errors="replace"):
-                    async with asyncio.timeout(_DEAF_SECONDS):
+                    async with asyncio.timeout(_SEND_SECONDS):
                         await send({"type": "http.response.body", "body": data, "more_body": True})
             await send({"type": "http.response.body"})
 
     async def _texts(self) -> AsyncIterator[str]:
-        """Something is said at least once in each heartbeat's time, whatever is going on."""
+        """The stream's text, with a heartbeat whenever there has been nothing else to send."""
         reply, transcript, read = self._reply, self._request.transcript, 0
         clock = asyncio.get_running_loop().time
         yield reply.opening()
@@ -82,17 +76,14 @@ class TranscriptResponse(Response):
             entries = transcript.entries[read : read + 256]
             read += len(entries)
             latest = read == len(transcript.entries)
-            text = self._say_latest(entries) if latest else "".join(map(self._say, entries))
+            text = self._format_latest(entries) if latest else "".join(map(self._format, entries))
             if text or clock() >= due:
                 yield text or reply.heartbeat()
                 due = clock() + self._heartbeat_seconds
             if not latest:
                 await asyncio.sleep(0)  # a reader who is far behind must not hold up the others
         reply.previews = [""] * len(reply.previews)
-        if transcript.error:
-            yield reply.failure(transcript.error)
-        else:
-            yield reply.ending(self._request.outcome)
+        yield reply.failure(transcript.error) if transcript.error else reply.ending()
 
     async def _wait(self, seconds: float) -> None:
         if not await self._request.transcript.changed.wait(seconds):
@@ -100,37 +91,34 @@ class TranscriptResponse(Response):
 
     def _previews(self) -> list[str]:
         """There is none for a reader whose offset is still ahead of the text."""
-        both = zip(self._request.transcript.previews, self._unwanted, strict=True)
-        return ["" if unwanted else preview for preview, unwanted in both]
+        both = zip(self._request.transcript.previews, self._to_skip, strict=True)
+        return ["" if to_skip else preview for preview, to_skip in both]
 
-    def _say_latest(self, entries: list[Entry]) -> str:
-        """The transcript's previews follow these entries, and ride on each choice's last chunk."""
+    def _format_latest(self, entries: list[Entry]) -> str:
+        """For the newest entries: each choice's last chunk carries its current preview."""
         transcript = self._request.transcript
         last = {choice: n for n, (choice, event) in enumerate(entries) if isinstance(event, Text)}
         text = "".join(
-            self._say(entry, transcript.previews[entry[0]] if last.get(entry[0]) == n else None)
+            self._format(entry, transcript.previews[entry[0]] if last.get(entry[0]) == n else None)
             for n, entry in enumerate(entries)
         )
         self._reply.previews = self._previews()
         return text if transcript.ended else text + self._reply.new_previews()
 
-    def _say(self, entry: Entry, preview: str | None = None) -> str:
-        """Without a `preview`, a chunk carries what it leaves of the last one."""
+    def _format(self, entry: Entry, preview: str | None = None) -> str:
+        """Without a new `preview`, a chunk carries what its text leaves of the previous one."""
         (choice, event), previews = entry, self._reply.previews
-        if unwanted := self._unwanted[choice]:
+        if to_skip := self._to_skip[choice]:
             if not isinstance(event, Text):
                 return ""
-            self._unwanted[choice] = max(0, unwanted - len(event.text))
-            if len(event.text) <= unwanted:
+            self._to_skip[choice] = max(0, to_skip - len(event.text))
+            if len(event.text) <= to_skip:
                 return ""
-            event = replace(event, text=event.text[unwanted:], thinking="")
-        match event:
-            case Text():
-                left = Preview(previews[choice]).after(event.text).text
-                previews[choice] = left if preview is None else preview
-                return self._reply.text(choice, event)
-            case PromptProgress() if self._request.spec.progress:
-                return self._reply.progress(choice, event)
-            case Notice():
-                return self._reply.notice(event)
-        return ""
+            event = replace(event, text=event.text[to_skip:], thinking="")
+        if isinstance(event, Text):
+            left = Preview(previews[choice]).after(event.text).text
+            previews[choice] = left if preview is None else preview
+        elif isinstance(event, Done | Failed):  # the stream's ending words those
+            return ""
+        unasked = isinstance(event, PromptProgress) and not self._request.spec.progress
+        return "" if unasked else self._reply.event(choice, event)

@@ -1,27 +1,33 @@
-"""Beside a generation that is paused on disk, what the server needs to go on answering its request.
+"""The server's record of a request that is paused on disk: its spec, and what has been sent.
 
-A stored is found by the generation's id, so any server that shares the folder can take it up.
+It lies beside the generations that the engine saved, and is found by the generation's id. So any
+server that shares the folder can resume it.
 """
 
 import hashlib
 import json
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from filelock import FileLock, Timeout
 from pydantic import TypeAdapter
 
+from tenuto.api.model import LoadedModel
+from tenuto.api.reply import Reply
+from tenuto.core.errors import ModelFileError, StorageError
 from tenuto.core.events import Done
 from tenuto.core.files import MALFORMED, atomic_write, writing
 from tenuto.engine.saving import paused_store
 from tenuto.formats import wire
 from tenuto.server.config import MAX_CHOICES
 from tenuto.server.errors import HttpError
-from tenuto.server.requests.spec import Entry, RequestSpec
+from tenuto.server.replies import ReplyFormat
+from tenuto.server.requests.transcript import Entry, RequestSpec
 
 VERSION = 1
+GONE = "This generation has ended on another server, or expired."
 
 _SPEC = TypeAdapter(RequestSpec)
 
@@ -35,8 +41,7 @@ class DamagedRecordError(HttpError):
         )
 
 
-@dataclass(frozen=True, slots=True)
-class PausedRequest:
+class PausedRequest(NamedTuple):
     spec: RequestSpec
     entries: list[Entry]
     files: Mapping[int, Path]  # of the choices that have not ended
@@ -57,22 +62,37 @@ def write(stored: PausedRequest) -> None:
     paused_store.sweep(path.parent.iterdir())
 
 
-def read(generation_id: str, formats: Container[str]) -> PausedRequest | None:
+def read(generation_id: str) -> PausedRequest | None:
     """None if there is none, or its generation has ended or expired meanwhile."""
-    return _read(_path(generation_id), formats)
+    return _read(_path(generation_id))
 
 
-def read_all(formats: Container[str]) -> list[PausedRequest]:
-    """Those that can be read."""
+def read_all() -> list[PausedRequest]:
+    """Leaves out the records that cannot be read."""
     found = []
     for path in _path("").parent.glob("*.json"):
         with suppress(HttpError):
-            found.append(_read(path, formats))
+            found.append(_read(path))
     return list(filter(None, found))
 
 
+def restore(files: Mapping[int, Path], model: LoadedModel, choice: int) -> Reply:
+    if not files[choice].exists():
+        raise HttpError(404, GONE)
+    try:
+        return model.restore(files[choice])
+    except ModelFileError as error:
+        raise HttpError(
+            409,
+            f"{model.name}, or a model of its team, has other weights now than this generation "
+            "was made with. Give the name back to those and resume it, or cancel it.",
+        ) from error
+    except StorageError as error:
+        raise HttpError(409, str(error)) from error
+
+
 def delete(generation_id: str, reason: str) -> None:
-    """Not its generations' files. This frees the id."""
+    """Deletes the record, which frees the id. The files of its generations stay."""
     path = _path(generation_id)
     paused_store.delete(path, reason)
     with suppress(OSError):
@@ -81,7 +101,7 @@ def delete(generation_id: str, reason: str) -> None:
 
 @contextmanager
 def claimed(generation_id: str) -> Iterator[None]:
-    """Held while a server works on it, so that no other does too."""
+    """A lock that a server holds while it works on the request, so that no other does too."""
     lock = FileLock(_path(generation_id).with_suffix(".lock"), thread_local=False)
     with writing(lock.lock_file), suppress(Timeout):
         lock.acquire(timeout=0)
@@ -93,7 +113,7 @@ def claimed(generation_id: str) -> Iterator[None]:
         lock.release()
 
 
-def _read(path: Path, formats: Container[str]) -> PausedRequest | None:
+def _read(path: Path) -> PausedRequest | None:
     try:
         record = json.loads(path.read_bytes())
         if record["version"] > VERSION:
@@ -113,13 +133,13 @@ def _read(path: Path, formats: Container[str]) -> PausedRequest | None:
         raise HttpError(503, f"{problem} Try again.") from error
     except MALFORMED as error:
         raise DamagedRecordError from error
-    if stored.spec.reply_format not in formats or not _is_whole(stored):
+    if stored.spec.reply_format not in ReplyFormat.by_name or not _is_whole(stored):
         raise DamagedRecordError
     return stored if all(file.exists() for file in stored.files.values()) else None
 
 
 def _is_whole(stored: PausedRequest) -> bool:
-    """Each choice has either ended or a file."""
+    """Whether each choice has either ended or has a file."""
     ended = {choice for choice, event in stored.entries if isinstance(event, Done)}
     choices = range(min(stored.spec.choices, MAX_CHOICES + 1))
     return sorted([*ended, *stored.files]) == list(choices) and all(

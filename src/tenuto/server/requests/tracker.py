@@ -1,20 +1,21 @@
-"""All the generations that a server knows by id: at work, paused on disk, and lately ended."""
+"""The requests that a server knows by their ids: working, paused on disk, and lately ended."""
 
 import asyncio
 from collections import OrderedDict
-from collections.abc import Callable, Container
+from collections.abc import Callable
+from functools import partial
 from time import monotonic
 from weakref import WeakValueDictionary
 
 from tenuto.core.errors import EngineError, LimitError, TenutoError
 from tenuto.engine.saving.paused_store import KEEP_DAYS
+from tenuto.server.bodies import GenerationRequest
 from tenuto.server.config import Config
-from tenuto.server.errors import HttpError, log
-from tenuto.server.redaction import reason_of
+from tenuto.server.errors import HttpError, log, reason_of
 from tenuto.server.requests import paused
-from tenuto.server.requests.dispatch import Begin, Dispatcher
-from tenuto.server.requests.spec import RequestSpec
 from tenuto.server.requests.tracked import TrackedRequest
+from tenuto.server.requests.transcript import NATIVE_FORMAT, RequestSpec
+from tenuto.server.residents import Residents
 from tenuto.server.waiting import in_daemon
 
 _READABLE_SECONDS = 300
@@ -29,29 +30,22 @@ _STOPPING = "The server is shutting down."
 
 class RequestTracker:
     def __init__(
-        self,
-        config: Config,
-        dispatcher: Dispatcher,
-        formats: Container[str],
-        ended: Callable[[TrackedRequest], None],
+        self, config: Config, residents: Residents, ended: Callable[[TrackedRequest], None]
     ) -> None:
-        self.working: set[TrackedRequest] = set()
+        self.working: set[TrackedRequest] = set()  # that have a model, or wait for one
         self.stopping = False
-        self._config, self._dispatcher, self._report_end = config, dispatcher, ended
-        self._formats = formats
-        self._by_id = WeakValueDictionary[
-            str, TrackedRequest
-        ]()  # one on disk stays while it has readers
+        self._config, self._report_end = config, ended
+        self._new = partial(TrackedRequest, residents, self._work_changed)
+        # Weak, so that a request on disk stays in memory only while it has readers.
+        self._by_id = WeakValueDictionary[str, TrackedRequest]()
         self._ended = OrderedDict[TrackedRequest, tuple[int, asyncio.TimerHandle]]()
         self._ended_entries = 0
         self._watchdog: asyncio.Task[None] | None = None
 
-    async def start(
-        self, spec: RequestSpec, begin: Begin, keep_alive: float | None, *, named: bool
-    ) -> TrackedRequest:
-        """`named`: the caller chose its id, which may therefore be in use."""
-        if named:
-            stored = await asyncio.to_thread(paused.read, spec.id, self._formats)
+    async def start(self, body: GenerationRequest) -> TrackedRequest:
+        spec = body.spec()
+        if body.generation_id is not None:  # the caller chose it, so it may be in use
+            stored = await asyncio.to_thread(paused.read, spec.id)
             if stored or ((known := self._by_id.get(spec.id)) and known in self.working):
                 raise HttpError(
                     409, "This generation_id is in use. Choose another, or cancel that."
@@ -66,17 +60,17 @@ class RequestTracker:
             )
         if len(self.working) >= limits.parallel + limits.max_queue + limits.max_paused:
             raise LimitError("Too many generations are paused. Resume or cancel some.")
-        request = self._by_id[spec.id] = self._new(paused.PausedRequest(spec, [], {}))
-        request.start(begin, keep_alive)
+        request = self._by_id[spec.id] = self._new(spec)
+        request.start(body.begin, body.keep_alive)
         return request
 
     async def find(self, generation_id: str) -> TrackedRequest:
         request = self._by_id.get(generation_id)
         if request is None or request.on_disk:
-            stored = await asyncio.to_thread(paused.read, generation_id, self._formats)
+            stored = await asyncio.to_thread(paused.read, generation_id)
             request = self._by_id.get(generation_id)
             if stored and request is None:
-                request = self._by_id[generation_id] = self._new(stored)
+                request = self._by_id[generation_id] = self._new(*stored)
             elif not stored and request and request.on_disk:
                 request = None
         if request is None:
@@ -84,14 +78,14 @@ class RequestTracker:
         return request
 
     def without_record(self, generation_id: str) -> TrackedRequest:
-        """For cancelling one whose stored is damaged. A reader may have kept what that held."""
-        blank = paused.PausedRequest(RequestSpec(generation_id, "", "tenuto"), [], {})
-        return self._by_id.setdefault(generation_id, self._new(blank))
+        """To cancel a request whose record is damaged. A reader may still hold the real one."""
+        blank = self._new(RequestSpec(generation_id, "", NATIVE_FORMAT))
+        return self._by_id.setdefault(generation_id, blank)
 
     async def unfinished(self) -> list[TrackedRequest]:
         found = {}
-        for stored in await in_daemon(lambda: paused.read_all(self._formats)):
-            found[stored.spec.id] = self._new(stored)
+        for stored in await in_daemon(paused.read_all):
+            found[stored.spec.id] = self._new(*stored)
             await asyncio.sleep(0)  # there may be a thousand, each with thousands of chunks
         found |= {request.spec.id: request for request in self.working}
         return sorted(found.values(), key=lambda request: request.spec.created)
@@ -104,17 +98,18 @@ class RequestTracker:
         """Gives answers a while to end, and pauses the rest on disk."""
         self.stopping, deadline = True, monotonic() + self._config.grace_seconds
         for request in self.working:
-            request.prepare_to_save()
+            if control := next(iter(request.controls.values()), None):
+                in_daemon(control.prepare_to_save)  # hashing is slow, and the exit may not wait
         while any(request.state != "paused" for request in self.working):
             if hurry() or monotonic() > deadline:
                 break
             await asyncio.sleep(0.05)
-        await asyncio.gather(*map(self._put_away, list(self._by_id.values())))
+        await asyncio.gather(*map(self._save_or_fail, list(self._by_id.values())))
 
-    async def _put_away(self, request: TrackedRequest) -> None:
-        if request.submission and not self._hangs(request):
+    async def _save_or_fail(self, request: TrackedRequest) -> None:
+        if request.lease and not self._hangs(request):
             try:
-                await request.release(last_chance=True)
+                await request.release(shutting_down=True)
             except TenutoError as error:
                 log.error("%s is lost: %s", request.request_id, reason_of(error))
         if not request.transcript.ended:
@@ -123,12 +118,7 @@ class RequestTracker:
                 LimitError(f"{_STOPPING} {resume if request.files else 'Ask again later.'}")
             )
 
-    def _new(self, stored: paused.PausedRequest) -> TrackedRequest:
-        return TrackedRequest(
-            stored, self._dispatcher, self._config.limits.pause_memory_seconds, self._moved
-        )
-
-    def _moved(self, request: TrackedRequest, working: bool) -> None:
+    def _work_changed(self, request: TrackedRequest, working: bool) -> None:
         (self.working.add if working else self.working.discard)(request)
         if working and not self._watchdog:
             self._watchdog = asyncio.create_task(self._watch())
@@ -137,7 +127,7 @@ class RequestTracker:
             self._keep_readable(request)
 
     def _keep_readable(self, request: TrackedRequest) -> None:
-        weight = max(_LEAST_ENTRIES, request.weight)
+        weight = max(_LEAST_ENTRIES, request.transcript.weight)
         timer = asyncio.get_running_loop().call_later(_READABLE_SECONDS, self._forget, request)
         self._ended[request] = weight, timer
         self._ended_entries += weight
@@ -152,7 +142,7 @@ class RequestTracker:
             del self._by_id[request.spec.id]
 
     async def _watch(self) -> None:
-        """Nobody waits for ever on a step that hangs."""
+        """Fails the requests whose engine hangs in a step, so that no client waits for ever."""
         while self.working:
             await asyncio.sleep(self._config.stall_seconds / 8)
             for request in [request for request in self.working if self._hangs(request)]:
@@ -160,7 +150,5 @@ class RequestTracker:
         self._watchdog = None
 
     def _hangs(self, request: TrackedRequest) -> bool:
-        submission = request.submission
-        return submission is not None and submission.lease.resident.hangs(
-            self._config.stall_seconds
-        )
+        lease = request.lease
+        return lease is not None and lease.resident.hangs(self._config.stall_seconds)

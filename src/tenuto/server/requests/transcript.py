@@ -1,15 +1,20 @@
-"""What one request has been given so far, for any number of readers."""
+"""What the server keeps of one request: what was asked for, and what has been sent in answer."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from itertools import takewhile
-from time import monotonic
+from time import monotonic, time
+from typing import Annotated, Any, Literal, TypeAlias
+
+from pydantic import Field
 
 from tenuto.core.errors import TenutoError
 from tenuto.core.events import (
     Done,
     Event,
     Failed,
+    GenerationState,
     Notice,
     Preview,
     PromptProgress,
@@ -17,12 +22,43 @@ from tenuto.core.events import (
     Text,
     Timings,
 )
-from tenuto.server.requests.spec import Entry, Usage
 from tenuto.server.waiting import Signal
+
+Chunking: TypeAlias = Literal["token", "phrase", "sentence"]
+Entry: TypeAlias = tuple[int, Event]  # an event, with the choice that it belongs to
+
+NATIVE_FORMAT = "tenuto"  # the reply format of `tenuto.connect`
+
+
+@dataclass(frozen=True, slots=True)
+class RequestSpec:
+    """What the Sequence lacks. It is JSON, so that an answer keeps its form over a restart."""
+
+    id: str
+    model: str  # as the caller spelled it
+    reply_format: Annotated[str, Field(alias="dialect")]  # a `ReplyFormat.name`
+    details: Mapping[str, Any] = field(default_factory=dict)  # what its reply format must know
+    choices: int = 1
+    chunking: Chunking = "token"
+    pause_after_chunk: bool = False
+    progress: bool = False
+    context: int | None = None
+    team: Mapping[str, Any] = field(default_factory=dict)  # settings that name other models
+    created: float = field(default_factory=time)
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    """One choice's tokens. `cached` is a part of `prompt`, and `thinking` of `answer`."""
+
+    prompt: int
+    cached: int
+    answer: int
+    thinking: int
 
 
 class Transcript:
-    """Its entries only grow. It has ended when every choice is done, or one has failed.
+    """For any number of readers. Its entries only grow, until all choices are done or one fails.
 
     A preview is no entry: only each choice's latest is kept, so none is ever replayed or stored.
     """
@@ -33,7 +69,10 @@ class Transcript:
         self.changed = Signal()
         self.results: dict[int, Result] = {}
         self.error: TenutoError | None = None
-        self.first_text_at: float | None = None
+        self.prompts: dict[int, tuple[int, ...]] = {}  # of the choices that this server has run
+        self.first_text_seconds: float | None = None
+        self.load_seconds = 0.0
+        self._began = self._last_entry_at = monotonic()
         self._choices = choices
         self._thinking_tokens: dict[int, int] = {}
         for entry in entries:
@@ -48,7 +87,26 @@ class Transcript:
         return self.error is not None or len(self.results) == self._choices
 
     @property
+    def final_state(self) -> GenerationState | None:
+        if self.error:
+            return "failed"
+        if not self.ended:
+            return None
+        reasons = {result.finish_reason for result in self.results.values()}
+        return "cancelled" if "cancelled" in reasons else "done"
+
+    @property
+    def weight(self) -> int:
+        """A measure of its memory, in entries."""
+        return len(self.entries) + sum(map(len, self.prompts.values())) // 8
+
+    @property
+    def total_seconds(self) -> float:
+        return self._last_entry_at - self._began
+
+    @property
     def notices(self) -> tuple[str, ...]:
+        """Of all choices, each once."""
         return tuple({event.text: None for _, event in self.entries if isinstance(event, Notice)})
 
     def add(self, choice: int, event: Event) -> None:
@@ -56,12 +114,13 @@ class Transcript:
             return
         if not isinstance(event, Preview):
             self.entries.append((choice, event))
+            self._last_entry_at = monotonic()
         match event:
             case Preview():
                 self.previews[choice] = event.text
             case Text():
                 self.previews[choice] = Preview(self.previews[choice]).after(event.text).text
-                self.first_text_at = self.first_text_at or monotonic()
+                self.first_text_seconds = self.first_text_seconds or monotonic() - self._began
             case Done():
                 self.previews[choice], self.results[choice] = "", event.result
             case Failed():
@@ -74,20 +133,22 @@ class Transcript:
     def chunks(self, choice: int = 0) -> Iterator[Text]:
         return (event for n, event in self.entries if n == choice and isinstance(event, Text))
 
+    def as_one_chunk(self, choice: int = 0) -> Text:
+        result = self.results[choice]
+        return Text(result.text, result.tokens, result.logprobs, result.thinking, result.tool_calls)
+
     def count_thinking(self, choice: int, events: Iterable[Event]) -> None:
-        """From the engine's own events, since a phrase's chunk also has the tokens before it."""
+        """Counts in the engine's `events`, since a phrase's chunk mixes in earlier tokens."""
         self._thinking_tokens[choice] = _thinking_tokens(events)
 
-    def usage(self, choice: int, prompt_tokens: int) -> Usage:
-        """Of a choice that has ended. `prompt_tokens` is 0 if an earlier server read the prompt.
-
-        The timings do not say what was cached: they may be of a reading after a pause to disk.
-        """
+    def usage(self, choice: int = 0) -> Usage:
+        """What was cached is read from the first progress events. The result's timings may be
+        those of a second reading of the prompt, after a pause to disk."""
         events = (event for n, event in self.entries if n == choice)
         reading = PromptProgress(0, 0, 0, 0)
         for event in takewhile(lambda event: not isinstance(event, Text), events):
             reading = event if isinstance(event, PromptProgress) else reading
-        prompt = prompt_tokens or reading.total
+        prompt = len(self.prompts.get(choice, ())) or reading.total
         thinking = self._thinking_tokens.get(choice) or _thinking_tokens(self.chunks(choice))
         return Usage(prompt, min(prompt, reading.cache), len(self.results[choice].tokens), thinking)
 
@@ -96,7 +157,7 @@ class Transcript:
             self.add(choice, Failed(error))
 
     def cancel(self) -> None:
-        """For choices that no engine is working on, which would otherwise say so itself."""
+        """Ends the open choices when no engine has them. An engine would send its own `Done`."""
         for choice in self.open_choices:
             chunks = list(self.chunks(choice))
             tokens = tuple(token for chunk in chunks for token in chunk.tokens)

@@ -6,7 +6,7 @@ The whole file is planned and checked before its first byte is written:
     architectures  which tensors and settings a family of models has
     vocabulary     the tokenizer, special tokens and chat template
     mixes          which type each tensor gets
-    plan           all of that as metadata and a list of tensors
+    conversion     all of that as metadata and a list of tensors
     bert           the same, for an embedding model
     writer         streams a plan to disk, resumably
 """

@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from tenuto.core.errors import UnsupportedModelError
 from tenuto.store.convert.checkpoint import POOLING
 from tenuto.store.convert.config import CheckpointConfig, Metadata, Sizes
-from tenuto.store.convert.purposes import check_purpose
 from tenuto.store.convert.rope import scaling_kind
+from tenuto.store.purposes import check_purpose
 
 Rows: TypeAlias = NDArray[np.intp]  # row numbers, shaped like a tensor without its last axis
 
@@ -59,6 +59,7 @@ class Weight:
     source: str
     shape: str
     pick: Callable[[Rows, Sizes], Rows] = _all_rows
+    layer: int | None = None
 
 
 def _no_settings(config: CheckpointConfig) -> Metadata:
@@ -93,10 +94,6 @@ def _granite_moe_settings(config: CheckpointConfig) -> Metadata:
         "expert_used_count": config.count("num_experts_per_tok"),
     }
 
-
-EMBEDDING = Weight("token_embd", "model.embed_tokens", "vocabulary hidden")
-FINAL_NORM = Weight("output_norm", "model.norm", "hidden")
-OUTPUT = Weight("output", "lm_head", "vocabulary hidden")
 
 _COMMON = (
     Weight("attn_norm", "input_layernorm", "hidden"),
@@ -149,7 +146,7 @@ _METHODS = {"gptq": "GPTQ", "awq": "AWQ", "auto-round": "AutoRound", "auto_round
 
 
 def is_bert(config: Mapping[str, Any]) -> bool:
-    """It has a plan of its own, in bert.py."""
+    """Whether this is a BERT model, which bert.py converts."""
     return config.get("architectures") == ["BertModel"]
 
 
@@ -161,7 +158,7 @@ def check_bert(config: Mapping[str, Any], has_pooling: bool) -> None:
         )
     for key, plain in ("hidden_act", "gelu"), ("position_embedding_type", "absolute"):
         if config.get(key, plain) != plain:
-            raise _unsupported_variant("BertModel", f"the {key} {config[key]!s:.40}")
+            raise unsupported_variant("BertModel", f"the {key} {config[key]!s:.40}")
 
 
 def find_architecture(config: Mapping[str, Any]) -> Architecture:
@@ -180,9 +177,9 @@ def find_architecture(config: Mapping[str, Any]) -> Architecture:
         )
     architecture = _ARCHITECTURES[name]
     if (kind := scaling_kind(config)) not in architecture.scalings:
-        raise _unsupported_variant(name, f"{kind:.40} RoPE scaling")
+        raise unsupported_variant(name, f"{kind:.40} RoPE scaling")
     if (activation := config.get("hidden_act", "silu")) not in ("silu", "swish"):
-        raise _unsupported_variant(name, f"the activation {activation!s:.40}")
+        raise unsupported_variant(name, f"the activation {activation!s:.40}")
     return architecture
 
 
@@ -194,7 +191,7 @@ def _method(quantization: object) -> str:
     return _METHODS.get(method.lower().removeprefix("intel/"), method)
 
 
-def _unsupported_variant(name: str, feature: str) -> UnsupportedModelError:
+def unsupported_variant(name: str, feature: str) -> UnsupportedModelError:
     return UnsupportedModelError(
         f"Tenuto cannot convert {name} with {feature}. Use a GGUF build of the model."
     )

@@ -1,23 +1,31 @@
 """The plan for a BERT checkpoint in the layout of sentence-transformers."""
 
 import json
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Mapping
+from itertools import chain
 from typing import Any
 
 from gguf import GGMLQuantizationType, PoolingType, TokenType
 
-from tenuto.core.errors import ModelFileError, UnsupportedModelError
-from tenuto.core.files import MALFORMED
-from tenuto.store.convert.architectures import Weight, check_bert
+from tenuto.core.errors import ModelFileError
+from tenuto.store.convert.architectures import Weight, check_bert, unsupported_variant
 from tenuto.store.convert.checkpoint import (
     FETCH_AGAIN,
     POOLING,
     SafetensorsCheckpoint,
     StoredTensor,
+    reading,
 )
 from tenuto.store.convert.config import CheckpointConfig, Metadata, Sizes
-from tenuto.store.convert.conversion import Conversion, Selection, Tensor, general, take
+from tenuto.store.convert.conversion import (
+    Conversion,
+    Selection,
+    Tensor,
+    general,
+    in_layers,
+    plan_tensors,
+    take,
+)
 from tenuto.store.convert.mixes import Mix
 
 DEFAULT_QUANTIZATION = "F16"  # these models are small, and stored vectors outlive them
@@ -48,7 +56,6 @@ def make_bert_plan(checkpoint: SafetensorsCheckpoint, quantization: str | None) 
     config = CheckpointConfig(checkpoint.read_json("config.json"))
     check_bert(config.values, has_pooling=bool(checkpoint.read_json(POOLING)))
     sizes, stored = Sizes.of(config), checkpoint.tensors()
-    mix = Mix(quantization or DEFAULT_QUANTIZATION, "bert", sizes, _EMBEDDING.name)
     positions, types = config.count("max_position_embeddings"), config.count("type_vocab_size", 2)
     options = CheckpointConfig(checkpoint.read_json("sentence_bert_config.json"))
     context = min(positions, options.count("max_seq_length", positions))
@@ -62,10 +69,13 @@ def make_bert_plan(checkpoint: SafetensorsCheckpoint, quantization: str | None) 
         "attention.causal": False,
         "pooling_type": int(_pooling(checkpoint)),
     }
+    mix = Mix(quantization or DEFAULT_QUANTIZATION, "bert", settings, _EMBEDDING.name)
+    others = chain([_NORM], in_layers(_LAYER, "encoder.layer", sizes.layers))
     tensors = [
         _table(stored, "position_embd", "position_embeddings", positions, context, sizes),
         _table(stored, "token_types", "token_type_embeddings", types, types, sizes),
-        *_weights(stored, mix),
+        *plan_tensors([_EMBEDDING], stored, mix, sizes),
+        *plan_tensors(others, stored, mix, sizes, needs_biases=True),
     ]
     vocabulary = _vocabulary(checkpoint, sizes.vocabulary) | {"token_type_count": types}
     metadata = (
@@ -73,7 +83,7 @@ def make_bert_plan(checkpoint: SafetensorsCheckpoint, quantization: str | None) 
         | {f"bert.{key}": value for key, value in settings.items()}
         | {f"tokenizer.ggml.{key}": value for key, value in vocabulary.items()}
     )
-    return Conversion("bert", mix.name, metadata, tensors, checkpoint.shards)
+    return Conversion(mix, metadata, tensors, checkpoint.shards)
 
 
 def _table(
@@ -85,39 +95,17 @@ def _table(
     return Tensor(f"{name}.weight", (kept, sizes.hidden), GGMLQuantizationType.F32, selection)
 
 
-def _weights(stored: Mapping[str, StoredTensor], mix: Mix) -> Iterator[Tensor]:
-    yield from _weight_and_bias(stored, mix, _EMBEDDING, 0, "")
-    yield from _weight_and_bias(stored, mix, _NORM, 0, "")
-    for i in range(mix.sizes.layers):
-        for weight in _LAYER:
-            placed = replace(weight, source=f"encoder.layer.{i}.{weight.source}")
-            yield from _weight_and_bias(stored, mix, placed, i, f"blk.{i}.")
-
-
-def _weight_and_bias(
-    stored: Mapping[str, StoredTensor], mix: Mix, weight: Weight, layer: int, prefix: str
-) -> Iterator[Tensor]:
-    whole = tuple(getattr(mix.sizes, size) for size in weight.shape.split())
-    shapes = {".weight": whole} | ({} if weight is _EMBEDDING else {".bias": whole[:1]})
-    for suffix, shape in shapes.items():
-        selection = Selection(take(stored, weight.source + suffix, shape), weight, mix.sizes)
-        kind = mix.type_of(weight.name, layer, shape)
-        yield Tensor(prefix + weight.name + suffix, shape, kind, selection)
-
-
 def _pooling(checkpoint: SafetensorsCheckpoint) -> PoolingType:
-    try:
+    with reading(checkpoint.folder / "modules.json"):
         modules = json.loads(checkpoint.read_bytes("modules.json") or "[]")
         others = {module["type"].rpartition(".")[2] for module in modules} - _MODULES
-    except MALFORMED as error:
-        raise _damaged(checkpoint, "modules.json") from error
     if others:
-        raise _unsupported(f"a {min(others):.40} module")
+        raise unsupported_variant("BertModel", f"a {min(others):.40} module")
     options = checkpoint.read_json(POOLING)
     chosen = [key for key, on in options.items() if on and key.startswith("pooling_mode_")]
     mode = str(options.get("pooling_mode") or " and ".join(chosen).replace("pooling_mode_", ""))
     if mode not in _POOLINGS:
-        raise _unsupported(f"the pooling {mode!r:.60}")
+        raise unsupported_variant("BertModel", f"the pooling {mode!r:.60}")
     return _POOLINGS[mode]
 
 
@@ -125,13 +113,11 @@ def _vocabulary(checkpoint: SafetensorsCheckpoint, size: int) -> Metadata:
     tokenizer = checkpoint.read_json("tokenizer.json")
     if not tokenizer:
         raise ModelFileError(f"{checkpoint.folder} has no tokenizer.json. {FETCH_AGAIN}")
-    try:
+    with reading(checkpoint.folder / "tokenizer.json"):
         model, normalizer = tokenizer["model"], tokenizer["normalizer"] or {}
         if model.get("continuing_subword_prefix") != "##" or "lowercase" not in normalizer:
-            raise _unsupported("a tokenizer other than BERT's WordPiece")
+            raise unsupported_variant("BertModel", "a tokenizer other than BERT's WordPiece")
         return _word_pieces(tokenizer, size)
-    except MALFORMED as error:
-        raise _damaged(checkpoint, "tokenizer.json") from error
 
 
 def _word_pieces(tokenizer: Mapping[str, Any], size: int) -> Metadata:
@@ -145,7 +131,7 @@ def _word_pieces(tokenizer: Mapping[str, Any], size: int) -> Metadata:
         kinds[i] = TokenType.NORMAL
     for added in tokenizer.get("added_tokens", ()):
         if not added["special"]:
-            raise _unsupported("words added to its tokenizer")
+            raise unsupported_variant("BertModel", "words added to its tokenizer")
         tokens[added["id"]], kinds[added["id"]] = added["content"], TokenType.CONTROL
     lowercase, strip = bool(normalizer["lowercase"]), normalizer.get("strip_accents")
     return {
@@ -159,13 +145,3 @@ def _word_pieces(tokenizer: Mapping[str, Any], size: int) -> Metadata:
         "normalizer.lowercase": lowercase,
         "normalizer.strip_accents": lowercase if strip is None else bool(strip),
     }
-
-
-def _unsupported(feature: str) -> UnsupportedModelError:
-    return UnsupportedModelError(
-        f"Tenuto cannot convert BertModel with {feature}. Use a GGUF build of the model."
-    )
-
-
-def _damaged(checkpoint: SafetensorsCheckpoint, name: str) -> ModelFileError:
-    return ModelFileError(f"{checkpoint.folder / name} is cut off or damaged. {FETCH_AGAIN}")

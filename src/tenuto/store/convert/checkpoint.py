@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,6 +15,7 @@ from safetensors import SafetensorError, safe_open
 
 from tenuto.core.errors import ModelFileError, StorageError, UnsupportedModelError
 from tenuto.core.files import MALFORMED, encoding_of
+from tenuto.formats.header import Seekable
 
 INDEX = "model.safetensors.index.json"
 POOLING = "1_Pooling/config.json"
@@ -41,7 +42,7 @@ _MAX_HEADER_BYTES = 2**27
 
 @dataclass(frozen=True)
 class StoredTensor:
-    """Where a tensor lies. safetensors can neither give NumPy BF16 nor read without mapping."""
+    """A tensor on disk. The safetensors package cannot read BF16 to NumPy, or without mmap."""
 
     name: str
     path: Path
@@ -56,7 +57,7 @@ class StoredTensor:
     def read(self, start: int, stop: int) -> NDArray[np.float32]:
         """Values `start` to `stop` of the flattened tensor."""
         dtype = np.dtype(_DTYPES[self.dtype])
-        with _reading(self.path), self.path.open("rb") as file:
+        with reading(self.path), self.path.open("rb") as file:
             file.seek(self.offset_bytes + start * dtype.itemsize)
             raw = np.frombuffer(file.read((stop - start) * dtype.itemsize), dtype, stop - start)
         if self.dtype == "BF16":  # the upper half of a float32
@@ -77,7 +78,7 @@ class SafetensorsCheckpoint:
         path = self.folder / name
         if not path.exists():
             return None
-        with _reading(path):
+        with reading(path):
             content = path.read_bytes()
         _refuse_pointer(path, content)
         return content
@@ -85,43 +86,45 @@ class SafetensorsCheckpoint:
     def read_text(self, name: str) -> str:
         """The text of one of `SIDE_FILES`, empty if the file is absent."""
         content = self.read_bytes(name) or b""
-        with _reading(self.folder / name):
+        with reading(self.folder / name):
             return content.decode(encoding_of(content)).replace("\r\n", "\n")
 
     def read_json(self, name: str) -> dict[str, Any]:
         """The object in one of `SIDE_FILES`, empty if the file is absent."""
         content = self.read_bytes(name)
-        with _reading(self.folder / name):
+        with reading(self.folder / name):
             return {} if content is None else {**json.loads(content)}
 
     @cached_property
     def shards(self) -> list[Path]:
-        """The weight files. An index has the last word, as some folders hold the weights twice."""
-        with _reading(self.folder / INDEX):
-            names = {
-                Path(name).name for name in self.read_json(INDEX).get("weight_map", {}).values()
-            }
-        if names:
-            return [self.folder / name for name in sorted(names)]
-        found = sorted(self.folder.glob("model*.safetensors"))
-        if found := found or sorted(self.folder.glob("*.safetensors")):
-            return found
-        raise ModelFileError(
-            f"{self.folder} has no .safetensors files, the only kind that Tenuto converts. "
-            "Use a safetensors or GGUF build of the model."
-        )
+        names = [path.name for path in self.folder.glob("*.safetensors")]
+        with reading(self.folder / INDEX):
+            chosen = weight_files(names, self.read_json(INDEX))
+        if not chosen:
+            raise ModelFileError(
+                f"{self.folder} has no .safetensors files, the only kind that Tenuto converts. "
+                "Use a safetensors or GGUF build of the model."
+            )
+        return [self.folder / name for name in chosen]
 
     def tensors(self) -> dict[str, StoredTensor]:
         return {tensor.name: tensor for shard in self.shards for tensor in _list_tensors(shard)}
 
 
-def parse_header(path: Path, read: Callable[[int, int], bytes]) -> list[StoredTensor]:
-    """The tensors of a safetensors file, whose bytes from `start` to `end` come from `read`.
+def weight_files(names: Iterable[str], index: Mapping[str, Any]) -> list[str]:
+    """The files to convert. Some checkpoints hold the weights twice, so an index decides."""
+    indexed = {Path(name).name for name in index.get("weight_map", {}).values()}
+    found = [name for name in names if name.endswith(".safetensors") and "/" not in name]
+    return sorted(indexed or [name for name in found if name.startswith("model")] or found)
 
-    The safetensors package opens only whole files, and tells no offsets. This also serves a file
-    that is still on the hub.
+
+def parse_header(path: Path, file: Seekable) -> list[StoredTensor]:
+    """The tensors of a safetensors file, which may still be on the hub.
+
+    The safetensors package opens only whole files, and tells no offsets.
     """
-    data_start = 8 + int.from_bytes(read(0, 8), "little")
+    file.seek(0)
+    data_start = 8 + int.from_bytes(file.read(8), "little")
     if not 8 < data_start < _MAX_HEADER_BYTES:
         raise ModelFileError(f"{path} is not a safetensors file. Choose another repository.")
     return [
@@ -132,7 +135,7 @@ def parse_header(path: Path, read: Callable[[int, int], bytes]) -> list[StoredTe
             entry["dtype"],
             tuple(map(int, entry["shape"])),
         )
-        for name, entry in json.loads(read(8, data_start)).items()
+        for name, entry in json.loads(file.read(data_start - 8)).items()
         if name != "__metadata__"
     ]
 
@@ -140,15 +143,10 @@ def parse_header(path: Path, read: Callable[[int, int], bytes]) -> list[StoredTe
 def _list_tensors(path: Path) -> Iterator[StoredTensor]:
     if not path.exists():
         raise ModelFileError(f"The shard {path} is missing. {FETCH_AGAIN}")
-    with _reading(path), path.open("rb") as file:
-
-        def read(start: int, end: int) -> bytes:
-            file.seek(start)
-            return file.read(end - start)
-
-        _refuse_pointer(path, read(0, len(_LFS_POINTER)))
+    with reading(path), path.open("rb") as file:
+        _refuse_pointer(path, file.read(len(_LFS_POINTER)))
         safe_open(path, "numpy")  # checks that the header describes the file exactly
-        tensors = parse_header(path, read)
+        tensors = parse_header(path, file)
     for tensor in tensors:
         if tensor.name == "embeddings.position_ids":  # 0, 1, 2 and so on, in older BERT checkpoints
             continue
@@ -168,7 +166,8 @@ def _refuse_pointer(path: Path, content: bytes) -> None:
 
 
 @contextmanager
-def _reading(path: Path) -> Iterator[None]:
+def reading(path: Path) -> Iterator[None]:
+    """Turns a failure to read or parse `path` into an error that says what to do."""
     try:
         yield
     except OSError as error:

@@ -12,7 +12,7 @@ Metadata: TypeAlias = dict[str, Any]  # GGUF keys and their values
 
 @dataclass(frozen=True)
 class CheckpointConfig:
-    """A value that is null counts as absent, and one without a default is required."""
+    """Typed access to config.json. Null counts as absent; a key with no default is required."""
 
     values: Mapping[str, Any]
 
@@ -46,9 +46,13 @@ class Sizes:
     vocabulary: int
     hidden: int
     feed_forward: int
+    gate_up: int
     heads: int
     kv_heads: int
     head: int
+    q: int
+    kv: int
+    qkv: int
     experts: int
 
     @classmethod
@@ -57,34 +61,21 @@ class Sizes:
         head = config.count("head_dim", hidden // heads)
         if head % 2:
             raise invalid("head_dim", "an even number")
+        has_experts = config.values.get("num_local_experts")
         return cls(
             layers=config.count("num_hidden_layers"),
             vocabulary=config.count("vocab_size"),
             hidden=hidden,
-            feed_forward=config.count("intermediate_size"),
+            feed_forward=(feed_forward := config.count("intermediate_size")),
+            gate_up=2 * feed_forward,
             heads=heads,
-            kv_heads=config.count("num_key_value_heads", heads),
+            kv_heads=(kv_heads := config.count("num_key_value_heads", heads)),
             head=head,
-            experts=config.count("num_local_experts")
-            if config.values.get("num_local_experts")
-            else 0,
+            q=heads * head,
+            kv=kv_heads * head,
+            qkv=(heads + 2 * kv_heads) * head,
+            experts=config.count("num_local_experts") if has_experts else 0,
         )
-
-    @property
-    def q(self) -> int:
-        return self.heads * self.head
-
-    @property
-    def kv(self) -> int:
-        return self.kv_heads * self.head
-
-    @property
-    def qkv(self) -> int:
-        return self.q + 2 * self.kv
-
-    @property
-    def gate_up(self) -> int:
-        return 2 * self.feed_forward
 
 
 def invalid(key: str, wanted: str) -> ModelFileError:

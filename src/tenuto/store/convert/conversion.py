@@ -1,8 +1,9 @@
 """Everything about the GGUF except the weights' values, worked out and checked up front."""
 
 import math
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -11,21 +12,18 @@ import numpy as np
 from gguf import GGMLQuantizationType
 from numpy.typing import NDArray
 
+from tenuto.backend.quantize import quantize
 from tenuto.core.errors import ModelFileError, UnsupportedModelError
-from tenuto.store.convert.architectures import (
-    EMBEDDING,
-    FINAL_NORM,
-    OUTPUT,
-    Architecture,
-    Rows,
-    Weight,
-    find_architecture,
-)
+from tenuto.store.convert.architectures import Rows, Weight, find_architecture
 from tenuto.store.convert.checkpoint import FETCH_AGAIN, SafetensorsCheckpoint, StoredTensor
 from tenuto.store.convert.config import CheckpointConfig, Metadata, Sizes
 from tenuto.store.convert.mixes import DEFAULT_QUANTIZATION, Mix
 from tenuto.store.convert.rope import read_rope
 from tenuto.store.convert.vocabulary import read_vocabulary
+
+_EMBEDDING = Weight("token_embd", "model.embed_tokens", "vocabulary hidden")
+_FINAL_NORM = Weight("output_norm", "model.norm", "hidden")
+_OUTPUT = Weight("output", "lm_head", "vocabulary hidden")
 
 _SAMPLING = {
     "temperature": "temp",
@@ -46,15 +44,15 @@ class Selection:
     sizes: Sizes
 
     def rows(self) -> Rows:
-        """Made on demand: for all the experts of a model at once, these would be large."""
+        """The row numbers. They are not kept, since those of all experts would be large."""
         outer = self.stored.shape[:-1] or self.stored.shape  # a vector counts as a column
         return self.weight.pick(np.arange(math.prod(outer)).reshape(outer), self.sizes)
 
-    def read(self, rows: Rows) -> NDArray[np.float32]:
+    def encode(self, rows: Rows, kind: GGMLQuantizationType) -> bytes:
         width = self.stored.shape[-1] if len(self.stored.shape) > 1 else 1
         first, last = int(rows.min()), int(rows.max())
         span = self.stored.read(first * width, (last + 1) * width)
-        return span.reshape(-1, width)[rows - first]
+        return quantize(span.reshape(-1, width)[rows - first], kind)
 
 
 @dataclass(frozen=True)
@@ -71,8 +69,7 @@ class Tensor:
 
 @dataclass(frozen=True)
 class Conversion:
-    architecture: str
-    quantization: str
+    mix: Mix
     metadata: Metadata
     tensors: list[Tensor]
     shards: list[Path]
@@ -86,17 +83,21 @@ def make_plan(checkpoint: SafetensorsCheckpoint, quantization: str | None) -> Co
     sizes = Sizes.of(config)
     stored = checkpoint.tensors()
     parameters = sum(tensor.size for tensor in stored.values())
-    tied = config.values.get("tie_word_embeddings") and f"{OUTPUT.source}.weight" not in stored
+    tied = config.values.get("tie_word_embeddings") and f"{_OUTPUT.source}.weight" not in stored
     name = quantization or DEFAULT_QUANTIZATION
-    mix = Mix(name, architecture.name, sizes, (EMBEDDING if tied else OUTPUT).name)
+    common, own = _common_settings(config, sizes), architecture.settings(config)
+    mix = Mix(name, architecture.name, common | own, (_EMBEDDING if tied else _OUTPUT).name)
 
-    weights = list(_weights(architecture, mix, stored))
+    outer = (_EMBEDDING, _FINAL_NORM) if tied else (_EMBEDDING, _FINAL_NORM, _OUTPUT)
+    inner = in_layers(architecture.layer, "model.layers", sizes.layers)
+    weights = list(plan_tensors(chain(outer, inner), stored, mix, sizes))
+    _check_all_used(stored, weights, architecture.name)
     rope = read_rope(config, sizes)
     factors = [
         Tensor(f"{role}.weight", values.shape, GGMLQuantizationType.F32, values)
         for role, values in rope.factors.items()
     ]
-    settings = _common_settings(config, sizes) | rope.settings | architecture.settings(config)
+    settings = common | rope.settings | own
     vocabulary = read_vocabulary(checkpoint, sizes.vocabulary)
     metadata = (
         general(mix, parameters, vocabulary)
@@ -104,37 +105,43 @@ def make_plan(checkpoint: SafetensorsCheckpoint, quantization: str | None) -> Co
         | {f"{architecture.name}.{key}": value for key, value in settings.items()}
         | vocabulary
     )
-    return Conversion(architecture.name, name, metadata, factors + weights, checkpoint.shards)
+    return Conversion(mix, metadata, factors + weights, checkpoint.shards)
 
 
-def _weights(
-    architecture: Architecture, mix: Mix, stored: Mapping[str, StoredTensor]
+def in_layers(weights: Sequence[Weight], prefix: str, layers: int) -> Iterator[Weight]:
+    """The weights of each layer in turn. `prefix` is the checkpoint's name for the layers."""
+    for i in range(layers):
+        yield from (replace(one, layer=i, source=f"{prefix}.{i}.{one.source}") for one in weights)
+
+
+def plan_tensors(
+    weights: Iterable[Weight],
+    stored: Mapping[str, StoredTensor],
+    mix: Mix,
+    sizes: Sizes,
+    *,
+    needs_biases: bool = False,
 ) -> Iterator[Tensor]:
-    unused = {name for name in stored if not name.endswith(".inv_freq")}  # follows from the config
-    for weight, layer, name, source in _places(architecture, mix):
-        shape = tuple(getattr(mix.sizes, size) for size in weight.shape.split())
+    """Each weight and its bias, once their shapes have been checked against the config."""
+    for weight in weights:
+        name = weight.name if weight.layer is None else f"blk.{weight.layer}.{weight.name}"
+        shape = tuple(getattr(sizes, size) for size in weight.shape.split())
         for suffix, expected in (".weight", shape), (".bias", shape[:1]):
-            if suffix == ".weight" or source + suffix in stored:
-                selection = Selection(take(stored, source + suffix, expected), weight, mix.sizes)
+            if suffix == ".weight" or needs_biases or weight.source + suffix in stored:
+                selection = Selection(take(stored, weight.source + suffix, expected), weight, sizes)
                 picked = selection.rows().shape + expected[1:][-1:]
-                yield Tensor(
-                    name + suffix, picked, mix.type_of(weight.name, layer, picked), selection
-                )
-                unused.discard(source + suffix)
-    if unused:
+                kind = mix.type_of(weight.name, weight.layer or 0, picked)
+                yield Tensor(name + suffix, picked, kind, selection)
+
+
+def _check_all_used(stored: Iterable[str], tensors: list[Tensor], architecture: str) -> None:
+    used = {t.source.stored.name for t in tensors if isinstance(t.source, Selection)}
+    # inv_freq follows from the config.
+    if unused := {name for name in stored if not name.endswith(".inv_freq")} - used:
         raise UnsupportedModelError(
-            f"The checkpoint has a tensor {min(unused):.80}, which {architecture.name} models with "
+            f"The checkpoint has a tensor {min(unused):.80}, which {architecture} models with "
             "its config.json lack. Use a GGUF build of the model."
         )
-
-
-def _places(architecture: Architecture, mix: Mix) -> Iterator[tuple[Weight, int, str, str]]:
-    """Each weight of the model, with its layer and its names in the GGUF and the checkpoint."""
-    for weight in EMBEDDING, FINAL_NORM, *([OUTPUT] if mix.output_role == OUTPUT.name else []):
-        yield weight, 0, weight.name, weight.source
-    for i in range(mix.sizes.layers):
-        for weight in architecture.layer:
-            yield weight, i, f"blk.{i}.{weight.name}", f"model.layers.{i}.{weight.source}"
 
 
 def take(stored: Mapping[str, StoredTensor], name: str, shape: tuple[int, ...]) -> StoredTensor:
@@ -182,7 +189,7 @@ def general(mix: Mix, parameters: int, vocabulary: Metadata) -> Metadata:
 
 
 def _sampling(generation: Mapping[str, Any]) -> Metadata:
-    """The model's recommendation. Values that make no sense are left out."""
+    """The sampling defaults from generation_config.json, without invalid values."""
     return {
         f"general.sampling.{name}": int(value) if key == "top_k" else float(value)
         for key, name in _SAMPLING.items()

@@ -10,7 +10,7 @@ from gguf import GGML_QUANT_SIZES, LlamaFileType
 from gguf import GGMLQuantizationType as Type
 
 from tenuto.core.errors import SettingsError
-from tenuto.store.convert.config import Sizes
+from tenuto.store.convert.config import Metadata
 
 DEFAULT_QUANTIZATION = "Q4_K_M"  # docs/performance.md has the trade
 
@@ -47,12 +47,16 @@ class Mix:
 
     name: str
     architecture: str
-    sizes: Sizes
+    settings: Metadata  # the GGUF keys, without the architecture's prefix
     output_role: str  # the embedding's, where the two are tied
 
     @property
     def file_type(self) -> LlamaFileType:
         return LlamaFileType["ALL_F32" if self.name == "F32" else f"MOSTLY_{self.name}"]
+
+    @property
+    def _layers(self) -> int:
+        return int(self.settings["block_count"])
 
     def type_of(self, role: str, layer: int, shape: tuple[int, ...]) -> Type:
         if len(shape) == 1 or role == "ffn_gate_inp":
@@ -65,7 +69,7 @@ class Mix:
         return next(kind for kind in choices if shape[-1] % GGML_QUANT_SIZES[kind][0] == 0)
 
     def _upgrade(self, role: str, layer: int, base: Type) -> Type | None:
-        eight_experts = self.sizes.experts == 8  # attention is then a small share of the file
+        eight_experts = self.settings.get("expert_count") == 8  # attention is then a small share
         medium = self.name.endswith("_M") and self._is_sensitive(layer)
         match role:
             case self.output_role if base != Type.Q8_0:
@@ -81,14 +85,16 @@ class Mix:
             case "attn_v" if base == Type.Q4_K and self._is_70b():
                 return Type.Q5_K
             case "ffn_down" | "ffn_down_exps" if self.name == "Q4_K_S":
-                return Type.Q5_K if layer < self.sizes.layers // 8 else None
+                return Type.Q5_K if layer < self._layers // 8 else None
         return None
 
     def _is_sensitive(self, layer: int) -> bool:
         """The first and last eighth of the layers, and every third between them."""
-        first, last = self.sizes.layers // 8, 7 * self.sizes.layers // 8
+        first, last = self._layers // 8, 7 * self._layers // 8
         return layer not in range(first, last) or (layer - first) % 3 == 2
 
     def _is_70b(self) -> bool:
-        grouped_llama = self.architecture == "llama" and self.sizes.kv_heads != self.sizes.heads
-        return self.sizes.layers == 80 and (grouped_llama or self.architecture == "qwen2")
+        heads = self.settings.get("attention.head_count")
+        is_grouped = self.settings.get("attention.head_count_kv", heads) != heads
+        grouped_llama = self.architecture == "llama" and is_grouped
+        return self._layers == 80 and (grouped_llama or self.architecture == "qwen2")

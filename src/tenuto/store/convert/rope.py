@@ -1,7 +1,7 @@
 """Rotary position embeddings, and the ways of stretching them over a longer context."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -33,7 +33,7 @@ def read_rope(config: CheckpointConfig, sizes: Sizes) -> Rope:
     if (share := merged.number("partial_rotary_factor", 1)) > 1:
         raise invalid("partial_rotary_factor", "a number of at most 1")
     dimensions = int(sizes.head * share)
-    scaling = _SCALINGS[scaling_kind(config.values)](merged, base, dimensions)
+    scaling = _scaling(scaling_kind(config.values), merged, base, dimensions)
     settings = {"rope.freq_base": base, "rope.dimension_count": dimensions}
     if config.has(_ORIGINAL_CONTEXT):
         settings["rope.scaling.original_context_length"] = config.count(_ORIGINAL_CONTEXT)
@@ -47,15 +47,20 @@ def _section(config: Mapping[str, Any]) -> Mapping[str, Any]:
     return section
 
 
-def _unscaled(config: CheckpointConfig, base: float, dimensions: int) -> Rope:
-    return Rope()
+def _scaling(kind: str, config: CheckpointConfig, base: float, dimensions: int) -> Rope:
+    match kind:
+        case "linear":
+            return Rope({"rope.scaling.type": kind, "rope.scaling.factor": config.number("factor")})
+        case "yarn":
+            return _yarn(config)
+        case "llama3":
+            return _llama3(config, base, dimensions)
+        case "longrope":
+            return _longrope(config, dimensions)
+    return Rope()  # "default", or "dynamic", which acts only beyond the model's own context
 
 
-def _linear(config: CheckpointConfig, base: float, dimensions: int) -> Rope:
-    return Rope({"rope.scaling.type": "linear", "rope.scaling.factor": config.number("factor")})
-
-
-def _yarn(config: CheckpointConfig, base: float, dimensions: int) -> Rope:
+def _yarn(config: CheckpointConfig) -> Rope:
     context = config.count(_ORIGINAL_CONTEXT, config.count("max_position_embeddings"))
     settings = {
         "rope.scaling.type": "yarn",
@@ -85,7 +90,7 @@ def _llama3(config: CheckpointConfig, base: float, dimensions: int) -> Rope:
     return Rope(factors={"rope_freqs": factors.astype(np.float32)})
 
 
-def _longrope(config: CheckpointConfig, base: float, dimensions: int) -> Rope:
+def _longrope(config: CheckpointConfig, dimensions: int) -> Rope:
     """Two sets of factors, of which libllama picks one by the size of the context."""
     original = config.count(_ORIGINAL_CONTEXT)
     stretch = max(1, config.count("max_position_embeddings") / original)
@@ -99,13 +104,3 @@ def _longrope(config: CheckpointConfig, base: float, dimensions: int) -> Rope:
         for span in ("long", "short")
     }
     return Rope(settings, factors)
-
-
-_SCALINGS: dict[str, Callable[[CheckpointConfig, float, int], Rope]] = {
-    "default": _unscaled,
-    "dynamic": _unscaled,  # takes effect only beyond the model's own context
-    "linear": _linear,
-    "yarn": _yarn,
-    "llama3": _llama3,
-    "longrope": _longrope,
-}

@@ -1,4 +1,4 @@
-"""Names the way in which a byte-level tokenizer splits text into words before it merges.
+"""Identifies a byte-level tokenizer's pre-tokenizer: how it splits text before it merges.
 
 libllama has these rules built in and selects one by name. A wrong name would give fluent but
 worse answers, so a rule that we do not recognise is an error.
@@ -74,10 +74,9 @@ def _pattern(step: Mapping[str, Any]) -> str | None:
             return "gpt-2" if step.get("use_regex", True) else None
         case {"type": "Digits", "individual_digits": True}:
             return _DIGIT
-        case {"type": "Split", "pattern": {"Regex": str(pattern)}} if step[
-            "behavior"
-        ] == "Isolated" or (step["behavior"] == "Removed" and step["invert"]):
-            return pattern
+        case {"type": "Split", "pattern": {"Regex": str(pattern)}, "behavior": behavior}:
+            if behavior == "Isolated" or (behavior == "Removed" and step["invert"]):
+                return pattern
     raise unknown_tokenizer()
 
 

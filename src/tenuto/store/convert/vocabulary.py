@@ -121,7 +121,7 @@ def _ranked_tokens(model: Json) -> dict[int, _Token]:
 def _added_tokens(
     checkpoint: SafetensorsCheckpoint, tokenizer: Json, options: Json
 ) -> dict[int, _Token]:
-    """Three generations of files list these. The newer ones win."""
+    """The added tokens by id. Three files may list them, and the newer formats win."""
     oldest = checkpoint.read_json("added_tokens.json")
     entries: dict[int, Json] = {int(i): {"content": text} for text, i in oldest.items()}
     entries |= {int(entry["id"]): entry for entry in tokenizer.get("added_tokens", ())}

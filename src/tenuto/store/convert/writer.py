@@ -23,13 +23,11 @@ from typing import BinaryIO, TypeAlias
 import numpy as np
 from gguf import GGUF_DEFAULT_ALIGNMENT, GGUFValueType, GGUFWriter
 
-from tenuto.backend.quantize import quantize
 from tenuto.core.errors import ModelFileError, StorageError
 from tenuto.core.events import Notice, Progress, Report
 from tenuto.core.files import writing
 from tenuto.core.units import format_bytes
 from tenuto.hardware.cpu import default_threads
-from tenuto.store.convert.architectures import Rows
 from tenuto.store.convert.conversion import Conversion, Selection, Tensor
 
 CHUNK_VALUES = 2**20
@@ -83,7 +81,7 @@ def _resume(plan: Conversion, unfinished: Path, journal: Path) -> _Position | No
 
 def _start(plan: Conversion, unfinished: Path, journal: Path) -> _Position:
     journal.unlink(missing_ok=True)
-    with closing(GGUFWriter(unfinished, plan.architecture)) as header:
+    with closing(GGUFWriter(unfinished, plan.mix.architecture)) as header:
         for key, value in plan.metadata.items():
             kind = GGUFValueType.UINT32 if type(value) is int else GGUFValueType.get_type(value)
             header.add_key_value(key, value, kind)
@@ -104,14 +102,14 @@ def _fingerprint(plan: Conversion) -> str:
     layout = [(tensor.name, tensor.shape, tensor.kind) for tensor in plan.tensors]
     computed = [t.source.tobytes() for t in plan.tensors if isinstance(t.source, np.ndarray)]
     shards = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in plan.shards]
-    inputs = (plan.architecture, plan.metadata, layout, computed, shards, CHUNK_VALUES)
+    inputs = (plan.mix.architecture, plan.metadata, layout, computed, shards, CHUNK_VALUES)
     return hashlib.sha256(repr(inputs).encode()).hexdigest()
 
 
 def _append_tensors(
     plan: Conversion, file: BinaryIO, position: _Position, journal: Path, report: Report
 ) -> None:
-    task = f"Converting to {plan.quantization}"
+    task = f"Converting to {plan.mix.name}"
     total_bytes = sum(_aligned(tensor.size_bytes) for tensor in plan.tensors)
     _check_space(journal.parent, total_bytes - position.data_bytes)
     chunks = (chunk for tensor in plan.tensors for chunk in _chunks(tensor))
@@ -152,19 +150,15 @@ def _chunks(tensor: Tensor) -> Iterator[Chunk]:
         rows = tensor.source.rows().ravel()
         step = max(1, CHUNK_VALUES * len(rows) // math.prod(tensor.shape))
         for start in range(0, len(rows), step):
-            yield partial(_encode, tensor, tensor.source, rows[start : start + step])
+            yield partial(tensor.source.encode, rows[start : start + step], tensor.kind)
     else:
         yield tensor.source.tobytes
     if padding := _aligned(tensor.size_bytes) - tensor.size_bytes:
         yield partial(bytes, padding)
 
 
-def _encode(tensor: Tensor, source: Selection, rows: Rows) -> bytes:
-    return quantize(source.read(rows), tensor.kind)
-
-
 def _in_order(pool: ThreadPoolExecutor, chunks: Iterable[Chunk], ahead: int) -> Iterator[bytes]:
-    """Like `pool.map`, which would not wait for a slow disk and so hold the whole model."""
+    """Like `pool.map`, but only `ahead` chunks wait in memory for a slow disk."""
     pending: deque[Future[bytes]] = deque()
     for chunk in chunks:
         pending.append(pool.submit(chunk))

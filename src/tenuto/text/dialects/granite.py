@@ -3,17 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from tenuto.text.dialects.dialect import Call, Dialect, Schemas
-from tenuto.text.dialects.syntax import (
-    after,
-    as_calls,
-    call_or_list_rule,
-    call_rule,
-    read_json,
-    repeated,
-    write_json,
-)
-from tenuto.text.lark import Lark
+from tenuto.text.dialects.dialect import Call, Dialect, Schemas, after, as_calls, read_json
+from tenuto.text.lark import Lark, repeated
 
 OPEN = "<|tool_call|>"
 _EITHER_OPENER = r"<\|?tool_call\|?>"
@@ -30,18 +21,12 @@ class Granite(Dialect):
         items = value if isinstance(value, list) else [value]
         return as_calls([_named(item, tools) for item in items]), end
 
-    def write(self, calls: list[Call]) -> str:
-        return OPEN + write_json([call._asdict() for call in calls])
-
     def rule(self, lark: Lark, tools: Schemas, parallel: bool) -> str:
-        calls = repeated(call_rule(lark, tools), '", "', parallel)
+        calls = repeated(self.call_rule(lark, tools), '", "', parallel)
         return f'{lark.either(map(lark.marker, self.openers))} "[" {calls} "]"'
 
     def trigger(self, tools: Schemas) -> str:
         return rf"{_EITHER_OPENER}\s*(?=[\[{{])"
-
-    def rest(self, lark: Lark, tools: Schemas) -> str:
-        return call_or_list_rule(lark, tools)
 
 
 def _named(call: object, tools: Schemas) -> object:

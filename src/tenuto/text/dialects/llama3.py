@@ -2,9 +2,8 @@
 
 import re
 
-from tenuto.text.dialects.dialect import Call, Dialect, Schemas
-from tenuto.text.dialects.syntax import after, as_call, call_rule, read_json, repeated, write_json
-from tenuto.text.lark import Lark
+from tenuto.text.dialects.dialect import Call, Dialect, Schemas, as_call, read_json, write_json
+from tenuto.text.lark import Lark, repeated
 
 TAG = "<|python_tag|>"
 
@@ -15,9 +14,11 @@ class Llama3(Dialect):
     openers = (TAG, "{", ";")
     markers = (TAG,)
     follows_prose = False
+    arguments_key = "parameters"
 
     def read(self, text: str, tools: Schemas) -> tuple[list[Call], int]:
-        value, end = read_json(text, after(f"{re.escape(TAG)}|;|", text))
+        start = next((len(lead) for lead in (TAG, ";") if text.startswith(lead)), 0)
+        value, end = read_json(text, start)
         call = as_call(value)
         if len(value) < 2:
             raise ValueError("a name alone is more likely an answer")
@@ -27,7 +28,7 @@ class Llama3(Dialect):
         return "; ".join(write_json({"name": name, "parameters": given}) for name, given in calls)
 
     def rule(self, lark: Lark, tools: Schemas, parallel: bool) -> str:
-        calls = repeated(call_rule(lark, tools, "parameters"), '"; "', parallel)
+        calls = repeated(self.call_rule(lark, tools), '"; "', parallel)
         return f"{lark.marker(TAG)}? {calls}"
 
     def trigger(self, tools: Schemas) -> str:
@@ -37,4 +38,4 @@ class Llama3(Dialect):
         return rf"\A\s*(?:{re.escape(TAG)}\s*(?=\{{)|;?\s*(?={named}))"
 
     def rest(self, lark: Lark, tools: Schemas) -> str:
-        return call_rule(lark, tools, "parameters")
+        return self.call_rule(lark, tools)

@@ -3,28 +3,34 @@
 import hashlib
 import re
 
-from tenuto.text.dialects.dialect import Call, Dialect, Schemas
-from tenuto.text.dialects.syntax import (
-    as_call,
-    as_calls,
-    call_or_list_rule,
-    call_rule,
-    read_json,
-    repeated,
-    write_json,
-)
-from tenuto.text.lark import Lark
+from tenuto.text.dialects.dialect import Call, Dialect, Schemas, as_call, read_json, write_json
+from tenuto.text.lark import Lark, repeated
 
 OPEN, ID, ARGS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
 
 _HEAD = re.compile(r"\[TOOL_CALLS\]([^\[]+)(?:\[CALL_ID\]\w*)?\[ARGS\]")
 
 
-class Mistral(Dialect):
-    name = "mistral"
-    clues: tuple[str, ...] = (OPEN, ARGS)
+class MistralList(Dialect):
+    name = "mistral-list"
+    clues: tuple[str, ...] = (OPEN,)
     openers = (OPEN,)
     markers = (OPEN, ID, ARGS)
+
+    def rule(self, lark: Lark, tools: Schemas, parallel: bool) -> str:
+        calls = repeated(self.call_rule(lark, tools), '", "', parallel)
+        return f'{lark.marker(OPEN)} " "? "[" {calls} "]"'
+
+    def template_id(self, call_id: str) -> str:
+        """The templates refuse all but nine letters and digits."""
+        if re.fullmatch("[A-Za-z0-9]{9}", call_id):
+            return call_id
+        return hashlib.sha256(call_id.encode()).hexdigest()[:9]
+
+
+class Mistral(MistralList):
+    name = "mistral"
+    clues = (OPEN, ARGS)
 
     def read(self, text: str, tools: Schemas) -> tuple[list[Call], int]:
         if not (head := _HEAD.match(text)):
@@ -50,31 +56,3 @@ class Mistral(Dialect):
         return lark.either(
             f"{lark.text(name)} {between} {lark.json(schema)}" for name, schema in tools.items()
         )
-
-    def template_id(self, call_id: str) -> str:
-        """The templates refuse all but nine letters and digits."""
-        if re.fullmatch("[A-Za-z0-9]{9}", call_id):
-            return call_id
-        return hashlib.sha256(call_id.encode()).hexdigest()[:9]
-
-
-class MistralList(Mistral):
-    name = "mistral-list"
-    clues = (OPEN,)
-
-    def read(self, text: str, tools: Schemas) -> tuple[list[Call], int]:
-        value, end = read_json(text, len(OPEN))
-        return as_calls(value), end
-
-    def write(self, calls: list[Call]) -> str:
-        return OPEN + write_json([call._asdict() for call in calls])
-
-    def rule(self, lark: Lark, tools: Schemas, parallel: bool) -> str:
-        calls = repeated(call_rule(lark, tools), '", "', parallel)
-        return f'{lark.marker(OPEN)} " "? "[" {calls} "]"'
-
-    def trigger(self, tools: Schemas) -> str:
-        return rf"{re.escape(OPEN)}\s*(?=[\[{{])"
-
-    def rest(self, lark: Lark, tools: Schemas) -> str:
-        return call_or_list_rule(lark, tools)

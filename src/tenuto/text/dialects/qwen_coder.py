@@ -8,10 +8,9 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from tenuto.text.dialects.dialect import Call, Dialect, Schemas
+from tenuto.text.dialects.dialect import Call, Dialect, Schemas, after, read_json, write_json
 from tenuto.text.dialects.hermes import CLOSE, OPEN
-from tenuto.text.dialects.syntax import after, read_json, repeated, write_json
-from tenuto.text.lark import Lark
+from tenuto.text.lark import Lark, repeated
 
 _FUNCTION = re.compile(rf"{OPEN}\s*<function=([^>\n]+)>")
 _PARAMETER = re.compile(r"\s*<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>", re.DOTALL)

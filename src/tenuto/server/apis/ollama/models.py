@@ -1,27 +1,35 @@
-"""/api/tags and /api/show: which models there are. No reply says where a file is."""
+"""Ollama's routes that say what the server has, stored or loaded. None says where a file is."""
 
 import hashlib
+import math
 from contextlib import suppress
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from fastapi import APIRouter
 from pydantic import model_validator
-from starlette.responses import Response
+from starlette.responses import PlainTextResponse, Response
 
+from tenuto import __version__
 from tenuto.formats.header import TENSOR_TYPES, Header
 from tenuto.hosting.embedder import embeds
+from tenuto.hosting.host import Host
+from tenuto.hosting.running import RunningModel
 from tenuto.server.bodies import Body, lenient
 from tenuto.server.catalog import look_up, modified_at, readable_models, tagged
 from tenuto.server.errors import Json
+from tenuto.server.leases import Resident
 from tenuto.server.service import ServiceDep
 from tenuto.store import ModelEntry, teams
 from tenuto.store.modelfile import write_modelfile, write_parameters
 from tenuto.store.summary import finite
 from tenuto.text.capabilities import capabilities
 
+OLLAMA_VERSION = "0.24.0"  # whose API this is; some clients decide by it what they may ask
+
+_FOREVER = timedelta(days=36500)
 _TEMPLATE = "tokenizer.chat_template"
-# Of these a header knows only the length, or little more. Ollama, too, gives null.
+# A `Header` does not keep these lists whole. Ollama, too, gives null for them.
 _LONG_LISTS = {f"tokenizer.ggml.{key}" for key in ("tokens", "token_type", "scores", "merges")}
 
 router = APIRouter()
@@ -39,6 +47,19 @@ class NamedRequest(Body):
             return data
         fields = lenient(data)
         return lenient(fields | {"model": fields.get("model") or fields.get("name") or None})
+
+
+@router.get("/", response_class=PlainTextResponse)
+@router.head("/", include_in_schema=False)
+async def alive() -> Response:
+    """Clients look for these very words."""
+    return PlainTextResponse("Ollama is running", headers={"X-Tenuto-Version": __version__})
+
+
+@router.get("/api/version")
+@router.head("/api/version", include_in_schema=False)
+async def version() -> Response:
+    return Json({"version": OLLAMA_VERSION, "tenuto": __version__})
 
 
 @router.get("/api/tags")
@@ -69,12 +90,19 @@ def show(body: NamedRequest, service: ServiceDep) -> Response:
     return Json({key: part for key, part in parts.items() if part} | shared)
 
 
+@router.get("/api/ps")
+async def loaded_models(service: ServiceDep) -> Response:
+    residents = sorted(service.residents.all, key=lambda resident: -resident.seconds_left)
+    models = [_process(r) for r in residents if r.leases or not r.leaving]
+    return Json({"models": models, "memory_budget": service.residents.budget_bytes})
+
+
 def listing(entry: ModelEntry, header: Header) -> dict[str, Any]:
-    """As /api/tags has it. The file may be gone: a loaded model outlives it."""
+    """A model's entry in /api/tags. The file may be gone: a loaded model outlives it."""
     size_bytes, modified = header.size_bytes, modified_at(header)
     with suppress(OSError):
         size_bytes = sum(path.stat().st_size for path in header.paths)
-    # Not of the content, but like Ollama's: copies share it, and it changes when the model does.
+    # The digest hashes no weights, but as in Ollama, copies share it and a change alters it.
     added = (entry.system, entry.template, entry.parameters, entry.context, entry.messages)
     identity = repr((entry.path, size_bytes, modified, added, entry.license))
     template = _template(entry, header)
@@ -116,3 +144,39 @@ def _parameter_size(count: int) -> str:
     if count >= 10**9:
         return f"{count / 1e9:.1f}B"
     return f"{count / 1e6:.2f}M" if count >= 10**6 else f"{count / 1e3:.0f}K"
+
+
+def _process(resident: Resident) -> dict[str, Any]:
+    left = _FOREVER if resident.keep_alive == math.inf else timedelta(seconds=resident.seconds_left)
+    in_ram_bytes, on_devices_bytes = _in_use(resident)
+    listed = listing(resident.entry, resident.header)
+    return {name: listed[name] for name in ("name", "model", "digest", "details")} | {
+        "size": in_ram_bytes + on_devices_bytes,
+        "expires_at": (datetime.now().astimezone() + left).isoformat(),
+        "size_vram": on_devices_bytes,
+        "context_length": resident.latest_context,
+        "partners": _partners(resident.model) if isinstance(resident.model, Host) else [],
+    }
+
+
+def _partners(host: Host) -> list[dict[str, Any]]:
+    return [{"name": model.name, "size": _held_bytes(host, model)} for model in host.partner_models]
+
+
+def _in_use(resident: Resident) -> tuple[int, int]:
+    """Bytes in RAM and on devices."""
+    if not isinstance(host := resident.model, Host):
+        return host.memory_bytes, 0
+    plan, held = host.plan, [_held_bytes(host, model) for model in host.models.values()]
+    shares = (plan.main.split.shares[device.name] for device in plan.main.split.devices)
+    in_ram = (max(held) if plan.in_turn else sum(held)) + plan.embedder_bytes
+    return in_ram, sum(share.total_bytes for share in shares)
+
+
+def _held_bytes(host: Host, model: RunningModel) -> int:
+    """A KV pool in RAM takes memory only for the cells that are in use."""
+    planned = model.planned
+    if planned.split.devices or not planned.is_lazy:
+        return planned.reserved_bytes
+    empty_cells = planned.capacity.cells - host.engine.cells_used(model.model)
+    return planned.reserved_bytes - empty_cells * planned.state.cell_bytes

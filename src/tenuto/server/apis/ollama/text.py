@@ -2,9 +2,7 @@
 
 import asyncio
 from abc import abstractmethod
-from dataclasses import asdict
 from datetime import UTC, datetime
-from itertools import count
 from typing import Any, Literal, Self
 
 from fastapi import APIRouter, Request
@@ -14,24 +12,12 @@ from starlette.responses import Response
 from tenuto.api.model import LoadedModel
 from tenuto.api.reply import Reply
 from tenuto.core.errors import SettingsError, TenutoError
-from tenuto.core.events import PromptProgress, Text, ToolCall
+from tenuto.core.events import Result, Text, ToolCall
 from tenuto.core.settings import SettingsChanges
-from tenuto.server.apis.ollama.errors import ollama_error
 from tenuto.server.bodies import Count, GenerationRequest, MessageList, Objects, Tokens, lenient
-from tenuto.server.errors import Json
-from tenuto.server.openapi import LINES
-from tenuto.server.replies import (
-    NO_TEXT,
-    Object,
-    ReplyFormat,
-    as_chunk,
-    extensions,
-    json_line,
-    logprobs,
-    present,
-    says_something,
-)
-from tenuto.server.requests.spec import Outcome, RequestSpec
+from tenuto.server.catalog import find_entry
+from tenuto.server.errors import Json, plain_error
+from tenuto.server.replies import LINES, NO_TEXT, Object, ReplyFormat, json_line, logprobs, present
 from tenuto.server.service import Service, ServiceDep
 from tenuto.server.waiting import while_connected
 
@@ -43,29 +29,20 @@ class OllamaReply(ReplyFormat):
 
     media_type = "application/x-ndjson"
 
-    def text(self, choice: int, chunk: Text) -> str:
-        return json_line(self._object(chunk)) if says_something(chunk) else ""
+    def chunk(self, choice: int, chunk: Text = NO_TEXT, **fields: object) -> str:
+        return json_line(self._object(chunk) | fields)
 
-    def progress(self, choice: int, progress: PromptProgress) -> str:
-        return json_line(self._object(NO_TEXT) | {"prompt_progress": asdict(progress)})
-
-    def heartbeat(self) -> str:
-        return json_line(self._object(NO_TEXT))
-
-    def ending(self, outcome: Outcome) -> str:
-        return json_line(self._object(NO_TEXT) | self._summary(outcome))
+    def ending(self) -> str:
+        return json_line(self._object(NO_TEXT) | self._summary())
 
     def failure(self, error: TenutoError) -> str:
-        return json_line(ollama_error(error))
+        return json_line(plain_error(error))
 
-    def whole(self, outcome: Outcome) -> Object:
-        return self._object(as_chunk(outcome.results[0])) | self._summary(outcome)
+    def whole(self) -> Object:
+        return self._object(self.transcript.as_one_chunk()) | self._summary()
 
     @abstractmethod
     def _content(self, chunk: Text) -> Object: ...
-
-    def _preview_chunk(self, choice: int) -> str:
-        return json_line(self._object(NO_TEXT))
 
     def _object(self, chunk: Text) -> Object:
         head = {"model": self.spec.model, "created_at": _timestamp(), **self._content(chunk)}
@@ -75,39 +52,33 @@ class OllamaReply(ReplyFormat):
         ]
         return head | {"done": False} | present(logprobs=entries) | self._tell_preview()
 
-    def _summary(self, outcome: Outcome) -> Object:
+    def _summary(self) -> Object:
         """Clients divide by the durations, so none is zero."""
-        result, timings = outcome.results[0], outcome.results[0].timings
+        transcript, result = self.transcript, self.transcript.results[0]
         return {
             "done": True,
             "done_reason": result.finish_reason,
-            "total_duration": _nanoseconds(outcome.total_seconds),
-            "load_duration": _nanoseconds(outcome.load_seconds),
-            "prompt_eval_count": outcome.usages[0].prompt,
-            "prompt_eval_duration": _nanoseconds(timings.prompt_ms / 1000),
+            "total_duration": _nanoseconds(transcript.total_seconds),
+            "load_duration": _nanoseconds(transcript.load_seconds),
+            "prompt_eval_count": transcript.usage().prompt,
+            "prompt_eval_duration": _nanoseconds(result.timings.prompt_ms / 1000),
             "eval_count": len(result.tokens),
-            "eval_duration": _nanoseconds(_writing_seconds(outcome)),
-            **extensions(outcome),
+            "eval_duration": _nanoseconds(_writing_seconds(result, transcript.total_seconds)),
+            **self._extensions(),
         }
 
 
 class OllamaChatReply(OllamaReply):
     name = "ollama.chat"
-
-    def __init__(self, spec: RequestSpec) -> None:
-        super().__init__(spec)
-        self._calls = count()
+    _calls = 0  # sent so far
 
     def _content(self, chunk: Text) -> Object:
         more = present(thinking=chunk.thinking, tool_calls=list(map(self._call, chunk.tool_calls)))
         return {"message": {"role": "assistant", "content": chunk.text, **more}}
 
     def _call(self, call: ToolCall) -> Object:
-        function = {
-            "index": next(self._calls),
-            "name": call.name,
-            "arguments": dict(call.arguments),
-        }
+        function = {"index": self._calls, "name": call.name, "arguments": dict(call.arguments)}
+        self._calls += 1
         return {"id": call.id, "function": function}
 
 
@@ -117,14 +88,12 @@ class OllamaGenerateReply(OllamaReply):
     def _content(self, chunk: Text) -> Object:
         return {"response": chunk.text, **present(thinking=chunk.thinking)}
 
-    def _summary(self, outcome: Outcome) -> Object:
-        result = outcome.results[0]
-        tokens = (
-            ()
-            if self.spec.details["raw"] or result.mixed_ids or not outcome.prompts[0]
-            else outcome.prompts[0] + result.tokens
-        )
-        return super()._summary(outcome) | present(context=tokens)
+    def _summary(self) -> Object:
+        result, summary = self.transcript.results[0], super()._summary()
+        prompt = self.transcript.prompts.get(0)  # None, if an earlier server read it
+        if self.spec.details["raw"] or result.mixed_ids or not prompt:
+            return summary
+        return summary | {"context": prompt + result.tokens}
 
 
 class OllamaRequest(GenerationRequest):
@@ -140,7 +109,6 @@ class OllamaRequest(GenerationRequest):
         return super().changes() | SettingsChanges(
             max_tokens=None if limit is None else limit if limit > 0 else -1,
             format=self.format or None,
-            logprobs=self.logprobs,
         )
 
 
@@ -152,14 +120,8 @@ class OllamaChatRequest(OllamaRequest):
     tool_choice: str | dict[str, Any] | None = None
 
     def begin(self, model: LoadedModel, choice: int) -> Reply:
-        return model.chat(
-            list(map(_message, self.messages)),
-            tools=self.tools or None,
-            tool_choice=self.tool_choice,
-            think=self.think,
-            **self.chat_options(),
-            **self.changes(),
-        )
+        messages = list(map(_message, self.messages))
+        return model.chat(messages, **self.chat_options(), **self.changes())
 
 
 class OllamaGenerateRequest(OllamaRequest):
@@ -191,14 +153,8 @@ class OllamaGenerateRequest(OllamaRequest):
     def begin(self, model: LoadedModel, choice: int) -> Reply:
         if self.raw:
             return model.complete(self.prompt, **self.changes())
-        return model.chat(
-            self.prompt,
-            system=self.system or None,
-            after=self.context,
-            think=self.think,
-            **self.chat_options(),
-            **self.changes(),
-        )
+        options: dict[str, Any] = self.chat_options() | {"system": self.system or None}
+        return model.chat(self.prompt, after=self.context, **options, **self.changes())
 
 
 @router.post("/chat", responses=LINES)
@@ -219,16 +175,15 @@ async def _load(
     body: OllamaRequest, service: Service, request: Request, empty: dict[str, Any]
 ) -> Response:
     """A request without text loads its model or team, or with a `keep_alive` of 0, unloads it."""
-    dispatcher, residents = service.dispatcher, service.residents
+    residents, context = service.residents, body.num_ctx or None
 
     async def load() -> None:
         team = {"draft": body.draft, "cascade": body.cascade}
-        entry, partners = await asyncio.to_thread(dispatcher.find_team, body.model, team)
-        with await residents.lease(entry, body.keep_alive, body.num_ctx or None, partners):
+        with await residents.lease_by_name(body.model, team, body.keep_alive, context):
             pass
 
     if unloading := body.keep_alive == 0:
-        await residents.stop(await dispatcher.find(body.model))
+        await residents.stop(await asyncio.to_thread(find_entry, service.store, body.model))
     else:
         await while_connected(request.receive, load())
     ending = {"done": True, "done_reason": "unload" if unloading else "load"}
@@ -247,12 +202,11 @@ def _timestamp() -> str:
     return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
 
 
-def _writing_seconds(outcome: Outcome) -> float:
-    """So that `eval_count` over it is the true speed, though the first token came with the prompt.
-    If that was quicker than the others, this is held to the time that the whole answer took."""
-    result = outcome.results[0]
+def _writing_seconds(result: Result, total_seconds: float) -> float:
+    """Clients compute the speed as `eval_count` over this. The first token came with the prompt,
+    so its time is estimated from the others, up to the time that the whole answer took."""
     speed = result.timings.predicted_per_second
-    return min(len(result.tokens) / speed, outcome.total_seconds) if speed else 0
+    return min(len(result.tokens) / speed, total_seconds) if speed else 0
 
 
 def _nanoseconds(seconds: float) -> int:

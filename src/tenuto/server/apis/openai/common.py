@@ -1,4 +1,4 @@
-"""What completions and responses have in common."""
+"""What OpenAI's routes have in common: errors, and the fields of requests for text."""
 
 import json
 from typing import Any, Literal
@@ -6,9 +6,14 @@ from typing import Any, Literal
 from pydantic import ConfigDict
 
 from tenuto.api.model import LoadedModel
+from tenuto.api.reply import Reply
+from tenuto.core.errors import ContextOverflowError, ModelNotFoundError, TenutoError
 from tenuto.core.events import ToolCall
+from tenuto.core.messages import Messages
 from tenuto.core.settings import SettingsChanges
 from tenuto.server.bodies import Body, GenerationRequest
+from tenuto.server.errors import message_of, status_of
+from tenuto.server.replies import Object
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max", "default", "auto", ""]
 
@@ -18,6 +23,19 @@ _DEFAULTS = {"temperature": 1.0, "top_p": 1.0, "top_k": 0}
 _THINKING = {"none": False, "minimal": False, "xhigh": "max"} | dict.fromkeys(
     ("default", "auto", "")
 )
+_TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error"}
+_CODES = {ContextOverflowError: "context_length_exceeded", ModelNotFoundError: "model_not_found"}
+
+
+def openai_error(error: TenutoError, field: str | None = None) -> Object:
+    """It has a type, a code and the field at fault."""
+    status = status_of(error)
+    kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
+    code = next((code for known, code in _CODES.items() if isinstance(error, known)), None)
+    body: Object = {"message": message_of(error, field), "type": kind, "param": field, "code": code}
+    if isinstance(error, ContextOverflowError):  # llama-server's counts
+        body |= {"n_prompt_tokens": error.prompt_tokens, "n_ctx": error.context}
+    return {"error": body}
 
 
 class OutputSchema(Body):
@@ -29,7 +47,7 @@ class OutputSchema(Body):
 
     @property
     def setting(self) -> Any:
-        """A model finds the schema in either, and in the ways that people get them wrong."""
+        """The `format` setting. The library finds the schema in it, wherever it was put."""
         if self.type == "text" and ("type" in self.model_fields_set or not self.model_extra):
             return None
         kind = {} if self.type == "text" else {"type": self.type}
@@ -57,10 +75,14 @@ class OpenAiRequest(GenerationRequest):
         defaults = {k: v for k, v in _DEFAULTS.items() if k not in model.recommended}
         return defaults | {k: v for k, v in self.changes(choice).items() if v is not None}
 
-    def think(self, model: LoadedModel) -> Any:
-        """Agents send an effort whatever the model, so for one that cannot think it is void."""
+    def chat(
+        self, model: LoadedModel, choice: int, messages: Messages, system: str | None = None
+    ) -> Reply:
+        """Agents send an effort whatever the model, so one that cannot think ignores it."""
         effort = self.reasoning_effort or self.reasoning.effort or ""
-        return _THINKING.get(effort, effort) if model.can_think else None
+        think: Any = _THINKING.get(effort, effort) if model.can_think else None
+        options = self.chat_options() | self.settings(model, choice)
+        return model.chat(messages, system=system, think=think, **options)
 
 
 def arguments(call: ToolCall) -> str:

@@ -1,41 +1,29 @@
-"""/v1/chat/completions and /v1/completions: the replies, the requests, and then the routes."""
+"""/v1/chat/completions and /v1/completions: the replies, and then the requests."""
 
 from abc import abstractmethod
 from collections import Counter
-from dataclasses import asdict
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from fastapi import APIRouter
 from pydantic import Field, model_validator
-from starlette.responses import Response
 
 from tenuto import __version__
 from tenuto.api.model import LoadedModel
 from tenuto.api.reply import Reply
 from tenuto.core.errors import SettingsError, TenutoError
-from tenuto.core.events import PromptProgress, Result, Text
+from tenuto.core.events import Text
 from tenuto.core.settings import SettingsChanges
-from tenuto.server.apis.openai.common import HEARTBEAT, OpenAiRequest, OutputSchema, arguments
-from tenuto.server.apis.openai.errors import openai_error
+from tenuto.server.apis.openai.common import (
+    HEARTBEAT,
+    OpenAiRequest,
+    OutputSchema,
+    arguments,
+    openai_error,
+)
 from tenuto.server.bodies import Body, Count, MessageList, Objects, Texts, Tokens
 from tenuto.server.config import MAX_CHOICES
 from tenuto.server.errors import dumps
-from tenuto.server.openapi import EVENTS
-from tenuto.server.replies import (
-    NO_TEXT,
-    Object,
-    ReplyFormat,
-    as_chunk,
-    extensions,
-    finite,
-    logprobs,
-    present,
-    says_something,
-)
-from tenuto.server.requests.spec import Outcome, RequestSpec
-from tenuto.server.service import ServiceDep
-
-router = APIRouter(prefix="/v1")
+from tenuto.server.replies import NO_TEXT, Object, ReplyFormat, finite, logprobs, present
+from tenuto.server.requests.transcript import RequestSpec, Transcript
 
 
 class CompletionReply(ReplyFormat):
@@ -44,48 +32,41 @@ class CompletionReply(ReplyFormat):
     whole_kind: ClassVar[str]
     chunk_kind: ClassVar[str]
 
-    def __init__(self, spec: RequestSpec) -> None:
-        super().__init__(spec)
+    def __init__(self, spec: RequestSpec, transcript: Transcript) -> None:
+        super().__init__(spec, transcript)
         self._sent = Counter[int]()  # of each choice: calls in a chat, characters in a text
 
-    def text(self, choice: int, chunk: Text) -> str:
-        return self._event([self._delta(choice, chunk)]) if says_something(chunk) else ""
-
-    def progress(self, choice: int, progress: PromptProgress) -> str:
-        return self._event([self._delta(choice, NO_TEXT)], prompt_progress=asdict(progress))
+    def chunk(self, choice: int, chunk: Text = NO_TEXT, **fields: object) -> str:
+        return self._event([self._delta(choice, chunk)], **fields)
 
     def heartbeat(self) -> str:
         return HEARTBEAT
 
-    def ending(self, outcome: Outcome) -> str:
+    def ending(self) -> str:
         events = [
-            self._event([self._delta(n, NO_TEXT) | _finish(result)], **extensions(outcome, n))
-            for n, result in enumerate(outcome.results)
+            self._event([self._delta(n, NO_TEXT) | self._finish(n)], **self._extensions(n))
+            for n in range(self.spec.choices)
         ]
         if self.spec.details["usage"]:
-            usage = self._usage(outcome)
-            events.append(self._event([], usage=usage, **extensions(outcome)))
+            events.append(self._event([], usage=self._usage(), **self._extensions()))
         return "".join(events) + "data: [DONE]\n\n"
 
     def failure(self, error: TenutoError) -> str:
         return f"data: {dumps(openai_error(error))}\n\n"
 
-    def whole(self, outcome: Outcome) -> Object:
+    def whole(self) -> Object:
         choices = [
-            self._choice(choice, as_chunk(result)) | _finish(result)
-            for choice, result in enumerate(outcome.results)
+            self._choice(n, self.transcript.as_one_chunk(n)) | self._finish(n)
+            for n in range(self.spec.choices)
         ]
-        more = {"choices": choices, "usage": self._usage(outcome)}
-        return self._head(self.whole_kind) | more | extensions(outcome)
+        more = {"choices": choices, "usage": self._usage()}
+        return self._head(self.whole_kind) | more | self._extensions()
 
     @abstractmethod
     def _choice(self, choice: int, whole: Text) -> Object: ...
 
     def _delta(self, choice: int, chunk: Text) -> Object:
         return self._choice(choice, chunk)
-
-    def _preview_chunk(self, choice: int) -> str:
-        return self._event([self._delta(choice, NO_TEXT)])
 
     def _head(self, kind: str) -> Object:
         return {
@@ -97,16 +78,25 @@ class CompletionReply(ReplyFormat):
         }
 
     def _event(self, choices: list[Object], **more: object) -> str:
-        """Of one choice, or at the very end, of none."""
+        """An event has one choice. Only the last, which gives the usage, has none."""
         more |= self._tell_preview(choices[0]["index"] if choices else 0)
         return f"data: {dumps(self._head(self.chunk_kind) | {'choices': choices} | more)}\n\n"
 
-    def _usage(self, outcome: Outcome) -> Object:
+    def _finish(self, choice: int) -> Object:
+        """OpenAI has no reason for a cancel. "length" is its one for an answer that is cut off."""
+        result = self.transcript.results[choice]
+        if result.finish_reason == "cancelled":
+            return {"finish_reason": "length", "cancelled": True}
+        called = result.tool_calls and result.finish_reason == "stop"
+        return {"finish_reason": "tool_calls" if called else result.finish_reason}
+
+    def _usage(self) -> Object:
         """A prompt counts once, however many answers it gets."""
-        firsts = outcome.usages[:: self.spec.details["n"]]
+        usages = list(map(self.transcript.usage, range(self.spec.choices)))
+        firsts = usages[:: self.spec.details["n"]]
         read, cached = sum(one.prompt for one in firsts), sum(one.cached for one in firsts)
-        written = sum(one.answer for one in outcome.usages)
-        thought = sum(one.thinking for one in outcome.usages)
+        written = sum(one.answer for one in usages)
+        thought = sum(one.thinking for one in usages)
         return {
             "prompt_tokens": read,
             "completion_tokens": written,
@@ -191,8 +181,7 @@ class CompletionRequest(OpenAiRequest):
         return {"usage": self.stream_options.include_usage, "n": self.n} | super().details()
 
     def changes(self, choice: int = 0) -> SettingsChanges:
-        own = SettingsChanges(max_tokens=self.max_tokens, format=self.response_format.setting)
-        return super().changes(choice) | own
+        return super().changes(choice) | SettingsChanges(format=self.response_format.setting)
 
 
 class ChatCompletionRequest(CompletionRequest):
@@ -215,21 +204,13 @@ class ChatCompletionRequest(CompletionRequest):
         return self
 
     def changes(self, choice: int = 0) -> SettingsChanges:
-        changes = super().changes(choice) | SettingsChanges(logprobs=self.logprobs)
+        changes = super().changes(choice)
         if self.max_completion_tokens is not None:
             changes["max_tokens"] = self.max_completion_tokens
         return changes
 
     def begin(self, model: LoadedModel, choice: int) -> Reply:
-        return model.chat(
-            self.messages,
-            tools=self.tools or None,
-            tool_choice=self.tool_choice,
-            parallel_tool_calls=self.parallel_tool_calls,
-            think=self.think(model),
-            **self.chat_options(),
-            **self.settings(model, choice),
-        )
+        return self.chat(model, choice, self.messages)
 
 
 class TextCompletionRequest(CompletionRequest):
@@ -264,21 +245,3 @@ class TextCompletionRequest(CompletionRequest):
 
     def begin(self, model: LoadedModel, choice: int) -> Reply:
         return model.complete(self.prompts[choice // self.n], **self.settings(model, choice))
-
-
-@router.post("/chat/completions", responses=EVENTS)
-async def chat(body: ChatCompletionRequest, service: ServiceDep) -> Response:
-    return await service.answer(body)
-
-
-@router.post("/completions", responses=EVENTS)
-async def complete(body: TextCompletionRequest, service: ServiceDep) -> Response:
-    return await service.answer(body)
-
-
-def _finish(result: Result) -> Object:
-    """OpenAI has no reason for a cancel. "length" is its one for an answer that is not whole."""
-    if result.finish_reason == "cancelled":
-        return {"finish_reason": "length", "cancelled": True}
-    called = result.tool_calls and result.finish_reason == "stop"
-    return {"finish_reason": "tool_calls" if called else result.finish_reason}

@@ -1,28 +1,28 @@
 """/v1/responses, without stored state: each request holds its whole conversation."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict
 from itertools import count
 from time import time
 from typing import Any, Literal, Self
 
-from fastapi import APIRouter
 from pydantic import model_validator
-from starlette.responses import Response
 
 from tenuto.api.model import LoadedModel
 from tenuto.api.reply import Reply
 from tenuto.core.errors import SettingsError, TenutoError, concerning
-from tenuto.core.events import PromptProgress, Text, ToolCall
+from tenuto.core.events import Text, ToolCall
 from tenuto.core.settings import SettingsChanges
-from tenuto.server.apis.openai.common import HEARTBEAT, OpenAiRequest, OutputSchema, arguments
-from tenuto.server.apis.openai.errors import openai_error
+from tenuto.server.apis.openai.common import (
+    HEARTBEAT,
+    OpenAiRequest,
+    OutputSchema,
+    arguments,
+    openai_error,
+)
 from tenuto.server.bodies import Body, Count, MessageList, Objects
 from tenuto.server.errors import dumps, status_of
-from tenuto.server.openapi import EVENTS
-from tenuto.server.replies import Object, ReplyFormat, as_chunk, extensions, logprobs
-from tenuto.server.requests.spec import Outcome, RequestSpec
-from tenuto.server.service import ServiceDep
+from tenuto.server.replies import NO_TEXT, Object, ReplyFormat, logprobs
+from tenuto.server.requests.transcript import RequestSpec, Transcript
 
 _STATUSES = {"stop": "completed", "length": "incomplete", "cancelled": "cancelled"}
 # For each kind of item that holds text: its list of parts, and the names of their events.
@@ -55,8 +55,6 @@ _USUAL = {
     "top_logprobs": 0,
 }
 
-router = APIRouter(prefix="/v1")
-
 
 class ResponsesReply(ReplyFormat):
     """A list of items (reasoning, text, calls), each of which is opened, filled and closed."""
@@ -64,8 +62,8 @@ class ResponsesReply(ReplyFormat):
     name = "openai.response"
     media_type = "text/event-stream"
 
-    def __init__(self, spec: RequestSpec) -> None:
-        super().__init__(spec)
+    def __init__(self, spec: RequestSpec, transcript: Transcript) -> None:
+        super().__init__(spec, transcript)
         self._items: list[Object] = []
         self._part: Object | None = None  # the last item's, while that is open
         self._numbers = count()
@@ -75,46 +73,36 @@ class ResponsesReply(ReplyFormat):
         response = self._response("in_progress")
         return "".join(self._event(kind, response=response) for kind in ("created", "in_progress"))
 
-    def text(self, choice: int, chunk: Text) -> str:
+    def chunk(self, choice: int, chunk: Text = NO_TEXT, **fields: object) -> str:
+        if chunk is NO_TEXT:  # an empty delta would open a message, and the answer may have none
+            response: Object = self._response("in_progress") | {"output": []}
+            return self._event("in_progress", response=response, **fields)
         events = self._write("reasoning", chunk.thinking) if chunk.thinking else ""
         if chunk.text:
             events += self._write("message", chunk.text, logprobs=logprobs(chunk.logprobs))
         return events + "".join(map(self._call, chunk.tool_calls))
 
-    def progress(self, choice: int, progress: PromptProgress) -> str:
-        return self._in_progress(prompt_progress=asdict(progress))
-
     def heartbeat(self) -> str:
         return HEARTBEAT
 
-    def ending(self, outcome: Outcome) -> str:
-        status = "completed" if outcome.results[0].finish_reason == "stop" else "incomplete"
+    def ending(self) -> str:
+        status = "completed" if self.transcript.results[0].finish_reason == "stop" else "incomplete"
         closing = "" if self._items else self._write("message", "", logprobs=[])
         closing += self._close(status)
-        response = self._summary(outcome)
-        kind = "completed" if response["status"] == "completed" else "incomplete"
-        return closing + self._event(kind, response=response)
+        return closing + self._event(status, response=self._summary())
 
     def failure(self, error: TenutoError) -> str:
         """A response's own error has a fixed list of codes, and the event before it takes any."""
         told = openai_error(error)["error"]
-        event = self._any_event("error", **{k: told[k] for k in ("code", "message", "param")})
+        event = self._event("error", **{k: told[k] for k in ("code", "message", "param")})
         code = "invalid_prompt" if status_of(error) == 400 else "server_error"
         failed = {"error": {"code": code, "message": told["message"]}}
         return event + self._event("failed", response=self._response("failed") | failed)
 
-    def whole(self, outcome: Outcome) -> Object:
-        self.text(0, as_chunk(outcome.results[0]))
-        self.ending(outcome)
-        return self._summary(outcome)
-
-    def _preview_chunk(self, choice: int) -> str:
-        """An empty delta would have to open a message, and the answer may turn out to have none."""
-        return self._in_progress()
-
-    def _in_progress(self, **fields: object) -> str:
-        response: Object = self._response("in_progress") | {"output": []}
-        return self._event("in_progress", response=response, **fields)
+    def whole(self) -> Object:
+        self.chunk(0, self.transcript.as_one_chunk())
+        self.ending()
+        return self._summary()
 
     def _write(self, kind: str, delta: str, **more: list[Object]) -> str:
         events = "" if self._part and self._items[-1]["type"] == kind else self._open(kind)
@@ -174,9 +162,7 @@ class ResponsesReply(ReplyFormat):
         return self._event(kind, **where, **fields)
 
     def _event(self, kind: str, **fields: object) -> str:
-        return self._any_event(f"response.{kind}", **fields)
-
-    def _any_event(self, kind: str, **fields: object) -> str:
+        kind = kind if kind == "error" else f"response.{kind}"
         fields |= self._tell_preview()
         event = {"type": kind, "sequence_number": next(self._numbers), **fields}
         return f"event: {kind}\ndata: {dumps(event)}\n\n"
@@ -194,8 +180,8 @@ class ResponsesReply(ReplyFormat):
             **self._echo,
         }
 
-    def _summary(self, outcome: Outcome) -> Object:
-        result, usage = outcome.results[0], outcome.usages[0]
+    def _summary(self) -> Object:
+        result, usage = self.transcript.results[0], self.transcript.usage()
         cut = result.finish_reason == "length"
         return self._response(_STATUSES[result.finish_reason]) | {
             "completed_at": int(time()),
@@ -210,7 +196,7 @@ class ResponsesReply(ReplyFormat):
                 "output_tokens_details": {"reasoning_tokens": usage.thinking},
                 "total_tokens": usage.prompt + usage.answer,
             },
-            **extensions(outcome),
+            **self._extensions(),
         }
 
 
@@ -264,21 +250,8 @@ class ResponsesRequest(OpenAiRequest):
         return details | super().details()
 
     def begin(self, model: LoadedModel, choice: int) -> Reply:
-        return model.chat(
-            self.input if isinstance(self.input, str) else _messages(self.input),
-            system=self.instructions,
-            tools=self.tools or None,
-            tool_choice=self.tool_choice,
-            parallel_tool_calls=self.parallel_tool_calls,
-            think=self.think(model),
-            **self.chat_options(),
-            **self.settings(model, choice),
-        )
-
-
-@router.post("/responses", responses=EVENTS)
-async def respond(body: ResponsesRequest, service: ServiceDep) -> Response:
-    return await service.answer(body)
+        messages = self.input if isinstance(self.input, str) else _messages(self.input)
+        return self.chat(model, choice, messages, self.instructions)
 
 
 @concerning("messages")
@@ -305,7 +278,7 @@ def _message(item: dict[str, Any]) -> dict[str, Any]:
             return {"role": "assistant", "content": "", "tool_calls": [call]}
         case {"type": "function_call_output" | "custom_tool_call_output", "call_id": call_id}:
             return {"role": "tool", "content": item.get("output"), "tool_call_id": call_id}
-        case {"type": str(kind)} if kind.endswith(_HOSTED):  # another server made it, and read it
+        case {"type": str(kind)} if kind.endswith(_HOSTED):  # a tool that another server ran
             return {"role": "assistant", "content": ""}
         case {"type": "reasoning"}:
             return {"role": "assistant", "content": "", "thinking": "".join(_thoughts(item))}
