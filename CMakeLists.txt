@@ -15,15 +15,20 @@ nanobind_add_module(_native NOMINSIZE
   csrc/file_watch.cpp
   csrc/sampling.cpp
   csrc/bridge/accelerator.cpp
+  csrc/bridge/attention.cpp
   csrc/bridge/buffers.cpp
-  csrc/bridge/chains.cpp
   csrc/bridge/ggml.cpp
-  csrc/bridge/nodes.cpp
+  csrc/bridge/graphs.cpp
   csrc/bridge/pager.cpp
   csrc/bridge/products.cpp
+  csrc/bridge/recurrent.cpp
+  csrc/bridge/rows.cpp
+  csrc/kernels/codebooks.cpp
   csrc/kernels/dispatch.cpp
   csrc/kernels/layout.cpp
-  csrc/kernels/plain.cpp)
+  csrc/kernels/products.cpp
+  csrc/kernels/team.cpp
+  csrc/kernels/topology.cpp)
 
 add_library(conventions INTERFACE)
 target_include_directories(conventions INTERFACE csrc)
@@ -68,5 +73,10 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_kernel_set(avx512vnni ${avx512} -mavx512vnni)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   # GCC's early scheduling unpacks so far ahead that it runs out of registers.
-  add_kernel_set(neon -march=armv8.2-a+dotprod $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
+  set(in_order $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
+  add_kernel_set(neon -march=armv8.2-a+dotprod ${in_order})
+  check_cxx_compiler_flag(-march=armv8.2-a+dotprod+i8mm KNOWS_I8MM)  # since GCC 10
+  if(KNOWS_I8MM AND CMAKE_SYSTEM_NAME STREQUAL "Linux")  # where dispatch.cpp can detect it
+    add_kernel_set(i8mm -march=armv8.2-a+dotprod+i8mm ${in_order})
+  endif()
 endif()

@@ -26,7 +26,8 @@ from tenuto.hardware.cpu import default_threads, processor_name
 
 FORMATS = (
     *("Q4_K", "Q5_K", "Q6_K", "Q3_K", "Q2_K", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0"),
-    *("IQ4_NL", "IQ4_XS", "MXFP4", "F16", "BF16", "F32"),
+    *("IQ4_NL", "IQ4_XS", "MXFP4", "NVFP4", "TQ2_0", "Q1_0", "F16", "BF16", "F32"),
+    *("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"),
 )
 _DISTINCT_ROWS = 61  # quantizing is slow, so a matrix repeats these
 _RUN_PRODUCTS = 8e8  # multiply-adds in one timed graph, with reading counted as 4 more tokens
@@ -113,7 +114,8 @@ def random_matrix(kind, layer):
 
 @contextmanager
 def side(kind, layer, data, buffer_type, scope, arguments):
-    backend = Graph.call("backend_cpu_init")
+    with scope:
+        backend = Graph.call("backend_init_by_type", 0, 0)
     Graph.call("backend_cpu_set_n_threads", backend, arguments.threads)
     copies = math.ceil(arguments.megabytes * 1e6 / len(data))
     with Graph(2**12) as graph:

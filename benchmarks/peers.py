@@ -18,10 +18,12 @@ from functools import partial
 from pathlib import Path
 
 import limits
+import llama_cpp
 import results
 
 from tenuto.backend import kernels
-from tenuto.core.errors import TenutoError
+from tenuto.core.errors import EngineError, TenutoError
+from tenuto.core.model import Span
 from tenuto.core.options import LoadOptions
 from tenuto.diagnose.bench.process import Process
 from tenuto.diagnose.bench.runners import SHORT_PROMPT, ApiRunner, DecodeRunner
@@ -31,6 +33,7 @@ from tenuto.memory.placement import Placement
 
 # The rows that one start of the peer can do, and one process of Tenuto's.
 GROUPS = (("generation", "prompt"), ("steps4", "steps8"), ("depth",))
+COPIED_CELLS = 256  # libllama rounds a context up to a multiple of this, so whole copies fit
 
 
 @dataclass(frozen=True)
@@ -68,6 +71,33 @@ def all_tasks(tokens, prompt, depth):
         "steps8": Task("Steps of 8", "steps", 0, 8, tokens // 8),
         "depth": Task(f"Generation at depth {depth}", "generate", depth, 1, tokens),
     }
+
+
+class CopyingRunner(DecodeRunner):
+    """Makes a deep cache of copies of its start, in far less time, if the model keeps all cells."""
+
+    def _slots(self):
+        return 2 if self._weights.remembered_tokens is None else 1
+
+    def _fill(self, tokens):
+        copies = self._slots() > 1 and len(tokens) > COPIED_CELLS
+        super()._fill(tokens[:COPIED_CELLS] if copies else tokens)
+        if copies:
+            self._repeat(len(tokens))
+            self._depth, last = len(tokens), self._model.rewind(0, len(tokens) - 1)
+            self._time([Span(0, last, tokens[last:], 1)])
+
+    def _repeat(self, total):
+        """Copies the cells of slot 0 to later positions, by way of slot 1, until there are at least
+        `total`. The next step rotates their keys to match."""
+        model = self._model
+        memory, cells = llama_cpp.llama_get_memory(model.pointer), model.export(0)
+        for start in range(COPIED_CELLS, total, COPIED_CELLS):
+            if not model.adopt(1, cells):
+                raise EngineError(f"The cache has no room for {total} cells. Enlarge the context.")
+            llama_cpp.llama_memory_seq_add(memory, 1, -1, -1, start)
+            model.fork(1, 0)
+            model.rewind(1, 0)
 
 
 # A contender is a function that does the tasks once, and yields (task, variant, tokens a second).
@@ -128,9 +158,13 @@ def engines(arguments, tasks):
     context = max(task.depth + task.tokens for task in tasks) + 8
     options = LoadOptions(context=context, threads=arguments.threads, kernels="exact", gpu_layers=0)
     deep = tasks[0].depth > SHORT_PROMPT
-    bare = partial(DecodeRunner, arguments.model, options, copies_cells=deep)
+    bare = partial(CopyingRunner if deep else DecodeRunner, arguments.model, options)
     if arguments.bare or tasks[0].method == "steps":
-        yield "tenuto", "bare", partial(bare, Placement(kernels.instruction_set()), True)
+        yield (
+            "tenuto",
+            "bare",
+            partial(bare, Placement(kernels.instruction_set(), widens=True), True),
+        )
     else:
         yield "tenuto", "API", partial(ApiRunner, arguments.model, options)
     for flash in arguments.stock:

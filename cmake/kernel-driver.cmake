@@ -2,7 +2,9 @@
 # and order of linking that _native gets. Pass this file as CMAKE_PROJECT_tenuto_INCLUDE.
 
 function(add_driver)
-  add_executable(driver tests/kernels/driver.cpp csrc/kernels/dispatch.cpp)
+  get_target_property(sources _native SOURCES)
+  list(FILTER sources INCLUDE REGEX "csrc/kernels/")
+  add_executable(driver tests/kernels/driver.cpp ${sources})
   get_target_property(libraries _native LINK_LIBRARIES)
   list(FILTER libraries EXCLUDE REGEX "nanobind|Python")
   target_link_libraries(driver PRIVATE ${libraries})

@@ -40,6 +40,14 @@ std::vector<int32_t> tuned_types(const Accelerator& self) {
   return types;
 }
 
+using Nodes = std::map<int, std::vector<int>>;
+
+Topology topology_of(const Nodes& nodes) {
+  std::vector<Topology::Node> listed;
+  for (const auto& [number, cpus] : nodes) listed.push_back({number, cpus});
+  return Topology(listed);
+}
+
 }  // namespace
 
 NB_MODULE(_native, module) {
@@ -53,14 +61,15 @@ NB_MODULE(_native, module) {
   nb::class_<Accelerator>(module, "Accelerator")
       .def(
           "__init__",
-          [](Accelerator* self, const std::string& name, bool mapped) {
-            new (self) Accelerator(kernel_set_named(name), mapped);
+          [](Accelerator* self, const std::string& name, bool mapped, const Nodes& nodes) {
+            new (self) Accelerator(kernel_set_named(name), mapped, topology_of(nodes));
           },
-          nb::arg("instruction_set"), nb::arg("mapped") = false)
+          nb::arg("instruction_set"), nb::arg("mapped") = false, nb::arg("nodes") = Nodes{})
       .def("__enter__", &Accelerator::enter)
       .def("__exit__", [](Accelerator& self, nb::args) { self.leave(); })
       .def_prop_ro("instruction_set", [](const Accelerator& self) { return self.kernels.name; })
       .def_prop_ro("tuned_types", tuned_types)
+      .def_prop_ro("scratch_bytes", [](const Accelerator& self) { return self.scratch.bytes(); })
       .def_ro("declined", &Accelerator::declined)
       .def_ro("misread", &Accelerator::misread);
 

@@ -11,7 +11,6 @@ from hypothesis import HealthCheck, settings
 
 from support.machines import laptop, write_shape
 from support.servers import closed_address
-from tenuto import _native
 from tenuto.decoding import draft_budget
 from tenuto.decoding.speculative import SpeculativeDecoder
 from tenuto.formats.header import read_header
@@ -19,7 +18,6 @@ from tenuto.hosting.performance import this_machine
 
 os.environ["OMP_WAIT_POLICY"] = "passive"  # threads that spin would starve other tests' threads
 os.environ["TENUTO_DEVICE"] = "cpu"  # only there are results exact
-os.environ.setdefault("TENUTO_ISA", _native.instruction_sets()[0])  # so that no race decides
 ssl.create_default_context = cache(ssl.create_default_context)  # slow, and in every HTTP client
 settings.register_profile(
     "seeded",

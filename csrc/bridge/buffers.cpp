@@ -85,25 +85,34 @@ Packing checked_packing(const Tensor& tensor) {
   return packing_of(accelerator->kernels, tensor);
 }
 
-size_t packed_bytes(BufferType*, const Tensor* tensor) {
-  return checked_packing(*tensor).bytes() * tensor->ne[2] * tensor->ne[3];
-}
+size_t packed_bytes(BufferType*, const Tensor* tensor) { return checked_packing(*tensor).bytes(); }
 
 void pack(Buffer*, Tensor* tensor, const void* data, size_t offset, size_t size) {
   const Packing packing = checked_packing(*tensor);
-  const size_t matrices = tensor->ne[2] * tensor->ne[3], plain_bytes = tensor->nb[2];
-  if (offset || size != matrices * plain_bytes) refuse(*tensor, "it was not written whole");
-  if (Accelerator::current()->pager) read_ahead(data, size);
-  const Format* format = format_of(Accelerator::current()->kernels, *tensor);
-  for (size_t i = 0; i < matrices; i++)
-    format->pack(static_cast<const std::byte*>(data) + i * plain_bytes, tensor->nb[1], packing.rows,
-                 packing.depth, tensor->data + i * packing.bytes());
+  if (offset || size != packing.matrices * tensor->nb[2])
+    refuse(*tensor, "it was not written whole");
+  const Accelerator& accelerator = *Accelerator::current();
+  if (accelerator.pager) read_ahead(data, size);
+  const Format* format = format_of(accelerator.kernels, *tensor);
+  const Topology& topology = accelerator.team.topology();
+  for (int node = 0; node < topology.size(); node++) {
+    const Range rows = topology.part(node, packing.rows, 2 * packing.lanes);
+    const auto start = [&](int64_t matrix) {
+      return tensor->data + packing.offset(rows, matrix, rows.begin);
+    };
+    topology.place(node, start(0), start(packing.matrices) - start(0));
+    const std::byte* from = static_cast<const std::byte*>(data) + rows.begin * tensor->nb[1];
+    for (int64_t i = 0; i < packing.matrices; i++)
+      format->pack(from + i * tensor->nb[2], tensor->nb[1], rows.size(), packing.depth, start(i));
+  }
 }
 
 Buffer* alloc_packed(BufferType* type, size_t size) {
   Buffer* buffer = alloc_host(ggml::api.cpu_buffer_type(), size);
   if (!buffer) return nullptr;
-  if (Accelerator* loader = Accelerator::current()) loader->populating = populate(buffer);
+  Accelerator* loader = Accelerator::current();
+  // On several nodes, no page may be touched before `pack` has said where it goes.
+  if (loader && loader->team.topology().size() == 1) loader->populating = populate(buffer);
   buffer->type = type;
   buffer->set_tensor = pack;
   buffer->get_tensor = buffer->cpy_tensor = buffer->memset_tensor = nullptr;

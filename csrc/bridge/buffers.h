@@ -21,9 +21,9 @@ inline const Format* format_of(const KernelSet& kernels, const ggml::Tensor& ten
   return format && tensor.ne[0] % format->layout.values == 0 ? format : nullptr;
 }
 
-// Of one matrix. A tensor's matrices (its experts) follow each other.
 inline Packing packing_of(const KernelSet& kernels, const ggml::Tensor& tensor) {
-  return {kernels.format(tensor.type)->layout, kernels.lanes, tensor.ne[1], tensor.ne[0]};
+  return {kernels.format(tensor.type)->layout, kernels.lanes, tensor.ne[1], tensor.ne[0],
+          tensor.ne[2] * tensor.ne[3]};
 }
 
 }  // namespace tenuto

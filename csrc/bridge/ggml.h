@@ -17,7 +17,10 @@
 namespace tenuto::ggml {
 
 enum class Op : int32_t {
+  None = 0,
   Mul = 6,
+  Concat = 21,
+  RmsNorm = 24,
   MulMat = 28,
   MulMatId = 29,
   Copy = 33,
@@ -30,17 +33,18 @@ enum class Op : int32_t {
   SetRows = 41,
   SoftMax = 43,
   FlashAttention = 71,
+  Convolution = 73,
+  DeltaNet = 83,
+  Count = 101,
 };
 
 inline bool is_view(Op op) {
-  return op == Op::Reshape || op == Op::View || op == Op::Permute || op == Op::Transpose;
+  return op == Op::None || op == Op::Reshape || op == Op::View || op == Op::Permute ||
+         op == Op::Transpose;
 }
 
-constexpr int32_t kComputeFlag = 16;  // ggml skips a node without it, and the barrier after it
-
-// Ours, among the bits that ggml does not use.
-constexpr int32_t kChainedFlag = 1 << 20;  // `extra` is the next node of its chain, or null
-constexpr int32_t kEncodedFlag = 1 << 21;  // the product before it has encoded its input
+constexpr int32_t kComputeFlag = 16;  // a node without it is skipped
+constexpr int kSuccess = 0, kAllocationFailed = -2;
 
 struct Buffer;
 
@@ -95,7 +99,7 @@ struct Buffer {
   int32_t usage;
 };
 
-constexpr int32_t kWeightsUsage = 1;
+constexpr int32_t kWeightsUsage = 1, kComputeUsage = 2;
 
 struct Registry {
   int api_version;
@@ -103,6 +107,43 @@ struct Registry {
   void* get_device_count;
   void* get_device;
   void* (*get_proc_address)(Registry*, const char* name);
+};
+
+struct Graph {
+  int size, node_count, leaf_count;
+  Tensor** nodes;
+  void* unused[9];  // by the CPU back end, if there is one node
+};
+
+struct Backend {
+  struct Context {
+    int threads;
+  };
+
+  void* guid;
+  void* earlier_functions[12];
+  int (*graph_compute)(Backend*, Graph*);
+  void* event_functions[2];
+  void (*graph_optimize)(Backend*, Graph*, void*);
+  void* device;
+  Context* context;
+};
+
+struct Device {
+  void* earlier_functions[5];
+  Backend* (*init_backend)(Device*, const char* options);
+  void* buffer_functions[3];
+  bool (*supports_op)(Device*, const Tensor*);
+};
+
+constexpr int kAcceleratorDevice = 3;
+
+struct Plan {
+  size_t work_size;
+  std::byte* work_data;
+  int threads;
+  void *threadpool, *abort_callback, *abort_callback_data;
+  bool use_ref;
 };
 
 struct ComputeParams {
@@ -130,30 +171,25 @@ struct CpuTypeTraits {
   int64_t nrows;
 };
 
-// ggml::cpu::tensor_traits. Either method returns false to leave the node to ggml.
-struct NodeHandler {
-  virtual ~NodeHandler() = default;
-  virtual bool work_size(int threads, const Tensor* node, size_t& bytes) = 0;
-  virtual bool compute_forward(ComputeParams*, Tensor* node) = 0;
-};
-
 // ggml::cpu::extra_buffer_type: the `context` of a BufferType in the CPU back end's list.
 struct Extension {
   virtual ~Extension() = default;
   virtual bool supports_op(void* device, const Tensor* node) = 0;
-  virtual NodeHandler* get_tensor_traits(const Tensor* node) = 0;
+  virtual void* get_tensor_traits(const Tensor* node) = 0;
 };
 
 struct Functions {
-  void (*barrier)(void* threadpool);
+  Plan (*graph_plan)(const Graph*, int threads, void* threadpool);
+  int (*graph_compute)(Graph*, Plan*);
   const TypeTraits* (*type_traits)(Type);
   const CpuTypeTraits* (*cpu_type_traits)(Type);
   BufferType* (*cpu_buffer_type)();
   std::vector<BufferType*>& (*extensions)();
   // ggml's code for the common operations in which no thread waits for another.
-  std::map<Op, void (*)(const ComputeParams*, Tensor*)> row_wise;
+  std::map<Op, void (*)(const ComputeParams*, Tensor*)> independent;
   Registry* cpu_registry;
-  void* cpu_device;
+  Device* cpu_device;
+  std::vector<Device*> helper_devices;  // such as BLAS, which compute in the CPU's memory
 };
 extern Functions api;
 

@@ -1,15 +1,35 @@
-// Translates ggml's graph nodes into calls of our kernels.
+// Translates ggml's graph nodes into calls of our kernels. Each function takes the next node of a
+// graph, and those after it that it can do in the same go. It returns how many it has computed:
+// 0 if the node is not of a form that it knows.
 #pragma once
-
-#include <optional>
 
 #include "bridge/accelerator.h"
 
 namespace tenuto {
 
-// The scratch bytes that a node needs, if we take it. If not, notes what follows from that.
-std::optional<size_t> plan_node(Accelerator&, ggml::Tensor& node, int threads);
+// What is still to be computed of a graph, without its views and its empty nodes.
+struct Upcoming {
+  ggml::Tensor* const* nodes;
+  size_t count;
 
-void compute_node(Accelerator&, const ggml::Tensor& node, const Team&, std::byte* scratch);
+  ggml::Tensor& operator[](size_t i) const { return *nodes[i]; }
+};
+
+size_t compute_products(Accelerator&, Upcoming);     // MUL_MAT and MUL_MAT_ID
+size_t compute_attention(Accelerator&, Upcoming);    // FLASH_ATTN_EXT
+size_t compute_delta_net(Accelerator&, Upcoming);    // GATED_DELTA_NET
+size_t compute_convolution(Accelerator&, Upcoming);  // SSM_CONV
+size_t skip_state_copy(Accelerator&, Upcoming);      // GET_ROWS of states that can stay in place
+size_t compute_lookup(Accelerator&, Upcoming);       // GET_ROWS of a packed table
+size_t compute_scaling(Accelerator&, Upcoming);      // MUL by a number for each row
+size_t compute_norm(Accelerator&, Upcoming);         // RMS_NORM
+size_t compute_concat(Accelerator&, Upcoming);       // CONCAT of rows
+size_t compute_short_copy(Accelerator&, Upcoming);   // CPY of very short rows
+
+// Whether `compute_products` can do the two in one go.
+bool share_inputs(const ggml::Tensor& product, const ggml::Tensor& other);
+
+// A node with fewer values takes less time than sharing it out.
+constexpr int64_t kValuesOfPiece = 8192;
 
 }  // namespace tenuto

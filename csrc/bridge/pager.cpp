@@ -8,7 +8,7 @@
 #include <unistd.h>
 #endif
 
-#include "bridge/buffers.h"
+#include "bridge/tensors.h"
 
 namespace tenuto {
 namespace {
@@ -47,24 +47,21 @@ void Pager::expect(const Tensor& node) {
   layer_of_[weights] = &layer;
 }
 
-void Pager::fetch(const Tensor& node, const Product& product, const Team& team) const {
-  const Tensor& weights = *node.src[0];
+void Pager::fetch(const Tensor& weights, const std::vector<Products::Group>& groups,
+                  Team& team) const {
   if (!is_mapped(weights)) return;
-  const Range mine = team.part(product.group_count);
   const auto known = layer_of_.find(&weights);
-  if (known == layer_of_.end()) {
-    const Range rows = team.part(product.rows);
-    for (int64_t g = 0; g < product.group_count; g++)
-      read_ahead(product.groups[g].weights + rows.begin * weights.nb[1],
-                 (rows.end - rows.begin) * weights.nb[1]);
-  } else if (known->second->front() == &weights) {
-    for (const Tensor* experts : *known->second)
-      for (int64_t g = mine.begin; g < mine.end; g++) {
-        const int64_t expert = (product.groups[g].weights - weights.data) / weights.nb[2];
-        if (expert < experts->ne[2])
-          read_ahead(experts->data + expert * experts->nb[2], experts->nb[2]);
+  if (known != layer_of_.end() && known->second->front() != &weights) return;  // asked for already
+  const Tensors alone{&weights}, &tensors = known == layer_of_.end() ? alone : *known->second;
+  team.each_part(team.size(), [&](Part part) {
+    for (const Tensor* tensor : tensors)
+      for (const auto& [matrix, columns] : groups) {
+        if (matrix[0] >= tensor->ne[2]) continue;
+        const Range rows = part.of(tensor->ne[1]);
+        read_ahead(rows_of(tensor).at(rows.begin, matrix[0], matrix[1]),
+                   rows.size() * tensor->nb[1]);
       }
-  }
+  });
 }
 
 }  // namespace tenuto

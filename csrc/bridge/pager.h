@@ -15,6 +15,7 @@
 #include <vector>
 
 #include "bridge/ggml.h"
+#include "kernels/products.h"
 
 namespace tenuto {
 
@@ -23,11 +24,11 @@ void read_ahead(const void* data, size_t bytes);
 
 class Pager {
  public:
-  // While planning: learns of the weights of a product.
+  // Before a graph is computed, for each node: learns of the weights of a product.
   void expect(const ggml::Tensor& node);
 
-  // While computing, on every thread.
-  void fetch(const ggml::Tensor& node, const Product&, const Team&) const;
+  // Before a product.
+  void fetch(const ggml::Tensor& weights, const std::vector<Products::Group>&, Team&) const;
 
  private:
   using Tensors = std::vector<const ggml::Tensor*>;

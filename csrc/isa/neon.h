@@ -10,7 +10,7 @@
 #define TENUTO_PRODUCTS
 #define TENUTO_DOT_PRODUCTS
 
-namespace tenuto::neon {
+namespace tenuto::TENUTO_ISA {
 
 constexpr int kRegisters = 32;
 constexpr bool kFusesProducts = true;
@@ -77,4 +77,4 @@ inline Ints add_dot(Ints sums, Ints codes, const int8_t* words, int i) {
   }
 }
 
-}  // namespace tenuto::neon
+}  // namespace tenuto::TENUTO_ISA

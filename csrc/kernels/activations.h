@@ -37,16 +37,16 @@ TENUTO_INLINE inline float quantize(const float* column, int64_t depth, float ra
   return unit;
 }
 
-// A block with one multiplier, whose codes reach 127.
+// A block with one multiplier, whose codes reach 127 unless `at_least` units call for a larger one.
 struct EvenCodes {
   static constexpr float kRange = 127.0f * INT16_MAX;
 
   int multiplier;
   Ints codes[kBlockVectors];
 
-  TENUTO_INLINE EvenCodes(const float* values, float per_unit, int8_t* bytes) {
+  TENUTO_INLINE EvenCodes(const float* values, float per_unit, int8_t* bytes, float at_least = 0) {
     const float needed = largest_magnitude(values, kBlockValues) * per_unit * (1.0f / 127);
-    multiplier = std::min(int(needed) + 1, INT16_MAX);
+    multiplier = std::min(int(std::max(needed, at_least)) + 1, INT16_MAX);
     const Floats factor = splat(per_unit / float(multiplier));
     for (int i = 0; i < kBlockVectors; i++) {
       codes[i] = nearest(load<Floats>(values + i * kLanes) * factor);

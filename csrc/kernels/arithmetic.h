@@ -2,7 +2,8 @@
 //
 //   Activations                        a step's values of a column, as it multiplies by them
 //   encode(column, depth, blocks)      makes them, and returns a factor for the column's outputs
-//   add(steps, factors, block, sums)   sums += step x block, for each panel of a strip
+//   add(steps, factors, blocks, sums)  sums += step x block, for each panel and each column
+//   kMostColumns                       for `add` at once, where that is better than one by one
 //   kMostPanels                        in a strip: 3 where that has proved faster, or else 2
 //
 // Vector operations for 32 weights in each lane:
@@ -18,6 +19,7 @@ namespace tenuto::TENUTO_ISA {
 struct FloatProducts {
   static constexpr int kValues = Step<NoCodes>::kValues;
   static constexpr int kMostPanels = kRegisters < 32 ? 2 : 3;
+  static constexpr int kMostColumns = kRegisters < 32 ? 4 : 1;
 
   struct Activations {
     float values[kValues];
@@ -28,18 +30,36 @@ struct FloatProducts {
     return 1;
   }
 
-  template <int panels>
+  template <int panels, int columns>
   TENUTO_INLINE static void add(const Step<NoCodes> (&steps)[panels],
-                                const Factors<NoCodes, panels>&, const Activations& block,
-                                Floats (&sums)[panels]) {
-    TENUTO_EACH_PANEL(p) {
-      const float* values = forgotten(block.values);  // each product then does its own broadcast
+                                const Factors<NoCodes, panels>&, const Activations* blocks,
+                                Floats (&sums)[columns][panels]) {
+    if constexpr (columns == 1) {
+      TENUTO_EACH_PANEL(p) {
+        const float* values =
+            forgotten(blocks->values);  // each product then does its own broadcast
+        TENUTO_UNROLL
+        for (int i = 0; i < kValues; i++)
+          sums[0][p] = fma(steps[p].weights[i], splat(values[i]), sums[0][p]);
+      }
+    } else {
       TENUTO_UNROLL
-      for (int i = 0; i < kValues; i++)
-        sums[p] = fma(steps[p].weights[i], splat(values[i]), sums[p]);
+      for (int i = 0; i < kValues; i++) {
+        TENUTO_EACH_COLUMN(c) TENUTO_EACH_PANEL(p) {
+          sums[c][p] = computed(fma(steps[p].weights[i], splat(blocks[c].values[i]), sums[c][p]));
+        }
+      }
     }
   }
 };
+
+// sum + a run of weights x activations, from the products of their codes and the activations' sum.
+template <class Run>
+TENUTO_INLINE inline Floats add_run(Floats sum, Floats products, float activations,
+                                    const typename Step<Run>::Factors& factors, int run) {
+  sum = fma(products, factors.scale[run], sum);
+  return Run::kHasMinimum ? fma(splat(activations), factors.minimum[run], sum) : sum;
+}
 
 #ifdef TENUTO_DOT_PRODUCTS
 
@@ -47,7 +67,8 @@ struct FloatProducts {
 template <class Run>
 struct Dots {
   static constexpr int kValues = kBlockValues, kRuns = Step<Run>::kRuns, kWords = 8 / kRuns;
-  static constexpr int kMostPanels = 2;
+  // Each dot product waits for the one before it, so a processor needs several sums under way.
+  static constexpr int kMostPanels = 2, kMostColumns = kLanes > 4 ? 4 : 2;
   static constexpr bool kCancelsOffset = Run::kOffset && !kSignedCodes;
 
   struct Activations {
@@ -78,24 +99,45 @@ struct Dots {
     return Ints(Bytes(codes) - uint8_t(Run::kOffset));
   }
 
-  template <int panels>
+  template <int panels, int columns>
+  TENUTO_INLINE static void add_words(const Step<Run> (&steps)[panels], const Activations* blocks,
+                                      int first, Ints (&dots)[columns][panels]) {
+#ifdef TENUTO_MATRIX_PRODUCTS
+    if constexpr (columns == 2) {
+      TENUTO_EACH_PANEL(p) {
+        Squares squares;
+        TENUTO_UNROLL
+        for (int i = first; i < first + kWords; i += 2)
+          squares.add(operand(steps[p].codes[i]), operand(steps[p].codes[i + 1]),
+                      blocks[0].codes + 4 * i, blocks[1].codes + 4 * i);
+        TENUTO_EACH_COLUMN(c) dots[c][p] += squares.of_column(c);
+      }
+      return;
+    }
+#endif
+    TENUTO_UNROLL
+    for (int i = first; i < first + kWords; i++) {
+      TENUTO_EACH_COLUMN(c) TENUTO_EACH_PANEL(p) {
+        dots[c][p] =
+            add_dot(dots[c][p], operand(steps[p].codes[i]), blocks[c].codes + i / 4 * 16, i % 4);
+      }
+    }
+  }
+
+  template <int panels, int columns>
   TENUTO_INLINE static void add(const Step<Run> (&steps)[panels],
-                                const Factors<Run, panels>& factors, const Activations& block,
-                                Floats (&sums)[panels]) {
+                                const Factors<Run, panels>& factors, const Activations* blocks,
+                                Floats (&sums)[columns][panels]) {
     TENUTO_UNROLL
     for (int run = 0; run < kRuns; run++) {
-      Ints dots[panels];
-      TENUTO_EACH_PANEL(p) dots[p] = kCancelsOffset ? splat(block.start[run]) : Ints{};
-      TENUTO_UNROLL
-      for (int i = run * kWords; i < (run + 1) * kWords; i++) {
-        TENUTO_EACH_PANEL(p) {
-          dots[p] = add_dot(dots[p], operand(steps[p].codes[i]), block.codes + i / 4 * 16, i % 4);
-        }
+      Ints dots[columns][panels];
+      TENUTO_EACH_COLUMN(c) TENUTO_EACH_PANEL(p) {
+        dots[c][p] = kCancelsOffset ? splat(blocks[c].start[run]) : Ints{};
       }
-      TENUTO_EACH_PANEL(p) {
-        sums[p] = fma(to_floats(dots[p]) * block.multiplier, factors[p].scale[run], sums[p]);
-        if (Run::kHasMinimum)
-          sums[p] = fma(splat(block.sum[run]), factors[p].minimum[run], sums[p]);
+      add_words(steps, blocks, run * kWords, dots);
+      TENUTO_EACH_COLUMN(c) TENUTO_EACH_PANEL(p) {
+        const Floats products = to_floats(dots[c][p]) * blocks[c].multiplier;
+        sums[c][p] = add_run<Run>(sums[c][p], products, blocks[c].sum[run], factors[p], run);
       }
     }
   }
@@ -109,12 +151,17 @@ auto fastest_arithmetic(Run) -> Dots<Run>;
 inline int32_t pair(int low, int high) { return int32_t(uint16_t(low) | uint32_t(high) << 16); }
 inline Ints word_of(const int8_t* codes, int i) { return splat(load<int32_t>(codes + 4 * i)); }
 
-// For small codes: all products of a run go into a pair of 16-bit sums.
+// For small codes: all products of a run go into a pair of 16-bit sums. Where those could
+// overflow, the activations get a multiplier with which the codes of each sum average `kMeanCode`.
 template <class Run>
 struct Pairs {
-  static_assert(Run::kValues / 2 * Run::kReach * 127 <= INT16_MAX);
+  static constexpr int kInSum = Run::kValues / 2;
+  static constexpr int kMeanCode =
+      (INT16_MAX / Run::kReach - kInSum / 2) / kInSum;  // rounding adds
+  static constexpr bool kMayOverflow = kInSum * Run::kReach * 127 > INT16_MAX;
   static constexpr int kValues = kBlockValues, kRuns = Step<Run>::kRuns, kWords = 8 / kRuns;
   static constexpr int kMostPanels = kRegisters < 32 || kRuns > 1 ? 2 : 3;
+  static constexpr int kMostColumns = kRegisters < 32 ? 4 : 1;
 
   struct Activations {
     int8_t codes[kBlockValues];
@@ -123,11 +170,27 @@ struct Pairs {
     float sum[kRuns];      // of multiplier * code, for weights with a minimum
   };
 
+  // The largest mean magnitude of the values that share a sum.
+  TENUTO_INLINE static float largest_mean(const float* values, float per_unit) {
+    Ints largest{};
+    for (int run = 0; run < kRuns; run++) {
+      Floats sums{};
+      for (int i = 0; i < Run::kValues; i += kLanes)
+        sums += Floats(magnitude(load<Floats>(values + run * Run::kValues + i) * per_unit));
+      sums += swap_lanes<1>(sums);
+      sums += swap_lanes<4>(sums);
+      if constexpr (kLanes > 8) sums += swap_lanes<8>(sums);
+      largest = max(largest, Ints(sums));
+    }
+    return largest_magnitude(largest) / kInSum;
+  }
+
   TENUTO_INLINE static void encode_block(const float* values, float per_unit, Activations& block) {
     Words side;  // which of the pair a code's product goes to
     for (int lane = 0; lane < kLanes; lane++) side[lane] = lane % 4 / 2 * 16;
 
-    const EvenCodes even(values, per_unit, block.codes);
+    const float at_least = kMayOverflow ? largest_mean(values, per_unit) / kMeanCode : 0;
+    const EvenCodes even(values, per_unit, block.codes, at_least);
     block.multiplier = pair(even.multiplier, even.multiplier);
     for (int run = 0; run < kRuns; run++) {
       const int both = sum_of_lanes(Ints(Words(even.of_run(run, Run::kValues)) << side));
@@ -138,27 +201,30 @@ struct Pairs {
   }
 
   static float encode(const float* column, int64_t depth, Activations* blocks) {
-    return quantize(column, depth, EvenCodes::kRange, blocks, encode_block);
+    const float range = kMayOverflow ? kMeanCode * (INT16_MAX - 1.0f) : EvenCodes::kRange;
+    return quantize(column, depth, range, blocks, encode_block);
   }
 
-  template <int panels>
+  template <int panels, int columns>
   TENUTO_INLINE static void add(const Step<Run> (&steps)[panels],
-                                const Factors<Run, panels>& factors, const Activations& block,
-                                Floats (&sums)[panels]) {
+                                const Factors<Run, panels>& factors, const Activations* blocks,
+                                Floats (&sums)[columns][panels]) {
     TENUTO_UNROLL
     for (int run = 0; run < kRuns; run++) {
-      Ints pairs[panels];
-      TENUTO_EACH_PANEL(p) pairs[p] = Run::kOffset ? splat(block.start[run]) : Ints{};
+      Ints pairs[columns][panels];
+      TENUTO_EACH_COLUMN(c) TENUTO_EACH_PANEL(p) {
+        pairs[c][p] = Run::kOffset ? splat(blocks[c].start[run]) : Ints{};
+      }
       TENUTO_UNROLL
       for (int i = run * kWords; i < (run + 1) * kWords; i++) {
-        TENUTO_EACH_PANEL(p)
-          pairs[p] = add_byte_products(pairs[p], steps[p].codes[i], word_of(block.codes, i));
+        TENUTO_EACH_COLUMN(c) TENUTO_EACH_PANEL(p) {
+          pairs[c][p] =
+              add_byte_products(pairs[c][p], steps[p].codes[i], word_of(blocks[c].codes, i));
+        }
       }
-      TENUTO_EACH_PANEL(p) {
-        const Ints dots = dot_pairs(pairs[p], splat(block.multiplier));
-        sums[p] = fma(to_floats(dots), factors[p].scale[run], sums[p]);
-        if (Run::kHasMinimum)
-          sums[p] = fma(splat(block.sum[run]), factors[p].minimum[run], sums[p]);
+      TENUTO_EACH_COLUMN(c) TENUTO_EACH_PANEL(p) {
+        const Floats products = to_floats(dot_pairs(pairs[c][p], splat(blocks[c].multiplier)));
+        sums[c][p] = add_run<Run>(sums[c][p], products, blocks[c].sum[run], factors[p], run);
       }
     }
   }
@@ -173,7 +239,7 @@ struct Pairs {
 //   quartet       a  a  b  b  a  a  b  b
 struct Quartets {
   static constexpr int kValues = kBlockValues;
-  static constexpr int kMostPanels = 2;
+  static constexpr int kMostPanels = 2, kMostColumns = kRegisters < 32 ? 4 : 1;
   static constexpr float kSide = 124;  // rounding adds up to 2, and equal values divide it evenly
   static constexpr int kLargestMultiplier = INT32_MAX / (kBlockValues / 4 * 128 * 255);
 
@@ -207,21 +273,24 @@ struct Quartets {
     return quantize(column, depth, kSide / 4 * (kLargestMultiplier - 2), blocks, encode_block);
   }
 
-  template <int panels>
+  template <int panels, int columns>
   TENUTO_INLINE static void add(const Step<WholeBytes> (&steps)[panels],
                                 const Factors<WholeBytes, panels>& factors,
-                                const Activations& block, Floats (&sums)[panels]) {
-    Words dots[panels];
-    TENUTO_EACH_PANEL(p) dots[p] = Words(splat(block.start));
+                                const Activations* blocks, Floats (&sums)[columns][panels]) {
+    Words dots[columns][panels];
+    TENUTO_EACH_COLUMN(c) TENUTO_EACH_PANEL(p) dots[c][p] = Words(splat(blocks[c].start));
     TENUTO_UNROLL
     for (int i = 0; i < 8; i += 2) {
-      TENUTO_EACH_PANEL(p) {
-        Ints pairs = add_byte_products(Ints{}, steps[p].codes[i], word_of(block.codes, i));
-        pairs = add_byte_products(pairs, steps[p].codes[i + 1], word_of(block.codes, i + 1));
-        dots[p] += Words(dot_pairs(pairs, splat(block.multipliers[i / 2])));
+      TENUTO_EACH_COLUMN(c) TENUTO_EACH_PANEL(p) {
+        Ints pairs = add_byte_products(Ints{}, steps[p].codes[i], word_of(blocks[c].codes, i));
+        pairs = add_byte_products(pairs, steps[p].codes[i + 1], word_of(blocks[c].codes, i + 1));
+        dots[c][p] =
+            computed(dots[c][p] + Words(dot_pairs(pairs, splat(blocks[c].multipliers[i / 2]))));
       }
     }
-    TENUTO_EACH_PANEL(p) sums[p] = fma(to_floats(Ints(dots[p])), factors[p].scale[0], sums[p]);
+    TENUTO_EACH_COLUMN(c) TENUTO_EACH_PANEL(p) {
+      sums[c][p] = fma(to_floats(Ints(dots[c][p])), factors[p].scale[0], sums[c][p]);
+    }
   }
 };
 

@@ -23,7 +23,8 @@ constexpr int kRowsAtOnce = 64;        // unless one KV head alone has more
 constexpr float kFullScale = 0x1p30f;  // stands for a weight of 1, and for a value at its bound
 constexpr float kUsualBound = 1024;    // rows that see a larger |value| are summed again
 constexpr int kScoresAhead = 32;       // each row is a stream, and they are too many to be foreseen
-constexpr int64_t kColumnsToSplit = 512;
+constexpr int64_t kColumnsToSplit = 512;  // even if there are heads enough for all threads
+constexpr int64_t kColumnsOfPart = 64;
 
 struct Row {
   float largest_score;
@@ -31,14 +32,14 @@ struct Row {
   float bound;  // on |value|
 };
 
-// One thread's memory. Teammates read `rows`, `sums` and `exceeded`.
+// The memory of one part of the cells. The other parts read `rows` and `sums`.
 struct Workspace {
   int max_rows;
   int64_t key_width, value_width;  // in whole vectors
   Visibility visible;
   float *queries, *scores, *block, *factors;
   int32_t* sums;
-  Row *rows, *team_rows;
+  Row *rows, *all_rows;
   bool* exceeded;
   size_t bytes = 0;
 
@@ -64,41 +65,64 @@ struct Workspace {
     carve(factors, max_rows);
     carve(sums, max_rows * value_width);
     carve(rows, max_rows);
-    carve(team_rows, max_rows);
+    carve(all_rows, max_rows);
     carve(exceeded, 1);
   }
 };
 
-// Computes the rows of some KV heads for the visible tokens, with a team that has split the cells.
+// One part of the cells, for the rows of some KV heads and the visible tokens. Each phase needs
+// what all parts have found in the one before.
 class Pass {
  public:
-  Pass(const Attention& op, const Workspace& space, const Team& team, Range kv_heads)
+  Pass(const Attention& op, const Workspace& space, Part part, Range kv_heads)
       : op_(op),
         space_(space),
         visible_(space.visible),
-        team_(team),
+        part_(part),
         kv_heads_(kv_heads),
         group_(op.heads / op.kv_heads),
         rows_of_head_(group_ * visible_.tokens),
-        rows_(int(kv_heads.end - kv_heads.begin) * rows_of_head_) {}
+        rows_(int(kv_heads.size()) * rows_of_head_) {}
 
-  void run() {
+  void find_scores() const {
     load_queries();
     for_each_block(op_.keys, [&](int row, int64_t cell, float, Lookahead& lookahead)
                                  TENUTO_INLINE { score(row, cell, lookahead); });
     for (int row = 0; row < rows_; row++) finish_scores(row);
-    team_.wait();
+  }
+
+  void find_weights() const {
     for (int row = 0; row < rows_; row++) weigh(row);
-    team_.wait();
+  }
+
+  void sum_usual_values() const {
     for (int row = 0; row < rows_; row++) total_weights(row);
-
     *space_.exceeded = !(sum_values() <= kUsualBound);
-    team_.wait();
-    bool exceeded = false;
-    for (int mate = 0; mate < team_.size; mate++) exceeded |= *of(mate, space_.exceeded);
-    if (exceeded) sum_large_values();
+  }
 
-    const Range mine = team_.part(rows_);
+  // Each row's bound comes from the cells that it sees itself, whatever its neighbours see.
+  void find_bounds() const {
+    float peaks[kLanes];
+    for_each_block(op_.values, [&](int row, int64_t cell, float, Lookahead&) {
+      for (int lane = 0; lane < kLanes && row % rows_of_head_ == 0; lane++) {
+        Ints largest{};
+        for (int64_t i = 0; i < space_.value_width; i += kLanes)
+          largest = max(largest, magnitude(load<Floats>(space_.block + (i + lane) * kLanes)));
+        peaks[lane] = largest_magnitude(largest);
+      }
+      float& bound = space_.rows[row].bound;
+      for (int lane = 0; lane < kLanes; lane++)
+        if (biases_of(row)[cell + lane] != kHidden) bound = wider(bound, peaks[lane]);
+    });
+  }
+
+  void sum_large_values() const {
+    for (int row = 0; row < rows_; row++) agree_on_bound(row);
+    sum_values();
+  }
+
+  void write_outputs() const {
+    const Range mine = part_.of(rows_);
     for (int64_t row = mine.begin; row < mine.end; row++) write_output(int(row));
   }
 
@@ -115,10 +139,10 @@ class Pass {
     return array.at(visible_.first_token + token_of(row), head_of(row), visible_.slice);
   }
 
-  // A teammate's copy of something in our workspace.
+  // Another part's copy of something in our workspace.
   template <class T>
-  const T* of(int mate, const T* ours) const {
-    const ptrdiff_t distance = (mate - team_.index) * ptrdiff_t(space_.bytes);
+  const T* of(int other, const T* ours) const {
+    const ptrdiff_t distance = (other - part_.index) * ptrdiff_t(space_.bytes);
     return reinterpret_cast<const T*>(reinterpret_cast<const std::byte*>(ours) + distance);
   }
 
@@ -201,9 +225,9 @@ class Pass {
   void weigh(int row) const {
     using Longs = int64_t __attribute__((vector_size(sizeof(Ints))));
     float largest = -__FLT_MAX__;
-    for (int mate = 0; mate < team_.size; mate++)
-      largest = std::max(largest, of(mate, space_.rows)[row].largest_score);
-    space_.team_rows[row].largest_score = largest;
+    for (int other = 0; other < part_.count; other++)
+      largest = std::max(largest, of(other, space_.rows)[row].largest_score);
+    space_.all_rows[row].largest_score = largest;
 
     float* scores = scores_of(row);
     Longs totals{};
@@ -222,11 +246,11 @@ class Pass {
   }
 
   void total_weights(int row) const {
-    Row& all = space_.team_rows[row];
+    Row& all = space_.all_rows[row];
     const float sink = op_.sinks ? std::exp(op_.sinks[head_of(row)] - all.largest_score) : 0;
     all.total_weight = std::llrint(sink * kFullScale);
-    for (int mate = 0; mate < team_.size; mate++)
-      all.total_weight += of(mate, space_.rows)[row].total_weight;
+    for (int other = 0; other < part_.count; other++)
+      all.total_weight += of(other, space_.rows)[row].total_weight;
     agree_on_bound(row);
   }
 
@@ -234,10 +258,10 @@ class Pass {
   static float wider(float a, float b) { return a < b || std::isnan(b) ? b : a; }
 
   void agree_on_bound(int row) const {
-    Row& all = space_.team_rows[row];
+    Row& all = space_.all_rows[row];
     all.bound = 0;
-    for (int mate = 0; mate < team_.size; mate++)
-      all.bound = wider(all.bound, of(mate, space_.rows)[row].bound);
+    for (int other = 0; other < part_.count; other++)
+      all.bound = wider(all.bound, of(other, space_.rows)[row].bound);
     const float total = float(all.total_weight) / kFullScale;
     space_.factors[row] = total > 0 ? kFullScale / (all.bound * total) : 0;
   }
@@ -255,33 +279,13 @@ class Pass {
                 space_.sums + row * space_.value_width, space_.value_width, lookahead);
   }
 
-  // Each row's bound comes from the cells that it sees itself, whatever its neighbours see.
-  void sum_large_values() const {
-    float peaks[kLanes];
-    for_each_block(op_.values, [&](int row, int64_t cell, float, Lookahead&) {
-      for (int lane = 0; lane < kLanes && row % rows_of_head_ == 0; lane++) {
-        Ints largest{};
-        for (int64_t i = 0; i < space_.value_width; i += kLanes)
-          largest = max(largest, magnitude(load<Floats>(space_.block + (i + lane) * kLanes)));
-        peaks[lane] = largest_magnitude(largest);
-      }
-      float& bound = space_.rows[row].bound;
-      for (int lane = 0; lane < kLanes; lane++)
-        if (biases_of(row)[cell + lane] != kHidden) bound = wider(bound, peaks[lane]);
-    });
-    team_.wait();
-    for (int row = 0; row < rows_; row++) agree_on_bound(row);
-    sum_values();
-    team_.wait();
-  }
-
   void write_output(int row) const {
-    const float unit = space_.team_rows[row].bound / kFullScale;
+    const float unit = space_.all_rows[row].bound / kFullScale;
     float* out = reinterpret_cast<float*>(locate(op_.out, row));
     for (int i = 0; i < op_.values.width; i += kLanes) {
       Words sum{};
-      for (int mate = 0; mate < team_.size; mate++)
-        sum += load<Words>(of(mate, space_.sums) + row * space_.value_width + i);
+      for (int other = 0; other < part_.count; other++)
+        sum += load<Words>(of(other, space_.sums) + row * space_.value_width + i);
       store_first(out + i, to_floats(Ints(sum)) * unit, op_.values.width - i);
     }
   }
@@ -289,18 +293,39 @@ class Pass {
   const Attention& op_;
   const Workspace& space_;
   const Visibility& visible_;
-  const Team& team_;
+  const Part part_;
   const Range kv_heads_;
   const int group_, rows_of_head_, rows_;
 };
 
-inline void attend_tokens(const Attention& op, Workspace& space, const Team& team, int64_t slice,
-                          Range tokens, Range kv_heads) {
-  for (; tokens.begin < tokens.end; tokens.begin += space.visible.tokens) {
-    space.visible.find(op, slice, tokens, team);
-    const int64_t at_once = space.max_rows / (space.visible.tokens * (op.heads / op.kv_heads));
-    for (int64_t head = kv_heads.begin; head < kv_heads.end; head += at_once)
-      Pass(op, space, team, {head, std::min(kv_heads.end, head + at_once)}).run();
+// each(work) calls work(Part) for all `parts` of the cells, which have a workspace each.
+template <class Each>
+void attend_tokens(const Attention& op, Workspace* spaces, int parts, Each each, int64_t slice,
+                   Range tokens, Range kv_heads) {
+  for (; tokens.size() > 0; tokens.begin += spaces->visible.tokens) {
+    for (Range heads{kv_heads.begin, kv_heads.begin}; heads.end < kv_heads.end;) {
+      const auto next_heads = [&](const Workspace& space) {
+        const int64_t most = space.max_rows / (space.visible.tokens * (op.heads / op.kv_heads));
+        return Range{heads.end, std::min(kv_heads.end, heads.end + most)};
+      };
+      each([&](Part part) {
+        Workspace& space = spaces[part.index];
+        if (heads.end == kv_heads.begin) space.visible.find(op, slice, tokens, part);
+        Pass(op, space, part, next_heads(space)).find_scores();
+      });
+      heads = next_heads(*spaces);
+
+      const auto phase = [&](void (Pass::*method)() const) {
+        each([&](Part part) { (Pass(op, spaces[part.index], part, heads).*method)(); });
+      };
+      phase(&Pass::find_weights);
+      phase(&Pass::sum_usual_values);
+      if (std::any_of(spaces, spaces + parts, [](Workspace& space) { return *space.exceeded; })) {
+        phase(&Pass::find_bounds);
+        phase(&Pass::sum_large_values);
+      }
+      phase(&Pass::write_outputs);
+    }
   }
 }
 
@@ -308,27 +333,35 @@ inline size_t attention_scratch_bytes(const Attention& op, int threads) {
   return Workspace(op, nullptr).bytes * threads;
 }
 
-inline void attend(const Attention& op, const Team& team, std::byte* scratch) {
-  Workspace space(op, scratch + attention_scratch_bytes(op, team.index));
+inline void split_cells(const Attention& op, Team& team, int parts, std::byte* scratch) {
+  std::vector<Workspace> spaces;
+  for (int i = 0; i < parts; i++) spaces.emplace_back(op, scratch + attention_scratch_bytes(op, i));
+  const auto each = [&](auto work) { team.each_part(parts, work); };
+  for (int64_t slice = 0; slice < op.slices; slice++)
+    attend_tokens(op, spaces.data(), parts, each, slice, {0, op.tokens}, {0, op.kv_heads});
+}
+
+// Threads split the rows, unless those are few and the cells are many.
+inline void attend(const Attention& op, Team& team, std::byte* scratch) {
   constexpr int64_t kTile = Visibility::kMaxTokens;
-  const int64_t tiles = (op.tokens + kTile - 1) / kTile;
+  const int64_t tiles = (op.tokens + kTile - 1) / kTile, units = op.slices * tiles * op.kv_heads;
+  const int parts = int(std::min<int64_t>(team.size(), op.columns / kColumnsOfPart));
+  const bool few = op.slices * tiles == 1 || units < 2 * team.size();
+  if (parts > units || (few && op.columns >= kColumnsToSplit))
+    return split_cells(op, team, parts, scratch);
 
-  // Few rows and a long context: the threads split the cells. Otherwise they split the rows.
-  const bool few = op.slices * tiles == 1 || op.slices * tiles * op.kv_heads < 2 * team.size;
-  if (few && op.columns >= kColumnsToSplit) {
-    for (int64_t slice = 0; slice < op.slices; slice++)
-      attend_tokens(op, space, team, slice, {0, op.tokens}, {0, op.kv_heads});
-    return;
-  }
-
-  const int64_t grain = op.tokens == 1 ? op.kv_heads : 1;
-  team.share(op.slices * tiles * op.kv_heads, grain, [&](Range range) {
+  // A token's heads are neighbours in the cache, and share the list of its cells.
+  const int64_t grain =
+      op.tokens > 1 ? 1 : std::clamp<int64_t>(units / team.size(), 1, op.kv_heads);
+  team.share(units, grain, [&](Range range, int thread) {
+    Workspace space(op, scratch + attention_scratch_bytes(op, thread));
+    const auto alone = [](auto work) { work(Part{0, 1}); };
     for (int64_t next = range.begin, heads; next < range.end; next += heads) {
       const int64_t tile = next / op.kv_heads, head = next % op.kv_heads;
       const int64_t token = tile % tiles * kTile;
       heads = std::min(range.end - next, op.kv_heads - head);
-      attend_tokens(op, space, team.alone(), tile / tiles,
-                    {token, std::min(op.tokens, token + kTile)}, {head, head + heads});
+      attend_tokens(op, &space, 1, alone, tile / tiles, {token, std::min(op.tokens, token + kTile)},
+                    {head, head + heads});
     }
   });
 }

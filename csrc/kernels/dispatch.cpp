@@ -35,6 +35,7 @@ bool runs_avx512() {
 bool runs_avx512vnni() { return runs_avx512() && __builtin_cpu_supports("avx512vnni"); }
 #elif defined __aarch64__ && defined __linux__
 bool runs_neon() { return getauxval(AT_HWCAP) & HWCAP_ASIMDDP; }
+[[maybe_unused]] bool runs_i8mm() { return runs_neon() && getauxval(AT_HWCAP2) & 1 << 13; }
 #elif defined __aarch64__ && defined __APPLE__
 bool runs_neon() { return true; }
 #elif defined __aarch64__
@@ -51,6 +52,7 @@ TENUTO_DECLARE(avx512vnni)
 TENUTO_DECLARE(avx512)
 TENUTO_DECLARE(avxvnni)
 TENUTO_DECLARE(avx2)
+TENUTO_DECLARE(i8mm)
 TENUTO_DECLARE(neon)
 TENUTO_DECLARE(portable)
 
@@ -73,6 +75,9 @@ std::vector<const KernelSet*> usable_kernel_sets() {
 #endif
 #ifdef TENUTO_HAS_avx2
   if (runs_avx2()) sets.push_back(&avx2::kKernels);
+#endif
+#ifdef TENUTO_HAS_i8mm
+  if (runs_i8mm()) sets.push_back(&i8mm::kKernels);
 #endif
 #ifdef TENUTO_HAS_neon
   if (runs_neon()) sets.push_back(&neon::kKernels);

@@ -44,6 +44,11 @@ struct Block {
   Words nibbles(int first_word, int i) const { return bits(first_word + i % 4, i / 4 * 4, 4); }
 };
 
+template <class Rule>
+TENUTO_INLINE inline Block block_at(const std::byte* data) {
+  return {data, data + Rule::kLayout.words * sizeof(Words)};
+}
+
 inline Floats unsigned_byte(Words word, int i) { return to_floats(Ints(word >> 8 * i & 0xFF)); }
 inline Floats signed_byte(Words word, int i) { return to_floats(Ints(word << (24 - 8 * i)) >> 24); }
 
@@ -186,6 +191,40 @@ struct MXFP4 : RuleOf<Type::MXFP4, Codes<32, 12, 12>> {
   }
   static Words codes(Block block, int, int i) {
     return codes_of_levels<MXFP4>(block.nibbles(0, i));
+  }
+};
+
+// Four runs of MXFP4's levels. Word 0 has their scales: floats of 8 bits, E4M3 without a sign.
+struct NVFP4 : RuleOf<Type::NVFP4, Codes<16, 12, 12>> {
+  static constexpr Layout kLayout{64, 9, 0, 2, false};
+
+  static Floats scale(Block block, int run) {
+    const Ints bits = Ints(block.word(0) >> 8 * run & 0x7F);
+    const Floats tiny = to_floats(bits) * 0x1p-10f, usual = Floats((bits + (119 << 3)) << 20);
+    return bits == 0x7F ? Floats{} : bits < 8 ? tiny : usual;  // as in ggml, NaN counts as 0
+  }
+  static Words codes(Block block, int step, int i) {
+    return codes_of_levels<MXFP4>(block.bits(1 + 4 * step + i / 4 * 2 + i % 2, i % 4 / 2 * 4, 4));
+  }
+};
+
+// One scale for all. The codes lie as in Q2_K.
+struct TQ2_0 : RuleOf<Type::TQ2_0, Codes<32, 1, 2>> {
+  static constexpr Layout kLayout{256, 16, 1, 2, false};
+
+  static Floats scale(Block block, int) { return block.half(0); }
+  static Words codes(Block block, int step, int i) {
+    return block.bits(step / 4 * 8 + i, step % 4 * 2, 2);
+  }
+};
+
+// A bit for each weight, in order: 1 or -1.
+struct Q1_0 : RuleOf<Type::Q1_0, Codes<32, 1, 1>> {
+  static constexpr Layout kLayout{128, 4, 1, 2, true};
+
+  static Floats scale(Block block, int) { return block.half(0); }
+  static Words codes(Block block, int step, int i) {
+    return (block.word(step) >> 4 * i & 15) * 0x00408102 & 0x02020202;
   }
 };
 

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "kernels/layout.h"
+#include "kernels/scratch.h"
 #include "kernels/team.h"
 
 namespace tenuto {
@@ -27,49 +28,59 @@ enum class Type : int32_t {
   Q4_K = 12,
   Q5_K = 13,
   Q6_K = 14,
+  IQ2_XXS = 16,
+  IQ2_XS = 17,
+  IQ3_XXS = 18,
+  IQ1_S = 19,
   IQ4_NL = 20,
+  IQ3_S = 21,
+  IQ2_S = 22,
   IQ4_XS = 23,
+  IQ1_M = 29,
   BF16 = 30,
+  TQ2_0 = 35,
   MXFP4 = 39,
+  NVFP4 = 40,
+  Q1_0 = 41,
 };
 
-// out = weights x input, for every column of every group. A dense layer has one matrix. A mixture
-// of experts has a group for each expert that was chosen, and their columns share inputs.
-struct Product {
-  struct Column {
-    int64_t input;
-    float* out;  // `rows` values
-  };
-  struct Group {
-    const std::byte* weights;
-    int64_t first_column, columns;
-  };
-
-  int64_t rows, depth;
-  size_t row_stride;           // of weights that lie as in a file; 0 if they are packed
-  const float* const* inputs;  // each has `depth` values
-  int64_t input_count;
-  const Group* groups;
-  int64_t group_count;
-  const Column* columns;
-  int64_t column_count;
+// A column of a product: which of the inputs it multiplies, and which of the outputs it gives.
+struct Column {
+  int32_t input, output;
 };
 
-// The most in one group. Their inputs then stay in a core's own cache while the weights pass by.
+// The most in one piece. Their inputs then stay in a core's own cache while the weights pass by.
 constexpr int64_t kGroupColumns = 64;
 
-// A weight format that has a tuned kernel. `encode` leaves the inputs in `encoded`, where they
-// serve every product by any format with the same `encode`. Weights give the same bits whether they
-// are packed or not.
+// Some rows of one matrix, times some columns.
+struct Piece {
+  const std::byte* weights;
+  size_t row_stride;  // of weights that lie as in a file; 0 if they are packed
+  int64_t rows, depth;
+  const std::byte* inputs;  // encoded
+  const Column* columns;
+  int64_t column_count;
+  float* out;
+  int64_t out_stride;
+
+  float* out_of(Column column) const { return out + column.output * out_stride; }
+};
+
+// Turns an input into what a kernel multiplies by. It serves every format with the same encoding.
+using Encoding = void (*)(const float* column, void* to, int64_t depth);
+
+// A weight format that has a tuned kernel. Weights give the same bits, packed or not.
 struct Format {
   Type type;
-  Layout layout;
+  Layout layout;  // when packed
+  bool widened;   // its packed blocks are not the file's, and larger
   void (*pack)(const std::byte* matrix, size_t row_stride, int64_t rows, int64_t depth,
                std::byte* to);
-  size_t (*encoded_bytes)(int64_t depth, int64_t inputs, int threads);
-  void (*encode)(const Product&, const Team&, std::byte* encoded);
-  size_t (*own_scratch_bytes)(int64_t depth, int64_t columns);  // for each thread
-  void (*multiply)(const Product&, const Team&, std::byte* encoded, std::byte* own_scratch);
+  size_t (*input_bytes)(int64_t depth);
+  Encoding encoding;
+  size_t (*scratch_bytes)(int64_t depth, int64_t columns);
+  // With `same_inputs`, the scratch memory is as a piece with these inputs and columns left it.
+  void (*multiply)(const Piece&, bool same_inputs, std::byte* scratch);
 };
 
 // An array of rows with three indices, and strides in bytes.
@@ -105,9 +116,29 @@ struct Attention {
   float max_bias;  // ALiBi's; 0: none
 };
 
-// Of all memory that kernels work in.
-constexpr size_t kAlignment = 64;
-inline std::byte* aligned(std::byte* memory) { return memory + -uintptr_t(memory) % kAlignment; }
+// For each token in turn, a head's state, which is a square, becomes
+//
+//   state * decay + beta (value - (state * decay) key) x key,   and   out = state query /
+//   sqrt(width)
+struct DeltaNet {
+  int64_t sequences, tokens, heads, key_heads;
+  int64_t width;                                   // whole vectors
+  Rows queries, keys, values, decays, betas, out;  // F32 [head, token, sequence]
+  bool decays_per_head;                            // or else for each column of the state
+  Rows states;                                     // F32 [head, sequence, 0]
+  Rows new_states;    // F32 [head, sequence, tokens back]; may be `states`
+  int64_t snapshots;  // how many tokens back are kept, from 0
+};
+
+// out[token][channel] = the sum of weights[channel][tap] * inputs[channel][token + tap]
+struct Convolution {
+  static constexpr int64_t kMostTaps = 16;
+
+  int64_t sequences, tokens, taps;
+  int64_t channels;      // whole vectors
+  Rows inputs, weights;  // F32 [channel, sequence, 0]
+  Rows out;              // F32 [token, sequence, 0]
+};
 
 // All kernels for one instruction set.
 struct KernelSet {
@@ -116,7 +147,10 @@ struct KernelSet {
   const Format* formats;
   int format_count;
   size_t (*attention_scratch_bytes)(const Attention&, int threads);
-  void (*attend)(const Attention&, const Team&, std::byte* scratch);
+  void (*attend)(const Attention&, Team&, std::byte* scratch);
+  void (*delta_net)(const DeltaNet&, Team&);
+  void (*convolve)(const Convolution&, Team&);
+  void (*rms_norm)(const float* from, float* to, int64_t width, float epsilon);
 
   const Format* format(Type type) const;  // or null
 };

@@ -4,8 +4,7 @@
 
 namespace tenuto {
 
-void Packing::unpack_row(const std::byte* packed, int64_t row, std::byte* to) const {
-  const std::byte* from = packed + row / lanes * panel_bytes();
+void Packing::unpack_row(const std::byte* from, int64_t row, std::byte* to) const {
   const auto take = [&](int offset, int count, int bytes) {
     for (int i = 0; i < count; i++, from += lanes * bytes)
       std::memcpy(to + offset + i * bytes, from + row % lanes * bytes, bytes);

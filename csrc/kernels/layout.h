@@ -9,11 +9,13 @@
 //                  row 0, 1
 //
 // Bytes only move, so packing knows nothing of their meaning, and costs no memory but the copies of
-// the last row that fill the last panel.
+// the last row that fill the last panel. Only the types of widened.h change their blocks first.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
+
+#include "kernels/range.h"
 
 namespace tenuto {
 
@@ -29,18 +31,27 @@ struct Layout {
   constexpr int first_field() const { return fields_first ? 0 : 4 * words; }
 };
 
-// Where the bytes of one matrix lie when packed.
+// Where the bytes of a tensor lie when packed. Its matrices (its experts) follow each other. On
+// several NUMA nodes their rows are cut into shards, so that each node has one stretch of memory:
+//
+//   [shard 0: matrix 0, matrix 1 ...][shard 1: matrix 0, matrix 1 ...]
 struct Packing {
   Layout block;
   int lanes;
-  int64_t rows, depth;
+  int64_t rows, depth, matrices = 1;
 
-  int64_t panels() const { return (rows + lanes - 1) / lanes; }
+  int64_t panels(int64_t of_rows) const { return (of_rows + lanes - 1) / lanes; }
   size_t row_bytes() const { return depth / block.values * block.bytes(); }
   size_t panel_bytes() const { return lanes * row_bytes(); }
-  size_t bytes() const { return panels() * panel_bytes(); }
+  size_t bytes() const { return matrices * panels(rows) * panel_bytes(); }
 
-  void unpack_row(const std::byte* packed, int64_t row, std::byte* to) const;
+  // Of the panel that has `row`.
+  size_t offset(Range shard, int64_t matrix, int64_t row) const {
+    const int64_t before = panels(shard.begin) * matrices + matrix * panels(shard.size());
+    return (before + (row - shard.begin) / lanes) * panel_bytes();
+  }
+
+  void unpack_row(const std::byte* panel, int64_t row, std::byte* to) const;
 };
 
 }  // namespace tenuto

@@ -3,9 +3,9 @@
 #pragma once
 
 #include <algorithm>
+#include <type_traits>
 
-#include "kernels/layout.h"
-#include "kernels/vector.h"
+#include "kernels/formats.h"
 
 namespace tenuto::TENUTO_ISA {
 
@@ -35,9 +35,23 @@ TENUTO_INLINE inline void pack_block(const PanelRows& rows, size_t at, std::byte
   }
 }
 
+// A rule with a `Stored` has other blocks than the file, and makes them with its `widen`.
+template <class Rule, class = void>
+struct InFile {
+  using Type = Rule;
+};
 template <class Rule>
-void pack(const std::byte* matrix, size_t row_stride, int64_t rows, int64_t depth, std::byte* to) {
-  constexpr size_t kBytes = Rule::kLayout.bytes(), kPanelBytes = kLanes * kBytes;
+struct InFile<Rule, std::void_t<typename Rule::Stored>> {
+  using Type = typename Rule::Stored;
+};
+template <class Rule>
+constexpr bool kIsWidened = !std::is_same_v<Rule, typename InFile<Rule>::Type>;
+
+template <class Rule>
+__attribute__((flatten)) void pack(const std::byte* matrix, size_t row_stride, int64_t rows,
+                                   int64_t depth, std::byte* to) {
+  using Stored = typename InFile<Rule>::Type;
+  constexpr size_t kBytes = Stored::kLayout.bytes(), kPanelBytes = kLanes * kBytes;
   const size_t row_bytes = depth / Rule::kLayout.values * kBytes;
   for (int64_t row = 0; row < rows; row += kLanes) {
     PanelRows panel;
@@ -45,10 +59,16 @@ void pack(const std::byte* matrix, size_t row_stride, int64_t rows, int64_t dept
       panel[lane] = matrix + std::min(row + lane, rows - 1) * row_stride;
     // The processor foresees one stream far better than a panel's many.
     const std::byte* next_panel = panel[0] + kLanes * row_stride;
-    for (size_t at = 0; at < row_bytes; at += kBytes, to += kPanelBytes) {
+    for (size_t at = 0; at < row_bytes; at += kBytes, to += kLanes * Rule::kLayout.bytes()) {
       for (size_t byte = 0; byte < kPanelBytes; byte += kCacheLine)
         __builtin_prefetch(next_panel + at * kLanes + byte, 0, 2);
-      pack_block<Rule>(panel, at, to);
+      if constexpr (kIsWidened<Rule>) {
+        alignas(kCacheLine) std::byte stored[kPanelBytes];
+        pack_block<Stored>(panel, at, stored);
+        Rule::widen(block_at<Stored>(stored), to);
+      } else {
+        pack_block<Rule>(panel, at, to);
+      }
     }
   }
 }

@@ -6,6 +6,7 @@
 namespace tenuto::TENUTO_ISA {
 
 #define TENUTO_EACH_PANEL(p) TENUTO_UNROLL for (int p = 0; p < panels; p++)
+#define TENUTO_EACH_COLUMN(c) TENUTO_UNROLL for (int c = 0; c < columns; c++)
 
 template <class Run>
 struct Step {

@@ -1,50 +1,65 @@
-// The threads that compute one operation together. All of them make the same calls.
+// The threads that compute a step. The caller leads: it runs the step as ordinary code, and shares
+// out the loops that are worth it.
+//
+// Each thread is dealt an even stretch of a loop, and works through it from the front, which
+// streams well from memory. Whoever runs out takes from the back of another's:
+//
+//   thread 0   [ done | done | doing | left ........ | taken by 1 ]
+//   thread 1   [ done | done | done | done ]
+//
+// A loop is over when its work is done, whoever has turned up. So a thread that is slow, asleep or
+// kept from its core delays the others only by the piece that it holds.
 #pragma once
 
-#include <algorithm>
 #include <atomic>
-#include <cstdint>
+#include <cstddef>
+#include <memory>
+
+#include "kernels/range.h"
+#include "kernels/topology.h"
 
 namespace tenuto {
 
-struct Range {
-  int64_t begin, end;
-};
+// Used by one leader at a time.
+class Team {
+ public:
+  explicit Team(Topology = Topology());
+  ~Team();
 
-struct Team {
-  int index, size;
-  void (*barrier)(void* pool);
-  void* pool;
-  std::atomic<int64_t>* tickets;  // shared by the team; 0 between operations
+  const Topology& topology() const { return topology_; }
 
-  void wait() const {
-    if (size > 1) barrier(pool);
-  }
+  // The number of threads, with the leader.
+  int size() const { return size_; }
+  void resize(int threads);
 
-  Team alone() const { return {0, 1, nullptr, nullptr, nullptr}; }
-
-  // This thread's even part of `count` units.
-  Range part(int64_t count) const { return {count * index / size, count * (index + 1) / size}; }
-
-  // Calls work(Range) until the team has done `count` units; once in an operation, at most.
-  // Each thread begins with one long run, which streams well from memory. The rest goes in pieces
-  // of whole `grain`s to whoever is free, so a slow or interrupted core delays nobody for long.
+  // Calls work(Range, thread) until `count` units are done. `grain` of them are worth handing to a
+  // thread, and pieces are whole grains where possible. `work` must not throw.
   template <class Work>
-  void share(int64_t count, int64_t grain, Work work) const {
-    const int64_t fair = count / size;
-    if (size == 1 || fair < 4 * grain) return work(part(count));
-
-    const int64_t opening = fair / 2, piece = std::max<int64_t>(1, fair / 16 / grain) * grain;
-    const int64_t pieces = (count - opening * size + piece - 1) / piece;
-    work(Range{opening * index, opening * (index + 1)});
-    int64_t ticket;
-    while ((ticket = tickets->fetch_add(1, std::memory_order_relaxed)) < pieces) {
-      const int64_t begin = opening * size + ticket * piece;
-      work(Range{begin, std::min(count, begin + piece)});
-    }
-    // Every thread draws one ticket too many, so this is the last to be drawn.
-    if (ticket == pieces + size - 1) tickets->store(0, std::memory_order_relaxed);
+  void share(int64_t count, int64_t grain, Work work) {
+    if (count <= 0) return;
+    if (size_ == 1 || count < 2 * grain) return work(Range{0, count}, 0);
+    share(count, grain, &work, [](void* closure, Range range, int thread) {
+      (*static_cast<Work*>(closure))(range, thread);
+    });
   }
+
+  // Calls work(Part) for each of `parts`.
+  template <class Work>
+  void each_part(int parts, Work work) {
+    share(parts, 1, [&](Range range, int) {
+      for (int64_t i = range.begin; i < range.end; i++) work(Part{int(i), parts});
+    });
+  }
+
+ private:
+  class Helpers;
+
+  void share(int64_t count, int64_t grain, void* closure, void (*call)(void*, Range, int));
+  void dismiss();
+
+  const Topology topology_;
+  int size_ = 1;
+  std::unique_ptr<Helpers> helpers_;  // started when they are first needed
 };
 
 }  // namespace tenuto

@@ -23,7 +23,8 @@
 //
 //   add_dot(sums, codes, p, i)       in each lane, adds the four codes times the signed bytes of
 //                                    word i < 4 at p. The codes are signed if kSignedCodes.
-// Otherwise:
+//
+// With TENUTO_MATRIX_PRODUCTS as well, `Squares` does that for two columns at once. With neither:
 //
 //   add_byte_products(pairs, u, s)   in each lane, adds u0 s0 + u1 s1 to the low 16 bits of `pairs`
 //                                    and u2 s2 + u3 s3 to the high 16. Each must fit by itself, and
@@ -64,6 +65,22 @@ inline void store(void* to, T value) {
 template <class T>
 inline T forgotten(T value) {
   asm volatile("" : "+r"(value));
+  return value;
+}
+
+// The same value, which the compiler can now only have in an ordinary register.
+inline uint32_t unvectorized(uint32_t value) {
+  asm("" : "+r"(value));
+  return value;
+}
+
+// The same value, computed here and now. GCC would gather all terms first, and run out of
+// registers.
+template <class Vector>
+inline Vector computed(Vector value) {
+#ifdef __x86_64__
+  asm("" : "+v"(value));
+#endif
   return value;
 }
 

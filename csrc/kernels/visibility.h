@@ -26,9 +26,9 @@ struct Visibility {
   int tokens = 0;
   int64_t count = 0;  // of listed cells: whole vectors, filled up with hidden ones
 
-  // Takes tokens from the start of `wanted` for as long as they share their cells, and lists this
-  // thread's part of those cells.
-  void find(const Attention& op, int64_t in_slice, Range wanted, const Team& team) {
+  // Takes tokens from the start of `wanted` for as long as they share their cells, and lists one
+  // part of those cells.
+  void find(const Attention& op, int64_t in_slice, Range wanted, Part part) {
     slice = in_slice, first_token = wanted.begin;
     gather_tokens(op, wanted.end - wanted.begin);
 
@@ -39,7 +39,7 @@ struct Visibility {
       visible += seen[column] && (!cell_of || cell_of[column] >= 0);
     }
 
-    const Range mine = team.part(visible);
+    const Range mine = part.of(visible);
     const int64_t listed = mine.end - mine.begin;
     const int32_t* my_columns = columns + mine.begin;
     count = whole_vectors(listed);

@@ -1,6 +1,6 @@
 """Our C++: kernels that attach to ggml, sampling, and what Python cannot do amid a step."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,8 +20,11 @@ def abi_facts() -> dict[str, int]:
 class Accelerator:
     """Inside its `with` block, what this thread has ggml load and compute is ours."""
 
-    def __init__(self, instruction_set: str, mapped: bool = False) -> None:
-        """`mapped`: its weights are larger than memory, and are read as products need them."""
+    def __init__(
+        self, instruction_set: str, mapped: bool = False, nodes: Mapping[int, Sequence[int]] = {}
+    ) -> None:
+        """`mapped`: its weights are larger than memory, and are read as products need them.
+        `nodes`: the processors of each NUMA node that is to own a share of every matrix."""
 
     def __enter__(self) -> None: ...
     def __exit__(self, *exception: object) -> None: ...
@@ -30,6 +33,9 @@ class Accelerator:
     @property
     def tuned_types(self) -> list[int]:
         """The weight types that can be packed."""
+    @property
+    def scratch_bytes(self) -> int:
+        """The most working memory that an operation has needed."""
     @property
     def declined(self) -> str:
         """A node that ran on stock code whose result depends on the batch, or ""."""

@@ -52,11 +52,11 @@ def scattered(model):
     ("architecture", "kind"),
     [
         *((name, "Q4_0") for name in ARCHITECTURES),
-        *(("llama", k) for k in ("Q6_K", "Q3_K", "BF16")),
+        *(("llama", k) for k in ("Q6_K", "Q3_K", "BF16", "IQ3_S")),
     ],
 )
 def test_logits_are_bit_identical_and_near_stocks(tiny, instruction_set, architecture, kind):
-    path, placement = tiny(architecture, kind), Placement(instruction_set)
+    path, placement = tiny(architecture, kind), Placement(instruction_set, widens=True)
     with loaded(path, placement, threads=1) as model:
         whole = at_once(model)
     with loaded(path, placement, threads=3) as model:
@@ -93,6 +93,36 @@ def test_mapped_weights_give_the_bits_of_packed_ones(tiny, architecture, keeps_s
     path, paged = tiny(architecture), Placement(SETS[0], mapped=True, keeps_shared=keeps_shared)
     with loaded(path, paged, threads=3) as mapped, loaded(path) as packed:
         assert_array_equal(scattered(mapped), at_once(packed))
+
+
+@pytest.mark.parametrize(
+    ("architecture", "kind"), [("llama", "IQ2_XXS"), ("granitemoe", "IQ3_XXS")]
+)
+def test_widened_weights_give_the_bits_of_those_left_as_they_are(tiny, architecture, kind):
+    path = tiny(architecture, kind)
+    with loaded(path, Placement(SETS[0], widens=True)) as wide, loaded(path, threads=3) as narrow:
+        assert_array_equal(scattered(narrow), at_once(wide))
+
+
+def test_conversations_keep_only_their_windows_and_lose_no_bit(tiny):
+    """Their 3,000 tokens go through a cache of 768 cells, which forks must not clog."""
+    tokens, capacity = TOKENS * 21, Capacity(1024, 4096, 3, window=WINDOW, window_cells=4 * WINDOW)
+    with closing(Weights(read_header(tiny("gemma2")), OURS)) as weights:
+        with closing(LlamaModel(weights, Capacity(1024, 1024), 2)) as whole:
+            whole.forward([Span(0, 0, tokens[:500])])
+            expected = whole.forward([Span(0, 500, tokens[500:1000], 1)])[0].copy()
+        with closing(LlamaModel(weights, capacity, 2)) as model:
+            for start in range(0, 1000, 100):
+                if start in (300, 600):
+                    model.fork(0, start // 300)
+                slots = range(min(3, 1 + start // 300))
+                spans = [Span(slot, start, tokens[start : start + 100], 1) for slot in slots]
+                results = [logits.copy() for logits in model.forward(spans)]
+            for logits in results:
+                assert_array_equal(logits, expected)
+            assert not model.can_rewind(2, 1000 - 4 * WINDOW)
+            assert model.rewind(2, 999) == 999
+            assert_array_equal(model.forward([Span(2, 999, tokens[999:1000], 1)])[0], expected)
 
 
 @pytest.mark.skipif(not psutil.LINUX, reason="it looks into /proc")

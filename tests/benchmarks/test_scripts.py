@@ -53,11 +53,11 @@ def test_each_finds_the_names_that_it_imports(name, module):
     assert module(name).__doc__
 
 
-def test_a_copied_cache_has_as_many_cells_as_a_computed_one(tiny):
+def test_a_copied_cache_has_as_many_cells_as_a_computed_one(tiny, module):
     sizes = []
-    for copies in (False, True):
+    for runner in (DecodeRunner, module("peers").CopyingRunner):
         options = LoadOptions(context=620, threads=1)
-        bare = DecodeRunner(tiny(), options, Placement(), True, copies_cells=copies)
+        bare = runner(tiny(), options, Placement(), True)
         assert bare.generate(600, 4).tokens == 4
         sizes.append(len(bare._model.export(0)))
     assert sizes[0] == sizes[1]

@@ -6,7 +6,6 @@ import pytest
 
 from support.checkpoints import write_bert
 from support.machines import example, write_shape
-from tenuto import _native
 from tenuto.cli import main
 from tenuto.core.events import ignore
 from tenuto.hardware.activity import Activity
@@ -72,7 +71,6 @@ def test_the_doctor_gives_evidence_and_a_fix(tenuto, monkeypatch):
     """On a quiet machine with no quota, where no other finding can be the costliest."""
     monkeypatch.setattr("tenuto.diagnose.doctor.examination.glance", Activity)
     monkeypatch.setattr("tenuto.hardware.cpu.read_quota", lambda *_: None)
-    monkeypatch.setattr("tenuto.backend.kernels.TIMED", _native.instruction_sets())
     text = tenuto("doctor", "--kernels", "stock")
     assert "kernels are not in use (about 2.0 times as slow)" in text
     assert "   --kernels is stock.\n   Fix: Leave --kernels out." in text

@@ -13,7 +13,7 @@ from tenuto.hardware import activity, cpu, gpus, memory, numa
 
 @pytest.fixture
 def no_kernels(monkeypatch):
-    monkeypatch.delenv("TENUTO_ISA")
+    monkeypatch.delenv("TENUTO_ISA", raising=False)
     monkeypatch.setattr(_native, "instruction_sets", list)
     monkeypatch.setattr(kernels, "_attach_once", kernels._attach_once.__wrapped__)
 

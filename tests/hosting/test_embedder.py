@@ -203,14 +203,12 @@ def test_a_long_step_lets_others_compute_and_can_be_interrupted(bert, monkeypatc
             raise KeyboardInterrupt
 
     model, computed, stepping, text = bert[0], threading.Event(), [], "a b " * 23
-    expected, decode = model.embed(text).vectors, model._model._context.decode
+    expected, decode = model.embed(text).vectors, model._model.decode
     monkeypatch.setattr(embedding, "_BREAK_SECONDS", 0)
     monkeypatch.setattr(model._model, "_shape", replace(model._shape, step_tokens=8))
     assert model.embed(text).vectors == pytest.approx(expected, abs=1e-6)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(
-            model._model._context, "decode", lambda spans: decode(stepping.append(1) or spans)
-        )
+        patch.setattr(model._model, "decode", lambda spans: decode(stepping.append(1) or spans))
         patch.setattr(model, "_check_wanted", check)
         model.embed(text)
     assert model.embed(text).vectors == pytest.approx(expected, abs=1e-6)

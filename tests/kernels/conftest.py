@@ -13,6 +13,7 @@ from tenuto.backend import kernels
 EMULATED = [
     ("portable", "cortex-a53"),
     ("neon", "neoverse-n1"),
+    ("i8mm", "max,sve=off"),
     ("portable", "qemu64"),
     ("avx2", "Haswell"),
     ("avxvnni", "simde"),

@@ -4,18 +4,21 @@
 //   driver                                 lists the usable sets, each with its types
 //   driver SET THREADS multiply NUMBER...
 //   driver SET THREADS attend NUMBER...
-#include <pthread.h>
+//   driver SET THREADS delta-net NUMBER...
+//   driver SET THREADS convolve NUMBER...
 #include <sanitizer/asan_interface.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
 #include <string_view>
-#include <thread>
+#include <utility>
 
-#include "kernels/kernels.h"
+#include "kernels/codebooks.h"
+#include "kernels/products.h"
 
 #define DECLARE(set)               \
   namespace tenuto::set {          \
@@ -60,54 +63,43 @@ T* receive(size_t count) {
   return values;
 }
 
-template <class Work>
-void in_team(int threads, Work work) {
-  pthread_barrier_t barrier;
-  pthread_barrier_init(&barrier, nullptr, threads);
-  const auto wait = [](void* at) { pthread_barrier_wait(static_cast<pthread_barrier_t*>(at)); };
-  std::atomic<int64_t> tickets{0};
-  std::vector<std::thread> team;
-  for (int i = 0; i < threads; i++)
-    team.emplace_back(work, Team{i, threads, wait, &barrier, &tickets});
-  for (std::thread& thread : team) thread.join();
-  if (tickets) fail("tickets were left for the next operation");
-}
-
-const std::byte* receive_matrix(const Format& format, const Packing& packing, bool packed) {
-  const std::byte* matrix = receive(packing.rows * packing.row_bytes());
-  if (!packed) return matrix;
-  std::byte* panels = fenced(packing.bytes());
-  format.pack(matrix, packing.row_bytes(), packing.rows, packing.depth, panels);
-  return panels;
-}
-
-void multiply(const KernelSet& kernels, int threads) {
+void multiply(const KernelSet& kernels, Team& team) {
+  codebooks = *receive<Codebooks>(1);
   const Format& format = *kernels.format(Type(integer()));
   const bool packed = integer();
-  const Packing packing{format.layout, kernels.lanes, integer(), integer()};
+  const size_t row_bytes = integer();
+  const Packing packing{format.layout, kernels.lanes, integer(), integer(), integer()};
 
-  std::vector<const float*> inputs(integer());
-  for (const float*& input : inputs) input = receive<float>(packing.depth);
-  std::vector<Product::Column> columns(integer());
-  for (auto& column : columns) column = {*receive<int64_t>(1), fenced<float>(packing.rows)};
-  std::vector<Product::Group> groups;
-  for (int64_t first = 0; first < int64_t(columns.size());) {
-    const std::byte* matrix = receive_matrix(format, packing, packed);
-    for (const int64_t end = first + integer(); first < end; first += groups.back().columns)
-      groups.push_back({matrix, first, std::min(kGroupColumns, end - first)});
+  Products products{kernels.lanes, packing.depth, {}, {}, {}, {}};
+  products.inputs.resize(integer());
+  for (const float*& input : products.inputs) input = receive<float>(packing.depth);
+  for (int64_t matrix = 0, first = 0; matrix < packing.matrices; matrix++) {
+    for (int count = integer(); count > 0; count--) products.columns.push_back(*receive<Column>(1));
+    const int64_t end = products.columns.size();
+    products.add_columns(matrix, 0, {std::exchange(first, end), end});
   }
 
-  const size_t row_stride = packed ? 0 : packing.row_bytes();
-  const Product product{packing.rows,           packing.depth,          row_stride,
-                        inputs.data(),          int64_t(inputs.size()), groups.data(),
-                        int64_t(groups.size()), columns.data(),         int64_t(columns.size())};
-  std::byte* encoded = fenced(format.encoded_bytes(product.depth, product.input_count, threads));
-  const size_t scratch = format.own_scratch_bytes(product.depth, product.column_count);
-  in_team(threads, [&](const Team& team) {
-    format.encode(product, team, encoded);
-    format.multiply(product, team, encoded, fenced(scratch + -scratch % kAlignment));
-  });
-  for (const auto& column : columns) std::fwrite(column.out, sizeof(float), product.rows, stdout);
+  const size_t matrix_bytes = packing.rows * row_bytes,
+               outputs = products.columns.size() * packing.rows;
+  Rows data{receive(packing.matrices * matrix_bytes), {row_bytes, matrix_bytes, 0}};
+  if (packed) {
+    std::byte* panels = fenced(packing.bytes());
+    for (int64_t matrix = 0; matrix < packing.matrices; matrix++)
+      format.pack(data.at(0, matrix, 0), row_bytes, packing.rows, packing.depth,
+                  panels + packing.offset({0, packing.rows}, matrix, 0));
+    data = {panels, {}};
+  }
+  float* out = fenced<float>(outputs);
+  products.weights.push_back({&format,
+                              nullptr,
+                              format.encoding,
+                              format.input_bytes(packing.depth),
+                              data,
+                              packing.rows,
+                              {packing.matrices, 1},
+                              out});
+  products.compute(team, fenced(products.scratch_bytes(team.size())));
+  std::fwrite(out, sizeof(float), outputs, stdout);
 }
 
 // One for all slices.
@@ -124,7 +116,7 @@ Rows receive_rows(size_t slices, size_t heads, size_t tokens, size_t row) {
   return {receive(slices * heads * tokens * row), {row, tokens * row, heads * tokens * row}};
 }
 
-void attend(const KernelSet& kernels, int threads) {
+void attend(const KernelSet& kernels, Team& team) {
   Attention op{};
   op.slices = integer(), op.heads = integer(), op.tokens = integer();
   op.kv_heads = integer(), op.columns = integer();
@@ -137,9 +129,43 @@ void attend(const KernelSet& kernels, int threads) {
 
   const size_t row = op.values.width * sizeof(float), slice = op.tokens * op.heads * row;
   op.out = {fenced(op.slices * slice), {op.heads * row, row, slice}};
-  std::byte* scratch = fenced(kernels.attention_scratch_bytes(op, threads));
-  in_team(threads, [&](const Team& team) { kernels.attend(op, team, scratch); });
+  kernels.attend(op, team, fenced(kernels.attention_scratch_bytes(op, team.size())));
   std::fwrite(op.out.data, slice, op.slices, stdout);
+}
+
+void delta_net(const KernelSet& kernels, Team& team) {
+  DeltaNet op{};
+  op.sequences = integer(), op.tokens = integer(), op.heads = integer();
+  op.key_heads = integer(), op.width = integer(), op.snapshots = integer();
+  op.decays_per_head = integer();
+  const size_t row = op.width * sizeof(float), square = op.width * row;
+  const auto inputs = [&](size_t heads, size_t bytes) {
+    return receive_rows(op.sequences, op.tokens, heads, bytes);
+  };
+  op.queries = inputs(op.key_heads, row), op.keys = inputs(op.key_heads, row);
+  op.values = inputs(op.heads, row);
+  op.decays = inputs(op.heads, op.decays_per_head ? sizeof(float) : row);
+  op.betas = inputs(op.heads, sizeof(float));
+  op.states = receive_rows(1, op.sequences, op.heads, square);
+
+  op.out = op.values, op.new_states = op.states;
+  op.out.data = fenced(op.sequences * op.out.stride[2]);
+  op.new_states.data = fenced(op.snapshots * op.states.stride[2]);
+  kernels.delta_net(op, team);
+  std::fwrite(op.out.data, op.out.stride[2], op.sequences, stdout);
+  std::fwrite(op.new_states.data, op.states.stride[2], op.snapshots, stdout);
+}
+
+void convolve(const KernelSet& kernels, Team& team) {
+  Convolution op{};
+  op.sequences = integer(), op.tokens = integer(), op.taps = integer(), op.channels = integer();
+  op.inputs = receive_rows(1, op.sequences, op.channels, (op.tokens + op.taps - 1) * sizeof(float));
+  op.weights = receive_rows(1, 1, op.channels, op.taps * sizeof(float));
+  op.weights.stride[1] = 0;
+  const size_t row = op.channels * sizeof(float);
+  op.out = {fenced(op.sequences * op.tokens * row), {row, op.tokens * row, 0}};
+  kernels.convolve(op, team);
+  std::fwrite(op.out.data, op.tokens * row, op.sequences, stdout);
 }
 
 void describe(const KernelSet& kernels) {
@@ -165,6 +191,11 @@ int main(int count, char** values) {
   const std::string_view name = word();
   const auto set = std::find_if(sets.begin(), sets.end(), [&](auto* s) { return s->name == name; });
   if (set == sets.end()) fail("this processor cannot run that set");
-  const int threads = integer();
-  (word() == "attend" ? attend : multiply)(**set, threads);
+  Team team;
+  team.resize(integer());
+  const std::string_view kernel = word();
+  (kernel == "attend"      ? attend
+   : kernel == "delta-net" ? delta_net
+   : kernel == "convolve"  ? convolve
+                           : multiply)(**set, team);
 }

@@ -1,11 +1,12 @@
-"""Sends the cases of test_matmul.py and test_attention.py to driver.cpp instead of ggml."""
+"""Sends the cases of the kernels' tests to driver.cpp instead of ggml."""
 
 import subprocess
-from functools import partialmethod
+from functools import partial, partialmethod
 
 import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Kind
+from gguf import quants
 
 from kernels import builds
 from support.graphs import encoded
@@ -13,7 +14,7 @@ from support.graphs import encoded
 
 def qemu(cpu):
     """The command that runs the driver on one of QEMU's processors."""
-    architecture = "aarch64" if cpu.startswith(("cortex", "neoverse")) else "x86_64"
+    architecture = "aarch64" if cpu.startswith(("cortex", "neoverse", "max")) else "x86_64"
     return [f"qemu-{architecture}", "-cpu", cpu, builds.emulated()[architecture]]
 
 
@@ -38,6 +39,9 @@ class Driver:
             monkeypatch.setattr(module.Matrix, "times", partialmethod(_times, self))
         if hasattr(module, "Case"):
             monkeypatch.setattr(module.Case, "compute", partialmethod(_compute, self))
+        if hasattr(module, "Net"):
+            monkeypatch.setattr(module.Net, "compute", partialmethod(_delta_net, self))
+            monkeypatch.setattr(module, "convolve", partial(_convolve, self))
 
     def run(self, arguments, arrays):
         data = b"".join(part if isinstance(part, bytes) else part.tobytes() for part in arrays)
@@ -60,15 +64,54 @@ def _times(matrix, driver, columns, threads=2, experts=None):
         pytest.skip("needs ggml: only the bridge sees a slot without an expert")
     inputs = np.arange(columns.size // depth, dtype=np.int64).reshape(columns.shape[:-1])
     order = np.argsort(experts, axis=None, kind="stable")
-    chosen, counts = np.unique(experts, return_counts=True)
-    weights = np.frombuffer(matrix.data, np.uint8).reshape(*planes or [1], -1)
+    counts = np.bincount(experts.flat, minlength=(planes or [1])[0])
+    listed = np.int32([np.broadcast_to(inputs, experts.shape).flat[order], order]).T
 
-    sizes = [rows, depth, inputs.size, experts.size, *counts]
+    row_bytes = len(matrix.data) // (rows * len(counts))
+    sizes = [row_bytes, rows, depth, len(counts), inputs.size, *counts]
     outputs = driver.run(
         [threads, "multiply", matrix.kind.value, int(matrix.packed), *sizes],
-        [np.float32(columns), np.broadcast_to(inputs, experts.shape).flat[order], weights[chosen]],
+        [_codebooks(), np.float32(columns), listed, matrix.data],
     )
-    return outputs.reshape(-1, rows)[np.argsort(order)].reshape(*experts.shape, rows)
+    return outputs.reshape(*experts.shape, rows)
+
+
+def _codebooks():
+    """As csrc/kernels/codebooks.h has them, from gguf's copies."""
+    books = []
+    for kind in (
+        quants.IQ1_S,
+        quants.IQ2_XXS,
+        quants.IQ2_XS,
+        quants.IQ2_S,
+        quants.IQ3_XXS,
+        quants.IQ3_S,
+    ):
+        kind.init_grid()
+        ranks = np.searchsorted(kind.grid_map, kind.grid.reshape(kind.grid_shape))
+        weights = np.arange(ranks.shape[1])
+        books.append((ranks << (weights % 4 * 8 + weights // 4 * 4)).sum(axis=1))
+    return np.uint32(np.concatenate(books))
+
+
+def _delta_net(net, driver, threads=2, snapshots=1):
+    sequences, tokens, heads, width = net.values.shape
+    if width % 16:
+        pytest.skip("needs ggml")
+    sizes = [sequences, tokens, heads, net.keys.shape[2], width, snapshots]
+    decays = np.float32(np.exp(np.float64(net.decays)))
+    arrays = [net.queries, net.keys, net.values, decays, net.betas, net.states]
+    return net.split(driver.run([threads, "delta-net", *sizes, int(decays.shape[3] == 1)], arrays))
+
+
+def _convolve(driver, inputs, weights, threads):
+    (sequences, channels, length), taps = inputs.shape, weights.shape[1]
+    if channels % 16:
+        pytest.skip("needs ggml")
+    sizes = [sequences, length - taps + 1, taps, channels]
+    return driver.run([threads, "convolve", *sizes], [inputs, weights]).reshape(
+        sequences, -1, channels
+    )
 
 
 def _compute(case, driver, threads=2, *, with_cells=True):

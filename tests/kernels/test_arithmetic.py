@@ -1,7 +1,7 @@
 """Ties `ARITHMETIC` to the bits that the kernels compute.
 
 A saved KV cache is reused while that number is the same. So if a test here fails, raise it, and
-add a line to both tables for each instruction set. The failure has the digest, and
+add a line to each table for each instruction set. The failure has the digest, and
 `make test-emulated` gives those that this processor lacks. Never edit a line that is there.
 """
 
@@ -16,6 +16,7 @@ from gguf import GGMLQuantizationType as Kind
 
 from kernels.test_attention import Case
 from kernels.test_matmul import TUNED, Matrix
+from kernels.test_recurrent import Net, convolve
 from tenuto.hosting.host import ARITHMETIC
 
 PRODUCTS = {
@@ -24,6 +25,12 @@ PRODUCTS = {
     (2, "avx512"): "a4ad950e46f6f2f5",
     (2, "avx512vnni"): "289d2ff1665655d3",
     (2, "neon"): "289d2ff1665655d3",
+    (3, "avx2"): "db09ad2dd9ec8af0",
+    (3, "avxvnni"): "6dd54b6d90f17c90",
+    (3, "avx512"): "58dfa9bfafa7e040",
+    (3, "avx512vnni"): "6dd54b6d90f17c90",
+    (3, "neon"): "6dd54b6d90f17c90",
+    (3, "i8mm"): "6dd54b6d90f17c90",
 }
 ATTENTION = {
     (2, "portable"): "62f267e1ccc50a8f",
@@ -32,6 +39,22 @@ ATTENTION = {
     (2, "avx512"): "d4ade2e78045de66",
     (2, "avx512vnni"): "d4ade2e78045de66",
     (2, "neon"): "a63d2adce119ae6a",
+    (3, "portable"): "62f267e1ccc50a8f",
+    (3, "avx2"): "9849417f8d626b8b",
+    (3, "avxvnni"): "9849417f8d626b8b",
+    (3, "avx512"): "d4ade2e78045de66",
+    (3, "avx512vnni"): "d4ade2e78045de66",
+    (3, "neon"): "a63d2adce119ae6a",
+    (3, "i8mm"): "a63d2adce119ae6a",
+}
+RECURRENT = {
+    (3, "portable"): "5f2e557ec7257e92",
+    (3, "avx2"): "80c592e565439664",
+    (3, "avxvnni"): "80c592e565439664",
+    (3, "avx512"): "868c03c9ece6750a",
+    (3, "avx512vnni"): "868c03c9ece6750a",
+    (3, "neon"): "699759e4388d2bfa",
+    (3, "i8mm"): "699759e4388d2bfa",
 }
 
 
@@ -53,6 +76,8 @@ def matrix_of(accelerator, name, rows=37, depth=768):
     blocks = noise(rows * depth // block_weights, block_bytes)
     if name == "MXFP4":
         blocks[:, 0] = 120 + blocks[:, 0] % 8
+    elif name == "NVFP4":
+        blocks[:, :4] %= 0x7F
     else:
         blocks[:, 1::2] &= 0xBF  # the highest bit of any exponent
     matrix.data = blocks.tobytes()
@@ -97,3 +122,12 @@ def test_attention(accelerator):
         replace(plain, sinks=numbers(6)),
     ]
     check(ATTENTION, accelerator, [case.compute() for case in cases])
+
+
+def test_recurrent_layers(accelerator):
+    queries, keys = numbers(2, 2, 5, 2, 32) / 16
+    values, betas, states = numbers(2, 5, 4, 32), numbers(2, 5, 4, 1) / 4, numbers(2, 4, 32, 32)
+    decays = -np.float32(noise(2, 5, 4, 1) % 4)  # every libm has the same e^x for these
+    net = Net(queries, keys, values, decays, betas, states)
+    convolved = convolve(numbers(2, 32, 12), numbers(32, 4), 2)
+    check(RECURRENT, accelerator, [*net.compute(), convolved])

@@ -10,6 +10,7 @@ from kernels.driver import qemu, usable_sets
     [
         ("cortex-a53", ["portable"]),
         ("cortex-a76", ["neon", "portable"]),
+        ("max,sve=off", ["i8mm", "neon", "portable"]),
         ("qemu64", ["portable"]),
         ("IvyBridge", ["portable"]),
         ("Haswell,-fma", ["portable"]),

@@ -13,13 +13,15 @@ from numpy.testing import assert_allclose, assert_array_equal
 from support.graphs import array, encoded, guarded
 from tenuto import _native
 from tenuto.backend.graph import Graph
+from tenuto.memory.packing import WIDENED_BYTES
 
 QUANTIZED = [
     "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL",
-    "IQ4_XS", "MXFP4",
+    "IQ4_XS", "MXFP4", "NVFP4", "TQ2_0", "Q1_0",
 ]  # fmt: skip
-TUNED = [*QUANTIZED, "F32", "F16", "BF16"]
-PLAIN = ["IQ3_S", "TQ2_0"]
+WIDENED = list(WIDENED_BYTES)
+TUNED = [*QUANTIZED, *WIDENED, "F32", "F16", "BF16"]
+PLAIN = ["TQ1_0"]
 
 
 class Matrix:
@@ -85,6 +87,39 @@ def test_the_largest_codes_do_not_overflow(accelerator, name):
     assert_allclose(matrix.times(rows), rows @ matrix.values.T, rtol=2e-3)
 
 
+@pytest.mark.parametrize("name", WIDENED)
+def test_the_largest_levels_do_not_overflow_with_any_inputs(accelerator, name):
+    matrix = Matrix(accelerator, name, normal(256, 256))
+    inputs = np.sign(matrix.values) * np.random.default_rng(0).uniform(0.9, 1, (256, 256))
+    inputs[::2] *= abs(matrix.values[::2]) > 0.7 * abs(matrix.values).max()
+    assert_allclose(matrix.times(inputs).diagonal(), (inputs * matrix.values).sum(1), 0.01, 0.1)
+
+
+@pytest.mark.parametrize("name", WIDENED)
+def test_widened_weights_take_the_memory_that_plans_expect(accelerator, name):
+    if not accelerator.tuned_types:
+        pytest.skip("it packs nothing")
+    with Graph(2**20) as graph:
+        tensor = Matrix(accelerator, name, normal(32, 256)).tensor(graph)
+        size_bytes = graph.call("backend_buft_get_alloc_size", _native.packed_buffer_type(), tensor)
+    assert size_bytes == 32 * WIDENED_BYTES[name]
+
+
+@pytest.mark.parametrize("name", [*WIDENED, "TQ2_0", "NVFP4", "Q1_0"])
+def test_the_error_is_no_greater_than_ggmls(accelerator, name):
+    """ggml rounds the inputs with one scale for 256 of them, or for the last two types for 32."""
+    matrix = Matrix(accelerator, name, normal(64, 512))
+    inputs = np.random.default_rng(0).laplace(size=(64, 512))
+    blocks = inputs.reshape(-1, 256 if GGML_QUANT_SIZES[matrix.kind][0] == 256 else 32)
+    unit = abs(blocks).max(axis=1, keepdims=True) / 127
+    rounded = (np.round(blocks / unit) * unit).reshape(inputs.shape)
+    stock_error, error = (
+        np.std(outputs - inputs @ matrix.values.T)
+        for outputs in (rounded @ matrix.values.T, matrix.times(inputs))
+    )
+    assert error < 1.03 * stock_error
+
+
 @pytest.mark.parametrize("name", ["Q8_0", "IQ4_NL"])
 def test_whole_bytes_do_not_overflow_with_any_signs(accelerator, name):
     signs = np.array(list(product([-1.0, 0.0, 1.0], repeat=4)))
@@ -112,7 +147,7 @@ def test_floats_need_not_fill_whole_blocks(accelerator, name):
 
 
 def test_products_that_share_an_input_equal_separate_ones(accelerator):
-    names = ["Q4_0", "Q4_0", "Q6_K", "Q8_0", "IQ4_XS", "IQ3_S", "IQ4_NL"]
+    names = ["Q4_0", "Q4_0", "Q6_K", "Q8_0", "IQ4_XS", "TQ1_0", "IQ3_S", "IQ2_S", "IQ4_NL"]
     matrices = [Matrix(accelerator, name, normal(20, 256) + i) for i, name in enumerate(names)]
     with Graph(2**22) as graph:
         tensor = array(graph, np.zeros((3, 256), np.float32))
@@ -137,7 +172,7 @@ def test_an_input_that_changes_in_place_is_read_again(accelerator):
     assert_array_equal(outputs[-20:], 2 * outputs[:20])
 
 
-@pytest.mark.parametrize("name", ["Q4_0", "IQ3_S"])
+@pytest.mark.parametrize("name", ["Q4_0", "TQ1_0"])
 @pytest.mark.parametrize("chosen", [[1, -1], [-1, -1]])
 def test_a_slot_without_an_expert_gets_zeros(accelerator, name, chosen):
     matrices, inputs = Matrix(accelerator, name, normal(2, 37, 256)), normal(1, 1, 256)
@@ -203,7 +238,7 @@ def test_matrices_are_broadcast_over_planes(accelerator, name):
     assert_close(matrices.times(inputs), expected)
 
 
-@pytest.mark.parametrize("name", TUNED)
+@pytest.mark.parametrize("name", [name for name in TUNED if name not in WIDENED])
 def test_rows_are_looked_up_in_packed_tables(accelerator, name):
     table, rows = Matrix(accelerator, name, normal(37, 512)), np.array([36, 0, 17, 36], np.int32)
     with Graph(2**20) as graph:

@@ -1,12 +1,12 @@
-"""Nodes that we chain or compute ourselves give the bits that ggml alone gives."""
+"""Nodes between the products give what ggml alone gives, whichever of our threads runs them."""
 
 import ctypes
 
 import numpy as np
 import pytest
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 
-from support.graphs import array
+from support.graphs import array, guarded
 from tenuto import _native
 from tenuto.backend import kernels
 from tenuto.backend.graph import Graph
@@ -23,7 +23,7 @@ def mixture(graph, scores, tokens):
     weights = graph.op("div", weights, graph.op("sum_rows", weights))
     weighted = graph.op("mul", outputs, graph.op("reshape_3d", weights, 1, 4, tokens))
     rows = graph.op("scale", graph.op("reshape_2d", weighted, 1024, tokens), 0.3)
-    middle = graph.op("rms_norm", graph.op("add", rows, array(graph, values(tokens, 1024))), 1e-5)
+    middle = graph.op("norm", graph.op("add", rows, array(graph, values(tokens, 1024))), 1e-5)
     normed = graph.op("mul", middle, array(graph, values(1024)))
     return graph.op("silu", graph.op("sqr", graph.op("swiglu", normed)))
 
@@ -37,7 +37,7 @@ def test_a_graph_that_is_run_again_and_again(tokens, threads):
             graph.call("build_forward_expand", nodes, end := mixture(graph, scores, tokens))
             for new in values(3, tokens, 4):
                 graph.call("backend_tensor_set", scores, new.tobytes(), 0, new.nbytes)
-                graph.op("graph_compute_with_ctx", nodes, threads)
+                graph.run(nodes, threads)
                 yield ctypes.string_at(graph.call("get_data", end), graph.call("nbytes", end))
 
     assert kernels.attach() is None
@@ -47,8 +47,30 @@ def test_a_graph_that_is_run_again_and_again(tokens, threads):
         assert list(results()) == expected
 
 
-def test_a_chain_ends_with_its_graph(accelerator):
+@pytest.mark.parametrize("width", [5, 64, 100, 4096])
+def test_a_norm(accelerator, width):
+    rows = values(9, width)
     with Graph(2**20) as graph:
-        for factor in (2.0, 3.0):
-            twice = graph.op("scale", graph.op("scale", array(graph, values(8)), factor), factor)
-            assert_array_equal(graph.compute(twice, 2), values(8) * factor * factor)
+        normed = guarded(graph, graph.op("rms_norm", array(graph, rows), 1e-5), 3)
+    expected = rows / np.sqrt(np.mean(np.float64(rows) ** 2, axis=1, keepdims=True) + 1e-5)
+    assert_allclose(normed.reshape(rows.shape), expected, rtol=4e-7)
+
+
+def test_a_node_in_which_ggmls_threads_meet_is_left_to_them(accelerator):
+    left, right = values(7, 200), values(7, 300)
+    with Graph(2**22) as graph:
+        outer = graph.compute(graph.op("out_prod", array(graph, left), array(graph, right)), 2)
+    assert_allclose(outer.reshape(300, 200), right.T @ left, atol=1e-5)
+
+
+@pytest.mark.parametrize("tokens", [1, 3, 200])
+def test_short_rows_are_joined_to_transposed_ones_and_copied(accelerator, tokens):
+    old, new = values(2, 333, 3), values(2, tokens, 333)
+    expected = np.concatenate([old, new.transpose(0, 2, 1)], axis=2)
+    with Graph(2**22) as graph:
+        joined = graph.op("concat", array(graph, old), graph.op("transpose", array(graph, new)), 0)
+        assert_array_equal(guarded(graph, joined, 3), expected.flat)
+        row = 4 * (3 + tokens)
+        last = graph.op("view_3d", joined, 3, 333, 2, row, 333 * row, 4 * tokens)
+        kept = graph.compute(graph.op("cpy", last, array(graph, values(2, 999))), 3)
+    assert_array_equal(kept, expected[..., -3:].flat)

@@ -1,15 +1,16 @@
-"""What the plan sets aside for attention, against what ggml allocates for it."""
+"""What the plan sets aside for attention, against what is allocated for it."""
 
-import ctypes
 import logging
 import re
 from contextlib import closing
 
+import numpy as np
 import pytest
 
 import tenuto
+from support.graphs import array
 from tenuto import _native
-from tenuto.backend import kernels, library
+from tenuto.backend import kernels
 from tenuto.backend.graph import Graph
 from tenuto.backend.llama import LlamaModel
 from tenuto.backend.weights import Weights
@@ -19,27 +20,18 @@ from tenuto.memory.attention import MASK_BYTES, attention_scratch
 from tenuto.memory.placement import Placement
 from tenuto.memory.sizes import scratch_bytes
 
-F32, F16, STEP = 0, 1, Capacity(0, 0).step_tokens
-
-
-class Plan(ctypes.Structure):
-    """ggml_cplan, with room to spare for its other fields."""
-
-    _fields_ = (("work_bytes", ctypes.c_size_t), ("others", ctypes.c_byte * 248))
+F32, F16 = 0, 1
 
 
 def workspace_bytes(instruction_set, threads, cells, heads, kv_heads, key, value):
+    """For 17 tokens, which is more than the kernel takes at once. They see no cell."""
     assert kernels.attach() is None
-    with _native.Accelerator(instruction_set), Graph(2**30) as graph:  # which nothing touches
-        shapes = [(F32, key, STEP, heads), (F16, key, cells, kv_heads)]
-        shapes += [(F16, value, cells, kv_heads), (F16, cells, STEP, 1)]
+    with (accelerator := _native.Accelerator(instruction_set)), Graph(2**30) as graph:
+        shapes = [(F32, key, 17, heads), (F16, key, cells, kv_heads), (F16, value, cells, kv_heads)]
         operands = [graph.op("new_tensor_3d", *shape) for shape in shapes]
-        whole, node = graph.op("new_graph"), graph.op("flash_attn_ext", *operands, 1.0, 0.0, 0.0)
-        graph.call("build_forward_expand", whole, node)
-        arguments = ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p
-        return library.function("ggml_graph_plan", Plan, *arguments)(
-            whole, threads, None
-        ).work_bytes
+        mask = array(graph, np.full((17, cells), -np.inf, np.float16))
+        graph.compute(graph.op("flash_attn_ext", *operands, mask, 1.0, 0.0, 0.0), threads)
+    return accelerator.scratch_bytes
 
 
 def header_of(heads, kv_heads, key, value):

@@ -5,9 +5,11 @@ from tenuto.core.errors import MemoryLimitError
 from tenuto.core.options import LoadOptions
 from tenuto.formats.header import Header, TensorInfo
 from tenuto.memory.planner import plan
+from tenuto.memory.pool import state_bytes
 from tenuto.memory.profile import estimate
 from tenuto.memory.sizes import weights_fit
 from tenuto.memory.state_size import StateSize
+from tenuto.memory.teams import TeamProfile
 
 DENSE = StateSize(cell_bytes=200_000, cell_products=0, slot_bytes=0)
 
@@ -58,3 +60,48 @@ def test_the_pool_does_not_switch_a_short_context_to_long_rope():
     )
     assert plan_capacity(phi, DENSE, 2048, 16 * GB).cells == 4096
     assert plan_capacity(phi, DENSE, 8192, 16 * GB).cells > 8192
+
+
+WINDOWED = StateSize(200_000, 0, 0, window=1024, windowed_share=5 / 6, trims=True)
+
+
+def test_sliding_windows_take_only_the_cells_that_they_keep():
+    options = LoadOptions(context=32768, memory_limit=4 * GB)
+    profile = estimate(header(), laptop(), options, state=WINDOWED)
+    result = plan(profile, laptop(), options).checked()
+    assert result.main.capacity.window_cells == 2048
+    assert state_bytes(result.main, result.main.capacity) == pytest.approx(
+        200_000 * (32768 / 6 + (2048 + 768) * 5 / 6), rel=1e-3
+    )
+    assert plan(profile.untrimmed(), laptop(), options).refusal
+
+
+def test_fewer_conversations_get_windows_if_that_makes_room_for_the_context():
+    short, long = (plan_capacity(header(), WINDOWED, context, 4 * GB) for context in (4096, 32768))
+    assert (short.slots, long.slots, long.context) == (64, 4, 32768)
+
+
+def iq_header():
+    """1.056 GB, or 1.632 GB when widened."""
+    tensor = TensorInfo("blk.0.ffn_up.weight", (256, 16 * 10**6), 16, 66 * 16 * 10**6)
+    return Header({"general.architecture": "x", "x.block_count": 1}, (tensor,), ())
+
+
+@pytest.mark.parametrize(
+    ("budget_gb", "kernels", "weights_gb"),
+    [(4, "auto", 1.632), (2, "auto", 1.056), (4, "stock", 1.056)],
+)
+def test_iq_weights_are_widened_only_in_memory_to_spare(budget_gb, kernels, weights_gb):
+    options = LoadOptions(context=2048, memory_limit=budget_gb * GB, kernels=kernels)
+    result = plan(estimate(iq_header(), laptop(), options, state=DENSE), laptop(), options)
+    assert result.checked().main.placement.widens == (weights_gb > 1.1)
+    assert result.forecast.usage[None].weights_bytes == pytest.approx(weights_gb * GB)
+    assert weights_gb * GB + 2048 * DENSE.cell_bytes <= result.reserved_bytes <= budget_gb * GB
+
+
+def test_a_team_does_not_take_turns_for_the_sake_of_widening():
+    options = LoadOptions(context=2048, memory_limit="3.4GB")
+    profile = estimate(iq_header(), laptop(), options, state=DENSE)
+    result = plan(profile, laptop(), options, team=TeamProfile([profile]))
+    assert profile.placement.widens
+    assert not (result.in_turn or result.main.placement.widens or result.notices)

@@ -38,6 +38,8 @@ def test_the_estimate_is_the_trials_verdict(tiny, architecture, cache_type):
     assert 0 <= found.cell_bytes - estimate.cell_bytes <= 24  # a saved cell has its position too
     assert estimate.slot_bytes == pytest.approx(found.slot_bytes, rel=0.01)
     assert (estimate.window, estimate.rewinds) == (found.window, found.rewinds)
+    assert estimate.trims == found.trims == (architecture == "gemma2")
+    assert estimate.windowed_share == pytest.approx(found.windowed_share, abs=0.01)
 
 
 def test_published_sizes(shape):

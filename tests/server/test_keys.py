@@ -96,7 +96,7 @@ def test_a_refusal_says_how_to_give_the_key(serve, command, monkeypatch):
 )
 def test_which_addresses_are_the_same_server(configured, used, is_tenuto, sent, monkeypatch):
     """Only headers are made here: nothing is contacted."""
-    from tenuto.api.remote.keys import authorization
+    from tenuto.api.remote.connection import authorization
 
     monkeypatch.setenv("TENUTO_HOST", configured)
     monkeypatch.setattr(probe, "is_tenuto", lambda _: is_tenuto)

@@ -114,7 +114,7 @@ def test_a_header_describes_no_more_than_its_file(folder, start):
     tracemalloc.stop()
     assert peak_bytes < 2**24
     if header:
-        assert all(t.place[1] + t.size_bytes <= path.stat().st_size for t in header.tensors)
+        assert header.size_bytes <= path.stat().st_size
         json.dumps(describe(ModelEntry("m", path, "m"), header), allow_nan=False)
 
 

@@ -100,7 +100,7 @@ def restore(
         return model.restore(path)
     saved = read_saved(path)
     origin = saved.origin
-    kernels: Kernels = "stock" if origin.kernels == "stock" else "exact"  # whatever a race says now
+    kernels: Kernels = "stock" if origin.kernels == "stock" else "auto"
     then = LoadChanges(context=origin.context, kernels=kernels, cache_type=origin.cache_type)
     keywords: dict[str, Any] = {**({} if model else _team_of(saved)), **then, **options}
     loaded = load(model or _weights_of(saved), progress=progress, **keywords)

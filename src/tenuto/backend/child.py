@@ -35,7 +35,7 @@ SILENT_SECONDS = 120  # without progress, beyond the time that a slow disk needs
 _SLOW_DISK = 50e6  # bytes a second
 _POLL_SECONDS = 0.02
 _KILL_SECONDS = 5  # a process that waits for a dead disk cannot even be killed
-_CHECKING = "Checking the model, this once"
+_TASK = "Checking the model, this once"
 
 if sys.platform == "win32":  # abort, access violation, illegal instruction, division, fast fail
     _CRASHES = (3, 0xC0000005, 0xC000001D, 0xC0000094, 0xC0000409)
@@ -55,27 +55,17 @@ class _Ending:
         return self.status in _CRASHES and not self.lacked_memory
 
 
-def run_trial(
-    module: str,
-    header: Header,
-    request: Mapping[str, object],
-    report: Report,
-    task: str = _CHECKING,
-    check: Callable[[], None] = lambda: None,
-) -> object:
-    """The last verdict of the trial that `module` serves, called with `path` and the request.
-
-    `check` is called all the while, and may raise to end the trial.
-    """
+def run_trial(module: str, header: Header, request: Mapping[str, object], report: Report) -> object:
+    """The last verdict of the trial that `module` serves, called with `path` and the request."""
     total_bytes = header.size_bytes
     command = [module, json.dumps({"path": str(header.paths[0]), **request})]
 
     def run() -> _Ending:
         ending = _Ending()
         with closing(_Child(command)) as child:
-            for line in child.lines(SILENT_SECONDS + total_bytes / _SLOW_DISK, check):
+            for line in child.lines(SILENT_SECONDS + total_bytes / _SLOW_DISK):
                 if line.startswith('{"done_bytes"'):  # the bar stays until the trial is over
-                    report(Progress(task, json.loads(line)["done_bytes"] * 9 // 10, total_bytes))
+                    report(Progress(_TASK, json.loads(line)["done_bytes"] * 9 // 10, total_bytes))
                 elif line.startswith('{"'):
                     ending.said = json.loads(line)
                 else:
@@ -84,7 +74,7 @@ def run_trial(
             ending.status = child.status
         return ending
 
-    report(Progress(task, 0, total_bytes))
+    report(Progress(_TASK, 0, total_bytes))
     try:
         if (ending := run()).crashed and "verdict" in ending.said:
             ending = run()  # a crash that is the model's own happens again
@@ -94,7 +84,7 @@ def run_trial(
             "workers, and try again."
         ) from None
     finally:
-        report(Progress(task, total_bytes, total_bytes))
+        report(Progress(_TASK, total_bytes, total_bytes))
     return _verdict(ending, header)
 
 
@@ -150,11 +140,10 @@ class _Child:
         self._process.kill()
         self._reader.join(_KILL_SECONDS)
 
-    def lines(self, silent_seconds: float, check: Callable[[], None]) -> Iterator[str]:
+    def lines(self, silent_seconds: float) -> Iterator[str]:
         """Until the process has ended. Raises TimeoutError."""
         deadline = monotonic() + silent_seconds
         while monotonic() < deadline:
-            check()
             with suppress(Empty):
                 if (line := self._lines.get(timeout=_POLL_SECONDS)) is None:
                     return

@@ -41,7 +41,7 @@ class LlamaContext:
                 raise MemoryLimitError(f"{cause} {if_too_large}")
             raise UnsupportedModelError(f"{cause} {if_unsupported}")
         self.pointer = pointer
-        self.decode_seconds = 0.0  # spent in llama_decode itself
+        self.decode_seconds = 0.0  # spent in llama_decode itself, so far
         self._weights = weights
         self._step_tokens: int = params.n_batch
         self._batch = llama_cpp.llama_batch_init(self._step_tokens, 0, 1)

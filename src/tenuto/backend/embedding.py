@@ -62,7 +62,7 @@ def pooling(header: Header) -> int | None:
     return _MEAN if "bert" in header.architecture and not is_reranker(header) else None
 
 
-class EmbeddingModel:
+class EmbeddingModel(LlamaContext):
     """Computes embeddings. Only one thread at a time may use it."""
 
     def __init__(self, weights: Weights, shape: StepSize, threads: int) -> None:
@@ -74,15 +74,12 @@ class EmbeddingModel:
         params.embeddings, params.pooling_type = True, pooling(weights.header)
         params.cb_eval = llama_cpp.ggml_backend_sched_eval_callback(self._breaks.callback)
         params.cb_eval_user_data = self._breaks.address
-        self._context = LlamaContext(
+        super().__init__(
             weights,
             params,
             if_too_large="Close other programs, and try again.",
             if_unsupported="Choose another model.",
         )
-
-    def close(self) -> None:
-        self._context.close()
 
     def step(
         self,
@@ -95,16 +92,15 @@ class EmbeddingModel:
         An encoder reads even a long text in one step, which can take seconds. Such a step calls
         `pause` now and then, and ends if that raises.
         """
-        context = self._context.pointer
-        if not start and (memory := llama_cpp.llama_get_memory(context)):
+        if not start and (memory := llama_cpp.llama_get_memory(self.pointer)):
             llama_cpp.llama_memory_clear(memory, False)
         if pause and sum(map(len, texts)) > self._shape.step_tokens:
             self._breaks.begin(pause, _BREAK_SECONDS)
         try:
-            self._context.decode([Span(i, start, text, len(text)) for i, text in enumerate(texts)])
+            self.decode([Span(i, start, text, len(text)) for i, text in enumerate(texts)])
         finally:
             self._breaks.end()
-        rows = [llama_cpp.llama_get_embeddings_seq(context, i) for i in range(len(texts))]
+        rows = [llama_cpp.llama_get_embeddings_seq(self.pointer, i) for i in range(len(texts))]
         return np.array([np.ctypeslib.as_array(row, (self.dimensions,)) for row in rows])
 
 

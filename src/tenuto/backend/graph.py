@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 
 from tenuto.backend.library import function
 
+_CPU = 0  # GGML_BACKEND_DEVICE_TYPE_CPU
+
 
 class _InitParams(ctypes.Structure):
     _fields_ = (("size_bytes", c_size_t), ("memory", c_void_p), ("no_alloc", c_bool))
@@ -24,6 +26,8 @@ class Graph:
 
     def __enter__(self) -> Self:
         self._context = self._new_context(self._size_bytes, no_alloc=False)
+        self._backend = self.call("backend_init_by_type", _CPU, 0)
+        self._owned.callback(self.call, "backend_free", self._backend)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -55,9 +59,13 @@ class Graph:
         """The values of `result`, flat."""
         graph = self.op("new_graph")
         self.call("build_forward_expand", graph, result)
-        self.op("graph_compute_with_ctx", graph, threads)
+        self.run(graph, threads)
         data = ctypes.string_at(self.call("get_data", result), self.call("nbytes", result))
         return np.frombuffer(data, np.float32)
+
+    def run(self, graph: int, threads: int) -> None:
+        self.call("backend_cpu_set_n_threads", self._backend, threads)
+        self.call("backend_graph_compute", self._backend, graph)
 
     def _new_context(self, size_bytes: int, *, no_alloc: bool) -> int:
         init = function("ggml_init", c_void_p, _InitParams)

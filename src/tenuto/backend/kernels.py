@@ -1,7 +1,6 @@
 """Attaches our kernels to ggml, and says which weights they should get."""
 
 import os
-import re
 import threading
 from functools import cache
 
@@ -14,18 +13,8 @@ from tenuto.backend.graph import Graph
 from tenuto.core import forks
 from tenuto.core.errors import SettingsError
 from tenuto.formats.header import Header, TensorInfo
+from tenuto.memory.packing import is_packable
 
-PINNED_VERSION = library.PINNED_VERSION
-TIMED = ("avx512",)  # faster than stock on processors whose best they are: see docs/performance.md
-
-# Weights that model graphs only multiply by, or look rows up in.
-_PACKABLE = re.compile(
-    r"(token_embd|output|blk\.\d+\.("
-    r"attn_(q|k|v|qkv|output|gate|q_a|q_b|kv_a_mqa)"
-    r"|ffn_(gate|up|down|gate_up)(_exps|_shexp)?|ffn_gate_inp"
-    r"|ssm_(in|out)|shortconv\.(in|out)_proj"
-    r"))\.weight"
-)
 _LEAST_BLOCK = 8  # floats have none of their own, so their rows may not be whole ones
 _F32, _Q8_0 = 0, 8
 _attaching = threading.Lock()
@@ -48,35 +37,29 @@ def instruction_set() -> str:
     return name
 
 
-def is_chosen() -> bool:
-    """Whoever names an instruction set wants our kernels."""
-    return bool(os.environ.get("TENUTO_ISA"))
-
-
 def attach() -> str | None:
     """Why our kernels cannot be used, if so. They rely on internals of one version of ggml."""
     with _attaching:
         return _attach_once()
 
 
-def packable(header: Header, instruction_set: str) -> list[TensorInfo]:
+def packable(header: Header, instruction_set: str, *, widen: bool) -> list[TensorInfo]:
     types = _native.Accelerator(instruction_set).tuned_types
-    tuned = (t for t in header.tensors if t.type in types and t.shape[0] % _LEAST_BLOCK == 0)
-    return [tensor for tensor in tuned if _PACKABLE.fullmatch(tensor.name)]
-
-
-def suit(header: Header, instruction_set: str) -> bool:
-    """Whether most of the weights have tuned kernels."""
-    tuned = _native.Accelerator(instruction_set).tuned_types
-    return sum(t.size_bytes for t in header.tensors if t.type in tuned) >= header.size_bytes / 2
+    return [
+        tensor
+        for tensor in header.tensors
+        if tensor.type in types
+        and tensor.shape[0] % _LEAST_BLOCK == 0
+        and is_packable(tensor, widen=widen)
+    ]
 
 
 @cache
 def _attach_once() -> str | None:
     if not _native.instruction_sets():
         return "on Windows they need WSL"
-    if llama_cpp.__version__ != PINNED_VERSION:
-        return f"llama-cpp-python is {llama_cpp.__version__}, not {PINNED_VERSION}"
+    if llama_cpp.__version__ != library.PINNED_VERSION:
+        return f"llama-cpp-python is {llama_cpp.__version__}, not {library.PINNED_VERSION}"
     try:
         _native.attach(library.address)
     except RuntimeError as error:

@@ -10,6 +10,7 @@ import numpy as np
 from tenuto.backend import library
 from tenuto.backend.context import LlamaContext, default_params
 from tenuto.backend.weights import Weights
+from tenuto.backend.windows import window_cache
 from tenuto.core.model import Capacity, Checkpoint, Data, Logits, Span
 from tenuto.core.options import CacheType
 from tenuto.hardware import heap
@@ -28,7 +29,7 @@ _get_state = library.function("llama_state_seq_get_data_ext", *_COPY_STATE)
 _set_state = library.function("llama_state_seq_set_data_ext", *_COPY_STATE)
 
 
-class LlamaModel:
+class LlamaModel(LlamaContext):
     """Computes logits, and manages the KV cache. A slot is a libllama sequence id."""
 
     def __init__(
@@ -44,31 +45,29 @@ class LlamaModel:
         """The keywords are for benchmarks against llama.cpp's defaults. `op_offload` copies the
         CPU's weights to a GPU for every long step."""
         self.capacity = capacity
-        self._weights = weights
         params = default_params(threads, capacity.step_tokens)
         params.n_ctx, params.n_seq_max = capacity.cells, capacity.slots
-        params.n_outputs_max = max(capacity.step_rows, capacity.slots)
         params.flash_attn_type, params.op_offload = int(flash_attention), op_offload
         params.type_k = params.type_v = _CACHE_TYPES[cache_type]
+        if capacity.window_cells:  # libllama gives those layers one window for each sequence
+            params.swa_full = False
+            params.n_seq_max *= -(-capacity.window_cells // capacity.window)
+        params.n_outputs_max = max(capacity.step_rows, params.n_seq_max)
         other = "fewer --gpu-layers" if weights.on_devices else "a lower --memory-limit"
-        self._context = LlamaContext(
+        super().__init__(
             weights,
             params,
             if_too_large=f"Choose a smaller --context, or {other}.",
             if_unsupported="Try the default --cache-type, or a smaller --context.",
         )
-        self._memory = llama_cpp.llama_get_memory(self._context.pointer)
-
-    @property
-    def decode_seconds(self) -> float:
-        """The time spent in `llama_decode` itself, so far."""
-        return self._context.decode_seconds
-
-    def close(self) -> None:
-        self._context.close()
+        self._memory = llama_cpp.llama_get_memory(self.pointer)
+        self.windows = window_cache(self._memory) if self._memory else None
 
     def forward(self, spans: Sequence[Span]) -> list[Logits]:
-        self._context.decode(spans)
+        self.decode(spans)
+        for span in spans if (kept := self.capacity.window_cells) else ():
+            if (unseen := span.start + len(span.tokens) - kept) > 0:
+                llama_cpp.llama_memory_seq_rm(self.windows, span.slot, 0, unseen)
         logits, results = self._logits(sum(span.rows for span in spans)), []
         for span in spans:
             results.append(logits[: span.rows])
@@ -119,14 +118,13 @@ class LlamaModel:
         return bool(llama_cpp.llama_memory_seq_rm(self._memory, slot, start, -1))
 
     def _get_state(self, slot: int, flags: int) -> Data:
-        context = self._context.pointer
-        data = bytearray(_state_size(context, slot, flags))
-        _get_state(context, np.frombuffer(data, np.uint8).ctypes.data, len(data), slot, flags)
+        data = bytearray(_state_size(self.pointer, slot, flags))
+        _get_state(self.pointer, np.frombuffer(data, np.uint8).ctypes.data, len(data), slot, flags)
         return b"" if self._weights.failure else data  # which no model adopts
 
     def _set_state(self, slot: int, data: Data, flags: int) -> bool:
         address = np.frombuffer(data, np.uint8).ctypes.data
-        return bool(_set_state(self._context.pointer, address, len(data), slot, flags))
+        return bool(_set_state(self.pointer, address, len(data), slot, flags))
 
     def _logits(self, rows: int) -> Logits:
         """A view of libllama's own buffer."""
@@ -134,6 +132,6 @@ class LlamaModel:
         if not rows:
             return np.empty((0, size), np.float32)
         # This is a plain address, since casting a typed pointer would leave a reference cycle.
-        address = _get_logits(self._context.pointer)
+        address = _get_logits(self.pointer)
         values = ctypes.cast(address, ctypes.POINTER(ctypes.c_float * (rows * size))).contents
         return np.frombuffer(memoryview(values), np.float32).reshape(rows, size)

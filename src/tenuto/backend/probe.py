@@ -75,17 +75,21 @@ def try_model(weights: Weights, threads: int, cache_type: CacheType) -> Iterator
             return ours is not None and not ours.declined and np.array_equal(logits, whole)
 
         model.forward([Span(1, 0, tokens[:1], 1)])
-        one_token_bytes = len(model.export(1))
+        one_token_bytes, one_token_window = len(model.export(1)), len(model.checkpoint(1))
         model.forward([Span(1, 1, tokens[1:-1])])
         exact = is_exact(model.forward([Span(1, _TOKENS - 1, tokens[-1:], 1)])[0])
         cell_bytes = (len(model.export(1)) - one_token_bytes) // (_TOKENS - 1)
         estimated = estimate_state(weights.header, cache_type)
+        share = estimated.windowed_share if weights.window else 0
+        if model.windows:  # a checkpoint is then just those layers' cells
+            share = (len(model.checkpoint(1)) - one_token_window) // (_TOKENS - 1) / cell_bytes
         state = replace(
             estimated,
             cell_bytes=cell_bytes,
             slot_bytes=one_token_bytes - cell_bytes if weights.is_recurrent else 0,
             window=weights.window,
-            windowed_share=estimated.windowed_share if weights.window else 0,
+            windowed_share=share,
+            trims=bool(model.windows and weights.window),
         )
         alone = ProbeResult(exact, batches=False, state=state)
         yield alone

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
@@ -24,6 +25,7 @@ from tenuto.core.errors import (
 from tenuto.core.events import Progress, Report, ignore
 from tenuto.formats.header import Header
 from tenuto.hardware import heap
+from tenuto.hardware.numa import Node
 from tenuto.memory.placement import Layout, Placement
 from tenuto.memory.sizes import without_experts
 
@@ -34,14 +36,24 @@ forks.in_child(partial(forks.unlock_cached_properties, LlamaVocabulary))
 class Weights:
     """Owns a `llama_model`. Every native call on it that allocates or computes goes in `scope`."""
 
-    def __init__(self, header: Header, placement: Placement, report: Report = ignore) -> None:
+    def __init__(
+        self,
+        header: Header,
+        placement: Placement,
+        report: Report = ignore,
+        nodes: Sequence[Node] = (),
+    ) -> None:
+        """On our kernels, each of several NUMA `nodes` holds and computes a share of the rows."""
         self.header = header
         self._mapped = WeightsFiles(header.paths) if placement.reads_file else None
         self.accelerator = None
         if placement.instruction_set:
             if problem := kernels.attach():
                 raise UnsupportedModelError(f"Tenuto's kernels cannot be used: {problem}.")
-            self.accelerator = _native.Accelerator(placement.instruction_set, placement.mapped)
+            cpus = {node.number: sorted(node.cpus) for node in nodes}
+            self.accelerator = _native.Accelerator(
+                placement.instruction_set, placement.mapped, cpus
+            )
         self.scope: AbstractContextManager[None] = self.accelerator or nullcontext()
         self.on_devices = placement.layout is not None
         self._handles, self._relays = devices.connect(placement.layer_counts)
@@ -116,9 +128,9 @@ class Weights:
         layout = placement.layout
         header = layout.left_on_cpu(self.header) if layout else self.header
         header = without_experts(header) if placement.mapped else header
-        names = [tensor.name for tensor in kernels.packable(header, placement.instruction_set)]
+        packed = kernels.packable(header, placement.instruction_set, widen=placement.widens)
         # Where the embeddings are the output too, a rule for them would keep that on the CPU.
-        return [name for name in names if not (layout and name == "token_embd.weight")]
+        return [t.name for t in packed if not (layout and t.name == "token_embd.weight")]
 
     def _experts_left_behind(self, layout: Layout | None) -> list[str]:
         names = [t.name for t in layout.left_on_cpu(self.header).tensors] if layout else []

@@ -113,7 +113,12 @@ _LOAD = (
     ),
     row("--threads N", int, "Default: the physical cores that this process may use."),
     row("--memory-limit SIZE", str, "Such as 4GB. Default: 80% of the available memory."),
-    row("--kernels", Kernels, "exact: Tenuto's. stock: llama.cpp's. auto: the faster.", "auto"),
+    row(
+        "--kernels",
+        Kernels,
+        "auto: Tenuto's if possible. exact: or fail. stock: llama.cpp's.",
+        "auto",
+    ),
     row("--cache-type", CacheType, "How the KV cache stores its numbers.", "f16"),
     row("--device", DeviceChoice, "auto: use the GPUs, if any. cpu: do not.", "auto"),
     row("--gpu-layers N", int, "Layers on GPUs and workers. Default: all that fit."),

@@ -13,7 +13,6 @@ from tenuto.core.options import Limits, LoadOptions
 
 if TYPE_CHECKING:
     from tenuto.hardware.machine import Machine
-    from tenuto.memory.planner import Plan
 
 _FRESH_SECONDS = 600
 
@@ -57,25 +56,14 @@ def command(
     options = replace(load_options, context=load_options.context or subject.context)
     options = options if described else this_machine.respecting(options)
     result = planner.plan(subject.header, described or _this_machine(options), options, parallel)
-    result, remark = (result, None) if described else _as_loaded_here(result, parallel)
-    advice = [*filter(None, [subject.obstacle, remark]), *advise(result)]
+    if not described and result.forecast.speed.missing_bytes():
+        machine = this_machine.with_disk(result.machine, subject.header)
+        result = planner.plan(subject.header, machine, options, parallel)
+    advice = [*filter(None, [subject.obstacle]), *advise(result)]
     if as_json:
         print(json.dumps(summary.as_json(subject.name, result, advice), indent=2))
     else:
         print(printable(_as_text(summary.as_rows(subject.name, result), advice)))
-
-
-def _as_loaded_here(plan: "Plan", parallel: int) -> tuple["Plan", str | None]:
-    """Plans again with this machine's disk speed and kernel timings. Also returns a remark."""
-    from tenuto.hosting.performance import this_machine
-    from tenuto.memory import planner
-
-    header, machine, options, remark = plan.header, plan.machine, plan.options, None
-    if plan.forecast.speed.missing_bytes():
-        machine = this_machine.with_disk(machine, header)
-    if options.kernels == "auto" and (race := this_machine.race_of(plan)) and race.stock_won:
-        options, remark = replace(options, kernels="stock"), race.consequence
-    return planner.plan(header, machine, options, parallel), remark
 
 
 def _this_machine(options: LoadOptions) -> "Machine":

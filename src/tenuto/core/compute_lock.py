@@ -62,8 +62,3 @@ def released(stop_workers: StopWorkers) -> Iterator[None]:
         yield
     finally:
         _queue.join(stop_workers)
-
-
-def is_held() -> bool:
-    """Whether any model of this process is computing."""
-    return bool(_queue.threads)

@@ -46,6 +46,7 @@ class Capacity:
     step_rows: int = 64
     checkpoint_bytes: int = 0  # for all checkpoints; none for a model that can always rewind
     window: int = 0  # cells that going back to a checkpoint copies, and so no longer shares
+    window_cells: int = 0  # that a slot keeps in its sliding-window layers; 0 for all
     paged: bool = False  # each step waits for the disk, so a long one costs little more
 
 

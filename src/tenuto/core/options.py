@@ -44,7 +44,7 @@ class LoadOptions:
     context: int | None = None
     threads: int | None = None
     memory_limit: int | str | None = None  # bytes, or text such as "4GB"
-    kernels: Kernels = "auto"  # ours, unless llama.cpp's prove faster; "exact" is ours anyway
+    kernels: Kernels = "auto"  # ours if they can run it; "exact" fails if they cannot
     cache_type: CacheType = "f16"
     device: DeviceChoice = "auto"  # "cpu" leaves this machine's GPUs alone
     gpu_layers: int | None = None  # on GPUs and workers; the output counts as the last

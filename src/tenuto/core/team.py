@@ -1,5 +1,6 @@
 """Several models that answer as one. Values are checked once, when these are made."""
 
+import json
 import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields
@@ -7,7 +8,9 @@ from typing import Any, NoReturn, TypeAlias, TypeVar
 
 from tenuto.core import checks
 from tenuto.core.errors import SettingsError
+from tenuto.core.urls import all_public
 
+SETTINGS = ("draft", "cascade", "specialists")  # those that name other models
 DRAFT_MODES = ("auto", "ngram", "off")  # any other `draft` names a model
 TOPICS = ("math", "code")
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
@@ -148,6 +151,14 @@ def as_json(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {name: as_json(item) for name, item in value.items()}
     return list(map(as_json, value)) if isinstance(value, tuple | list) else value
+
+
+def without_credentials(parameters: Mapping[str, Any]) -> dict[str, Any]:
+    """`parameters` without the credentials in URLs. A pulled model is found without them."""
+    return {
+        key: json.loads(all_public(json.dumps(as_json(value)))) if key in SETTINGS else value
+        for key, value in parameters.items()
+    }
 
 
 def unsaved(_: object) -> NoReturn:

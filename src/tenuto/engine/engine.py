@@ -18,7 +18,7 @@ from tenuto.engine.job import Job, Pause
 from tenuto.engine.rotation import Rotation
 from tenuto.engine.runner import Runner
 
-Monitor: TypeAlias = Callable[[float, int], Notice | None]  # seconds, depth: of a lone token
+Monitor: TypeAlias = Callable[[Span, float], Notice | None]  # a step's only span, and its seconds
 
 CLOSED = "This model has been closed. Load it again."
 
@@ -220,7 +220,7 @@ class Engine:
     def _record(self, runner: Runner, plan: dict[Job, Span], results: dict[Job, Logits]) -> None:
         if self._monitor and runner is self._main and len(plan) == 1:
             ((job, span),) = plan.items()
-            if len(span.tokens) == 1 and (notice := self._monitor(runner.step_seconds, span.start)):
+            if notice := self._monitor(span, runner.step_seconds):
                 job.generation.emit(notice)
         for job, logits in results.items():
             self._advance(job, partial(job.advance, plan[job], logits))

@@ -16,7 +16,7 @@ import struct
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, NamedTuple, Protocol
@@ -83,7 +83,6 @@ class TensorInfo:
     shape: tuple[int, ...]
     type: int
     size_bytes: int
-    place: tuple[Path, int] | None = field(default=None, compare=False)  # its file, and where in it
 
 
 @dataclass(frozen=True, slots=True)
@@ -243,25 +242,20 @@ class _Parser:
 
     def _tensors(self, count: int, alignment: int) -> tuple[TensorInfo, ...]:
         tensors: dict[str, TensorInfo] = {}
-        offsets, end = [], 0
+        end = 0
         for _ in range(count):
             tensor, offset = self._tensor(), self._number("Q")
             if tensor.name in tensors or offset != _round_up(end, alignment):
                 raise self._corrupt(f"tensor {tensor.name!r:.80} is repeated or misplaced")
             tensors[tensor.name] = tensor
-            offsets.append(offset)
             end = offset + tensor.size_bytes
-        start = _round_up(self._position, alignment)
-        needed = start + end
+        needed = _round_up(self._position, alignment) + end
         if tensors and needed > self._size_bytes:
             raise ModelFileError(
                 f"{self._path} is cut off: {format_bytes(needed - self._size_bytes)} of its "
                 f"{format_bytes(needed)} are missing. {_AGAIN}"
             )
-        return tuple(
-            replace(tensor, place=(self._path, start + offset))
-            for tensor, offset in zip(tensors.values(), offsets, strict=True)
-        )
+        return tuple(tensors.values())
 
     def _tensor(self) -> TensorInfo:
         name, dimensions = self._string(), self._number("I")

@@ -10,7 +10,7 @@ from time import monotonic
 
 import psutil
 
-from tenuto.hardware.cgroup import ROOT, groups, read_counts, read_words
+from tenuto.hardware.cgroup import ROOT, groups, read_counts, read_text
 from tenuto.hardware.cpu import allowed_cpus
 
 _TICKS = 100  # a second, in /proc
@@ -72,12 +72,12 @@ def read_counters(root: Path = ROOT, *, processes: bool = False) -> Counters:
 
 def _processor_seconds(root: Path) -> dict[str, float]:
     names, busy, stolen = {f"cpu{cpu}" for cpu in allowed_cpus()}, 0, 0
-    with suppress(OSError, ValueError):
-        for name, *ticks in map(str.split, (root / "proc/stat").read_text().splitlines()):
+    with suppress(ValueError):
+        for name, *ticks in map(str.split, read_text(root / "proc/stat").splitlines()):
             if name in names:
                 user, nice, system, _, _, _, _, steal = map(int, ticks[:8])
                 busy, stolen = busy + user + nice + system, stolen + steal
-    after_name = " ".join(read_words(root / "proc/self/stat")).rpartition(")")[2].split()
+    after_name = read_text(root / "proc/self/stat").rpartition(")")[2].split()
     own = sum(map(int, after_name[11:15]))  # with that of children that have ended
     return {"busy": busy / _TICKS, "own": own / _TICKS, "stolen": stolen / _TICKS}
 

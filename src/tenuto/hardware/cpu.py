@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from tenuto.hardware.cgroup import ROOT, groups, read_words
+from tenuto.hardware.cgroup import ROOT, groups, read_text
 
 _VECTOR_FLAGS = {"avx512bw": "avx512", "avx2": "avx2", "asimd": "neon"}  # widest first
 
@@ -33,7 +33,7 @@ def allowed_cpus() -> frozenset[int]:
 def count_cores(cpus: Collection[int], root: Path = ROOT) -> int:
     """The physical cores that those logical processors belong to."""
     folder = root / "sys/devices/system/cpu"
-    cores = {read_words(folder / f"cpu{cpu}/topology/thread_siblings_list") for cpu in cpus}
+    cores = {read_text(folder / f"cpu{cpu}/topology/thread_siblings_list") for cpu in cpus}
     if all(cores):
         return len(cores)
     return min(len(cpus), psutil.cpu_count(logical=False) or len(cpus))
@@ -43,10 +43,8 @@ def read_quota(root: Path = ROOT) -> float | None:
     """How many cores' worth of time the strictest cgroup allows, if any limits it."""
     quotas = []
     for group in groups("cpu", root):
-        match read_words(group / "cpu.max") or (
-            *read_words(group / "cpu.cfs_quota_us"),
-            *read_words(group / "cpu.cfs_period_us"),
-        ):
+        v1 = (group / "cpu.cfs_quota_us", group / "cpu.cfs_period_us")
+        match read_text(group / "cpu.max").split() or [*filter(None, map(read_text, v1))]:
             case quota, period if quota.isdecimal():  # otherwise "max" or -1
                 quotas.append(int(quota) / int(period))
     return min(quotas, default=None)
@@ -68,7 +66,7 @@ def cache_bytes(root: Path = ROOT) -> int:
     sizes = {}
     for cpu in allowed_cpus():
         folder = root / f"sys/devices/system/cpu/cpu{cpu}/cache/index3"
-        sizes[read_words(folder / "shared_cpu_list")] = "".join(read_words(folder / "size"))[:-1]
+        sizes[read_text(folder / "shared_cpu_list")] = read_text(folder / "size")[:-1]
     return sum(int(size) * 1024 for size in sizes.values() if size.isdecimal())
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from tenuto.hardware.cgroup import ROOT, read_words
+from tenuto.hardware.cgroup import ROOT, read_text
 
 _LEAST_AMD_BYTES = 3 * 2**30  # with less of its own, it is part of the processor and no faster
 
@@ -17,10 +17,8 @@ class Card:
 def installed_cards(root: Path = ROOT) -> list[Card]:
     cards = []
     for device in sorted((root / "sys/bus/pci/devices").glob("*")):
-        kind, vendor, memory = (
-            "".join(read_words(device / name))
-            for name in ("class", "vendor", "mem_info_vram_total")
-        )
+        kind, vendor = read_text(device / "class"), read_text(device / "vendor")
+        memory = read_text(device / "mem_info_vram_total")
         if not kind.startswith("0x03"):  # a display controller
             continue
         if vendor == "0x10de":

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Self
+from typing import NamedTuple, Self
 
 from tenuto.hardware.cpu import within_quota
 from tenuto.hardware.device import Device
@@ -13,6 +13,8 @@ from tenuto.hardware.numa import Node
 TUNED = {
     "Q4_0": 1.0, "Q4_1": 0.95, "Q5_0": 0.95, "Q5_1": 0.9, "Q8_0": 0.9, "Q2_K": 0.9, "Q3_K": 0.85,
     "Q4_K": 0.95, "Q5_K": 0.9, "Q6_K": 0.85, "IQ4_NL": 0.9, "IQ4_XS": 0.9, "MXFP4": 0.95,
+    "NVFP4": 0.85, "TQ2_0": 1.0, "Q1_0": 0.95, "IQ1_S": 0.95, "IQ1_M": 0.85,
+    "IQ2_XXS": 0.95, "IQ2_XS": 0.85, "IQ2_S": 0.85, "IQ3_XXS": 0.95, "IQ3_S": 0.95,
     "F32": 0.45, "F16": 0.45, "BF16": 0.45,
 }  # fmt: skip
 UNTUNED = {
@@ -45,6 +47,14 @@ class Rates:
         return cls(bandwidth, min(bandwidth, 10e9), arithmetic)
 
 
+class TimedRun(NamedTuple):
+    """How fast a model really was here, while the machine was at rest."""
+
+    model: str
+    kind: str  # "generation" or "prompt"
+    ratio: float  # of its speed to what `Rates` alone predict
+
+
 @dataclass(frozen=True, slots=True)
 class Machine:
     name: str
@@ -58,6 +68,7 @@ class Machine:
     device_bandwidths: Mapping[str, float] = field(default_factory=dict)  # where they are known
     disk_bandwidth: float | None = None
     disturbed: bool = False  # it was never at rest when it was measured, so it may be faster
+    runs: tuple[TimedRun, ...] = ()
 
     @property
     def cores(self) -> int:

@@ -7,7 +7,7 @@ from pathlib import Path
 import psutil
 
 from tenuto.core.units import format_bytes
-from tenuto.hardware.cgroup import ROOT, groups, read_counts, read_words
+from tenuto.hardware.cgroup import ROOT, groups, read_counts, read_text
 
 MEMORY_SHARE = 0.8  # of what is available, which Tenuto uses by default
 
@@ -69,8 +69,7 @@ def _of_groups(root: Path) -> Iterator[Memory]:
     for group in groups("memory", root):
         stat = read_counts(group / "memory.stat")
         for limit_file, usage_file, prefix in _FILES:
-            match (*read_words(group / limit_file), *read_words(group / usage_file)):
-                case limit, usage if limit.isdecimal():
-                    ages = ("active", "inactive")
-                    cached = sum(stat.get(f"{prefix}{age}_file", 0) for age in ages)
-                    yield Memory(int(limit), int(usage), cached, capped=True)
+            limit, usage = read_text(group / limit_file), read_text(group / usage_file)
+            if limit.isdecimal() and usage:
+                cached = sum(stat.get(f"{prefix}{age}_file", 0) for age in ("active", "inactive"))
+                yield Memory(int(limit), int(usage), cached, capped=True)

@@ -21,7 +21,7 @@ import numpy as np
 
 from tenuto.core.options import Numa
 from tenuto.core.units import format_bytes
-from tenuto.hardware.cgroup import ROOT, read_counts, read_words
+from tenuto.hardware.cgroup import ROOT, read_counts, read_text
 from tenuto.hardware.cpu import allowed_cpus, count_cores
 from tenuto.hardware.memory import MEMORY_SHARE
 
@@ -55,15 +55,20 @@ class Choice:
     def cores(self) -> int:
         return sum(node.cores for node in self.nodes)
 
+    @property
+    def nodes_with_rows(self) -> tuple[Node, ...]:
+        """Those among which our kernels divide the rows of each matrix."""
+        return self.nodes if self.policy == "interleave" else ()
+
 
 def read_nodes(root: Path = ROOT) -> tuple[Node, ...]:
     """The nodes whose memory and cores this process may use. Empty without NUMA."""
-    status = read_words(root / "proc/self/status")
+    status = read_text(root / "proc/self/status").split()
     listed = dict(pairwise(status)).get("Mems_allowed_list:")
     nodes = []
     for folder in (root / "sys/devices/system/node").glob("node[0-9]*"):
         number, info = int(folder.name[4:]), read_counts(folder / "meminfo")
-        cpus = parse_list("".join(read_words(folder / "cpulist"))) & allowed_cpus()
+        cpus = parse_list(read_text(folder / "cpulist")) & allowed_cpus()
         if cpus and info.get("MemTotal") and (not listed or number in parse_list(listed)):
             available_bytes = sum(info.get(name, 0) for name in _RECLAIMABLE)
             nodes.append(Node(number, count_cores(cpus, root), available_bytes, cpus))
@@ -138,11 +143,10 @@ def memory_policy() -> tuple[int, frozenset[int]]:
 def resident_bytes(process: int | str = "self", root: Path = ROOT, only: str = "") -> Counter[int]:
     """A process's memory on each node, in the mappings whose line of numa_maps has `only`."""
     sizes: Counter[int] = Counter()
-    with suppress(OSError):
-        for line in (root / f"proc/{process}/numa_maps").read_text(errors="replace").splitlines():
-            if only in line and (page := re.search(r" kernelpagesize_kB=(\d+)$", line)):
-                for node, pages in re.findall(r" N(\d+)=(\d+)", line):
-                    sizes[int(node)] += int(pages) * int(page[1]) * 1024
+    for line in read_text(root / f"proc/{process}/numa_maps").splitlines():
+        if only in line and (page := re.search(r" kernelpagesize_kB=(\d+)$", line)):
+            for node, pages in re.findall(r" N(\d+)=(\d+)", line):
+                sizes[int(node)] += int(pages) * int(page[1]) * 1024
     return sizes
 
 

@@ -31,6 +31,7 @@ from tenuto.core.options import LoadOptions
 from tenuto.formats.header import Header, read_header
 from tenuto.hardware.cpu import default_threads
 from tenuto.memory.placement import Placement
+from tenuto.memory.sizes import largest
 from tenuto.store import ModelEntry
 
 Texts: TypeAlias = str | Sequence[str | Sequence[int]]
@@ -70,9 +71,9 @@ def check_embeds(header: Header, name: str) -> None:
 def memory_needed(entry: ModelEntry, header: Header) -> int:
     """An estimate, in bytes: the weights, one step's activations and mask, and the KV cells."""
     shape = StepSize.of(header, _context(entry, header))
-    width, inner = (_size(header, f"{name}_length") for name in ("embedding", "feed_forward"))
+    width, inner = (largest(header, f"{name}_length") for name in ("embedding", "feed_forward"))
     step_bytes = shape.batch_tokens * (4 * (8 * width + 3 * inner) + 6 * shape.context)
-    cell_bytes = 4 * width * _size(header, "block_count") if shape.divisible else 0
+    cell_bytes = 4 * width * largest(header, "block_count") if shape.divisible else 0
     return header.size_bytes + step_bytes + cell_bytes * shape.context
 
 
@@ -258,13 +259,7 @@ def _unit(vectors: NDArray[np.floating]) -> Vectors:
 
 def _context(entry: ModelEntry, header: Header) -> int:
     """Never more than the model's own: past its table of positions, libllama ends the process."""
-    own = _size(header, "context_length")
+    own = largest(header, "context_length")
     if own < _MIN_CONTEXT:
         raise ModelFileError(f"{entry.name} states no usable context length. Use another build.")
     return min(own, max(entry.context or DEFAULT_CONTEXT, _MIN_CONTEXT))
-
-
-def _size(header: Header, key: str) -> int:
-    value = header.get(key)
-    value = max(value, default=0) if isinstance(value, tuple) else value  # one for each layer
-    return value if isinstance(value, int) else 0

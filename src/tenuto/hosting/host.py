@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from tenuto import __version__
-from tenuto.backend.kernels import PINNED_VERSION
+from tenuto.backend.library import PINNED_VERSION
 from tenuto.core.options import LoadOptions
 from tenuto.engine.engine import Engine
 from tenuto.engine.saving.origin import Origin
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from tenuto.hosting.embedder import Embedder
     from tenuto.store.entry import FileKey
 
-ARITHMETIC = 2  # raise it with any change to the kernels that changes a result: a test says when
+ARITHMETIC = 3  # raise it with any change to the kernels that changes a result: a test says when
 
 
 class Host:
@@ -58,7 +58,7 @@ class Host:
     def options(self) -> LoadOptions:
         """Those that give the same context and kernels again."""
         plan = self.plan
-        return replace(plan.options, context=plan.context, kernels=plan.main.placement.kernels)
+        return replace(plan.main.with_its_kernels(plan.options), context=plan.context)
 
     @property
     def partner_models(self) -> list[RunningModel]:

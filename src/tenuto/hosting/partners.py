@@ -55,12 +55,11 @@ def partners_of(settings: Settings, find: Find) -> Partners:
     writing = (*small, *(specialist.model for specialist in settings.specialists))
     writers = distinct(named[reference] for reference in writing)
     drafters = distinct(named.values(), but=writers)
+    embedder = None
     if settings.specialists:
-        named[team.EMBEDDER] = find(team.EMBEDDER)
+        embedder = named[team.EMBEDDER] = find(team.EMBEDDER)
     auto = settings.draft == "auto" and not settings.cascade
-    return Partners(
-        writers, drafters, named.get(team.EMBEDDER) if settings.specialists else None, auto, named
-    )
+    return Partners(writers, drafters, embedder, auto, named)
 
 
 def anchored(settings: Settings) -> Settings:

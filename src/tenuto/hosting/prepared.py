@@ -20,6 +20,7 @@ from tenuto.hosting.trials import try_out
 from tenuto.memory import planner
 from tenuto.memory.planner import Plan
 from tenuto.memory.profile import Profile
+from tenuto.memory.teams import TeamProfile
 from tenuto.store.entry import ModelEntry, StoredModel
 
 
@@ -33,11 +34,12 @@ class PreparedLoad:
     limits: Limits
     former: Host | None = None  # `start` closes it, and takes its weights over
     partners: Partners = field(default_factory=Partners)  # that were asked for
+    team: TeamProfile | None = None  # what the planner must know of them
 
     def plan(self, **changes: Unpack[LoadChanges]) -> Plan:
         """With `changes`, what it would be with other options. The weights stay where they are."""
         options = replace(self.options, **changes)
-        return planner.plan(self.profile, self.machine, options, self.limits.parallel)
+        return planner.plan(self.profile, self.machine, options, self.limits.parallel, self.team)
 
     def start(self, plan: Plan, report: Report) -> Host:
         engine = Engine(self.limits, SpeedMonitor(expect(plan, report)))
@@ -55,8 +57,9 @@ class PreparedLoad:
             owned.enter_context(shared)
         if self.former:
             self.former.close()
+        nodes = plan.forecast.numa.nodes_with_rows
         return shared or owned.enter_context(
-            SharedWeights(load_weights(plan.main, self.files, report))
+            SharedWeights(load_weights(plan.main, self.files, report, nodes))
         )
 
 

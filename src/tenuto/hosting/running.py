@@ -1,6 +1,7 @@
 """One model in memory: its weights, its KV pool and its vocabulary."""
 
 import threading
+from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from functools import partial
 from typing import Self
@@ -15,6 +16,7 @@ from tenuto.decoding.grammar import Grammars
 from tenuto.decoding.model import DecodingModel
 from tenuto.decoding.pace import Pace
 from tenuto.formats.header import Header
+from tenuto.hardware.numa import Node
 from tenuto.memory.planner import Plan
 from tenuto.memory.pool import PlannedModel
 from tenuto.memory.sizes import has_long_rope, without_experts
@@ -70,7 +72,9 @@ class RunningModel:
         return context <= capacity.cells and long_rope(context) == long_rope(capacity.context)
 
 
-def load_weights(planned: PlannedModel, files: WeightsFiles, report: Report = ignore) -> Weights:
+def load_weights(
+    planned: PlannedModel, files: WeightsFiles, report: Report = ignore, nodes: Sequence[Node] = ()
+) -> Weights:
     """libllama opens the paths for itself, so they must lead to `files` before and after.
 
     Saving a generation takes the files' hash, so that is found while they still hold these weights.
@@ -78,7 +82,7 @@ def load_weights(planned: PlannedModel, files: WeightsFiles, report: Report = ig
     """
     files.check_in_place()
     with ExitStack() as on_failure:
-        weights = Weights(planned.header, planned.placement, report)
+        weights = Weights(planned.header, planned.placement, report, nodes)
         on_failure.callback(weights.close)
         files.check_in_place()
         if files.may_be_overwritten and not planned.placement.mapped:

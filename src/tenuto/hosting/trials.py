@@ -1,9 +1,8 @@
 """Finds out, by trial runs in a child process, how a model can run on this machine."""
 
-from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from tenuto.backend import devices, kernels, race
+from tenuto.backend import devices, kernels
 from tenuto.backend.probe import ProbeResult, probe
 from tenuto.backend.unsupported import check_is_model
 from tenuto.core.errors import EngineError, MemoryLimitError, ModelFileError, UnsupportedModelError
@@ -59,7 +58,7 @@ class _Trials:
         return estimate(self.header, self.machine, self.options, instruction_set, state)
 
     def run(self, placement: Placement | None = None) -> Profile:
-        """Whatever llama.cpp can run must run, if need be without our kernels."""
+        """Whatever llama.cpp can run must run, if need be and allowed without our kernels."""
         placement = placement or self.estimate().placement
         try:
             found = self._probe(placement)
@@ -71,6 +70,8 @@ class _Trials:
         return replace(self.estimate(found.state), exact=found.exact, batches=found.batches)
 
     def give_up_our_kernels(self, reason: str) -> None:
+        if self.options.kernels == "exact":
+            raise _not_exact(reason)
         self.report(Notice(f"Using llama.cpp's slower kernels, since {reason}"))
         self.options = replace(self.options, kernels="stock")
 
@@ -96,26 +97,17 @@ def _find_devices(options: LoadOptions, report: Report) -> tuple[Device, ...]:
 
 
 def _on_cpu(trials: _Trials) -> Profile:
-    """On our kernels, unless llama.cpp's are clearly faster. A mapped model waits for the disk."""
-    header, trials = trials.header, trials.cpu_only
-    profile = trials.run()
-    ours = profile.placement.instruction_set
-    may_race = trials.options.kernels == "auto" and not profile.placement.mapped
-    if not (ours and may_race and race.is_open(header)):
-        return profile
-    result = race.run(header, trials.threads, trials.report)
-    if result and result.stock_won:
-        with suppress(ModelFileError, UnsupportedModelError):
-            profile = replace(trials, options=replace(trials.options, kernels="stock")).run()
-            trials.report(Notice(result.consequence))
-    elif not (result or kernels.suit(header, ours)):
-        trials.report(
-            Notice(
-                f"Tenuto has no tuned kernels for most of this {header.quantization} model on this "
-                "processor. --kernels stock may be faster, but gives up exact results."
-            )
-        )
+    profile = trials.cpu_only.run()
+    if trials.options.kernels == "exact" and not profile.exact:
+        raise _not_exact("some of this model's operations need llama.cpp's.")
     return profile
+
+
+def _not_exact(reason: str) -> UnsupportedModelError:
+    return UnsupportedModelError(
+        f"--kernels exact asks for Tenuto's kernels, but {reason} Leave --kernels out to run it "
+        "with answers that may depend on how work is batched."
+    )
 
 
 def _on_devices(trials: _Trials) -> Profile | None:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from tenuto.core.model import Capacity
 from tenuto.formats.header import Header
+from tenuto.memory.sizes import each_layer, largest
 
 MASK_BYTES = 2 * Capacity(0, 0).step_tokens  # for each cell: 16 bits for each token of a step
 
@@ -24,23 +25,13 @@ class AttentionScratch:
 
 def attention_scratch(header: Header, threads: int, *, ours: bool) -> AttentionScratch:
     """The mask, and if `ours` are the kernels that attend, a workspace for each thread."""
-    heads = max(_each_layer(header, "attention.head_count"), default=0)
+    heads = largest(header, "attention.head_count")
     if not (heads and ours):
         return AttentionScratch(0, MASK_BYTES if heads else 0)
-    group = heads // min(_each_layer(header, "attention.head_count_kv"), default=heads)
+    group = heads // min(each_layer(header, "attention.head_count_kv"), default=heads)
     rows = min(max(_ROWS_AT_ONCE, _TOKENS_AT_ONCE * group), _TOKENS_AT_ONCE * heads)
-    usual = max(_each_layer(header, "embedding_length"), default=0) // heads
-    widths = sum(
-        max(_each_layer(header, f"attention.{part}_length"), default=usual)
-        for part in ("key", "value")
-    )
+    usual = largest(header, "embedding_length") // heads
+    widths = sum(largest(header, f"attention.{part}_length") or usual for part in ("key", "value"))
     cell_bytes = _LIST_BYTES + 4 * (_TOKENS_AT_ONCE + rows)  # with their biases and scores
     fixed_bytes = 4 * (_TOKENS_AT_ONCE + rows) * (widths + _PADDING) + _PADDING * cell_bytes
     return AttentionScratch(threads * fixed_bytes, threads * cell_bytes + MASK_BYTES)
-
-
-def _each_layer(header: Header, key: str) -> list[int]:
-    """Its values that make sense. A file gives one for all layers, or one for each."""
-    value = header.get(key)
-    values = value if isinstance(value, tuple) else (value,)
-    return [one for one in values if isinstance(one, int) and one > 0]

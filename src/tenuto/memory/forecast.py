@@ -1,6 +1,7 @@
 """How fast a planned model will be, and how much of its reserved memory it will really touch."""
 
 from dataclasses import dataclass, replace
+from statistics import median
 
 from tenuto.core.model import Capacity
 from tenuto.core.options import LoadOptions
@@ -8,8 +9,9 @@ from tenuto.hardware import numa
 from tenuto.hardware.cpu import within_quota
 from tenuto.hardware.machine import Machine
 from tenuto.memory import speed
-from tenuto.memory.placement import Share
-from tenuto.memory.pool import PlannedModel
+from tenuto.memory.placement import MemoryUse, Share
+from tenuto.memory.pool import PlannedModel, state_bytes
+from tenuto.memory.profile import Profile
 from tenuto.memory.speed import SpeedModel, StepWork
 
 SHORT_DEPTH = 64  # tokens: a question, and the start of its answer
@@ -17,19 +19,6 @@ SHORT_DEPTH = 64  # tokens: a question, and the start of its answer
 _PROCESS_BYTES = 75 * 10**6  # Python, NumPy and libllama
 _TOKEN_BYTES = 250  # of the tokenizer's tables
 _KEPT_CHECKPOINTS = 2  # for each conversation
-
-
-@dataclass(frozen=True, slots=True)
-class MemoryUse:
-    """Of RAM or of a device, when every conversation has filled its context."""
-
-    weights_bytes: int
-    kv_bytes: int
-    scratch_bytes: int
-
-    @property
-    def total_bytes(self) -> int:
-        return self.weights_bytes + self.kv_bytes + self.scratch_bytes
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,7 +30,7 @@ class Forecast:
 
     @property
     def usage(self) -> dict[str | None, MemoryUse]:
-        """By device. None is RAM."""
+        """By device, when every conversation has filled its context. None is RAM."""
         capacity = self.model.capacity
         step_tokens = self.speed.prompt_step_tokens(min(speed.PROMPT_TOKENS, capacity.context))
         in_ram = _in_ram(self.model, capacity, self.speed.work.vocabulary, step_tokens)
@@ -75,22 +64,42 @@ def forecast(model: PlannedModel, machine: Machine, options: LoadOptions) -> For
     cached_bytes = max(0, machine.memory.available_bytes - alone.scratch_bytes)
     disk = machine.disk_bandwidth or speed.ASSUMED_DISK_BANDWIDTH
     choices = numa.choices(machine.nodes, options.numa, alone.total_bytes, most.total_bytes)
+    corrections = [_correction(model, machine, kind) for kind in ("generation", "prompt")]
     forecasts = []
     for choice in [c for c in choices if c.cores >= (options.threads or 0)] or choices[-1:]:
         threads = options.threads or within_quota(choice.cores, machine.quota)
         cpu = speed.cpu_computer(machine, choice, threads, ours=bool(placement.instruction_set))
         computers: dict[str | None, speed.Computer] = {None: cpu}
         computers |= {d.name: speed.device_computer(machine, d, cpu) for d in model.split.devices}
-        steps = SpeedModel(work, computers, cached_bytes, disk, placement.mapped, placement.packs)
+        steps = SpeedModel(work, computers, cached_bytes, disk, placement, *corrections)
         forecasts.append(Forecast(model, choice, threads, steps))
     return max(forecasts, key=lambda forecast: forecast.tokens_per_second)
 
 
+def learns_from_runs(model: Profile) -> bool:
+    """The other ways to run depend on more than this machine's processor and memory."""
+    placement = model.placement
+    return bool(placement.instruction_set) and not (placement.mapped or placement.layout)
+
+
+def likeness(model: Profile) -> str:
+    """Models that agree in this run equally fast."""
+    return f"{model.header.architecture} {model.split.shares[None].weights_bytes}"
+
+
+def _correction(model: Profile, machine: Machine, kind: str) -> float:
+    """What real runs of this model had, over their forecasts. Failing those, the other models'."""
+    ratios: dict[str, list[float]] = {}
+    for run in machine.runs if learns_from_runs(model) else ():
+        if run.kind == kind:
+            ratios.setdefault(run.model, []).append(run.ratio)
+    return median(ratios.get(likeness(model)) or [*map(median, ratios.values())] or [1])
+
+
 def _on_device(share: Share, capacity: Capacity) -> MemoryUse:
     masks_bytes = capacity.cells * (share.pool_cell_bytes - share.cell_bytes)
-    return MemoryUse(
-        share.weights_bytes, _kv_bytes(share, capacity), share.step_bytes + masks_bytes
-    )
+    kv_bytes = capacity.cells * share.cell_bytes + capacity.slots * share.slot_bytes
+    return MemoryUse(share.weights_bytes, kv_bytes, share.step_bytes + masks_bytes)
 
 
 def _in_ram(
@@ -107,10 +116,6 @@ def _in_ram(
     checkpoints_bytes = _KEPT_CHECKPOINTS * capacity.slots * int(state.slot_bytes + window_bytes)
     return MemoryUse(
         share.weights_bytes,
-        _kv_bytes(share, capacity) + min(checkpoints_bytes, capacity.checkpoint_bytes),
+        state_bytes(model, capacity) + min(checkpoints_bytes, capacity.checkpoint_bytes),
         step_bytes + _PROCESS_BYTES + _TOKEN_BYTES * vocabulary,
     )
-
-
-def _kv_bytes(share: Share, capacity: Capacity) -> int:
-    return capacity.cells * share.cell_bytes + capacity.slots * share.slot_bytes

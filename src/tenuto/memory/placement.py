@@ -29,19 +29,25 @@ _MOST_LAYERS = 512  # libllama's limit
 
 
 @dataclass(frozen=True, slots=True)
-class Share:
-    """What one device, or the CPU, holds. `kv_bytes` is for one conversation's full context."""
+class MemoryUse:
+    """Of RAM or of a device."""
 
     weights_bytes: int
     kv_bytes: int
     scratch_bytes: int
-    cell_bytes: int  # its part of each token's state
-    slot_bytes: int  # its part of each conversation's recurrent state
-    step_bytes: int  # the scratch memory that does not grow with the pool
 
     @property
     def total_bytes(self) -> int:
         return self.weights_bytes + self.kv_bytes + self.scratch_bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Share(MemoryUse):
+    """What one device, or the CPU, holds. `kv_bytes` is for one conversation's full context."""
+
+    cell_bytes: int  # its part of each token's state
+    slot_bytes: int  # its part of each conversation's recurrent state
+    step_bytes: int  # the scratch memory that does not grow with the pool
 
     @property
     def pool_cell_bytes(self) -> int:
@@ -111,6 +117,7 @@ class Placement:
     mapped: bool = False  # the weights stay in a read-only mapping of the file, as they are
     layout: Layout | None = None  # if any of the model is not on the CPU
     keeps_shared: bool = False  # though mapped, all but the experts are packed and stay in memory
+    widens: bool = False  # IQ weights are packed too, which makes them larger
 
     @property
     def reads_file(self) -> bool:
@@ -119,7 +126,7 @@ class Placement:
 
     @property
     def kernels(self) -> Kernels:
-        """The option that asks for these kernels."""
+        """Whose kernels these are, as a saved generation names them."""
         return "exact" if self.instruction_set else "stock"
 
     @property

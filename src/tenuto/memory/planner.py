@@ -1,4 +1,4 @@
-"""The one place where memory is divided. The loader, the server and `tenuto plan` read its Plan.
+"""Divides one load's memory. The loader, the server and `tenuto plan` all read its Plan.
 
 header -> Profile (where the weights go) -> plan() -> Plan (the KV pools) -> its Forecast
 """
@@ -97,6 +97,8 @@ def plan(
 ) -> Plan:
     """For `parallel` conversations at once. What cannot fit gets a Plan too, with a `refusal`."""
     profile = estimate(model, machine, options) if isinstance(model, Header) else model
+    if team:
+        profile, team = profile.untrimmed(), team.each(Profile.untrimmed)
     threads = options.threads or machine.threads
     resources = Resources(budget_bytes(machine, options), threads, parallel)
     try:
@@ -107,6 +109,8 @@ def plan(
         if not team:
             return Plan(machine, options, main, notices=notices)
         division = divide(main, team, resources, fixed_context=options.context is not None)
+        if division.notices and any(model.placement.widens for model in division.models):
+            return plan(profile.narrowed(), machine, options, parallel, team.each(Profile.narrowed))
     except MemoryLimitError as error:
         context = options.context or trained_context(profile.header, LEAST_CONTEXT)
         main = with_capacity(profile, Capacity(context, context), resources)

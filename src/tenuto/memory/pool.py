@@ -4,7 +4,9 @@ A pool that is split over devices has the same cells in every part. A device's p
 the start.
 """
 
+from bisect import bisect_right
 from dataclasses import dataclass, fields, replace
+from functools import partial
 from typing import NamedTuple
 
 from tenuto.core.errors import MemoryLimitError
@@ -18,6 +20,7 @@ from tenuto.memory.profile import Profile
 
 _CELL_PADDING = 256  # libllama rounds the pool up to this
 _MAX_POOL_CELLS = 2**17  # libllama's own records of the cells are resident from the start
+_MOST_CELLS = 2**31
 _PAGED_SHARE = 0.8  # of the budget, for a model that is larger than all of it
 
 
@@ -38,10 +41,10 @@ class PlannedModel(Profile):
         if self.split.devices or self.placement.mapped:
             return min(self.reserved_bytes, int(_PAGED_SHARE * budget_bytes))
         cells = context + _CELL_PADDING
-        state_bytes = cells * self.state.cell_bytes + self.state.slot_bytes
-        fixed_bytes = self.header.size_bytes + 2 * sizes.scratch_bytes(self.header)
+        own_bytes = cells * self.state.cell_bytes + self.state.slot_bytes
+        fixed_bytes = self.split.shares[None].weights_bytes + 2 * sizes.scratch_bytes(self.header)
         fixed_bytes += self.attention.total_bytes(cells)
-        return fixed_bytes + state_bytes * (2 if self.state.needs_checkpoints else 1)
+        return fixed_bytes + own_bytes * (2 if self.state.needs_checkpoints else 1)
 
 
 def plan_pool(profile: Profile, context: int | None, resources: Resources) -> PlannedModel:
@@ -56,14 +59,21 @@ def with_capacity(profile: Profile, capacity: Capacity, resources: Resources) ->
     """Adds up what a pool of that size takes, whether or not it fits."""
     header, cpu = profile.split.left_on_cpu(profile.header), profile.split.shares[None]
     attention = _attention(profile, resources.threads)
-    pool_bytes = capacity.cells * cpu.cell_bytes + capacity.slots * cpu.slot_bytes
+    pool_bytes = state_bytes(profile, capacity)
     pool_bytes += attention.total_bytes(capacity.cells) + capacity.checkpoint_bytes
-    total_bytes = header.size_bytes + sizes.scratch_bytes(header) + pool_bytes
+    total_bytes = cpu.weights_bytes + sizes.scratch_bytes(header) + pool_bytes
     reserved_bytes = min(resources.budget_bytes, total_bytes)
     known = {field.name: getattr(profile, field.name) for field in fields(Profile)}
     return PlannedModel(
         **known, capacity=capacity, attention=attention, reserved_bytes=reserved_bytes
     )
+
+
+def state_bytes(profile: Profile, capacity: Capacity) -> int:
+    """Of a full pool, in RAM."""
+    cpu = profile.split.shares[None]
+    cells = profile.state.cells_held(capacity.cells, capacity.slots)
+    return cells * cpu.cell_bytes + capacity.slots * cpu.slot_bytes
 
 
 def too_full(split: Split, device: Device, needed_bytes: int) -> MemoryLimitError:
@@ -83,7 +93,7 @@ def _attention(profile: Profile, threads: int) -> AttentionScratch:
 def _fit_in_ram(profile: Profile, context: int | None, resources: Resources) -> Capacity:
     header, cpu = profile.split.left_on_cpu(profile.header), profile.split.shares[None]
     budget_bytes, attention = resources.budget_bytes, _attention(profile, resources.threads)
-    weights_bytes = header.size_bytes
+    weights_bytes = cpu.weights_bytes
     if not sizes.weights_fit(header, budget_bytes):  # the file's cached pages get half
         weights_bytes = min(weights_bytes, budget_bytes // 2)
     spare_bytes = budget_bytes - weights_bytes - sizes.scratch_bytes(header) - attention.fixed_bytes
@@ -94,15 +104,22 @@ def _fit_in_ram(profile: Profile, context: int | None, resources: Resources) -> 
     grows = profile.is_lazy or not (cpu.cell_bytes or cpu.slot_bytes)
     slots = resources.parallel if profile.batches and (grows or not cpu.slot_bytes) else 1
     slots = max(1, min(slots, spare_bytes // 4 // max(cpu.slot_bytes, 1)))
-    cell_bytes = cpu.cell_bytes + attention.cell_bytes
-    room = (spare_bytes - slots * cpu.slot_bytes) // max(cell_bytes, 1)
-    room -= room % _CELL_PADDING
 
-    context = context or sizes.trained_context(
-        header, min(sizes.DEFAULT_CONTEXT, max(room, sizes.LEAST_CONTEXT))
-    )
+    def cost_bytes(slots: int, cells: int) -> int:
+        return state_bytes(profile, Capacity(0, cells, slots)) + cells * attention.cell_bytes
+
+    def room_for(slots: int) -> int:
+        pools = range(_CELL_PADDING, _MOST_CELLS, _CELL_PADDING)
+        return _CELL_PADDING * bisect_right(pools, spare_bytes, key=partial(cost_bytes, slots))
+
+    # Every conversation has its own windows, so fewer of them may leave room for the context.
+    wanted = context or sizes.trained_context(header)
+    while profile.state.trims and slots > 1 and room_for(slots) < min(wanted, room_for(1)):
+        slots //= 2
+    room = room_for(slots)
+    context = context or min(wanted, max(room, sizes.LEAST_CONTEXT))
     if context > room:
-        needed_bytes = budget_bytes - spare_bytes + cpu.slot_bytes + context * cell_bytes
+        needed_bytes = budget_bytes - spare_bytes + cost_bytes(1, context)
         raise _too_long(context, room, needed_bytes, budget_bytes)
     cells = min(room, slots * context, _MAX_POOL_CELLS) if grows else context
     if not sizes.has_long_rope(header, context):  # libllama goes by the pool's size
@@ -114,6 +131,7 @@ def _fit_in_ram(profile: Profile, context: int | None, resources: Resources) -> 
         step_rows=max(slots, Capacity(0, 0).step_rows),
         checkpoint_bytes=checkpoint_bytes,
         window=profile.state.window,
+        window_cells=profile.state.window_cells(slots),
         paged=profile.placement.mapped,
     )
 

@@ -13,6 +13,17 @@ LEAST_CONTEXT = 512  # below this, a default is no use to anybody
 _STEP = Capacity(0, 0)
 
 
+def each_layer(header: Header, key: str) -> list[int]:
+    """Its values that make sense. A file gives one for all layers, or one for each."""
+    value = header.get(key)
+    values = value if isinstance(value, tuple) else (value,)
+    return [one for one in values if isinstance(one, int) and one > 0]
+
+
+def largest(header: Header, key: str) -> int:
+    return max(each_layer(header, key), default=0)
+
+
 def weights_fit(header: Header, budget_bytes: int) -> bool:
     """If not, they stay in a mapping of the file, from which the system pages them in and out."""
     return header.size_bytes + 2 * scratch_bytes(header) <= budget_bytes
@@ -32,9 +43,7 @@ def shared_weights_fit(header: Header, budget_bytes: int) -> bool:
 
 def scratch_bytes(header: Header) -> int:
     """An estimate of one step's activations and logits."""
-    width = header.get("embedding_length", 0)
-    hidden = header.get("feed_forward_length", 0)
-    hidden = max(hidden) if isinstance(hidden, tuple) else hidden
+    width, hidden = largest(header, "embedding_length"), largest(header, "feed_forward_length")
     vocabulary = header.metadata.get("tokenizer.ggml.tokens", 0)
     return int(
         4 * (_STEP.step_tokens * (4 * width + 3 * hidden) + 2 * _STEP.step_rows * vocabulary)

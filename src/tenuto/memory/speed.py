@@ -20,7 +20,8 @@ from tenuto.formats.header import TENSOR_TYPES, Header
 from tenuto.hardware.device import Device
 from tenuto.hardware.machine import TUNED, UNTUNED, Machine
 from tenuto.hardware.numa import Choice
-from tenuto.memory.placement import Split
+from tenuto.memory.packing import WIDENED_BYTES
+from tenuto.memory.placement import Placement, Split
 from tenuto.memory.sizes import EXPERTS
 from tenuto.memory.state_size import StateSize, count
 
@@ -30,6 +31,7 @@ ASSUMED_DISK_BANDWIDTH = 1e9
 
 # Assumed, for hardware that is not measured.
 _INTERLEAVED_SHARE = 0.65  # of all nodes' bandwidth, when most reads cross a link between them
+_DIVIDED_SHARE = 0.85  # when each node has its own rows, as with our kernels
 _WAIT_ACROSS_NODES = 3  # times as long as within one
 _GPU_PRODUCTS_PER_BYTE = 25  # its multiply-adds a second, by its bandwidth
 _GPU_OPERATION_SECONDS = 5e-6
@@ -39,9 +41,11 @@ _HANDOVER_SECONDS = {"gpu": 50e-6, "rpc": 1e-3}
 _LAYER_OPERATIONS, _ROUTING_OPERATIONS, _RECURRENT_OPERATIONS = 8, 8, 16
 UNPACKING_COLUMNS = 1.5  # unpacking a weight costs as much as multiplying it by so many tokens
 _PACKING_COLUMNS = 8  # packing a mapped weight as it is used costs as much as so many tokens
-_STATE_PASSES = 6  # over a recurrent state: fetched, updated and stored, each a read and a write
+_WIDENING_COLUMNS = 14  # likewise
+_STATE_PASSES = 2  # over a recurrent state: a read and a write
 _ENGINE_SECONDS, _LOGIT_SECONDS = 3e-4, 3e-9  # our Python for a token, and sampling from a logit
 
+_PACKED = Placement("any")
 _EXPERT = re.compile(rf"blk\.\d+\.{EXPERTS}")
 _LOOKED_UP = re.compile(r"(per_layer_)?token_embd|position_embd|token_types|blk\.\d+\.nextn")
 _FLOATS = ("F32", "F16", "BF16")
@@ -60,7 +64,8 @@ def cpu_computer(machine: Machine, choice: Choice, threads: int, *, ours: bool) 
     """More threads than cores are no faster. How much slower they are is for the doctor."""
     rates, nodes = machine.rates, len(choice.nodes)
     cores = min(threads, choice.cores, machine.quota or threads)
-    together = max(1, nodes * _INTERLEAVED_SHARE) if choice.policy == "interleave" else 1
+    share = _DIVIDED_SHARE if ours else _INTERLEAVED_SHARE
+    together = max(1, nodes * share) if choice.policy == "interleave" else 1
     arithmetic = {kind: cores * rate for kind, rate in rates.arithmetic.items()}
     stock = {kind: arithmetic.get(f"stock_{kind}", arithmetic[kind]) for kind in UNTUNED}
     return Computer(
@@ -144,13 +149,14 @@ class SpeedModel:
     computers: Mapping[str | None, Computer]
     cached_bytes: float = math.inf  # of the CPU's weights, what memory can hold
     disk_bandwidth: float = ASSUMED_DISK_BANDWIDTH
-    mapped: bool = False  # then the CPU's experts are not packed, and steps are not cut short
-    packed: bool = True  # the CPU's other weights are
+    placement: Placement = _PACKED
+    generation_correction: float = 1  # what real runs had, over what was predicted for them
+    prompt_correction: float = 1
 
     def tokens_per_second(self, depth: float, conversations: int = 1) -> float:
         """Of all the conversations together, when each has `depth` tokens."""
         parts = self.step_seconds(conversations, conversations, depth)
-        return conversations / sum(parts.values())
+        return self.generation_correction * conversations / sum(parts.values())
 
     def prompt_tokens_per_second(self, length: int = PROMPT_TOKENS) -> float:
         return 1 / self._prompt_token_seconds(self.prompt_step_tokens(length), length)
@@ -158,7 +164,7 @@ class SpeedModel:
     def prompt_step_tokens(self, length: int) -> int:
         """The engine cuts a prompt into steps of bounded time, and each reads the weights again."""
         most = tokens = min(length, Capacity(0, 0).step_tokens)
-        for _ in range(0 if self.mapped else 4):  # as the engine, which sizes a step by the last
+        for _ in range(0 if self.placement.mapped else 4):  # each is sized by the one before
             nanoseconds = round(1e9 * self._prompt_token_seconds(tokens, length))
             tokens = step_tokens(nanoseconds, STEP_MS, 0, most)
         return tokens
@@ -168,16 +174,22 @@ class SpeedModel:
     ) -> dict[str, float]:
         """By what takes them."""
         outputs = 0 if prompt else tokens
-        logits = outputs * (_ENGINE_SECONDS + _LOGIT_SECONDS * self.work.vocabulary)
         return {
             "weights": sum(
                 self._product_seconds(kind, outputs if kind.is_output else tokens)
                 for kind in self.work.weights
             ),
             "attention": self._state_seconds(tokens, conversations, depth),
-            "overhead": self._light_seconds(tokens) + self._handover_seconds() + logits,
+            "overhead": self._light_seconds(tokens)
+            + self._handover_seconds()
+            + outputs * self.sampling_seconds,
             "disk": self.missing_bytes(tokens) / self.disk_bandwidth,
         }
+
+    @property
+    def sampling_seconds(self) -> float:
+        """For each token, between two steps."""
+        return _ENGINE_SECONDS + _LOGIT_SECONDS * self.work.vocabulary
 
     def missing_bytes(self, tokens: int = 1) -> float:
         """What a step reads from the disk. Memory goes first to what every token needs."""
@@ -192,7 +204,8 @@ class SpeedModel:
         return missing_bytes
 
     def _prompt_token_seconds(self, tokens: int, length: int) -> float:
-        return sum(self.step_seconds(tokens, 1, length / 2, prompt=True).values()) / tokens
+        parts = self.step_seconds(tokens, 1, length / 2, prompt=True)
+        return sum(parts.values()) / tokens / self.prompt_correction
 
     def _product_seconds(self, kind: _Matrices, tokens: int) -> float:
         computer, weights = self.computers[kind.device], self.work.weights[kind]
@@ -202,8 +215,15 @@ class SpeedModel:
         rates = computer.arithmetic
         if name not in rates:
             return reading + products / rates["float" if name in _FLOATS else "plain"]
-        is_mapped = kind.device is None and self.mapped and (kind.used_share < 1 or not self.packed)
-        columns = UNPACKING_COLUMNS + _PACKING_COLUMNS * is_mapped
+        placement, columns = self.placement, UNPACKING_COLUMNS
+        is_packed = placement.packs and not (placement.mapped and kind.used_share < 1)
+        if kind.device is None and name in WIDENED_BYTES:
+            if placement.widens:
+                reading *= WIDENED_BYTES[name] / TENSOR_TYPES[kind.type].block_bytes
+            else:
+                columns += _WIDENING_COLUMNS
+        elif kind.device is None and not is_packed:
+            columns += _PACKING_COLUMNS
         multiplying = (products + columns * touched * weights) / rates[name]
         return max(reading, multiplying)  # tuned kernels fetch as they multiply
 

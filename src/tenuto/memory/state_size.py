@@ -17,20 +17,34 @@ _WINDOW_UNUSED = {"phi3", "llama", "qwen2", "qwen3"}  # their files may name one
 # One layer in so many attends to everything. Where neither this nor the file says, every other.
 _WINDOW_PERIODS = {"gemma3": 6, "gemma3n": 5, "cohere2": 4, "exaone4": 4, "olmo2": 4, "llama4": 4}
 
+_LEAST_MARGIN = 256  # tokens that can be taken back, until other steps reuse their cells
+_MOST_SEQUENCES = 256  # in libllama, where each window counts as one
+_WINDOW_POOL_EXTRA = 768  # cells: one step, and libllama's rounding
+
 
 @dataclass(frozen=True, slots=True)
 class StateSize:
-    """A sliding window saves time and no memory: llama.cpp gives such layers a whole pool too."""
-
     cell_bytes: int  # for each token
     cell_products: int  # multiply-adds, for a token that attends to a cell in every layer
     slot_bytes: int  # for each conversation
     window: int = 0
     windowed_share: float = 0  # of the layers
+    trims: bool = False  # those layers can keep just their window, and a margin to go back into
 
     def seen_cells(self, depth: float) -> float:
         """How many cells a layer attends to on average, for a token that follows `depth` others."""
         return depth - self.windowed_share * max(0, depth - self.window)
+
+    def window_cells(self, slots: int) -> int:
+        """What each conversation keeps in those layers: whole windows. 0 if it must keep all."""
+        windows = 1 + -(-_LEAST_MARGIN // self.window) if self.trims else 0
+        return windows * self.window if windows * slots <= _MOST_SEQUENCES else 0
+
+    def cells_held(self, cells: int, slots: int) -> int:
+        """How many cells a layer has on average, in a pool of that size."""
+        kept = self.window_cells(slots)
+        unkept = max(0, cells - slots * kept - _WINDOW_POOL_EXTRA) if kept else 0
+        return cells - int(self.windowed_share * unkept)
 
     @property
     def needs_checkpoints(self) -> bool:
@@ -58,6 +72,7 @@ def estimate_state(header: Header, cache_type: CacheType) -> StateSize:
         slot_bytes=4 * len(recurrent) * _recurrent_values(header),
         window=window,
         windowed_share=_windowed_share(header) if window else 0,
+        trims=bool(window and not recurrent),
     )
 
 

@@ -1,6 +1,6 @@
 """Divides one budget among the models of a team."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -19,6 +19,10 @@ class TeamProfile(NamedTuple):
     writers: Sequence[Profile] = ()  # they decide the text, so they must be loaded
     drafters: Sequence[Profile] = ()  # they only save time, so they are left out if room is short
     embedder_bytes: int = 0
+
+    def each(self, change: Callable[[Profile], Profile]) -> "TeamProfile":
+        writers, drafters = (list(map(change, kind)) for kind in (self.writers, self.drafters))
+        return TeamProfile(writers, drafters, self.embedder_bytes)
 
 
 class Division(NamedTuple):

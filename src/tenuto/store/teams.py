@@ -1,6 +1,5 @@
 """A team is its main model's entry, with parameters that name the other models."""
 
-import json
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -10,11 +9,10 @@ from tenuto.core.errors import SettingsError
 from tenuto.core.events import Notice, Report
 from tenuto.core.settings import Settings
 from tenuto.core.team import DRAFT_MODES, EMBEDDER, as_json
-from tenuto.core.urls import all_public
+from tenuto.core.team import SETTINGS as SETTINGS
+from tenuto.core.team import without_credentials as without_credentials
 from tenuto.store.entry import ModelEntry
 from tenuto.store.references import name_from_file
-
-SETTINGS = ("draft", "cascade", "specialists")
 
 
 def team_entry(main: ModelEntry, settings: Mapping[str, Any], name: str) -> ModelEntry:
@@ -48,14 +46,6 @@ def by_name(parameters: Mapping[str, Any], name_of: Callable[[str], str]) -> dic
         "specialists": [replace(one, model=names[one.model]) for one in given.specialists],
     }
     return {key: as_json(named.get(key, value)) for key, value in parameters.items()}
-
-
-def without_credentials(parameters: Mapping[str, Any]) -> dict[str, Any]:
-    """`parameters` without the credentials in URLs. A pulled model is found without them."""
-    return {
-        key: json.loads(all_public(json.dumps(as_json(value)))) if key in SETTINGS else value
-        for key, value in parameters.items()
-    }
 
 
 def settings_of(parameters: Mapping[str, Any]) -> Settings:

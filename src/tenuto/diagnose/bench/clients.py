@@ -15,7 +15,7 @@ import httpx
 
 from tenuto.api.load import load
 from tenuto.api.model import LoadedModel
-from tenuto.api.remote.keys import authorization, how_to_give_key
+from tenuto.api.remote.connection import authorization, how_to_give_key
 from tenuto.core.address import parse_address
 from tenuto.core.errors import EngineError
 from tenuto.core.options import LoadOptions

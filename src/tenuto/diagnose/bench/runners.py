@@ -3,7 +3,6 @@
 import itertools
 import math
 import sys
-from ctypes import c_int, c_void_p
 from dataclasses import asdict
 from pathlib import Path
 from time import perf_counter, process_time
@@ -12,11 +11,9 @@ from typing import NamedTuple
 import psutil
 
 from tenuto.api.load import load
-from tenuto.backend import library
 from tenuto.backend.llama import LlamaModel
 from tenuto.backend.probe import made_up_tokens
 from tenuto.backend.weights import Weights
-from tenuto.core.errors import EngineError
 from tenuto.core.events import Text
 from tenuto.core.model import Capacity, Logits, Span
 from tenuto.core.options import LoadOptions
@@ -26,7 +23,6 @@ from tenuto.memory.placement import Placement
 
 SHORT_PROMPT = 32
 PERPLEXITY_WINDOW = 512
-_COPIED_CELLS = 256  # libllama rounds a context up to a multiple of this, so whole copies fit
 
 
 class Sample(NamedTuple):
@@ -79,20 +75,6 @@ class ApiRunner(BenchRunner):
         return Sample(written, perf_counter() - started, process_time() - cpu_started)
 
 
-class _CellCopyingModel(LlamaModel):
-    def repeat(self, length: int, total: int) -> None:
-        """Copies the `length` cells of slot 0 to later positions, by way of slot 1, until there are
-        at least `total`. The next step rotates their keys to match."""
-        shift = library.function("llama_memory_seq_add", None, c_void_p, c_int, c_int, c_int, c_int)
-        cells = self.export(0)
-        for start in range(length, total, length):
-            if not self.adopt(1, cells):
-                raise EngineError(f"The cache has no room for {total} cells. Enlarge the context.")
-            shift(self._memory, 1, -1, -1, start)
-            self.fork(1, 0)
-            self.rewind(1, 0)
-
-
 class DecodeRunner(BenchRunner):
     """Measures only the time inside llama_decode: no sampling, text or Python."""
 
@@ -103,16 +85,13 @@ class DecodeRunner(BenchRunner):
         placement: Placement,
         flash_attention: bool,
         op_offload: bool = False,
-        copies_cells: bool = False,
     ) -> None:
-        """With `copies_cells`, a deep cache is made of copies of its start, in far less time."""
         super().__init__(path)
         assert options.context and options.threads
         self._weights = Weights(self._header, placement)
-        self._copies_cells = copies_cells and self._weights.remembered_tokens is None
-        slots, rows = 1 + self._copies_cells, PERPLEXITY_WINDOW // 2
-        capacity = Capacity(options.context, options.context, slots, step_rows=rows)
-        self._model = _CellCopyingModel(
+        rows = PERPLEXITY_WINDOW // 2
+        capacity = Capacity(options.context, options.context, self._slots(), step_rows=rows)
+        self._model = LlamaModel(
             self._weights,
             capacity,
             options.threads,
@@ -159,16 +138,13 @@ class DecodeRunner(BenchRunner):
         )
         return -math.fsum(entry.logprob for entry in entries) / len(rows)
 
+    def _slots(self) -> int:
+        return 1
+
     def _fill(self, tokens: list[int]) -> None:
         self._model.rewind(0, 0)
         self._depth = len(tokens)
-        if not self._copies_cells or len(tokens) <= _COPIED_CELLS:
-            self._time(self._chunks(tokens))
-            return
-        self._time(self._chunks(tokens[:_COPIED_CELLS]))
-        self._model.repeat(_COPIED_CELLS, len(tokens))
-        last = self._model.rewind(0, len(tokens) - 1)
-        self._time([Span(0, last, tokens[last:], 1)])
+        self._time(self._chunks(tokens))
 
     def _chunks(self, tokens: list[int]) -> list[Span]:
         size = self._model.capacity.step_tokens

@@ -73,8 +73,6 @@ class Suite:
     def __init__(
         self, entry: ModelEntry, options: LoadOptions, work: Workload, report: Report
     ) -> None:
-        if options.kernels == "auto":  # which may choose stock
-            options = replace(options, kernels="exact")
         self._path, self._user_options, self._work, self._report = entry.path, options, work, report
         context = options.context or work.context
         if context < work.context:

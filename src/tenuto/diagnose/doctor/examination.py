@@ -12,7 +12,7 @@ import psutil
 from tenuto.api.load import load
 from tenuto.backend.devices import devices
 from tenuto.core.errors import SettingsError
-from tenuto.core.events import Notice, Progress, Report, Text
+from tenuto.core.events import Progress, Report, Text
 from tenuto.core.options import LoadOptions
 from tenuto.diagnose.doctor import setup
 from tenuto.formats.header import read_header
@@ -51,17 +51,13 @@ def examine(model: str | None, options: LoadOptions, report: Report) -> Diagnosi
     entry = entry and teams.main_alone(entry, report)
     machine = this_machine.read_this_machine(tuple(devices(options.rpc)))
     machine = this_machine.measured(machine, fresh_seconds=0)
-    plan = race = None
+    plan = None
     if entry:
         header = read_header(entry.path)
         machine = this_machine.with_disk(machine, header)
         options = replace(options, context=options.context or entry.context)
         plan = planner.plan(header, machine, this_machine.respecting(options))
-        race = this_machine.race_of(plan, report)
-    findings = list(setup.of_build(setup.Build.installed(), machine.vector, options, race))
-    if plan and race and race.stock_won and options.kernels == "auto":
-        report(Notice(race.consequence))
-        plan, options = plan.changed(kernels="stock"), replace(options, kernels="stock")
+    findings = list(setup.of_build(setup.Build.installed(), machine.vector, options))
     findings += [
         *setup.of_limits(machine, read_swap()[1], plan),
         *setup.of_gpus(installed_cards(), machine, options, plan),

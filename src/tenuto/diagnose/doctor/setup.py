@@ -7,7 +7,6 @@ from typing import Self, Unpack
 
 from tenuto.backend import kernels, library
 from tenuto.backend.devices import build_command
-from tenuto.backend.race import CLEARLY, Race
 from tenuto.core.options import LoadChanges, LoadOptions
 from tenuto.core.units import format_bytes
 from tenuto.hardware.device import Device
@@ -43,9 +42,7 @@ class Build:
         return cls(next(has, "none"), kernels.instruction_set(), best, kernels.attach())
 
 
-def of_build(
-    build: Build, vector: str | None, options: LoadOptions, race: Race | None = None
-) -> Iterator[Finding]:
+def of_build(build: Build, vector: str | None, options: LoadOptions) -> Iterator[Finding]:
     """Findings about the build. llama.cpp's own instructions matter most with stock kernels."""
     stock = options.kernels == "stock" or build.problem
     if vector and _VECTOR_BITS[build.llama_vector] < min(_VECTOR_BITS[vector], 256):
@@ -56,9 +53,7 @@ def of_build(
             f"Build it on this machine: {build_command('-DGGML_NATIVE=ON')}",
             5 if stock or build.kernels == "portable" else 1.3,
         )
-    if race:
-        yield from _of_race(race, options)
-    elif stock:
+    if stock:
         repair = f"Reinstall it: {build_command()}"
         if build.best_kernels == "none":
             repair = "Install Tenuto under WSL."
@@ -67,7 +62,7 @@ def of_build(
             "Tenuto's kernels are not in use",
             f"They cannot be used: {build.problem}." if build.problem else "--kernels is stock.",
             repair if build.problem else "Leave --kernels out.",
-            2 if build.best_kernels in kernels.TIMED else None,
+            None if build.best_kernels == "portable" else 2,
         )
     elif build.kernels != build.best_kernels:
         yield Finding(
@@ -160,16 +155,6 @@ def of_model(plan: Plan) -> Iterator[Finding]:
         used, cores = plan.forecast.threads, plan.machine.threads
         evidence = f"--threads is {used}, and there are {cores} cores to use."
         yield Finding("few_threads", "Too few threads", evidence, "Leave --threads out.", gain)
-
-
-def _of_race(race: Race, options: LoadOptions) -> Iterator[Finding]:
-    """A finding if --kernels forces the kernels that were measured to be slower."""
-    if options.kernels == "exact" and race.stock_won:
-        fix = "Leave --kernels out, unless you need exact answers."
-        yield Finding("kernels", "The slower kernels are in use", race.summary, fix, race.overall)
-    elif options.kernels == "stock" and (slowdown := 1 / race.overall) >= CLEARLY:
-        title = "Tenuto's kernels are not in use"
-        yield Finding("kernels", title, race.summary, "Leave --kernels out.", slowdown)
 
 
 def _more_memory(memory: Memory) -> str:

@@ -16,8 +16,7 @@ from tenuto.core.files import could_be_path
 from tenuto.core.messages import parse_messages, valid_text
 from tenuto.core.sequence import Segment, Sequence, Shape
 from tenuto.core.settings import Settings, json_schema
-from tenuto.core.team import as_json, unsaved
-from tenuto.core.urls import all_public
+from tenuto.core.team import as_json, unsaved, without_credentials
 from tenuto.engine.saving.origin import Origin
 from tenuto.text.dialects import DIALECTS
 from tenuto.text.lark import check_grammar
@@ -110,7 +109,7 @@ _COPIED = SequenceRecord.__annotations__.keys() - _CONVERTED  # the same in a `S
 def encode(origin: Origin, sequence: Sequence, state: StateRecord | None) -> bytes:
     settings = sequence.settings
     record = SequenceRecord(
-        settings=_without_credentials(as_json(vars(settings))),
+        settings=without_credentials(as_json(vars(settings))),
         messages=[message.as_dict() for message in sequence.messages],
         routed=bool(settings.cascade and settings.cascade.route),
         segments=list(map(_segment_record, sequence.segments)),
@@ -134,12 +133,6 @@ def decode(encoded: bytes) -> tuple[Origin, Sequence, StateRecord | None]:
     for segment in record.segments:
         sequence.append(_segment(segment, segment.model if record.lead else ""))
     return saved.origin, sequence, saved.state
-
-
-def _without_credentials(settings: dict[str, Any]) -> dict[str, Any]:
-    """A team's models may be named by URLs that hold secrets. The store finds them without."""
-    team = {name: settings[name] for name in ("draft", "cascade", "specialists")}
-    return settings | dict(json.loads(all_public(json.dumps(team))))
 
 
 def _segment_record(segment: Segment) -> SegmentRecord:

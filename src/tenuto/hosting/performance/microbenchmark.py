@@ -13,7 +13,7 @@ from tenuto.formats.header import TENSOR_TYPES
 from tenuto.hardware.machine import Rates
 from tenuto.memory.speed import UNPACKING_COLUMNS
 
-_F32, _F16, _Q4_0, _IQ3_S = 0, 1, 2, 21
+_F32, _F16, _Q4_0, _TQ1_0 = 0, 1, 2, 34
 _DEPTH = 2048
 _COLUMNS = 32
 _MATRIX_ROWS = 14336  # 16 MB in Q4_0
@@ -31,7 +31,7 @@ def measure(threads: int, sweep_bytes: int) -> Rates:
         with scope, _bench(threads, tuned) as bench:
             rates = {TENSOR_TYPES[kind].name: bench.packed(kind) for kind in tuned}
             rates["float"] = bench.unpacked(_F16, 128)
-            rates["plain"] = bench.unpacked(_IQ3_S if tuned else _Q4_0, 128)
+            rates["plain"] = bench.unpacked(_TQ1_0 if tuned else _Q4_0, 128)
             rates |= {"attention": bench.attention(), "values": bench.values()}
             operation_seconds = bench.operation_seconds()
         with _bench(threads, []) as bench:
@@ -127,7 +127,7 @@ class _Bench:
         with compute_lock.held(library.release_threads):  # briefly, so that other models go on
             while len(runs) < 3 or (sum(runs) < budget_seconds and len(runs) < 32):
                 started = perf_counter()
-                self._graph.op("graph_compute_with_ctx", graph, threads or self._threads)
+                self._graph.run(graph, threads or self._threads)
                 runs.append(perf_counter() - started)
         return min(runs)
 

@@ -7,24 +7,22 @@ from dataclasses import asdict, dataclass, replace
 from statistics import median
 
 from tenuto import __version__
-from tenuto.backend import kernels, library, race
+from tenuto.backend import kernels, library
 from tenuto.core import memo
-from tenuto.core.events import Report
 from tenuto.core.files import MALFORMED
 from tenuto.core.options import LoadOptions
 from tenuto.formats.header import Header
 from tenuto.hardware import cpu, disk, numa
-from tenuto.hardware.activity import read_counters
+from tenuto.hardware.activity import Activity, read_counters
 from tenuto.hardware.device import Device
-from tenuto.hardware.machine import UNTUNED, Machine, Rates
+from tenuto.hardware.machine import UNTUNED, Machine, Rates, TimedRun
 from tenuto.hardware.memory import read_memory, read_swap
 from tenuto.hosting.performance import microbenchmark
-from tenuto.memory.planner import Plan
 
 WEEK_SECONDS = 7 * 24 * 3600
 
 _RETRY_SHARE = 0.001  # of the usual wait, after a measurement that other programs disturbed
-_KEPT_SAMPLES = 5
+_KEPT_SAMPLES, _KEPT_RUNS = 5, 200
 _SLEEPING_SECONDS = 1e-4  # threads that take this long to meet have lost their processors
 _SWEEP_BYTES = 2**27, 2**30  # the least and the most
 _UNMEASURED_BANDWIDTH = 20e9
@@ -65,16 +63,6 @@ def respecting(options: LoadOptions) -> LoadOptions:
     return options
 
 
-def race_of(plan: Plan, report: Report | None = None) -> race.Race | None:
-    """What a load with `auto` kernels goes by. Without `report`, only if it has been run."""
-    header, main = plan.header, plan.main
-    on_cpu = not (main.split.devices or main.placement.mapped or plan.refusal)
-    if not (on_cpu and header.paths and race.is_open(header)):
-        return None
-    threads = plan.options.threads or cpu.default_threads()
-    return race.run(header, threads, report) if report else race.recall(header, threads)
-
-
 def measured(machine: Machine, fresh_seconds: float = WEEK_SECONDS) -> Machine:
     """With the median of the last quiet measurements. Disturbed ones serve only until there is one.
 
@@ -82,9 +70,7 @@ def measured(machine: Machine, fresh_seconds: float = WEEK_SECONDS) -> Machine:
     """
     one_node = numa.choices(machine.nodes, "isolate", 0, _SWEEP_BYTES[1])[0]
     threads = cpu.within_quota(one_node.cores, machine.quota)
-    code = [(stat.st_size, stat.st_mtime_ns) for stat in library.code_files()]
-    # Machines may share a home folder, so each processor and thread count has its own samples.
-    question = ["rates", __version__, code, machine.name, kernels.instruction_set(), threads]
+    question = _question("rates", machine, threads)
     samples = _recall_samples(question)
     if samples and not samples[-1].quiet:
         fresh_seconds *= _RETRY_SHARE
@@ -94,10 +80,39 @@ def measured(machine: Machine, fresh_seconds: float = WEEK_SECONDS) -> Machine:
         trusted = [sample for sample in samples if sample.quiet or not newest.quiet]
         samples = [*sorted(trusted, key=lambda s: s.quiet)[1 - _KEPT_SAMPLES :], newest]
         memo.remember(question, (), list(map(asdict, samples)))
+    machine = replace(machine, runs=recall_runs(machine))
     if quiet := [sample.rates for sample in samples if sample.quiet]:
         return replace(machine, rates=_median(quiet))
     best = max((sample.rates for sample in samples), key=lambda rates: rates.bandwidth)
     return replace(machine, rates=best, disturbed=True)
+
+
+def remember_run(machine: Machine, run: TimedRun) -> None:
+    """For later forecasts. Only the latest few of each model count."""
+    runs = [*recall_runs(machine), run][-_KEPT_RUNS:]
+    older = [other for other in runs if other[:2] == run[:2]][:-_KEPT_SAMPLES]
+    for other in older:
+        runs.remove(other)
+    memo.remember(_question("runs", machine, machine.threads), (), runs)
+
+
+def is_disturbed(activity: Activity, threads: int) -> bool:
+    lost_cores = activity.others_cores + activity.stolen_cores
+    return lost_cores > max(0.2, 0.05 * threads) or activity.throttled_share > 0.5
+
+
+def _question(topic: str, machine: Machine, threads: int) -> object:
+    """Machines may share a home folder, so each processor and thread count has its own answers."""
+    code = [(stat.st_size, stat.st_mtime_ns) for stat in library.code_files()]
+    return [topic, __version__, code, machine.name, kernels.instruction_set(), threads]
+
+
+def recall_runs(machine: Machine) -> tuple[TimedRun, ...]:
+    with suppress(*MALFORMED):
+        stored = memo.recall(_question("runs", machine, machine.threads)) or ()
+        runs = (TimedRun(str(model), kind, float(ratio)) for model, kind, ratio in stored)
+        return tuple(run for run in runs if 0 < run.ratio < math.inf)
+    return ()
 
 
 def _measure(threads: int, available_bytes: int) -> _Sample:
@@ -108,8 +123,7 @@ def _measure(threads: int, available_bytes: int) -> _Sample:
     rates = microbenchmark.measure(threads, sweep_bytes)
     activity = read_counters().since(before)
     disturbed = (
-        activity.others_cores + activity.stolen_cores > max(0.2, 0.05 * threads)
-        or activity.throttled_share > 0.5
+        is_disturbed(activity, threads)
         or sweep_bytes < wanted_bytes
         or rates.bandwidth < 0.8 * rates.core_bandwidth  # its threads had to share a core
         or rates.operation_seconds > _SLEEPING_SECONDS

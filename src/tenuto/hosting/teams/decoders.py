@@ -5,6 +5,8 @@ from dataclasses import replace
 from functools import partial
 
 from tenuto.core.errors import ContextOverflowError, TemplateError
+from tenuto.core.events import ignore
+from tenuto.core.messages import Message
 from tenuto.core.sequence import Sequence, Shape
 from tenuto.core.settings import Settings
 from tenuto.core.team import Cascade, Step
@@ -23,10 +25,11 @@ from tenuto.hosting.partners import Partners
 from tenuto.hosting.running import RunningModel
 from tenuto.hosting.teams import members
 from tenuto.hosting.teams.fingerprint import check_can_draft, fingerprint_of
-from tenuto.hosting.teams.prompts import can_be_rewritten, rewritten
 from tenuto.memory.sizes import trained_context
+from tenuto.store import ModelEntry
 from tenuto.store.entry import StoredModel
-from tenuto.text.prompt import Prompt, completion_prompt
+from tenuto.text.prompt import Prompt, chat_prompt, completion_prompt
+from tenuto.text.template import choose_template
 
 
 class TeamDecoderBuilder(DecoderBuilder):
@@ -57,8 +60,8 @@ class TeamDecoderBuilder(DecoderBuilder):
             running, is_foreign = self._host.models[stored.key], self._is_foreign(writer)
             reason = "It has another tokenizer, and this request needs the main model's own tokens."
             try:
-                if prompt.messages and can_be_rewritten(prompt, shape):
-                    prompts[writer.name] = rewritten(prompt, stored.entry, running, writer.context)
+                if prompt.messages and _can_be_rewritten(prompt, shape):
+                    prompts[writer.name] = _rewritten(prompt, stored.entry, running, writer.context)
                 elif is_foreign and not prompt.messages:
                     text = self._text(prompt.tokens, errors="replace")
                     prompts[writer.name] = completion_prompt(text, running.vocabulary)
@@ -196,3 +199,27 @@ def _is_checked(cascade: Cascade) -> bool:
 def _by_confidence(threshold: float, step: Step) -> int:
     sure = bool(step.proposal) and threshold <= step.confidence and threshold < 1
     return 0 if sure or threshold == 0 else -1
+
+
+def _can_be_rewritten(prompt: Prompt, shape: Shape) -> bool:
+    """Not if it depends on the main model's own tokens, tool-call format or thinking tags."""
+    needs_tags = shape.thinking and (shape.thinking.begun or shape.grammar)
+    return not (prompt.follows_tokens or shape.dialect or needs_tags)
+
+
+def _rewritten(
+    prompt: Prompt, entry: ModelEntry, model: RunningModel, context: int
+) -> tuple[int, ...]:
+    """A chat's prompt, written again with the template of another model than the main one."""
+    messages = prompt.messages
+    if entry.system and all(message.role != "system" for message in messages):
+        messages = (Message("system", entry.system), *messages)
+    return chat_prompt(
+        messages,
+        choose_template(entry.template, model.header.metadata, model.vocabulary, ignore),
+        model.vocabulary,
+        context=context,
+        truncate=False,
+        continue_final_message=prompt.is_open,
+        think=False,
+    ).tokens

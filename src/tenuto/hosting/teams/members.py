@@ -58,9 +58,10 @@ def add(host: Host, stored: StoredModel, planned: PlannedModel, report: Report) 
         if plan.in_turn:
             model = loaded_in_turn(stored, files, planned, plan, owned)
         else:
-            shared = owned.enter_context(SharedWeights(load_weights(planned, files, report)))
-            pool = owned.enter_context(open_pool(shared.weights, planned, plan))
-            model = RunningModel(stored, files, planned, pool, shared.weights.vocabulary, shared)
+            weights = load_weights(planned, files, report, plan.forecast.numa.nodes_with_rows)
+            shared = owned.enter_context(SharedWeights(weights))
+            pool = owned.enter_context(open_pool(weights, planned, plan))
+            model = RunningModel(stored, files, planned, pool, weights.vocabulary, shared)
         host.owned.enter_context(owned.pop_all())
     host.engine.post(partial(host.engine.add, model.model, model.decoding.pace))
     host.models = host.models | {stored.key: model}

@@ -2,12 +2,10 @@
 
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field, replace
-from typing import Unpack
+from dataclasses import dataclass, replace
 
 from tenuto.core.errors import TenutoError
 from tenuto.core.events import Notice, Report
-from tenuto.core.options import LoadChanges
 from tenuto.engine.engine import Engine
 from tenuto.formats.header import read_header
 from tenuto.hardware import numa
@@ -19,31 +17,23 @@ from tenuto.hosting.prepared import PreparedLoad
 from tenuto.hosting.teams import members
 from tenuto.hosting.teams.fingerprint import check_can_draft, read_fingerprint
 from tenuto.hosting.teams.in_turn import OneAtATime, loaded_in_turn
-from tenuto.memory import planner
 from tenuto.memory.planner import Plan
 from tenuto.memory.profile import Profile
 from tenuto.memory.teams import TeamProfile
 from tenuto.store.entry import StoredModel
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class PreparedTeam(PreparedLoad):
-    writers: Mapping[StoredModel, Profile] = field(default_factory=dict)
-    drafters: Mapping[StoredModel, Profile] = field(default_factory=dict)
-    auto_drafter: StoredModel | None = None
-    embedder_bytes: int = 0
-
-    def plan(self, **changes: Unpack[LoadChanges]) -> Plan:
-        options = replace(self.options, **changes)
-        team = TeamProfile([*self.writers.values()], [*self.drafters.values()], self.embedder_bytes)
-        return planner.plan(self.profile, self.machine, options, self.limits.parallel, team)
+    profiles: Mapping[StoredModel, Profile]  # of the writers, and then of the drafters
+    auto_drafter: StoredModel | None
 
     def start(self, plan: Plan, report: Report) -> Host:
         host = self._start_in_turn(plan, report) if plan.in_turn else super().start(plan, report)
         planned = {model.header.paths: model for model in plan.partners}
         with numa.applied(plan.forecast.numa), ExitStack() as on_failure:
             on_failure.callback(host.close)
-            for stored, profile in {**self.writers, **self.drafters}.items():
+            for stored, profile in self.profiles.items():
                 if model := planned.get(profile.header.paths):
                     members.add(host, stored, model, report)
                 elif stored in self.partners.drafters and not plan.in_turn:
@@ -69,7 +59,7 @@ class PreparedTeam(PreparedLoad):
 def prepare_team(load: PreparedLoad, found: StoredModel | None, report: Report) -> PreparedTeam:
     """Runs the partners' trials, on the main model's kernels. `found` is a drafter that nobody
     named, so it is dropped without a word if it does not suit."""
-    partners, options = load.partners, replace(load.options, kernels=load.profile.placement.kernels)
+    partners, options = load.partners, load.profile.with_its_kernels(load.options)
 
     def drafter(stored: StoredModel) -> Profile:
         profile, _ = members.try_partner(stored, options, report)
@@ -84,10 +74,7 @@ def prepare_team(load: PreparedLoad, found: StoredModel | None, report: Report) 
         with suppress(TenutoError):
             drafters[stored] = drafter(stored)
     entry = partners.embedder and partners.embedder.entry
-    return PreparedTeam(
-        **vars(load),
-        writers=writers,
-        drafters=drafters,
-        auto_drafter=found,
-        embedder_bytes=memory_needed(entry, read_header(entry.path)) if entry else 0,
-    )
+    embedder_bytes = memory_needed(entry, read_header(entry.path)) if entry else 0
+    team = TeamProfile([*writers.values()], [*drafters.values()], embedder_bytes)
+    load = replace(load, team=team)
+    return PreparedTeam(**vars(load), profiles=writers | drafters, auto_drafter=found)
