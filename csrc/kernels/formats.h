@@ -52,6 +52,17 @@ TENUTO_INLINE inline Block block_at(const std::byte* data) {
 inline Floats unsigned_byte(Words word, int i) { return to_floats(Ints(word >> 8 * i & 0xFF)); }
 inline Floats signed_byte(Words word, int i) { return to_floats(Ints(word << (24 - 8 * i)) >> 24); }
 
+// From a bit for each of 32 weights, in order, to a byte for each of a word's four weights: bit
+// 4 i + k moves to bit i / 2 + i % 2 * 4 of byte k.
+inline Words by_bytes(Words bits) {
+  const auto exchange = [&](int distance, uint32_t lower) {
+    const Words difference = (bits ^ bits >> distance) & lower;
+    bits ^= difference ^ difference << distance;
+  };
+  exchange(7, 0x00AA00AA), exchange(14, 0x0000CCCC);
+  return bits;
+}
+
 // Q4_0, Q4_1, Q5_0 and Q5_1: one run. A word of fifth bits, if any, comes before the nibbles.
 template <Type kind, int bits, bool has_minimum,
           int offset = (bits == 4 && has_minimum ? 0 : 1 << (bits - 1))>
@@ -64,8 +75,9 @@ struct OneRun : RuleOf<kind, Codes<32, offset, 16, has_minimum>> {
   }
   static Words codes(Block block, int, int i) {
     if (bits == 4) return block.nibbles(0, i);
-    // The factor spreads four bits over four bytes.
-    return block.nibbles(1, i) | ((block.word(0) >> 4 * i & 15) * 0x02040810 & 0x10101010);
+    const Words fifths = by_bytes(block.word(0));
+    const int at = i / 2 + i % 2 * 4;
+    return block.nibbles(1, i) | ((at < 4 ? fifths << (4 - at) : fifths >> (at - 4)) & 0x10101010);
   }
 };
 using Q4_0 = OneRun<Type::Q4_0, 4, false>;

@@ -45,6 +45,8 @@ class Multiplication {
     Multiplication self(piece, scratch);
     int64_t row = 0;
     if (piece.column_count == 1) {
+      for (; !piece.row_stride && row + 4 * kLanes <= piece.rows; row += 4 * kLanes)
+        self.multiply<4, 1>(row);
       for (; row < piece.rows; row += 2 * kLanes) self.multiply<2, 1>(row);
       return;
     }

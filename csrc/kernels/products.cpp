@@ -9,7 +9,7 @@ namespace {
 using Weights = Products::Weights;
 
 // The least work that is worth handing to a thread.
-constexpr int64_t kPieceProducts = 48 * 1024, kPieceInputValues = 8 * 1024;
+constexpr int64_t kPieceProducts = 32 * 1024, kPieceInputValues = 8 * 1024;
 
 // Which inputs a thread's last piece had. The kernel still has them in that thread's scratch.
 struct LastInputs {
@@ -134,21 +134,23 @@ void Products::compute(Team& team, std::byte* scratch) const {
   for (int thread = 0; thread < team.size(); thread++)
     std::memset(own + thread * own_bytes, 0, sizeof(LastInputs));
 
-  // Some kernels are fastest on three pairs at once.
+  // Kernels are fastest on two pairs at once for one column, and some on three for more.
   const int64_t unit_products = pair * depth * int64_t(columns.size()) / group_count;
-  const int64_t least = int64_t(columns.size()) > group_count && units >= 24 * team.size() ? 3 : 1;
-  team.share(units, std::max(least, kPieceProducts / unit_products), [&](Range range, int thread) {
-    for (const Band& band : bands) {
-      const int64_t end = std::min(range.end - band.first_unit, band.pairs * group_count);
-      for (int64_t at = std::max<int64_t>(range.begin - band.first_unit, 0), count; at < end;
-           at += count) {
-        count = std::min(end - at, band.pairs - at % band.pairs);
-        const int64_t row = band.rows.begin + at % band.pairs * pair;
-        multiply(*this, band, groups[at / band.pairs],
-                 {row, std::min(band.rows.end, row + count * pair)}, own + thread * own_bytes);
-      }
-    }
-  });
+  const int64_t best = int64_t(columns.size()) == group_count ? 2 : 3;
+  const int64_t step = units >= 8 * best * team.size() ? best : 1;
+  team.share(
+      units, (1 + kPieceProducts / (step * unit_products)) * step, [&](Range range, int thread) {
+        for (const Band& band : bands) {
+          const int64_t end = std::min(range.end - band.first_unit, band.pairs * group_count);
+          for (int64_t at = std::max<int64_t>(range.begin - band.first_unit, 0), count; at < end;
+               at += count) {
+            count = std::min(end - at, band.pairs - at % band.pairs);
+            const int64_t row = band.rows.begin + at % band.pairs * pair;
+            multiply(*this, band, groups[at / band.pairs],
+                     {row, std::min(band.rows.end, row + count * pair)}, own + thread * own_bytes);
+          }
+        }
+      });
 }
 
 }  // namespace tenuto

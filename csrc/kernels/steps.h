@@ -28,8 +28,11 @@ struct Step {
 
   template <class Rule>
   TENUTO_INLINE void unpack(Block block, int step) {
+    Ints found[8];  // a store to `codes` might change the block, for all that the compiler knows
     TENUTO_UNROLL
-    for (int i = 0; i < 8; i++) codes[i] = Ints(Rule::codes(block, step, i));
+    for (int i = 0; i < 8; i++) found[i] = Ints(Rule::codes(block, step, i));
+    TENUTO_UNROLL
+    for (int i = 0; i < 8; i++) codes[i] = found[i];
   }
 
   Ints codes[8];

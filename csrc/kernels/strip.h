@@ -18,7 +18,7 @@
 
 namespace tenuto::TENUTO_ISA {
 
-constexpr int kPrefetchBytes = 2560;  // over all panels
+constexpr int kPrefetchBytes = 1280;  // in each panel
 constexpr int kManyColumns = kRegisters < 32 ? 8 : 16;
 
 template <class Rule>
@@ -27,7 +27,7 @@ template <class Rule>
 constexpr int kStepsOf = Rule::kLayout.values / Step<typename Rule::Run>::kValues;
 
 // The panels that are multiplied together. They share the activations' loads, and memory delivers
-// two streams faster than one.
+// several streams faster than one.
 struct Strip {
   const std::byte* data;
   int64_t panel_bytes;
@@ -47,7 +47,7 @@ TENUTO_INLINE inline void prefetch_part(const std::byte* data, int bytes, int pa
 template <class Rule, int panels, class Use>
 TENUTO_INLINE inline void for_each_step(const Strip& strip, const std::byte* block, Use use) {
   // At least a block, whose first step already needs the scales at its end.
-  const std::byte* ahead = block + std::max(kBlockBytes<Rule>, kPrefetchBytes / panels);
+  const std::byte* ahead = block + std::max(kBlockBytes<Rule>, kPrefetchBytes);
   if (ahead >= strip.data + strip.panel_bytes) ahead += (panels - 1) * strip.panel_bytes;
   const int64_t stride = strip.panel_stride;
 
