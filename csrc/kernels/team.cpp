@@ -9,6 +9,8 @@
 #include <utility>
 #include <vector>
 
+#include "kernels/core_share.h"
+
 #if __has_include(<unistd.h>)
 #include <unistd.h>
 #else
@@ -79,13 +81,13 @@ class alignas(128) Stretch {
 
 class Team::Helpers {
  public:
-  Helpers(const Topology& topology, int size) : stretches_(size) {
+  Helpers(const Topology& topology, int size) : stretches_(size), absent_(size) {
     for (int thread = 0; thread < size; thread++) nodes_.push_back(topology.owner(thread, size));
     try {
       for (int thread = 1; thread < size; thread++)
         threads_.emplace_back([this, &topology, thread] {
           const Topology::Visit visit(topology, nodes_[thread]);
-          while (wait_for_work(thread)) work(thread);
+          help(thread);
         });
     } catch (const std::system_error&) {  // the others take over the stretches of those missing
     }
@@ -94,18 +96,23 @@ class Team::Helpers {
   ~Helpers() {
     ending_ = true;
     wake();
+    ended_.notify_all();
     for (std::thread& thread : threads_) thread.join();
   }
 
   bool are_of_this_process() const { return process_ == getpid(); }
 
   void share(int64_t count, int64_t grain, void* closure, void (*call)(void*, Range, int)) {
+    present_.clear();
+    for (size_t thread = 0; thread < absent_.size(); thread++)
+      if (!absent_[thread].load(std::memory_order_relaxed)) present_.push_back(int(thread));
+    const int dealt = int(std::min<int64_t>(present_.size(), count / grain));
+    if (dealt == 1) return call(closure, {0, count}, 0);
+
     closure_ = closure, call_ = call;
     grain_.store(grain, std::memory_order_relaxed);
     pending_.store(count, std::memory_order_relaxed);
-    const int dealt = int(std::min<int64_t>(stretches_.size(), count / grain));
-    for (int thread = dealt - 1; thread >= 0; thread--)
-      stretches_[thread].deal(Part{thread, dealt}.of(count));
+    for (int i = dealt - 1; i >= 0; i--) stretches_[present_[i]].deal(Part{i, dealt}.of(count));
     if (some_sleep_.load(std::memory_order_relaxed)) wake();  // who is missed, comes next time
 
     work(0);
@@ -132,12 +139,28 @@ class Team::Helpers {
     if (done) pending_.fetch_sub(done, std::memory_order_release);
   }
 
-  bool wait_for_work(int thread) {
+  void help(int thread) {
+    for (CoreShare core; wait_for_work(thread, core);) {
+      work(thread);
+      if (const Clock::duration absence = core.absence(); absence.count()) {
+        const Clock::time_point start = Clock::now();
+        absent_[thread] = true;
+        std::unique_lock lock(mutex_);
+        ended_.wait_for(lock, absence, [&] { return ending_.load(); });
+        absent_[thread] = false;
+        core.slept(Clock::now() - start);
+      }
+    }
+  }
+
+  bool wait_for_work(int thread, CoreShare& core) {
     const auto is_wanted = [&] { return stretches_[thread].has_work() || ending_; };
     while (!soon(kHelperStaysAwake, is_wanted)) {
+      const Clock::time_point start = Clock::now();
       std::unique_lock lock(mutex_);
       some_sleep_ = true;
       awakening_.wait(lock, [&, seen = awakenings_] { return awakenings_ != seen || ending_; });
+      core.slept(Clock::now() - start);
     }
     return !ending_;
   }
@@ -151,13 +174,16 @@ class Team::Helpers {
   }
 
   std::vector<Stretch> stretches_;
+  std::vector<std::atomic<bool>> absent_;
   std::vector<int> nodes_;  // of each thread
   std::vector<std::thread> threads_;
   const int process_ = getpid();
   std::atomic<bool> ending_{false}, some_sleep_{false};
   std::mutex mutex_;
-  std::condition_variable awakening_;
+  std::condition_variable awakening_, ended_;
   uint64_t awakenings_ = 0;
+
+  alignas(128) std::vector<int> present_;  // only the leader looks
 
   // The current loop.
   alignas(128) void* closure_ = nullptr;

@@ -8,7 +8,8 @@
 //   thread 1   [ done | done | done | done ]
 //
 // A loop is over when its work is done, whoever has turned up. So a thread that is slow, asleep or
-// kept from its core delays the others only by the piece that it holds.
+// kept from its core delays the others only by the piece that it holds. One that keeps losing
+// its core to other programs stays away for a while.
 #pragma once
 
 #include <atomic>
