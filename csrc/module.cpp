@@ -3,6 +3,7 @@
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/function.h>
 #include <nanobind/stl/map.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -11,6 +12,7 @@
 #include "bridge/buffers.h"
 #include "file_watch.h"
 #include "sampling.h"
+#include "vocabulary.h"
 
 namespace nb = nanobind;
 using namespace tenuto;
@@ -84,6 +86,11 @@ NB_MODULE(_native, module) {
       .def(nb::init<const std::vector<int>&>())
       .def_prop_ro("written", &FileWatch::written)
       .def_prop_ro("unreadable", &FileWatch::unreadable);
+
+  module.def("tokens_with", tokens_with);
+  module.def("skip_strings", [](const nb::bytes& data, uint64_t count) {
+    return skip_strings({data.c_str(), data.size()}, count);
+  });
 
   module.def("likeliest", [](const LogitsArray& logits, int32_t count) {
     return likeliest(logits_of(logits), count);

@@ -12,6 +12,7 @@ namespace {
 
 const std::map<std::string, Op> kOps{{"MUL", Op::Mul},
                                      {"CONCAT", Op::Concat},
+                                     {"GLU", Op::Gate},
                                      {"RMS_NORM", Op::RmsNorm},
                                      {"SSM_CONV", Op::Convolution},
                                      {"GATED_DELTA_NET", Op::DeltaNet},
@@ -106,6 +107,7 @@ std::map<std::string, size_t> abi_facts() {
       {"GGML_BACKEND_BUFFER_USAGE_WEIGHTS", kWeightsUsage},
       {"GGML_BACKEND_BUFFER_USAGE_COMPUTE", kComputeUsage},
       {"GGML_BACKEND_DEVICE_TYPE_ACCEL", kAcceleratorDevice},
+      {"GGML_GLU_OP_GEGLU", kGeluGate}, {"GGML_GLU_OP_SWIGLU_OAI", kLimitedGate},
       {"GGML_OP_COUNT", size_t(Op::Count)},
       {"GGML_TENSOR_FLAG_COMPUTE", kComputeFlag},
       TYPE(F32), TYPE(F16), TYPE(Q4_0), TYPE(Q4_1), TYPE(Q5_0), TYPE(Q5_1), TYPE(Q8_0),

@@ -31,6 +31,8 @@ size_t compute_with_our_kernels(Accelerator& accelerator, Upcoming nodes) {
       return compute_scaling(accelerator, nodes);
     case Op::RmsNorm:
       return compute_norm(accelerator, nodes);
+    case Op::Gate:
+      return compute_gate(accelerator, nodes);
     case Op::Concat:
       return compute_concat(accelerator, nodes);
     case Op::Copy:

@@ -1,4 +1,6 @@
 // Nodes that work row by row, where ggml's own code is slow or cannot read our weights.
+#include <cmath>
+
 #include "bridge/nodes.h"
 #include "bridge/tensors.h"
 
@@ -80,6 +82,24 @@ size_t compute_norm(Accelerator& accelerator, Upcoming nodes) {
   for_each_row(node, accelerator.team, [&](int64_t i, int64_t j, int64_t k, int) {
     accelerator.kernels.rms_norm(floats_at(rows, i, j, k), floats_at(node, i, j, k), node.ne[0],
                                  float_parameter(node, 0));
+  });
+  return 1;
+}
+
+// Gemma's and gpt-oss's. ggml has vectors for the usual one.
+size_t compute_gate(Accelerator& accelerator, Upcoming nodes) {
+  const Tensor &node = nodes[0], *gates = node.src[0], *values = node.src[1];
+  const int kind = node.op_params[0];
+  if ((kind != ggml::kGeluGate && kind != ggml::kLimitedGate) || !values || !has_float_rows(node) ||
+      !has_float_rows(*gates) || !has_float_rows(*values) || node.ne[0] % accelerator.kernels.lanes)
+    return 0;
+  constexpr float kSlope = 1.59576912f;  // 2 sqrt(2 / pi)
+  const Gate op = kind == ggml::kGeluGate
+                      ? Gate{kSlope, kSlope * 0.044715f, INFINITY, 0}
+                      : Gate{float_parameter(node, 2), 0, float_parameter(node, 3), 1};
+  for_each_row(node, accelerator.team, [&](int64_t i, int64_t j, int64_t k, int) {
+    accelerator.kernels.apply_gate(op, floats_at(*gates, i, j, k), floats_at(*values, i, j, k),
+                                   floats_at(node, i, j, k), node.ne[0]);
   });
   return 1;
 }

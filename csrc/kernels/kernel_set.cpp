@@ -1,8 +1,8 @@
 // Compiled once for each instruction set, with TENUTO_ISA as its name.
 #include "kernels/attention.h"
 #include "kernels/kernels.h"
-#include "kernels/norm.h"
 #include "kernels/recurrent.h"
+#include "kernels/rows.h"
 
 #ifdef TENUTO_PRODUCTS
 #include "kernels/matmul.h"
@@ -35,6 +35,7 @@ extern const KernelSet kKernels{TENUTO_NAME(TENUTO_ISA),
                                 attend,
                                 delta_net,
                                 convolve,
-                                rms_norm};
+                                rms_norm,
+                                apply_gate};
 
 }  // namespace tenuto::TENUTO_ISA

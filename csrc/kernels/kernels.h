@@ -140,6 +140,11 @@ struct Convolution {
   Rows out;              // F32 [token, sequence, 0]
 };
 
+// gate * sigmoid(linear gate + cubic gate^3) * (value + shift), once both are cut off at the limit
+struct Gate {
+  float linear, cubic, limit, shift;
+};
+
 // All kernels for one instruction set.
 struct KernelSet {
   const char* name;
@@ -151,6 +156,8 @@ struct KernelSet {
   void (*delta_net)(const DeltaNet&, Team&);
   void (*convolve)(const Convolution&, Team&);
   void (*rms_norm)(const float* from, float* to, int64_t width, float epsilon);
+  void (*apply_gate)(const Gate&, const float* gates, const float* values, float* to,
+                     int64_t width);
 
   const Format* format(Type type) const;  // or null
 };

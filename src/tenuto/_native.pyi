@@ -71,6 +71,14 @@ class FileWatch:
     def unreadable(self) -> bool:
         """Whether a mapping has given zeros, because a file was cut short or its disk failed."""
 
+def tokens_with(wanted: int, get_attributes: int, vocabulary: int, size: int, /) -> dict[int, int]:
+    """The tokens that have any `wanted` attribute, each with all of its own. The second and third
+    arguments are the addresses of `llama_vocab_get_attr` and of a `llama_vocab`."""
+
+def skip_strings(data: bytes, count: int, /) -> tuple[int, int]:
+    """Of `count` GGUF strings, the bytes that those whose lengths lie in `data` take, and how many
+    strings are left."""
+
 def likeliest(logits: NDArray[np.float32], count: int, /) -> list[int]:
     """Token ids, best first."""
 

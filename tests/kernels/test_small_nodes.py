@@ -56,6 +56,20 @@ def test_a_norm(accelerator, width):
     assert_allclose(normed.reshape(rows.shape), expected, rtol=4e-7)
 
 
+def test_the_gates_of_gemma_and_gpt_oss(accelerator):
+    gates, ups = 6 * values(2, 5, 96)
+    gates[0, :4], ups[1, 0] = [np.nan, 300, -300, 0], np.nan
+    with Graph(2**20) as graph:
+        operands = array(graph, gates), array(graph, ups)
+        gelu = guarded(graph, graph.op("geglu_split", *operands), 2)
+        limited = guarded(graph, graph.op("swiglu_oai", *operands, 1.702, 7.0), 2)
+    x, cut = np.float64(gates), np.minimum(np.float64(gates), 7)
+    expected = x * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))) / 2 * ups
+    assert_allclose(gelu, expected.flat, 2e-5, 1e-6)
+    expected = cut / (1 + np.exp(-1.702 * cut)) * (np.clip(ups, -7, 7) + 1)
+    assert_allclose(limited, expected.flat, 2e-5, 1e-6)
+
+
 def test_a_node_in_which_ggmls_threads_meet_is_left_to_them(accelerator):
     left, right = values(7, 200), values(7, 300)
     with Graph(2**22) as graph:

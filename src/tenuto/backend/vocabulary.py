@@ -6,11 +6,11 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
-from itertools import repeat
 from pathlib import Path
 
 import llama_cpp
 
+from tenuto import _native
 from tenuto.backend import library
 from tenuto.core.errors import ModelFileError
 
@@ -141,8 +141,8 @@ class LlamaVocabulary:
     @cached_property
     def _special(self) -> dict[int, int]:
         """The attributes of each special token. libllama has no list of them, hence the scan."""
-        scan = map(llama_cpp.llama_vocab_get_attr, repeat(self._pointer), range(self.size))
-        return {token: attributes for token, attributes in enumerate(scan) if attributes & _SPECIAL}
+        get_attributes = library.address("llama_vocab_get_attr")
+        return _native.tokens_with(_SPECIAL, get_attributes, self._pointer, self.size)
 
     @cached_property
     def _special_spellings(self) -> dict[int, str]:

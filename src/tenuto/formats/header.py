@@ -15,12 +15,12 @@ import stat
 import struct
 from collections import Counter
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, NamedTuple, Protocol
 
+from tenuto import _native
 from tenuto.core.errors import ModelFileError
 from tenuto.core.units import format_bytes
 
@@ -293,20 +293,15 @@ class _Parser:
         return _SCALAR_FORMATS[type_id]
 
     def _skip_strings(self, count: int) -> None:
-        """A vocabulary has 100,000 strings or more, so this loop leaves its checks to `struct`."""
         self._require(count * 8)
         if count > _MAX_STRINGS:
             raise self._corrupt(f"it has a list of {count} strings")
-        length_at = struct.Struct("<Q").unpack_from
         while count:
             self._require(8)
-            start, offset = self._position, 0
+            start = self._position
             chunk = self._read(start, min(_CHUNK_BYTES, self._size_bytes - start))
-            with suppress(struct.error, OverflowError):  # the next length lies beyond the chunk
-                while count:
-                    offset += 8 + length_at(chunk, offset)[0]
-                    count -= 1
-            self._advance(offset)
+            skipped_bytes, count = _native.skip_strings(chunk, count)
+            self._advance(skipped_bytes)
 
     def _string(self) -> str:
         length = self._number("Q")

@@ -42,12 +42,15 @@ class PreparedLoad:
         return planner.plan(self.profile, self.machine, options, self.limits.parallel, self.team)
 
     def start(self, plan: Plan, report: Report) -> Host:
-        engine = Engine(self.limits, SpeedMonitor(expect(plan, report)))
+        expectation = expect(plan, report)
+        engine = Engine(self.limits, SpeedMonitor(expectation))
         with placed(plan), ExitStack() as owned:
             shared = self._hold_weights(plan, owned, report)
             pool = owned.enter_context(open_pool(shared.weights, plan.main, plan))
             vocabulary = shared.weights.vocabulary
             main = RunningModel(self.stored, self.files, plan.main, pool, vocabulary, shared)
+            if expectation.measured:  # then the first step need not be a short one, to learn that
+                main.decoding.pace.reading_ns = int(1e9 / plan.forecast.prompt_tokens_per_second)
             return Host(plan, main, engine, owned, self.partners)
 
     def _hold_weights(self, plan: Plan, owned: ExitStack, report: Report) -> SharedWeights:

@@ -49,10 +49,11 @@ def ranked(findings: Iterable[Finding]) -> list[Finding]:
 
 
 def _crowding(seen: Observation, others_cores: float) -> float:
-    """A step's threads meet hundreds of times, and all wait for the one that lost its processor."""
+    """Helper threads leave busy cores to the others, and the leading one takes its turn."""
     wanted = seen.threads + others_cores
     if wanted > seen.cpus + _BUSY_CORES:
-        return 2 * wanted / seen.cpus
+        left = max(seen.cpus - others_cores, min(1, seen.cpus / (1 + others_cores)))
+        return max(_SHARED_CORE_COST, min(seen.threads, seen.cpus) / left)
     return _SHARED_CORE_COST if wanted > seen.machine.cores + _BUSY_CORES else 1
 
 
@@ -88,12 +89,11 @@ def _neighbours(seen: Observation) -> Iterator[Finding]:
     if activity.others_cores > max(0, seen.machine.cores - threads) + _BUSY_CORES:
         named = [f"{n.name!r} (pid {n.pid}, {n.cores:.0%})" for n in activity.neighbours[:3]]
         who = f": {', '.join(named)}" if named else ", none of which can be seen from here"
-        left = max(1, int(seen.machine.cores - activity.others_cores + _BUSY_CORES))
         yield Finding(
             "neighbours",
             "Other programs are busy",
             f"They keep {activity.others_cores:.1f} of {seen.machine.cores} cores busy{who}.",
-            "Stop them" + f", or leave them room with --threads {left}" * (left < threads) + ".",
+            "Stop them, or give them a lower priority (nice).",
             _crowding(replace(seen, threads=threads), activity.others_cores),
         )
 
