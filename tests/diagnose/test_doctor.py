@@ -82,7 +82,7 @@ def test_throttling(watched):
 
 def test_programs_that_cannot_be_seen_from_a_container(watched):
     finding = watched(threads=8, quota=False, user=100, own=600)["neighbours"]
-    assert "2.0 of 8 cores" in finding.evidence and "--threads 6" in finding.fix
+    assert "2.0 of 8 cores" in finding.evidence and "nice" in finding.fix
     assert watched(threads=6, quota=False, user=100, own=600) == {}
 
 
@@ -95,7 +95,7 @@ def test_paging_shows_the_sum_of_the_memory(watched):
 
 def test_the_costliest_comes_first(watched):
     assert list(watched(swapped=2 * PAGES, reread=PAGES, steal=10)) == ["swap", "paging", "steal"]
-    assert list(watched(threads=32, quota=False, reread=PAGES)) == ["threads", "paging"]
+    assert list(watched(threads=32, quota=False, reread=PAGES)) == ["paging", "threads"]
 
 
 def test_remote_memory(tmp_path, monkeypatch):

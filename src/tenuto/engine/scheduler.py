@@ -6,6 +6,7 @@ There are no phases: a prompt is merely work that misses many tokens.
 from collections.abc import Sequence
 from typing import NamedTuple
 
+_COLUMNS = 4  # that the kernels take at once
 HEADROOM_CELLS = 64  # free for each holder when one more is let in, or it would be out again soon
 PATIENCE_STEPS = 512  # of waiting, after which nobody who came later has a better priority
 
@@ -73,4 +74,4 @@ def step_tokens(ns_per_token: int, budget_ms: int, streams: int, limit: int) -> 
     Never so few that reading the weights dominates, and a first step is short to learn the speed.
     """
     affordable = budget_ms * 1_000_000 // ns_per_token if ns_per_token else 0
-    return min(limit, max(affordable, streams + 8))
+    return min(limit, max(affordable - affordable % _COLUMNS, streams + 8))
