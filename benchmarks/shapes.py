@@ -1,7 +1,7 @@
 """Random-weight models with the shapes of large ones: python benchmarks/shapes.py SHAPE FILE
 
-They take the same memory and time as the real models in Q4_0, and write nonsense. `--layers` makes
-one shorter. `--sparse` leaves the weights as a hole in the file, which is enough for `tenuto plan`.
+They take the same memory and time as real models of those types, and write nonsense. `--layers`
+makes one shorter. `--sparse` leaves the weights as a hole, which is enough for `tenuto plan`.
 """
 
 import argparse
@@ -10,7 +10,7 @@ import os
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import gguf
@@ -18,6 +18,16 @@ import numpy as np
 from gguf import GGMLQuantizationType as Kind
 
 _POOL_BLOCKS = 2**20  # random blocks of one type and scale, from which every tensor is cut
+_VALUE_TYPES = {
+    int: gguf.GGUFValueType.UINT32,
+    float: gguf.GGUFValueType.FLOAT32,
+    list: gguf.GGUFValueType.ARRAY,
+}
+
+
+def _q4_0(name, _):
+    """As llama.cpp's quantizer chooses for Q4_0."""
+    return Kind.Q6_K if name == "output" else Kind.Q4_0
 
 
 @dataclass(frozen=True)
@@ -28,6 +38,8 @@ class Shape:
     keys: dict
     layer: Callable[[int], dict]  # the shapes of a layer's tensors, the row length last
     extras: tuple = ()  # (name, shape) of tensors outside the layers
+    kind: Callable[[str, int], Kind] = _q4_0  # of a matrix, from its name and its place in the file
+    tied: bool = False  # the embeddings are the output too
 
 
 def _keys(context, width, hidden, heads, kv_heads):
@@ -92,6 +104,52 @@ def _qwen_layer(index):
     }
 
 
+def _qwen35_layer(index, heads, feed_forward):
+    """It has twice as many heads in its delta nets."""
+    inner = heads * 256
+    if index % 4 == 3:
+        mixer = {"attn_q": (2 * inner, 2048), "attn_k": (512, 2048), "attn_v": (512, 2048)}
+        mixer |= {"attn_output": (2048, inner), "attn_q_norm": (256,), "attn_k_norm": (256,)}
+    else:
+        channels, each = 4096 + inner, 2 * heads
+        mixer = {"attn_qkv": (channels, 2048), "attn_gate": (inner, 2048)}
+        mixer |= {"ssm_conv1d": (channels, 4), "ssm_dt.bias": (each,), "ssm_a": (each,)}
+        mixer |= {"ssm_alpha": (each, 2048), "ssm_beta": (each, 2048)}
+        mixer |= {"ssm_norm": (128,), "ssm_out": (2048, inner)}
+    return mixer | {"attn_norm": (2048,), "post_attention_norm": (2048,)} | feed_forward
+
+
+def _qwen35_keys(heads, hidden, **more):
+    mixer = {key: value for key, value in _QWEN_KEYS.items() if not key.startswith("expert")}
+    own = {"ssm.time_step_rank": 2 * heads, "ssm.inner_size": 256 * heads}
+    own["rope.dimension_sections"] = [11, 11, 10, 0]
+    return _keys(32768, 2048, hidden, heads, 2) | mixer | own | more
+
+
+def _small_llama_layer(_):
+    rows = {"q": 2048, "k": 512, "v": 512, "output": 2048}
+    attention = {f"attn_{name}": (count, 2048) for name, count in rows.items()}
+    return attention | {"attn_norm": (2048,), "ffn_norm": (2048,)} | _feed_forward(2048, 8192)
+
+
+def _q4_k_m(name, place):
+    is_finer = name == "token_embd" or (name.endswith("ffn_down") and place % 2)
+    return Kind.Q6_K if is_finer else Kind.Q4_K
+
+
+def _iq_experts(name, _):
+    if name.endswith("_exps"):
+        return Kind.IQ4_XS if "down" in name else Kind.IQ3_S
+    return Kind.Q6_K if name == "token_embd" else Kind.Q8_0
+
+
+def _iq_mix(name, place):
+    in_turn = ["IQ3_XXS", "IQ2_S", "IQ3_S", "IQ3_XXS", "IQ2_XXS", "IQ2_XS", "IQ3_XXS", "Q4_K"]
+    return Kind.Q4_K if name == "token_embd" else Kind[in_turn[place % 8]]
+
+
+_MIXTURE = _feed_forward(2048, 512, "_exps", (256,)) | _feed_forward(2048, 512, "_shexp")
+_MIXTURE |= {"ffn_gate_inp": (256, 2048), "ffn_gate_inp_shexp": (2048,)}
 _PHI_KEYS = {"rope.dimension_count": 96, "rope.scaling.original_context_length": 4096}
 _PHI_ROPE = (("rope_factors_long", (48,)), ("rope_factors_short", (48,)))
 _QWEN_KEYS = {
@@ -118,6 +176,40 @@ SHAPES = {
     "qwen3-next-80b": Shape(
         "qwen3next", 48, 151936, _keys(262144, 2048, 5120, 16, 2) | _QWEN_KEYS, _qwen_layer
     ),
+    "hybrid": Shape(  # Qwen3.5-2B
+        "qwen35",
+        24,
+        248320,
+        _qwen35_keys(8, 6144),
+        partial(_qwen35_layer, heads=8, feed_forward=_feed_forward(2048, 6144)),
+        kind=_q4_k_m,
+        tied=True,
+    ),
+    "hybrid-moe": Shape(  # some layers of Qwen3.5's mixtures, with a smaller vocabulary
+        "qwen35moe",
+        8,
+        49152,
+        _qwen35_keys(
+            16,
+            512,
+            expert_count=256,
+            expert_used_count=8,
+            expert_feed_forward_length=512,
+            expert_shared_feed_forward_length=512,
+        ),
+        partial(_qwen35_layer, heads=16, feed_forward=_MIXTURE),
+        kind=_iq_experts,
+        tied=True,
+    ),
+    "iq-mix": Shape(
+        "llama",
+        12,
+        49152,
+        _keys(32768, 2048, 8192, 32, 8),
+        _small_llama_layer,
+        kind=_iq_mix,
+        tied=True,
+    ),
 }
 
 
@@ -127,10 +219,10 @@ def write_shape(name, path, layers=None, *, sparse=False):
     layers = layers or shape.layers
     tensors = _tensors(shape, layers)
     with closing(gguf.GGUFWriter(path, shape.architecture)) as writer:
-        writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q4_0)
+        if shape.kind is _q4_0:
+            writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q4_0)
         for key, value in (shape.keys | {"block_count": layers}).items():
-            add = writer.add_uint32 if isinstance(value, int) else writer.add_float32
-            add(f"{shape.architecture}.{key}", value)
+            writer.add_key_value(f"{shape.architecture}.{key}", value, _VALUE_TYPES[type(value)])
         _add_vocabulary(writer, shape.vocabulary)
         for tensor in tensors:
             writer.add_tensor_info(
@@ -155,13 +247,7 @@ def write_shape(name, path, layers=None, *, sparse=False):
 class _Tensor:
     name: str
     shape: tuple[int, ...]
-
-    @property
-    def kind(self):
-        """As llama.cpp's quantizer chooses for Q4_0."""
-        if len(self.shape) == 1 or "gate_inp" in self.name or "conv1d" in self.name:
-            return Kind.F32
-        return Kind.Q6_K if self.name == "output.weight" else Kind.Q4_0
+    kind: Kind
 
     @property
     def size_bytes(self):
@@ -191,8 +277,12 @@ def _random_blocks(kind, spread):
     random = np.random.default_rng(1)
     values, size = gguf.GGML_QUANT_SIZES[kind]
     blocks = random.integers(256, size=(_POOL_BLOCKS * 32 // values, size), dtype=np.uint8)
-    scale, codes_spread = (np.s_[:, :2], 4.6) if kind == Kind.Q4_0 else (np.s_[:, -2:], 1370)
-    signs = random.choice([-1, 1], (len(blocks), 1))  # the codes' mean is not quite 0
+    scale = np.s_[:, -2:] if kind == Kind.Q6_K else np.s_[:, :2]
+    blocks[scale] = np.ones(1, "<f2").view(np.uint8)
+    if kind == Kind.Q4_K:
+        blocks[:, 2:4] = 0  # its minima have a scale of their own
+    codes_spread = np.sqrt(np.mean(gguf.dequantize(blocks[:256], kind) ** 2))
+    signs = random.choice([-1, 1], (len(blocks), 1))  # the codes' mean is not 0
     blocks[scale] = (signs * spread / codes_spread).astype("<f2").view(np.uint8)
     return blocks
 
@@ -203,10 +293,14 @@ def _tensors(shape, layers):
     shapes = {"token_embd": table, "output_norm": (width,), "output": table, **dict(shape.extras)}
     for index in range(layers):
         shapes |= {f"blk.{index}.{name}": size for name, size in shape.layer(index).items()}
-    return [
-        _Tensor(name if name.endswith((".bias", "ssm_a")) else f"{name}.weight", size)
-        for name, size in shapes.items()
-    ]
+    if shape.tied:
+        del shapes["output"]
+    tensors = []
+    for place, (name, size) in enumerate(shapes.items()):
+        is_float = len(size) == 1 or "gate_inp" in name or "conv1d" in name
+        whole_name = name if name.endswith((".bias", "ssm_a")) else f"{name}.weight"
+        tensors.append(_Tensor(whole_name, size, Kind.F32 if is_float else shape.kind(name, place)))
+    return tensors
 
 
 def _add_vocabulary(writer, size):

@@ -55,7 +55,9 @@ class PreparedLoad:
 
     def _hold_weights(self, plan: Plan, owned: ExitStack, report: Report) -> SharedWeights:
         """The former host's pool is freed before anything new is allocated."""
-        shared = self.former and self.former.main.shared
+        former = self.former and self.former.main
+        same = former and former.planned.placement == plan.main.placement
+        shared = former.shared if former and same else None
         if shared:
             owned.enter_context(shared)
         if self.former:
