@@ -1,7 +1,8 @@
 """What `tenuto plan` predicts, beside what then happens: python benchmarks/plan.py MODEL...
 
-Each round measures the machine anew, with nothing remembered. A process that holds the model then
-answers a short prompt, and one that fills the context. An error is the median over the rounds.
+Each round measures the machine anew, or with `--remembered` goes by what earlier runs have left in
+the home folder. A process that holds the model then answers a short prompt, and one that fills the
+context. An error is the median over the rounds.
 Rounds that other programs or a virtual machine's host disturbed are left out, and counted.
 """
 
@@ -49,9 +50,12 @@ class Run(BenchRunner):
         return self._model.complete(prompt, max_tokens=count, ignore_eos=True).result().timings
 
 
-def one_round(run, header, options, count):
+def one_round(run, header, options, count, remembered):
     """What was predicted and what was measured, or None."""
-    with tempfile.TemporaryDirectory() as home, mock.patch.dict(os.environ, TENUTO_HOME=home):
+    with (
+        tempfile.TemporaryDirectory() as home,
+        mock.patch.dict(os.environ, {} if remembered else {"TENUTO_HOME": home}),
+    ):
         plan = planner.plan(
             header, this_machine.measured(this_machine.read_this_machine()), options
         )
@@ -68,13 +72,13 @@ def one_round(run, header, options, count):
     return (predicted, measured) if lost_share < 0.04 else None
 
 
-def compare(model, context, kernels, rounds, count):
+def compare(model, context, kernels, rounds, count, remembered):
     path = Store().resolve(model).path
     header, options = read_header(path), LoadOptions(context=context, kernels=kernels)
     pairs, disturbed = [], 0
     with Process(partial(Run, path, context, kernels)) as run:
         while len(pairs) < rounds and disturbed < 4 * rounds:
-            pair = one_round(run, header, options, count)
+            pair = one_round(run, header, options, count, remembered)
             pairs += [pair] if pair else []
             disturbed += not pair
     print(f"{model}, context {context}: {len(pairs)} rounds, and {disturbed} that were disturbed")
@@ -95,6 +99,7 @@ if __name__ == "__main__":
     parser.add_argument("--kernels", choices=("exact", "stock"), default="exact")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--generate", type=int, default=32, choices=range(2, SHORT_DEPTH))
+    parser.add_argument("--remembered", action="store_true")
     given = parser.parse_args()
     for model in given.models:
-        compare(model, given.context, given.kernels, given.rounds, given.generate)
+        compare(model, given.context, given.kernels, given.rounds, given.generate, given.remembered)

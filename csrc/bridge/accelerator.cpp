@@ -59,7 +59,7 @@ void* lookup(ggml::Registry* registry, const char* name) {
 void Accelerator::enter() { entered = this; }
 void Accelerator::leave() {
   entered = nullptr;
-  populating = {};
+  populating = {}, populated = nullptr;
 }
 Accelerator* Accelerator::current() { return entered; }
 

@@ -28,6 +28,7 @@ struct Accelerator {
   const KernelSet& kernels;
   std::optional<Pager> pager;    // if its weights stay in a mapping of their file
   std::future<void> populating;  // new memory for weights; over when the accelerator is left
+  const ggml::Buffer* populated = nullptr;  // the last that was given all its memory
   Team team;
   Scratch scratch;
   Products products;                       // the latest, whose lists' memory serves the next

@@ -3,6 +3,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <utility>
 
 #ifdef __linux__
 #include <sys/mman.h>
@@ -21,15 +22,16 @@ using ggml::Tensor;
 Buffer* (*stock_alloc)(BufferType*, size_t);
 
 #ifdef __linux__
-// The whole pages inside a buffer.
+// The whole pages inside some memory.
 struct Pages {
   std::byte *buffer, *begin, *end;
 
-  explicit Pages(Buffer* of) : buffer(static_cast<std::byte*>(of->get_base(of))) {
+  explicit Pages(Buffer* of) : Pages(static_cast<std::byte*>(of->get_base(of)), of->size) {}
+  Pages(std::byte* memory, size_t size) : buffer(memory) {
     const size_t page = sysconf(_SC_PAGESIZE);
-    const size_t before = std::min(-uintptr_t(buffer) % page, of->size);
+    const size_t before = std::min(-uintptr_t(buffer) % page, size);
     begin = buffer + before;
-    end = begin + (of->size - before) / page * page;
+    end = begin + (size - before) / page * page;
   }
 
   bool advise(int advice) const { return madvise(begin, end - begin, advice) == 0; }
@@ -55,17 +57,17 @@ void tune(Buffer* buffer) {
 
 // Clearing new pages takes the system as long as packing takes us, so another core does it ahead.
 // This changes no byte, which makes it harmless even if the buffer is freed meanwhile.
-std::future<void> populate(Buffer* buffer) {
-  return std::async(std::launch::async | std::launch::deferred, [pages = Pages(buffer)] {
+std::future<void> populate(std::byte* memory, size_t size) {
+  return std::async(std::launch::async | std::launch::deferred, [pages = Pages(memory, size)] {
     constexpr int kPopulateWrite = 23;       // since Linux 5.14
     constexpr ptrdiff_t kStretch = 4 << 20;  // the address space is locked during each
-    for (ptrdiff_t at = 0, size = pages.end - pages.begin; at < size; at += kStretch)
-      if (madvise(pages.begin + at, std::min(kStretch, size - at), kPopulateWrite)) return;
+    for (ptrdiff_t at = 0, all = pages.end - pages.begin; at < all; at += kStretch)
+      if (madvise(pages.begin + at, std::min(kStretch, all - at), kPopulateWrite)) return;
   });
 }
 #else
 void tune(Buffer*) {}
-std::future<void> populate(Buffer*) { return {}; }
+std::future<void> populate(std::byte*, size_t) { return {}; }
 #endif
 
 Buffer* alloc_host(BufferType* type, size_t size) {
@@ -87,11 +89,23 @@ Packing checked_packing(const Tensor& tensor) {
 
 size_t packed_bytes(BufferType*, const Tensor* tensor) { return checked_packing(*tensor).bytes(); }
 
-void pack(Buffer*, Tensor* tensor, const void* data, size_t offset, size_t size) {
+// llama.cpp reads each tensor whole, the largest first, before we pack it. Pages for later ones are
+// made ready only once that takes little memory, or the load would need more than the model does.
+void prepare_pages(Accelerator& loader, Buffer* buffer, const Tensor& tensor, size_t bytes) {
+  constexpr size_t kLittleBytes = 16 << 20;
+  if (loader.team.topology().size() > 1) return;  // no page may be touched before it is placed
+  if (bytes > kLittleBytes)
+    loader.populating = populate(tensor.data + bytes / 3, bytes - bytes / 3);
+  else if (std::exchange(loader.populated, buffer) != buffer)
+    loader.populating = populate(static_cast<std::byte*>(buffer->get_base(buffer)), buffer->size);
+}
+
+void pack(Buffer* buffer, Tensor* tensor, const void* data, size_t offset, size_t size) {
   const Packing packing = checked_packing(*tensor);
   if (offset || size != packing.matrices * tensor->nb[2])
     refuse(*tensor, "it was not written whole");
-  const Accelerator& accelerator = *Accelerator::current();
+  Accelerator& accelerator = *Accelerator::current();
+  prepare_pages(accelerator, buffer, *tensor, packing.bytes());
   if (accelerator.pager) read_ahead(data, size);
   const Format* format = format_of(accelerator.kernels, *tensor);
   const Topology& topology = accelerator.team.topology();
@@ -110,9 +124,6 @@ void pack(Buffer*, Tensor* tensor, const void* data, size_t offset, size_t size)
 Buffer* alloc_packed(BufferType* type, size_t size) {
   Buffer* buffer = alloc_host(ggml::api.cpu_buffer_type(), size);
   if (!buffer) return nullptr;
-  Accelerator* loader = Accelerator::current();
-  // On several nodes, no page may be touched before `pack` has said where it goes.
-  if (loader && loader->team.topology().size() == 1) loader->populating = populate(buffer);
   buffer->type = type;
   buffer->set_tensor = pack;
   buffer->get_tensor = buffer->cpy_tensor = buffer->memset_tensor = nullptr;

@@ -16,9 +16,9 @@ from tenuto.memory.speed import SpeedModel, StepWork
 
 SHORT_DEPTH = 64  # tokens: a question, and the start of its answer
 
-_PROCESS_BYTES = 75 * 10**6  # Python, NumPy and libllama
-_TOKEN_BYTES = 250  # of the tokenizer's tables
-_KEPT_CHECKPOINTS = 2  # for each conversation
+_PROCESS_BYTES = 85 * 10**6  # Python, NumPy and libllama
+_TOKEN_BYTES = 350  # of the tokenizer's tables
+_KEPT_CHECKPOINTS = 3  # for each conversation
 
 
 @dataclass(frozen=True, slots=True)
@@ -114,8 +114,6 @@ def _in_ram(
     step_bytes += model.attention.total_bytes(capacity.cells)
     window_bytes = min(state.window, capacity.context) * state.windowed_share * state.cell_bytes
     checkpoints_bytes = _KEPT_CHECKPOINTS * capacity.slots * int(state.slot_bytes + window_bytes)
-    return MemoryUse(
-        share.weights_bytes,
-        state_bytes(model, capacity) + min(checkpoints_bytes, capacity.checkpoint_bytes),
-        step_bytes + _PROCESS_BYTES + _TOKEN_BYTES * vocabulary,
-    )
+    kv_bytes = state_bytes(model, capacity) + min(checkpoints_bytes, capacity.checkpoint_bytes)
+    own_bytes = _PROCESS_BYTES + _TOKEN_BYTES * vocabulary
+    return MemoryUse(share.weights_bytes, kv_bytes, step_bytes + own_bytes)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from statistics import median
 from time import perf_counter
 
 from tenuto import _native
@@ -66,7 +67,7 @@ class _Bench:
         ]
         column = self._tensor(_F32, _DEPTH)
         products = [self._graph.op("mul_mat", matrix, column) for matrix in matrices]
-        together = self._seconds(products, budget_seconds=0.12)
+        together = median(self._runs(products, 0, budget_seconds=0.12))  # as over a whole answer
         alone = self._seconds(products[:8], threads=1)
         return len(products) * len(data) / together, len(products[:8]) * len(data) / alone
 
@@ -120,6 +121,9 @@ class _Bench:
 
     def _seconds(self, results: list[int], threads: int = 0, budget_seconds: float = 0.01) -> float:
         """The best of at least three runs: whatever disturbs one can only slow it."""
+        return min(self._runs(results, threads, budget_seconds))
+
+    def _runs(self, results: list[int], threads: int, budget_seconds: float) -> list[float]:
         graph = self._graph.op("new_graph")
         for result in results:
             self._graph.call("build_forward_expand", graph, result)
@@ -129,7 +133,7 @@ class _Bench:
                 started = perf_counter()
                 self._graph.run(graph, threads or self._threads)
                 runs.append(perf_counter() - started)
-        return min(runs)
+        return runs
 
 
 def _filler(kind: int, shape: tuple[int, ...]) -> bytes:
