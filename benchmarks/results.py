@@ -6,7 +6,7 @@ rounds in which both sides ran, of the latest run that has any.
 
 import json
 import sys
-from collections import defaultdict
+from collections import ChainMap, defaultdict
 from pathlib import Path
 from statistics import median
 
@@ -46,6 +46,8 @@ def compare(records):
 def _against(ours, speeds):
     for rival in RIVALS:
         variants = {v: s for (name, v), s in speeds.items() if name == rival}
+        if rival == "limit" and len(variants) > 1:  # what binds may change from round to round
+            variants = {" or ".join(variants): ChainMap(*variants.values())}
         rounds = sorted(set(ours).intersection(*variants.values()))
         if variants and rounds:
             paired = {v: [s[number] for number in rounds] for v, s in variants.items()}
