@@ -2,6 +2,7 @@
 
 import os
 import sys
+from itertools import groupby, pairwise
 
 import numpy as np
 import pytest
@@ -59,11 +60,14 @@ def test_a_nodes_share_of_the_rows_is_placed_on_it():
         start = graph.call("get_data", matrix.tensor(graph))
         with open("/proc/self/numa_maps") as lines:  # noqa: PTH123
             areas = [(int(line.split()[0], 16) - start, line.split()[1]) for line in lines]
-    inside = [area for area in areas if 0 <= area[0] < len(matrix.data)]
     if not any(policy == "prefer:0" for _, policy in areas):
         pytest.skip("this container forbids memory policies")
-    (begin, policy), (end, _) = inside[-2:]
-    assert policy == "prefer:0"
+    stretches = [next(group) for _, group in groupby(areas, key=lambda area: area[1])]
+    [(begin, end)] = [
+        (begin, end)
+        for (begin, policy), (end, _) in pairwise(stretches)
+        if policy == "prefer:0" and begin < len(matrix.data) and end > 0
+    ]
     assert (begin, end) == pytest.approx((0, 0.75 * len(matrix.data)), abs=2**16)
 
 
