@@ -12,7 +12,7 @@ from tenuto.core.sharing import Owner, common_prefix
 # A checkpoint lies this far before a prompt's end, since the next turn often rewrites the last few
 # tokens: those that opened the answer.
 CHECKPOINT_MARGIN = 8
-_CHECKPOINTS_PER_SLOT = 3
+CHECKPOINTS_PER_SLOT = 3
 _IDLE_SHARE = 4  # idle slots keep a quarter of the pool, so that memory follows what is running
 
 
@@ -192,7 +192,7 @@ class Cache:
         slot.marks.discard(length)
         if all(point.length != length for point in slot.checkpoints):
             slot.checkpoints.append(Checkpoint(length, self._model.checkpoint(slot.id)))
-            del slot.checkpoints[1 : 1 - _CHECKPOINTS_PER_SLOT]
+            del slot.checkpoints[1 : 1 - CHECKPOINTS_PER_SLOT]
         for other in (*self._idle, slot):
             held = {point for holder in self._all for point in holder.checkpoints}
             if sum(len(point.data) for point in held) <= self._model.capacity.checkpoint_bytes:

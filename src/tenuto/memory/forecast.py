@@ -5,6 +5,7 @@ from statistics import median
 
 from tenuto.core.model import Capacity
 from tenuto.core.options import LoadOptions
+from tenuto.engine.cache import CHECKPOINTS_PER_SLOT
 from tenuto.hardware import numa
 from tenuto.hardware.cpu import within_quota
 from tenuto.hardware.machine import Machine
@@ -18,7 +19,6 @@ SHORT_DEPTH = 64  # tokens: a question, and the start of its answer
 
 _PROCESS_BYTES = 85 * 10**6  # Python, NumPy and libllama
 _TOKEN_BYTES = 350  # of the tokenizer's tables
-_KEPT_CHECKPOINTS = 3  # for each conversation
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,7 +113,7 @@ def _in_ram(
     )
     step_bytes += model.attention.total_bytes(capacity.cells)
     window_bytes = min(state.window, capacity.context) * state.windowed_share * state.cell_bytes
-    checkpoints_bytes = _KEPT_CHECKPOINTS * capacity.slots * int(state.slot_bytes + window_bytes)
+    checkpoints_bytes = CHECKPOINTS_PER_SLOT * capacity.slots * int(state.slot_bytes + window_bytes)
     kv_bytes = state_bytes(model, capacity) + min(checkpoints_bytes, capacity.checkpoint_bytes)
     own_bytes = _PROCESS_BYTES + _TOKEN_BYTES * vocabulary
     return MemoryUse(share.weights_bytes, kv_bytes, step_bytes + own_bytes)
