@@ -120,7 +120,7 @@ def _on_devices(trials: _Trials) -> Profile | None:
     except (EngineError, MemoryLimitError, ModelFileError, UnsupportedModelError) as error:
         if options.rpc or options.gpu_layers or options.tensor_split:
             raise
-        profile = trials.cpu_only.run()  # raises if the fault is the file's
+        profile = _on_cpu(trials)  # raises if the fault is the file's
         trials.report(Notice(f"Using only the CPU, since the model failed on the GPU: {error}"))
         return profile
     if not profile:
