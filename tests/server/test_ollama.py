@@ -11,6 +11,7 @@ import pytest
 import tenuto
 from support.serving import HELLO, eventually, lines
 from tenuto.engine.meter import Meter
+from tenuto.core.sharing import BLOCK_TOKENS
 from tenuto.store import Store
 
 CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Zürich"}}\n</tool_call>'
@@ -162,13 +163,15 @@ def test_what_cannot_be_done_is_refused(server, path, body, status, words):
 
 
 @pytest.mark.real
-@pytest.mark.parametrize("keep_alive", [-1, 0])
+@pytest.mark.parametrize(("keep_alive", "salt"), [(-1, None), (-1, "secret"), (0, None)])
 def test_an_answer_goes_on_sentence_by_sentence_from_closed_streams(
-    server, client, smollm2, keep_alive
+    server, client, smollm2, keep_alive, salt
 ):
+    """The model may run ahead of the client, and then only whole blocks are shared."""
     Store().pull(smollm2, name="real")
     question = [{"role": "user", "content": "Write a story about a cat."}]
-    ask = {"options": {"temperature": 0, "num_predict": 80}, "keep_alive": keep_alive}
+    options = {"temperature": 0, "num_predict": 80, "cache_salt": salt}
+    ask = {"options": options, "keep_alive": keep_alive}
     text = ""
     for _ in range(3):
         so_far = [{"role": "assistant", "content": text}] if text else []
@@ -181,13 +184,12 @@ def test_an_answer_goes_on_sentence_by_sentence_from_closed_streams(
         eventually(lambda: not server.service.requests.working)
         eventually(lambda: server.loaded() == (["real"] if keep_alive else []))
 
-    so_far, one = [{"role": "assistant", "content": text}], {"num_predict": 1}
+    so_far, one = [{"role": "assistant", "content": text}], options | {"num_predict": 1}
     last = server.post("/api/chat", model="real", messages=question + so_far, options=one)
     timings = list(lines(last))[-1]["timings"]
-    assert (
-        (timings["prompt_n"], timings["cache_n"] > 40) == (1, True)
-        if keep_alive
-        else not timings["cache_n"]
-    )
+    if keep_alive:
+        assert timings["prompt_n"] <= (1 if salt else BLOCK_TOKENS) < timings["cache_n"]
+    else:
+        assert not timings["cache_n"]
     assert text.count(".") >= 3
     assert client.chat("real", question, **ask).message.content.startswith(text)
