@@ -6,7 +6,7 @@ from typing import Literal, get_args, get_origin
 from typer import Typer
 from typer.main import get_command
 
-from tenuto.cli import app
+from tenuto.cli import make_app
 from tenuto.cli.options import with_load_options
 
 PAGE = Path(__file__).with_suffix(".md")
@@ -23,7 +23,7 @@ parsed, and 130 after Ctrl-C.
 
 
 def page() -> str:
-    commands, shared = get_command(app).commands, _load_options()
+    commands, shared = get_command(make_app()).commands, _load_options()
     index = [
         (f"[`{name}`](#tenuto-{name})", _summary(command)) for name, command in commands.items()
     ]

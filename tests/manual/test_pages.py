@@ -9,10 +9,10 @@ import pytest
 from typer.main import get_command
 
 from support.manual import MANUAL, PAGES, REPOSITORY, anchors, commands, links, quoted, samples
-from tenuto.cli import app
+from tenuto.cli import make_app
 
 DOCS = REPOSITORY / "docs"
-COMMANDS = get_command(app).commands
+COMMANDS = get_command(make_app()).commands
 FORMATS = {
     "Model record": "store.records",
     "Saved generation": "engine.saving.file",

@@ -1,11 +1,13 @@
 """The `tenuto` command. Its modules defer their heavy imports, so that `--help` is quick."""
 
+import atexit
 import gc
 import io
 import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
+from types import ModuleType
 from typing import Annotated, NoReturn
 
 import typer
@@ -15,19 +17,25 @@ from tenuto.api.display import never_silent, printable
 from tenuto.core.errors import TenutoError
 
 # In the order of `--help`. Each is the function `command` in the module of that name.
-_COMMANDS = "run serve pull list show cp create rm ps stop plan doctor bench calibrate speak worker"
-
-app = typer.Typer(
-    add_completion=False,
-    rich_markup_mode=None,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
-)
-for name in _COMMANDS.split():
-    app.command(name)(import_module(f"tenuto.cli.{name}").command)
+COMMANDS = (
+    "run", "serve", "pull", "list", "show", "cp", "create", "rm", "ps", "stop", "plan", "doctor",
+    "bench", "calibrate", "speak", "worker",
+)  # fmt: skip
 
 
-@app.callback(invoke_without_command=True)
+def make_app(names: Sequence[str] = COMMANDS) -> typer.Typer:
+    app = typer.Typer(
+        add_completion=False,
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    )
+    app.callback(invoke_without_command=True)(overview)
+    for name in names:
+        app.command(name)(import_module(f"tenuto.cli.{name}").command)
+    return app
+
+
 def overview(
     context: typer.Context,
     version: Annotated[bool, typer.Option("--version", help="Show the version and exit.")] = False,
@@ -45,10 +53,11 @@ def overview(
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     """Runs a command. A failure that the user can act on is a short message, not a traceback."""
     _prepare_output()
-    # NumPy would start a spinning thread on each core, for products that we never ask of it.
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    # Imports make no garbage, and looking for it takes a tenth of a start.
-    gc.set_threshold(100_000)
+    if arguments is None:
+        arguments = sys.argv[1:]
+        _start_quickly()
+    # Typer builds a validator for every option of every command that it knows.
+    app = make_app([name for name in arguments[:1] if name in COMMANDS] or COMMANDS)
     try:
         # On Windows, Typer would take a prompt's * and ? for file patterns, even within quotes.
         status = app(arguments, "tenuto", standalone_mode=False, windows_expand_args=False)
@@ -65,6 +74,17 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         _drop_unwritable_output()
         status = 1 if isinstance(error, BrokenPipeError) else _fail(f"{error}.")
     sys.exit(status or 0)
+
+
+def _start_quickly() -> None:
+    """For a process that runs nothing but this command."""
+    # NumPy would start a spinning thread on each core, for products that we never ask of it.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # Imports make no garbage. Looking for it takes a tenth of a start, and as much at the exit.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
+    # We use the binding's C functions, and none of the classes that it imports with them.
+    sys.modules.setdefault("llama_cpp.llama", ModuleType("llama_cpp.llama"))
 
 
 def _prepare_output() -> None:
