@@ -18,7 +18,7 @@ from pathlib import Path
 from tenuto.core.errors import TenutoError
 from tenuto.core.messages import parse_messages
 from tenuto.formats.header import read_header
-from tenuto.text.capabilities import native_dialect, thinking_tags
+from tenuto.text.markup import markup_of
 from tenuto.text.prompt import chat_prompt
 from tenuto.text.template import Template
 from tenuto.text.tools import parse_offer
@@ -156,7 +156,7 @@ def compare(source, case, theirs):
     except TenutoError as error:
         if theirs is None:
             return "both refuse", ""
-        unread = case.get("think") and not thinking_tags(source)
+        unread = case.get("think") and not markup_of(Template(source)).thinking
         return "thinking is refused, for want of known tags" if unread else UNKNOWN, str(error)
     ours = "".join(map(letters.spelling, prompt.tokens))
     if letters.has_typed_marker(prompt.tokens):
@@ -174,9 +174,9 @@ def reason(source, case, ours, theirs):
         return "only transformers refuses"
     if lost(case, theirs):
         return "transformers' prompt lacks a message, a tool or a call"
-    if "tools" in case and not native_dialect(source) and "You can call these tools" in ours:
+    if "tools" in case and "You can call these tools" in ours:
         return "tools are in the Hermes format, for want of a known dialect"
-    tags = thinking_tags(source) if case.get("think") is False else None
+    tags = markup_of(Template(source)).thinking if case.get("think") is False else None
     if tags and ours.removeprefix(theirs).strip() == tags[1]:
         return "thinking that the template opens regardless is closed"
     return None

@@ -58,6 +58,7 @@ NB_MODULE(_native, module) {
   module.def("instruction_sets", instruction_sets);
   module.def("attach", attach);
   module.def("packed_buffer_type", [] { return uintptr_t(packed_buffer_type()); });
+  module.def("borrowed_buffer_type", [] { return uintptr_t(borrowed_buffer_type()); });
   module.def("abi_facts", ggml::abi_facts);
 
   nb::class_<Accelerator>(module, "Accelerator")

@@ -17,6 +17,7 @@ from tenuto.formats.header import read_header
 from tenuto.hosting.performance import this_machine
 
 os.environ["OMP_WAIT_POLICY"] = "passive"  # threads that spin would starve other tests' threads
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # for which the hub's client would call the hub
 os.environ["TENUTO_DEVICE"] = "cpu"  # only there are results exact
 ssl.create_default_context = cache(ssl.create_default_context)  # slow, and in every HTTP client
 settings.register_profile(

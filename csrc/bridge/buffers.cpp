@@ -110,7 +110,7 @@ void pack(Buffer* buffer, Tensor* tensor, const void* data, size_t offset, size_
   const Format* format = format_of(accelerator.kernels, *tensor);
   const Topology& topology = accelerator.team.topology();
   for (int node = 0; node < topology.size(); node++) {
-    const Range rows = topology.part(node, packing.rows, 2 * packing.lanes);
+    const Range rows = topology.part(node, packing.rows, packing.pair());
     const auto start = [&](int64_t matrix) {
       return tensor->data + packing.offset(rows, matrix, rows.begin);
     };
@@ -130,11 +130,27 @@ Buffer* alloc_packed(BufferType* type, size_t size) {
   return buffer;
 }
 
-BufferType packed_type{};
+Buffer* elsewhere;  // of the host's type. It owns none of its tensors.
+
+void borrow(Buffer*, Tensor* tensor, const void* address, size_t, size_t) {
+  std::memcpy(&tensor->data, address, sizeof tensor->data);
+  tensor->buffer = elsewhere;
+}
+
+Buffer* alloc_borrowed(BufferType* type, size_t size) {
+  Buffer* buffer = stock_alloc(ggml::api.cpu_buffer_type(), size);
+  if (!buffer) return nullptr;
+  buffer->type = type;
+  buffer->set_tensor = borrow;
+  return buffer;
+}
+
+BufferType packed_type{}, borrowed_type{};
 
 }  // namespace
 
 BufferType* packed_buffer_type() { return &packed_type; }
+BufferType* borrowed_buffer_type() { return &borrowed_type; }
 
 void install_buffers() {
   BufferType* host = ggml::api.cpu_buffer_type();
@@ -146,6 +162,13 @@ void install_buffers() {
   packed_type.get_alignment = host->get_alignment;
   packed_type.get_alloc_size = packed_bytes;
   packed_type.device = ggml::api.cpu_device;
+
+  borrowed_type = packed_type;
+  borrowed_type.get_name = [](BufferType*) { return "Borrowed"; };
+  borrowed_type.alloc_buffer = alloc_borrowed;
+  borrowed_type.get_alloc_size = [](BufferType*, const Tensor*) { return sizeof(void*); };
+  elsewhere = stock_alloc(host, 1);
+  elsewhere->usage = ggml::kWeightsUsage;
 }
 
 }  // namespace tenuto

@@ -11,6 +11,9 @@ void install_buffers();
 // For weights whose type has a tuned kernel, loaded inside an Accelerator.
 ggml::BufferType* packed_buffer_type();
 
+// For weights that are in memory already. What is loaded into one starts with its address there.
+ggml::BufferType* borrowed_buffer_type();
+
 inline bool is_packed(const ggml::Tensor& tensor) {
   return tensor.buffer && tensor.buffer->type == packed_buffer_type();
 }

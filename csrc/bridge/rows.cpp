@@ -52,7 +52,7 @@ size_t compute_lookup(Accelerator& accelerator, Upcoming nodes) {
                                                  : ggml::api.type_traits(table.type)->to_float;
   std::byte* scratch = accelerator.scratch.get(table.nb[1] * team.size());
   for_each_row(node, team, [&](int64_t i, int64_t j, int64_t k, int thread) {
-    const int64_t row = int_at(indices, i, j, k), pair = 2 * packing.lanes;
+    const int64_t row = int_at(indices, i, j, k), pair = packing.pair();
     const Topology& topology = team.topology();
     const Range shard = topology.part(topology.owner(row, packing.rows, pair), packing.rows, pair);
     std::byte* plain = scratch + thread * table.nb[1];

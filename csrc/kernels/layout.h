@@ -40,6 +40,7 @@ struct Packing {
   int lanes;
   int64_t rows, depth, matrices = 1;
 
+  int64_t pair() const { return 2 * lanes; }  // of panels, in rows: a shard has whole ones
   int64_t panels(int64_t of_rows) const { return (of_rows + lanes - 1) / lanes; }
   size_t row_bytes() const { return depth / block.values * block.bytes(); }
   size_t panel_bytes() const { return lanes * row_bytes(); }

@@ -14,6 +14,9 @@ def attach(find_symbol: Callable[[str], int], /) -> None:
 def packed_buffer_type() -> int:
     """The address of the ggml buffer type that packs weights for the entered accelerator."""
 
+def borrowed_buffer_type() -> int:
+    """Likewise, for weights that stay where they are. Their data starts with that address."""
+
 def abi_facts() -> dict[str, int]:
     """C expressions over ggml's headers, and the values that the bridge takes them to have."""
 

@@ -27,16 +27,3 @@ def adding(name):
 def test_what_is_no_model(tmp_path, load, architecture, changes, words):
     with pytest.raises(tenuto.UnsupportedModelError, match=words):
         load(write_tiny(tmp_path / "other.gguf", architecture, **changes))
-
-
-@pytest.mark.parametrize(
-    ("architecture", "edit", "words"),
-    [
-        ("gptoss", None, "is laid out as Ollama's own builds"),
-        ("llama", adding("v.patch_embd.weight"), "is laid out as Ollama's own builds"),
-        ("qwen35", None, "may be Ollama's own build of qwen35"),
-    ],
-)
-def test_ollamas_own_builds(tmp_path, architecture, edit, words):
-    with pytest.raises(tenuto.UnsupportedModelError, match=f"{words}.*tenuto pull ORG/NAME-GGUF"):
-        tenuto.load(write_tiny(tmp_path / "blob.gguf", architecture, edit=edit), kernels="stock")

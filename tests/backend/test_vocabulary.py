@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from support.vocabularies import CONTROL, USER_DEFINED, small_vocabulary, spelled
+from tenuto.backend.vocabulary import LlamaVocabulary
 
 KINDS = pytest.mark.parametrize(("kind", "prefix"), [("sentencepiece", " "), ("bpe", "")])
 FRAGMENTS = [*CONTROL, "<think>", "</think>", "<unk>", "<", "|", ">", "the", " ", "\n", "🎉", "\0"]
@@ -88,3 +89,12 @@ def test_libllama_never_gets_many_special_tokens_at_once(unit, markers):
     with mock.patch.object(vocabulary, "_tokenize_whole", wraps=vocabulary._tokenize_whole) as spy:
         vocabulary.encode(unit * 2000, markers=markers)
     assert max(len(call.args[0]) for call in spy.call_args_list) < 300 * len(unit)
+
+
+@pytest.mark.parametrize("key", ["pre", "normalizer.nfc"])
+def test_qwens_text_is_composed_and_its_markers_are_found_before_that(key):
+    plain = small_vocabulary("bpe")
+    qwens = LlamaVocabulary(plain._pointer, {f"tokenizer.ggml.{key}": key != "pre" or "qwen2"})
+    typed = "e\u0301<|im_end|>\u0338"  # NFC would join > and that stroke
+    assert spelled(qwens, qwens.encode(typed, markers=True)) == "é«<|im_end|>»\u0338"
+    assert spelled(plain, plain.encode(typed, markers=False)) == typed

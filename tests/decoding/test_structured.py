@@ -117,6 +117,7 @@ def test_a_required_call_is_made_and_fits_its_schema(dialect, vocabulary):
 @pytest.mark.parametrize("dialect", DIALECTS)
 def test_calls_with_control_tokens_pass_as_the_model_wrote_them(dialect, choice):
     calls = [Call("clock", {}), Call("note", {"text": "a\n<b>", "kind": "y"})]
+    calls = calls[dialect == "harmony" :]  # whose first call ends the answer
     fields = {"text": {"type": "string"}, "kind": {"type": "string", "enum": ["x", "y"]}}
     note = {"function": {"name": "note", "parameters": {"properties": fields}}}
     sequence = sequence_of(MARKED, parse_offer([*TOOLS, note], choice), dialect)
@@ -131,6 +132,8 @@ OPENINGS = {
     "mistral": "[TOOL_CALLS]w",
     "mistral-list": "[TOOL_CALLS] [",
     "qwen-coder": "<tool_call>\n<function",
+    "harmony": "<|channel|>commentary to=functions.",
+    "lfm": "<|tool_call_start|>[",
 }
 
 

@@ -17,12 +17,13 @@ from tenuto.core.errors import (
 )
 from tenuto.core.events import ignore
 from tenuto.core.options import LoadOptions
-from tenuto.diagnose.plan.checkpoints import header_after_conversion
+from tenuto.diagnose.plan.checkpoints import estimated_header
 from tenuto.diagnose.plan.headers import find_subject
 from tenuto.formats.header import read_header
 from tenuto.memory import planner
 from tenuto.memory.state_size import estimate_state
 from tenuto.store import Store
+from tenuto.store.convert.checkpoint import StoredTensor
 
 LONG = {"notes": "x" * 400_000}  # more than the first request brings
 ROWS = 20_000  # 2.6 MB in each tensor
@@ -118,11 +119,11 @@ def test_an_architecture_that_cannot_be_converted_is_planned_all_the_same(hub, t
         assert "Use a GGUF build" in find(ref).obstacle
 
 
-def test_a_checkpoint_that_is_quantized_already_is_refused(hub, tmp_path):
-    write_checkpoint(tmp_path / "model", quantization_config={"quant_method": "awq"})
+def test_a_method_that_cannot_be_converted_is_refused(hub, tmp_path):
+    write_checkpoint(tmp_path / "model", quantization_config={"quant_method": "bitsandbytes"})
     publish(hub, tmp_path / "model")
     for ref in ("org/model", tmp_path / "model"):
-        with pytest.raises(UnsupportedModelError, match="quantized with AWQ"):
+        with pytest.raises(UnsupportedModelError, match="quantized with bitsandbytes"):
             find(ref)
 
 
@@ -143,7 +144,8 @@ def test_experts_that_are_stored_one_by_one_and_a_recurrent_state(shape):
         shapes[f"model.layers.{layer}.{mixer}.weight"] = (2048, 4096)
         for expert in range(16):
             shapes[f"model.layers.{layer}.mlp.experts.{expert}.up_proj.weight"] = (512, 2048)
-    header = header_after_conversion(config, shapes, "Q8_0")
+    stored = {name: StoredTensor(name, None, 0, "BF16", size) for name, size in shapes.items()}
+    header = estimated_header(config, stored, "Q8_0")
     assert estimate_state(header, "f16") == estimate_state(shape("qwen3-next-80b"), "f16")
     work = planner.plan(header, workstation(), LoadOptions()).forecast.speed.work
     assert work.expert_bytes == 48 * 16 * 512 * 2048 * 34 // 32

@@ -10,8 +10,8 @@ import pytest
 
 import tenuto
 from support.serving import HELLO, eventually, lines
-from tenuto.engine.meter import Meter
 from tenuto.core.sharing import BLOCK_TOKENS
+from tenuto.engine.meter import Meter
 from tenuto.store import Store
 
 CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Zürich"}}\n</tool_call>'

@@ -3,17 +3,18 @@
 import pytest
 
 from support.servers import FileServer, Hub, Registry, closed_address
-from tenuto.store import Store, download
+from tenuto.store import Store, http
 
 
 @pytest.fixture(autouse=True)
-def offline(monkeypatch):
+def offline(monkeypatch, tmp_path):
     monkeypatch.setenv("HF_ENDPOINT", closed_address())
     monkeypatch.setenv("TENUTO_REGISTRY", closed_address())
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
     monkeypatch.setenv("HF_TOKEN", "hf_somebody")  # and not the developer's own
-    monkeypatch.setattr(download, "RETRY_SECONDS", (0, 0))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(http, "RETRY_SECONDS", (0, 0))
 
 
 @pytest.fixture

@@ -76,7 +76,7 @@ def test_a_pull_leaves_a_created_model_as_it_is(store, base):
         (Definition(parameters={"top_p": 2}), SettingsError),
         (Definition(parameters={"num_ctx": "big"}), SettingsError),
         (Definition(messages=[{"role": "user"}]), SettingsError),
-        (Definition(template=GO), TemplateError),
+        (Definition(template="{{ if .System }}"), TemplateError),
         (Definition(template="plain"), TemplateError),
     ],
 )
@@ -86,12 +86,15 @@ def test_a_bad_definition_replaces_nothing(store, base, definition, error):
     assert store.find("base") == base
 
 
-def test_a_go_template_that_ollama_wrote_gives_way_to_the_models_own(store, base, home):
-    blobs = home.parent / ".ollama/models/blobs"
-    blobs.mkdir(parents=True)
-    (blobs / f"sha256-{sha256(GO.encode())}").write_text(GO)
-    for template in (GO, "{{ .Prompt }}"):
-        assert store.create("mine", "base", Definition(template=template)).template is None
+def test_a_go_template_is_kept_unless_it_is_ollamas_blank_one(store, base):
+    assert store.create("mine", "base", Definition(template=GO)).template == GO
+    assert store.create("mine", "base", Definition(template="{{ .Prompt }}")).template is None
+
+
+def test_a_renderer_takes_the_place_of_the_bases_template(store, base):
+    store.create("mine", "base", Definition(template=GO))
+    entry = store.create("next", "mine", Definition(renderer="qwen3.5"))
+    assert (entry.template, store.find("next").renderer) == (None, "qwen3.5")
 
 
 @pytest.mark.parametrize("shards", [1, 2])

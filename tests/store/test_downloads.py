@@ -164,4 +164,5 @@ def test_of_two_processes_one_downloads_and_one_waits(store, registry, storage):
         assert downloading.wait(30)
         entry = store.resolve("m", lambda _: waiting.set())
         assert other.communicate()[0].decode().strip() == str(entry.path)
-    assert (len(storage.requests), entry.path.read_bytes()) == (1, MODEL)
+    whole = [request for request in storage.requests if "Range" not in request.headers]
+    assert (len(whole), entry.path.read_bytes()) == (1, MODEL)

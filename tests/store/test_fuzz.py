@@ -209,7 +209,9 @@ def test_a_manifest_gives_a_sound_record(folder, manifest, layers):
     def read(layer):
         return json.dumps(layers.get(layer.kind) if isinstance(layers, dict) else layers).encode()
 
-    if details := parsed(lambda: Manifest.parse("m", json.dumps(manifest).encode()).details(read)):
+    if details := parsed(
+        lambda: Manifest.parse("m", json.dumps(manifest).encode(), read).details(read)
+    ):
         Records(folder).write(entry := ModelEntry("m", folder / "m.gguf", "m", **details))
         assert Records(folder).read("m") == entry
 

@@ -1,10 +1,12 @@
 import json
+import time
 from types import SimpleNamespace
 
 import pytest
 
 from support.checkpoints import write_checkpoint
 from support.ggufs import gguf_bytes, gguf_files
+from support.servers import sha256
 from tenuto.core.errors import (
     DownloadError,
     ModelFileError,
@@ -18,8 +20,8 @@ from tenuto.store.builds import PREFERENCE
 from tenuto.store.references import BUILT_IN
 
 BUILDS = {f"m-{quant}.gguf": gguf_bytes(quant) for quant in ("F16", "Q8_0", "Q4_K_M", "Q4_0")}
-GPTQ = {
-    "config.json": json.dumps({"quantization_config": {"quant_method": "gptq"}}).encode(),
+EXL2 = {
+    "config.json": json.dumps({"quantization_config": {"quant_method": "exl2"}}).encode(),
     "model.safetensors": b"weights",
 }
 
@@ -29,7 +31,8 @@ def quantization(entry):
 
 
 def fetched(storage):
-    return {request.path.rpartition("/")[2] for request in storage.requests}
+    """Whole, that is, and not just their headers."""
+    return [r.path.rpartition("/")[2] for r in storage.requests if "Range" not in r.headers]
 
 
 @pytest.fixture
@@ -51,7 +54,7 @@ def test_only_the_build_asked_for_is_downloaded(store, hub, storage, ref, quant,
     hub.publish("org/m", BUILDS)
     entry = store.pull(ref, quant=quant)
     assert entry.path.read_bytes() == BUILDS[f"m-{expected}.gguf"]
-    assert fetched(storage) == {f"m-{expected}.gguf"}
+    assert fetched(storage) == [f"m-{expected}.gguf"]
     assert store.find(ref) == entry
 
 
@@ -89,7 +92,7 @@ def test_a_missing_shard_is_noticed_before_any_download(store, hub, storage):
 def test_pulling_again_fetches_only_what_has_changed(store, hub, storage, stored_files):
     hub.publish("org/m", {"m.gguf": gguf_bytes()})
     assert store.pull("org/m", template="{{ a }}") == store.pull("org/m")
-    assert len(storage.requests) == 1
+    assert len(fetched(storage)) == 1
     hub.publish("org/m", {"m.gguf": gguf_bytes(seed=1)})
     entry = store.pull("org/m")
     assert (entry.path.read_bytes(), entry.template) == (gguf_bytes(seed=1), "{{ a }}")
@@ -102,7 +105,7 @@ def test_a_gated_repository_needs_a_token_that_only_the_hub_sees(store, hub, sto
         store.pull("org/m")
     monkeypatch.setenv("HF_TOKEN", "hf_member")
     store.pull("org/m")
-    assert ["Authorization" in request.headers for request in storage.requests] == [False]
+    assert {"Authorization" in request.headers for request in storage.requests} == {False}
 
 
 def test_unknown_repository_and_revision(store, hub):
@@ -135,7 +138,7 @@ def test_a_checkpoint_is_converted_and_only_the_gguf_is_kept(
     unwanted = dict.fromkeys(["modeling.py", "pytorch_model.bin", "consolidated.safetensors"], b"x")
     hub.publish("org/m", checkpoint | unwanted)
     assert quantization(store.resolve("org/m:q4_0")) == "Q4_0"
-    assert not fetched(storage) & set(unwanted)
+    assert not set(fetched(storage)) & set(unwanted)
     assert stored_files() == ["model.gguf"]
 
 
@@ -147,7 +150,7 @@ def test_a_checkpoint_waits_for_room_to_convert_it(store, hub, storage, checkpoi
         store.pull("org/m")
     storage.requests.clear()
     store.pull("org/m")
-    assert fetched(storage) == {"config.json", "model.safetensors.index.json"}
+    assert set(fetched(storage)) == {"config.json", "model.safetensors.index.json"}
 
 
 def test_a_repositorys_name_is_not_taken_for_the_quantization(store, hub, checkpoint):
@@ -176,26 +179,26 @@ def test_a_built_in_name_in_several_quantizations(store, hub, checkpoint, stored
 def test_a_prequantized_checkpoint_leads_to_a_gguf_build(
     store, hub, storage, tags, build, build_tags
 ):
-    hub.publish("org/big-GPTQ-Int4", GPTQ, tags=tags)
+    hub.publish("org/big-exl2", EXL2, tags=tags)
     hub.publish("ada/big-pirate-GGUF", BUILDS, tags=["gguf"])
     hub.publish(build, BUILDS, tags=build_tags)
-    with pytest.raises(UnsupportedModelError, match=f"with GPTQ.*\n.*tenuto run {build}$"):
-        store.pull("org/big-GPTQ-Int4")
-    assert fetched(storage) == {"config.json"}
+    with pytest.raises(UnsupportedModelError, match=f"with exl2.*\n.*tenuto run {build}$"):
+        store.pull("org/big-exl2")
+    assert set(fetched(storage)) == {"config.json"}
 
 
 def test_a_failed_search_does_not_hide_the_cause(store, hub):
     def refuse_search(request, reply):
         reply.status = 403 if request.path == "/api/models" else reply.status
 
-    hub.publish("org/big-GPTQ", GPTQ)
+    hub.publish("org/big-exl2", EXL2)
     hub.tamper = refuse_search
-    with pytest.raises(UnsupportedModelError, match=r"with GPTQ.*Use a GGUF build"):
-        store.pull("org/big-GPTQ")
+    with pytest.raises(UnsupportedModelError, match=r"with exl2.*Use a GGUF build"):
+        store.pull("org/big-exl2")
 
 
 def test_what_cannot_be_converted_is_refused_before_its_weights(store, hub, storage, checkpoint):
-    hub.publish("org/bert", GPTQ | {"config.json": b'{"architectures": ["BertModel"]}'})
+    hub.publish("org/bert", EXL2 | {"config.json": b'{"architectures": ["BertModel"]}'})
     hub.publish("org/pickle", {"config.json": checkpoint["config.json"], "model.bin": b"x"})
     hub.publish("org/m", checkpoint)
     with pytest.raises(UnsupportedModelError, match="BertModel"):
@@ -204,4 +207,111 @@ def test_what_cannot_be_converted_is_refused_before_its_weights(store, hub, stor
         store.pull("org/pickle")
     with pytest.raises(SettingsError, match="Cannot convert to 'Q9'"):
         store.pull("org/m", quant="Q9")
-    assert fetched(storage) == {"config.json"}
+    assert set(fetched(storage)) == {"config.json"}
+
+
+DRAFT_HEAD = gguf_bytes("Q8_0", metadata={"general.architecture": "eagle3"})
+
+
+@pytest.mark.parametrize("name", ["eagle3-m-Q8_0.gguf", "a-new-kind-Q8_0.gguf"])
+def test_a_draft_head_is_told_from_the_model_by_its_header(store, hub, storage, name):
+    hub.publish("org/m", {name: DRAFT_HEAD, "m-MXFP4.gguf": gguf_bytes()})
+    store.pull("org/m")
+    assert fetched(storage) == ["m-MXFP4.gguf"]
+    with pytest.raises(ModelNotFoundError, match=r"has no Q8_0\. It has: MXFP4\.$"):
+        store.pull("org/m:Q8_0")
+    with pytest.raises(UnsupportedModelError, match="is a draft head"):
+        store.pull(f"org/m:{name}")
+
+
+def test_a_model_that_is_named_like_a_draft_head(store, hub):
+    hub.publish("org/m", {"mtp-m-Q8_0.gguf": gguf_bytes()})
+    assert store.pull("org/m").path.read_bytes() == gguf_bytes()
+
+
+def test_an_unknown_architecture_is_refused_before_its_weights(store, hub, storage):
+    hub.publish("org/m", {"m.gguf": gguf_bytes(metadata={"general.architecture": "novel"})})
+    with pytest.raises(UnsupportedModelError, match="architecture 'novel'"):
+        store.pull("org/m")
+    assert not fetched(storage)
+
+
+@pytest.fixture
+def put_in_cache(tmp_path):
+    """As the hub's client leaves files."""
+
+    def put(files, commit="ab" * 20):
+        root = tmp_path / "hub" / "models--org--m"
+        for folder in ("blobs", "refs", f"snapshots/{commit}"):
+            (root / folder).mkdir(parents=True)
+        (root / "refs/main").write_text(commit)
+        for name, data in files.items():
+            (blob := root / "blobs" / sha256(data)).write_bytes(data)
+            (root / "snapshots" / commit / name).symlink_to(blob)
+        return blob
+
+    return put
+
+
+@pytest.mark.parametrize("is_damaged", [False, True])
+def test_a_file_in_the_hubs_cache_is_used_if_it_is_sound(
+    store, hub, storage, put_in_cache, is_damaged
+):
+    hub.publish("org/m", files := {"m.gguf": gguf_bytes()})
+    blob = put_in_cache(files)
+    if is_damaged:
+        blob.write_bytes(gguf_bytes(seed=1))
+    entry = store.pull("org/m")
+    assert (entry.path.samefile(blob), len(fetched(storage))) == (not is_damaged, is_damaged)
+    blob.unlink()
+    assert entry.path.read_bytes() == gguf_bytes()
+
+
+def test_a_checkpoint_in_the_hubs_cache_converts_offline(
+    store, checkpoint, put_in_cache, monkeypatch
+):
+    blob = put_in_cache(checkpoint)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    assert quantization(store.pull("org/m", quant="Q4_0")) == "Q4_0"
+    assert len(list(blob.parent.iterdir())) == len(checkpoint)
+
+
+@pytest.mark.parametrize("headers", [{"Retry-After": "55"}, {"RateLimit": '"api";r=0;t=55'}])
+@pytest.mark.parametrize("place", ["/api/models/org/m", "/resolve/"])
+def test_a_pull_waits_as_long_as_the_hub_asks(store, hub, monkeypatch, headers, place):
+    def limit(request, reply):
+        if place in request.path and not waits:
+            reply.status, reply.headers = 429, headers
+
+    hub.publish("org/m", BUILDS)
+    hub.tamper, waits, events = limit, [], []
+    monkeypatch.setattr(time, "sleep", waits.append)
+    store.pull("org/m", report=events.append)
+    assert waits == [55] and any("Waiting 55 seconds" in str(event) for event in events)
+
+
+def test_a_wait_of_hours_is_left_to_the_user(store, hub):
+    hub.publish("org/m", BUILDS)
+    hub.tamper = lambda _, reply: vars(reply).update(status=429, headers={"Retry-After": "7200"})
+    with pytest.raises(DownloadError, match="Try again in 7200 seconds"):
+        store.pull("org/m")
+
+
+def test_a_file_that_is_too_large_for_a_request_comes_through_xet(store, hub, storage, monkeypatch):
+    def through_xet(incomplete_path, tqdm_class, **_):
+        incomplete_path.write_bytes(gguf_bytes())
+        tqdm_class(total=9, desc="file").update(7)
+
+    def with_xet(request, reply):
+        if request.method == "HEAD":
+            linked = {"X-Linked-Etag": sha256(gguf_bytes()), "X-Linked-Size": len(gguf_bytes())}
+            xet = {"X-Xet-Hash": "0" * 64, "X-Xet-Refresh-Route": f"{hub.url}/token"}
+            reply.headers |= linked | xet | {"X-Repo-Commit": hub.COMMIT}
+
+    hub.publish("org/m", {"m.gguf": gguf_bytes()})
+    hub.tamper, events = with_xet, []
+    monkeypatch.setattr("huggingface_hub.constants.MAX_HTTP_DOWNLOAD_SIZE", 100)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_XET", False)
+    monkeypatch.setattr("huggingface_hub.file_download.xet_get", through_xet)
+    assert store.pull("org/m", report=events.append).path.read_bytes() == gguf_bytes()
+    assert not fetched(storage) and any(getattr(e, "done_bytes", 0) == 7 for e in events)

@@ -106,7 +106,7 @@ def test_a_mistake_has_its_line(line):
         ('SYSTEM """a\nPARAMETER top_k 3\n"""', "instruction (line 3)"),
         ('PARAMETER stop "\\n"', "plain character"),
         ("MESSAGE Hello there", "'hello' is taken as the role"),
-        ("RENDERER qwen3", "left out"),
+        ("PARSER qwen3", "left out"),
     ],
 )
 def test_a_doubt_has_its_line(lines, doubt):

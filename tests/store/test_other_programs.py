@@ -1,6 +1,8 @@
 """Ollama's registry, and the stores of Ollama and LM Studio."""
 
 import json
+import sqlite3
+from contextlib import closing
 
 import pytest
 
@@ -147,3 +149,54 @@ def test_lm_studios_models_are_found_where_they_are(store, home, root):
     with pytest.raises(StorageError, match="LM Studio"):
         store.remove("org/m-GGUF:Q8_0")
     assert path.exists()
+
+
+def write_blob(root, value):
+    data = value if isinstance(value, bytes) else json.dumps(value).encode()
+    (root / "blobs").mkdir(parents=True, exist_ok=True)
+    (root / "blobs" / f"sha256-{sha256(data)}").write_bytes(data)
+    return {"mediaType": "any", "digest": f"sha256:{sha256(data)}", "size": len(data)}
+
+
+def test_a_newer_manifest_is_a_link_to_a_list_of_them(store, home, in_ollama):
+    in_ollama()
+    root = home.parent / ".ollama/models"
+    manifest, blobs = ollama_model(model=gguf_bytes(seed=1), template=b"<{{ .Prompt }}>")
+    for data in blobs.values():
+        write_blob(root, data)
+    own = json.loads(manifest) | {"config": write_blob(root, {"renderer": "qwen3.5"})}
+    mlx = {"mediaType": "any", "digest": f"sha256:{'0' * 64}", "format": "safetensors"}
+    listed = [mlx, write_blob(root, own) | {"runner": "llamacpp", "format": "gguf"}]
+    (link := root / "manifests-v2/ollama.com/library/m/1b").parent.mkdir(parents=True)
+    link.symlink_to(
+        root / "blobs" / write_blob(root, {"manifests": listed})["digest"].replace(":", "-")
+    )
+    (entry,) = store.list()
+    assert (entry.name, entry.path.read_bytes()) == ("m:1b", gguf_bytes(seed=1))
+    assert (entry.renderer, entry.ollama_template) == ("qwen3.5", "<{{ .Prompt }}>")
+
+
+def test_stores_that_their_apps_have_moved(store, home, in_ollama, monkeypatch):
+    in_ollama()
+    user = home.parent
+    (user / ".ollama/models").rename(user / "disk")
+    (settings := user / "Library/Application Support/Ollama/db.sqlite").parent.mkdir(parents=True)
+    with closing(sqlite3.connect(settings)) as database:
+        database.execute("CREATE TABLE settings AS SELECT ? AS models", [str(user / "disk")])
+    monkeypatch.delenv("OLLAMA_MODELS")
+    write_gguf(user / "studio/models/org/repo/m-Q8_0.gguf")
+    (user / ".lmstudio-home-pointer").write_text(f"{user / 'studio'}\n")
+    assert {"m:1b", "org/repo:Q8_0"} <= {entry.name for entry in store.list()}
+
+
+def test_a_build_that_cannot_run_is_refused_before_its_weights(store, registry, storage):
+    registry.publish("library/m:1b", model=gguf_bytes(metadata={"general.architecture": "glmocr"}))
+    with pytest.raises(UnsupportedModelError, match=r"tenuto run ggml-org/GLM-OCR-GGUF$"):
+        store.pull("m:1b")
+    assert all("Range" in request.headers for request in storage.requests)
+
+
+def test_a_model_that_the_registry_keeps_for_a_newer_ollama(store, registry):
+    registry.tamper = lambda _, reply: setattr(reply, "status", 412)
+    with pytest.raises(UnsupportedModelError, match="only to a newer Ollama"):
+        store.pull("m:1b")

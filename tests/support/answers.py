@@ -9,7 +9,7 @@ TOOLS = {"f": {"properties": {"a": {"type": "string"}, "n": {"type": "integer"}}
 
 
 def events(pieces, prompt=(1,), stop=(), **shape):
-    sequence = Sequence(prompt, Settings(stop=stop), 0, 99, shape=Shape(tools=TOOLS, **shape))
+    sequence = Sequence(prompt, Settings(stop=stop), 0, 99, shape=Shape(**{"tools": TOOLS} | shape))
     parser = AnswerParser(sequence)
     return [*(parser.feed(Segment("model", (0,), piece)) for piece in pieces), parser.flush()]
 

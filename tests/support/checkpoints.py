@@ -1,6 +1,7 @@
 """Small checkpoints with random weights, laid out as the hub's are."""
 
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,8 +13,14 @@ CHAT_TEMPLATE = (
 )
 MERGES = ["h e", "l l", "he ll", "hell o", "Ġ w", "1 2"]
 SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
-BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "use_regex": True}
+BYTE_LEVEL = {
+    "type": "ByteLevel",
+    "add_prefix_space": False,
+    "use_regex": True,
+    "trim_offsets": True,
+}
 
+_UNCHANGED = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
 _CONFIG = {
     "vocab_size": 288,
     "hidden_size": 64,
@@ -60,12 +67,12 @@ def write_checkpoint(folder, family="Llama", *, dtype="BF16", shards=1, seed=0, 
     config |= _FAMILY_CONFIG.get(family, {}) | changes
     random = np.random.default_rng(seed)
     weights = {
-        name: _values(random, name, shape) for name, shape in _shapes(family, config).items()
+        name: random_values(random, name, shape) for name, shape in _shapes(family, config).items()
     }
     folder.mkdir(parents=True, exist_ok=True)
     checkpoint = Checkpoint(folder, config, weights)
     checkpoint.edit("config.json", **config)
-    _write_tokenizer(checkpoint)
+    write_tokenizer(checkpoint)
     if shards == 1:
         write_safetensors(folder / "model.safetensors", weights, dtype)
         return checkpoint
@@ -93,10 +100,10 @@ def write_safetensors(path, weights, dtype="BF16"):
     path.write_bytes(len(encoded).to_bytes(8, "little") + encoded + data)
 
 
-def _values(random, name, shape):
+def random_values(random, name, shape):
     """Random values that BF16 and F16 both hold exactly."""
     values = random.standard_normal(shape, np.float32) / np.float32(shape[-1] ** 0.5)
-    if name.endswith("norm.weight"):
+    if re.search(r"norm(_\d)?\.weight$|scal(e|ar)$", name):
         values += 1
     values[abs(values) < 2**-14] = 0
     return (values.view("<u4") & 0xFFFF0000).view("<f4")
@@ -140,7 +147,7 @@ def _feed_forward_shapes(family, config):
     return shapes | {"mlp.down_proj.weight": (hidden, inner)}
 
 
-def _write_tokenizer(checkpoint):
+def write_tokenizer(checkpoint):
     """Byte-level BPE. Ids 0 to 255 are the bytes, then come `MERGES` and `SPECIAL_TOKENS`."""
     visible = {*range(33, 127), *range(161, 173), *range(174, 256)}
     stand_ins = iter(range(256, 512))
@@ -150,8 +157,9 @@ def _write_tokenizer(checkpoint):
         "tokenizer.json",
         model={"type": "BPE", "vocab": {t: i for i, t in enumerate(tokens)}, "merges": MERGES},
         pre_tokenizer=BYTE_LEVEL,
+        decoder=BYTE_LEVEL,
         added_tokens=[
-            {"id": i, "content": text, "special": True}
+            {"id": i, "content": text, "special": True} | _UNCHANGED
             for i, text in enumerate(SPECIAL_TOKENS, len(tokens))
         ],
     )
@@ -174,7 +182,9 @@ def write_bert(folder, pooling="mean_tokens", seed=0):
     sizes = {"vocab_size": len(WORD_PIECES), "max_position_embeddings": 64, "type_vocab_size": 2}
     config = _CONFIG | sizes | {"architectures": ["BertModel"], "num_key_value_heads": 4}
     random = np.random.default_rng(seed)
-    weights = {name: _values(random, name, shape) for name, shape in _bert_shapes(config).items()}
+    weights = {
+        name: random_values(random, name, shape) for name, shape in _bert_shapes(config).items()
+    }
     weights |= {name: values + 1 for name, values in weights.items() if "Norm.weight" in name}
     (folder / "1_Pooling").mkdir(parents=True)
     write_safetensors(folder / "model.safetensors", weights, "F32")

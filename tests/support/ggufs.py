@@ -10,10 +10,12 @@ import numpy as np
 def write_gguf(path, quant="Q8_0", *, shards=1, rows=2, seed=0, metadata=None):
     """Two tensors in each shard. Returns the paths of the shards."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    writer = gguf.GGUFWriter(path, "llama", split_max_tensors=2 if shards > 1 else 0)
+    metadata = dict(metadata or {})
+    architecture = metadata.pop("general.architecture", "llama")
+    writer = gguf.GGUFWriter(path, architecture, split_max_tensors=2 if shards > 1 else 0)
     writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{quant}"])
     writer.add_context_length(2048)
-    for key, value in (metadata or {}).items():
+    for key, value in metadata.items():
         writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     random = np.random.default_rng(seed)
     for index in range(2 * shards):

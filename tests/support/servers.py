@@ -16,6 +16,7 @@ class Request:
     path: str
     query: dict
     headers: dict
+    method: str = "GET"
 
 
 @dataclass
@@ -114,7 +115,7 @@ class Hub(FileServer):
         if api and rest not in ("", "/revision/v1"):
             return Reply(404, headers={"X-Error-Code": "RevisionNotFound"})
         if api:
-            return json_reply({"sha": self.COMMIT, "tags": self.tags[repo]})
+            return json_reply({"id": repo, "sha": self.COMMIT, "tags": self.tags[repo]})
         token = self.tokens[repo]
         if token and request.headers.get("Authorization") != f"Bearer {token}":
             return Reply(401, headers={"X-Error-Code": "GatedRepo"})
@@ -124,7 +125,7 @@ class Hub(FileServer):
     def _tree(self, request, repo):
         items = [
             {"type": "file", "path": path, "size": len(data), "oid": sha256(data)[:40]}
-            | ({} if path.endswith(".json") else {"lfs": {"oid": sha256(data)}})
+            | ({} if path.endswith(".json") else {"lfs": _lfs(data)})
             for path, data in self.repos[repo].items()
         ]
         start = int(request.query.get("cursor", ["0"])[0])
@@ -139,6 +140,10 @@ class Hub(FileServer):
             if text in repo.lower() and set(query.get("filter", [])) <= set(tags)
         ]
         return json_reply([{"id": repo} for repo in found])
+
+
+def _lfs(data):
+    return {"oid": sha256(data), "size": len(data), "pointerSize": 134}
 
 
 class Registry(FileServer):
@@ -183,7 +188,7 @@ def ollama_model(**layers):
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         site, url = self.server.site, urlsplit(self.path)
-        request = Request(unquote(url.path), parse_qs(url.query), dict(self.headers))
+        request = Request(unquote(url.path), parse_qs(url.query), dict(self.headers), self.command)
         site.requests.append(request)
         reply = site.reply(request)
         site.tamper(request, reply)
@@ -193,9 +198,11 @@ class _Handler(BaseHTTPRequestHandler):
                 if value is not None:
                     self.send_header(name, value)
             self.end_headers()
-            self.wfile.write(reply.body[: reply.sent_bytes])
+            self.wfile.write(reply.body[: reply.sent_bytes] * (self.command == "GET"))
         except ConnectionError:
             pass  # the client has read all that it wants
+
+    do_HEAD = do_GET  # noqa: N815
 
     def log_message(self, *_):
         pass

@@ -15,7 +15,7 @@ from tenuto.text.phrases import Splitter
 
 START, END, STOP = "<think>", "</think>", "END"
 THINKING = [None, Thinking(START, END, False), Thinking(START, END, True)]
-TAGS = sorted({tag for one in DIALECTS.values() for tag in (*one.openers, *one.markers)})
+TAGS = sorted({tag for one in DIALECTS.values() for tag in (*one.openers_for(TOOLS), *one.markers)})
 WORDS = [*TAGS, START, END, STOP, "</parameter>", "\\ud800", "NaN", *' \n\xa0{}[]<>":,\\é🎉']
 VALUES = st.sampled_from([*WORDS, 7, None, 1e300, [], [True, {"b": "</tool_call>}"}]])
 CALLS = st.builds(Call, st.sampled_from("ffggh"), st.dictionaries(st.sampled_from("anx"), VALUES))
@@ -48,7 +48,9 @@ def by_definition(text, dialect, thinking, parallel):
         thought, _, text = (text if thinking.begun else text.partition(START)[2]).partition(END)
     while text:
         calls = []
-        if text.startswith(dialect.openers) and (dialect.follows_prose or not content.strip()):
+        if text.startswith(dialect.openers_for(TOOLS)) and (
+            dialect.follows_prose or not content.strip()
+        ):
             with suppress(ValueError):
                 calls, length = dialect.read(text, TOOLS)
         if not calls or any(call.name not in TOOLS for call in calls):
@@ -104,8 +106,8 @@ def work(monkeypatch):
         monkeypatch.setattr(owner, name, counted)
 
     count(PartialMatcher, "start_in")
-    for dialect in DIALECTS.values():
-        count(type(dialect), "read")
+    for kind in set(map(type, DIALECTS.values())):
+        count(kind, "read")
     return lengths
 
 

@@ -101,7 +101,9 @@ def test_the_llama2_format():
     )
 
 
-@pytest.mark.parametrize("name", BUILT_IN)
+@pytest.mark.parametrize(
+    "name", [name for name, (_, of_family) in BUILT_IN.items() if not of_family]
+)
 def test_a_built_in_takes_any_role_and_each_turn_extends_the_last(name):
     messages = conversation("system: S1", "user_context: C2", "user: Q3", "ai: A4", "user: Q5")
     first, second = text_of(messages[:3], name), text_of(messages, name)

@@ -5,16 +5,18 @@ from types import SimpleNamespace
 import pytest
 
 from tenuto.core.errors import TemplateError
+from tenuto.store import ModelEntry
 from tenuto.text import sandbox
-from tenuto.text.template import Template, choose_template, read_template
+from tenuto.text.choice import choose_template
+from tenuto.text.template import Template, built_in, read_template
 
 OWN = {"tokenizer.chat_template": "{{ 'own' }}"}
 
 
-def choose(requested, metadata, markers=()):
-    notices = []
+def choose(requested, metadata, markers=(), **stored):
+    notices, entry = [], ModelEntry("m", None, "m", **stored)
     vocabulary = SimpleNamespace(markers=dict.fromkeys(markers, 0))
-    return choose_template(requested, metadata, vocabulary, notices.append), notices
+    return choose_template(entry, metadata, vocabulary, notices.append, requested), notices
 
 
 def test_the_models_own_template_is_the_default():
@@ -35,8 +37,9 @@ def test_the_user_may_give_source_a_file_or_a_name(tmp_path):
     [
         ("LLaMA v2", "llama", ["<s>"], "llama2"),
         ("mistralai_mistral-7b-instruct", "llama", [], "mistral"),
-        ("openhermes-mistral", "llama", ["<|im_start|>"], "chatml"),
-        ("", "llama", ["<|start_header_id|>"], "llama3"),
+        ("openhermes-mistral", "llama", ["<|im_start|>", "<|im_end|>"], "chatml"),
+        ("", "llama", ["<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"], "llama3"),
+        ("", "gpt-oss", ["<|start|>", "<|end|>"], "plain"),
         ("gpt2", "gpt2", [], "plain"),
     ],
 )
@@ -45,6 +48,36 @@ def test_an_old_file_gets_a_built_in_with_a_notice(name, architecture, markers, 
     template, (notice,) = choose(None, metadata, markers)
     assert template == read_template(expected)
     assert f"built-in {expected}" in notice.text
+
+
+def test_ollamas_template_comes_before_the_files_unless_that_can_do_more():
+    go = "<{{ .Prompt }}>"
+    assert choose(None, OWN, ollama_template=go)[0].source == go
+    assert choose(None, OWN, ollama_template=go, template="{{ 1 }}")[0].source == "{{ 1 }}"
+    thinking = {"tokenizer.chat_template": "{{ '<think>' }}"}
+    template, (notice,) = choose(None, thinking, ollama_template=go)
+    assert template.render({}) == "<think>" and "Go template has no thinking" in notice.text
+
+
+@pytest.mark.parametrize(
+    ("renderer", "width", "expected"),
+    [
+        ("qwen3.5", 0, "qwen3.5"),
+        ("gemma4", 2560, "gemma4"),
+        ("gemma4", 5376, "gemma4-large"),
+        ("gemma4-small", 5376, "gemma4"),
+    ],
+)
+def test_a_renderer_names_its_template(renderer, width, expected):
+    metadata = OWN | {"gemma4.embedding_length": width}
+    assert choose(None, metadata, renderer=renderer) == (built_in(expected), [])
+
+
+def test_an_unknown_renderer_is_never_guessed_at():
+    assert choose(None, OWN, renderer="novel")[0].render({}) == "own"
+    template, _ = choose(None, {}, ["<|im_start|>", "<|im_end|>"], renderer="novel")
+    with pytest.raises(TemplateError, match=r"renderer 'novel', which Tenuto lacks.*--template"):
+        template.render({})
 
 
 @pytest.mark.parametrize(
@@ -86,7 +119,7 @@ def test_a_template_can_ask_for_the_date():
     ("source", "problem"),
     [
         ("{{ messages.__class__.__mro__ }}", "unsafe"),
-        ("{{ messages.append(1) }}", "unsafe"),
+        ("{{ messages.__init__() }}", "unsafe"),
         ("{% include 'other.jinja' %}", "no loader"),
         ("{{ raise_exception('no\n\x1b[2Jway') }}", r"\(no \[2Jway\)"),
         ("{% for a in range(99999) %}{{ 'a' * 9999 }}{% endfor %}", "far more text"),

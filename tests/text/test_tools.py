@@ -1,5 +1,7 @@
 """Tools, their history and thinking on the way into a prompt."""
 
+from functools import partial
+
 import llguidance
 import pytest
 
@@ -8,11 +10,11 @@ from tenuto.core.errors import SettingsError
 from tenuto.core.events import ToolCall
 from tenuto.core.messages import parse_messages
 from tenuto.core.sequence import Thinking
-from tenuto.text.capabilities import capabilities, native_dialect
 from tenuto.text.dialects import DIALECTS
+from tenuto.text.markup import capabilities, markup_of
 from tenuto.text.prompt import chat_prompt
 from tenuto.text.shape import shape_of
-from tenuto.text.template import read_template
+from tenuto.text.template import Template, read_template
 from tenuto.text.tools import parse_offer
 
 CLOCK = {"type": "function", "function": {"name": "clock"}}
@@ -68,7 +70,7 @@ def test_results_without_ids_answer_the_calls_of_their_name_in_order():
 
 
 def test_mistral_gets_ids_of_nine_characters_and_keeps_those_that_are():
-    template_id = DIALECTS["mistral"].template_id
+    template_id = partial(DIALECTS["mistral"].template_id, name="clock", number=0)
     assert template_id("a1B2c3D4e") == "a1B2c3D4e"
     assert len(other := template_id("call_1234")) == 9 and other.isalnum()
 
@@ -222,7 +224,7 @@ def test_thinking_that_cannot_be_had_is_refused(think, problem):
 
 def test_thinking_may_open_with_a_marker_and_a_word(monkeypatch):
     tags = ("<|im_start|>thought", "<|im_end|>")
-    monkeypatch.setattr("tenuto.text.capabilities._THINKING_TAGS", [tags])
+    monkeypatch.setattr("tenuto.text.markup._THINKING_TAGS", [tags])
     prompt, _ = prompt_of([ASK], CONTENT + "{# <|im_end|> #}", None, think=True)
     shape, _ = shape_of(prompt, {"<|im_start|>": 3, "<|im_end|>": 4}, "json")
     assert shape.spellings == {3: "<|im_start|>", 4: "<|im_end|>"}
@@ -231,9 +233,9 @@ def test_thinking_may_open_with_a_marker_and_a_word(monkeypatch):
 
 
 def test_capabilities_are_read_from_the_source():
-    found = list(map(capabilities, [None, TOOLS, NATIVE, NATIVE + OPENING]))
+    found = [capabilities(Template(text)) for text in ("", TOOLS, NATIVE, NATIVE + OPENING)]
     assert found == [(), (), ("tools",), ("tools", "thinking")]
-    assert native_dialect(NATIVE + "<function= <parameter=").name == "qwen-coder"
+    assert markup_of(Template(NATIVE + "<function= <parameter=")).dialect.name == "qwen-coder"
 
 
 @pytest.mark.parametrize("wrapped", [False, True])

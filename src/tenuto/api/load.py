@@ -24,8 +24,8 @@ from tenuto.hosting.loading import load_host
 from tenuto.hosting.partners import Partners, anchored, partners_of
 from tenuto.store import Store, teams
 from tenuto.store.entry import StoredModel
+from tenuto.text.choice import choose_template
 from tenuto.text.sandbox import SANDBOX
-from tenuto.text.template import choose_template
 
 
 class _Keywords(LoadChanges, LimitsChanges, total=False):
@@ -43,7 +43,7 @@ def load(
 ) -> LoadedModel:
     """Loads a model or a team by name, path or URL, and pulls it first if need be.
 
-    `template` is a built-in's name, a file, or Jinja source. `progress` shows on standard error if
+    `template` is a built-in's name, a file, or source. `progress` shows on standard error if
     that is a terminal; False is silent, and a function is given the `Progress` and `Notice` events.
     `draft`, `cascade` and `specialists` become its default settings, and their models are loaded.
     The other keywords are the fields of `LoadOptions` and of `Limits`.
@@ -68,8 +68,8 @@ def load(
         options = replace(options, context=options.context or entry.context)
         host = load_host(entry, options, limits, partners, report)
         on_failure.callback(host.close)
-        metadata, requested = host.header.metadata, template or entry.template
-        chosen = choose_template(requested, metadata, host.vocabulary, report)
+        metadata = host.header.metadata
+        chosen = choose_template(entry, metadata, host.vocabulary, report, template or None)
         loaded = LoadedModel(host, chosen, progress, partial(_find, partners, progress))
         loaded._check_defaults()
         on_failure.pop_all()

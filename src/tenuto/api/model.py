@@ -28,7 +28,7 @@ from tenuto.hosting.host import Host
 from tenuto.hosting.partners import Find, anchored, partners_of
 from tenuto.hosting.teams.decoders import TeamDecoderBuilder
 from tenuto.store import ModelEntry
-from tenuto.text.capabilities import thinking_tags
+from tenuto.text.markup import markup_of
 from tenuto.text.prompt import Prompt, chat_prompt, completion_prompt, following
 from tenuto.text.shape import shape_of
 from tenuto.text.template import Template
@@ -72,7 +72,6 @@ class LoadedModel(AbstractContextManager["LoadedModel"]):
         self.threads = host.threads
         self.kernels = host.plan.main.placement.instruction_set or "stock"
         self.exact = all(writer.planned.exact for writer in host.writers)
-        self.can_think = thinking_tags(template.source) is not None
         self._host = host
         self._find = cache(find)
         self._lead = (self.defaults.partners and entry.parent) or entry.name
@@ -81,6 +80,10 @@ class LoadedModel(AbstractContextManager["LoadedModel"]):
         self._template = template
         self._progress = progress
         self._held = held
+
+    @property
+    def can_think(self) -> bool:
+        return markup_of(self._template).thinking is not None
 
     def __exit__(self, *_: object) -> None:
         self.close()
@@ -102,12 +105,14 @@ class LoadedModel(AbstractContextManager["LoadedModel"]):
         parallel_tool_calls: bool | None = None,
         think: bool | str | None = None,
         after: Iterable[int] = (),
+        template: str | None = None,
         **changes: Unpack[SettingsChanges],
     ) -> Reply:
         """Starts the next answer of a conversation, and returns at once.
 
         If the conversation is too long, `truncate` leaves out its oldest turns, with a notice.
-        `after` are token ids that come before it, as Ollama's `context` does.
+        `after` are token ids that come before it, as Ollama's `context` does. `template` is the
+        source of one, in Jinja or Go, for this answer alone.
         """
         settings, conversation = self._settings(changes), parse_messages(messages)
         offer = parse_offer(tools, tool_choice, parallel_tool_calls)
@@ -115,7 +120,7 @@ class LoadedModel(AbstractContextManager["LoadedModel"]):
         with self._host.borrow():
             prompt = chat_prompt(
                 self._introduced(conversation, system),
-                self._template,
+                Template(valid_text(template), "The template") if template else self._template,
                 self._vocabulary,
                 context=self.context,
                 max_tokens=settings.max_tokens,

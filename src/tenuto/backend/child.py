@@ -24,7 +24,6 @@ from time import monotonic
 from typing import Any
 
 from tenuto.backend import library
-from tenuto.backend.unsupported import as_ollamas_build
 from tenuto.core import errors
 from tenuto.core.errors import EngineError, MemoryLimitError, ModelFileError, TenutoError
 from tenuto.core.events import Progress, Report
@@ -95,7 +94,7 @@ def _verdict(ending: _Ending, header: Header) -> object:
     if "verdict" in ending.said and (ending.status == 0 or ending.crashed):
         return ending.said["verdict"]
     if ending.crashed:
-        raise as_ollamas_build(header, reason) or ModelFileError(
+        raise ModelFileError(
             f"{path} crashes llama.cpp ({reason}). The file may be damaged: get it again, or "
             "choose another build."
         )

@@ -1,32 +1,29 @@
 """Whole, valid GGUF files that Tenuto cannot run. Getting one again would not help."""
 
-from tenuto.core.errors import UnsupportedModelError
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import llama_cpp
+
+from tenuto.backend import library
+from tenuto.core.errors import NotAModelError, TenutoError, UnsupportedModelError
 from tenuto.formats.header import Header
+from tenuto.formats.repaired_file import without_weights
 
 _RANK = 4  # enum llama_pooling_type
 _ITS_MODEL = "Use the main model's own file, which is usually the largest in the same repository."
 _DRAFT_HEADS = ("eagle3", "dflash", "gemma4-assistant")
-
-# Ollama's converter names these otherwise than llama.cpp's, or puts these tensors in with the rest.
-_OLLAMAS_ARCHITECTURES = (
-    "gptoss", "olmo3", "qwen25vl", "glm4moelite", "deepseekocr", "glmocr", "nemotron_h_omni",
-)  # fmt: skip
-_OLLAMAS_TENSORS = ("v.", "a.", "mm.", "mtp.")
-# Nothing so plain marks its builds of these, which Ollama also mends as it loads them.
-_MENDED_BY_OLLAMA = (
-    "gemma3", "gemma3n", "gemma4", "laguna", "lfm2", "llama4", "mistral3", "nemotron_h_moe",
-    "qwen35", "qwen35moe", "qwen3next", "qwen3vl", "qwen3vlmoe",
-)  # fmt: skip
-_FROM_THE_HUB = (
-    "Pull the same model from Hugging Face, where its repository's name ends in -GGUF: "
-    "`tenuto pull ORG/NAME-GGUF`."
-)
+# Ollama's builds of these cannot be repaired by their header alone.
+_ON_THE_HUB = {"glmocr": "ggml-org/GLM-OCR-GGUF", "deepseekocr": "ggml-org/DeepSeek-OCR-GGUF"}
 
 
 def check_is_model(header: Header, name: object) -> None:
     """Refuses the files that are published beside models, or that do another job."""
     if other := _what_else(header):
-        raise UnsupportedModelError(f"{name} {other}")
+        raise NotAModelError(f"{name} {other}")
 
 
 def is_reranker(header: Header) -> bool:
@@ -35,17 +32,29 @@ def is_reranker(header: Header) -> bool:
     return bool(declared == _RANK or (scores and not declared))
 
 
-def as_ollamas_build(header: Header, reason: str) -> UnsupportedModelError | None:
-    """For a file that llama.cpp has refused, if that is likely to be why."""
-    path, architecture = header.paths[0], header.architecture
-    joined = any(tensor.name.startswith(_OLLAMAS_TENSORS) for tensor in header.tensors)
-    if joined or architecture in _OLLAMAS_ARCHITECTURES:
-        cause = "It is laid out as Ollama's own builds are, which only Ollama reads."
-    elif architecture in _MENDED_BY_OLLAMA:
-        cause = f"It may be Ollama's own build of {architecture}, which only Ollama reads."
-    else:
+def check_architecture(header: Header, name: object) -> None:
+    """Needs no weights. libllama has no list of its architectures, so it gets a file with none."""
+    params = llama_cpp.llama_model_default_params()
+    params.vocab_only = True
+    with library.logged_errors() as errors, suppress(OSError), TemporaryDirectory() as folder:
+        path = Path(folder, "empty.gguf")
+        path.write_bytes(without_weights(header.architecture))
+        llama_cpp.llama_model_load_from_file(os.fsencode(path), params)
+    if unknown := unknown_architecture(header, name, " ".join(errors)):
+        raise unknown
+
+
+def unknown_architecture(header: Header, name: object, reason: str) -> TenutoError | None:
+    """If that is the `reason` for which libllama has refused a file."""
+    if not re.search("(unknown|unsupported) model architecture", reason):
         return None
-    return UnsupportedModelError(f"Cannot load {path} ({reason}). {cause} {_FROM_THE_HUB}")
+    way_out = "Choose another model (`tenuto run` lists some), or look for a newer Tenuto."
+    if repository := _ON_THE_HUB.get(header.architecture):
+        way_out = f"Only Ollama reads this build. Use another: tenuto run {repository}"
+    return UnsupportedModelError(
+        f"{name} has the architecture {header.architecture!r:.60}, which this version of Tenuto "
+        f"cannot run. {way_out}"
+    )
 
 
 def _what_else(header: Header) -> str | None:
@@ -57,7 +66,9 @@ def _what_else(header: Header) -> str | None:
         )
     if architecture == "clip":
         return f"is a projector, the part of a model that reads images or sound. {_ITS_MODEL}"
-    if architecture in _DRAFT_HEADS:
+    names = [tensor.name for tensor in header.tensors]
+    has_only_head = any(".nextn." in n for n in names) and not any("blk.0." in n for n in names)
+    if architecture in _DRAFT_HEADS or has_only_head:
         return f"is a draft head ({architecture}), which runs only inside a model. {_ITS_MODEL}"
     if architecture == "controlvector":
         return "is a control vector, which Tenuto cannot apply. Use the model that it was made for."

@@ -1,18 +1,21 @@
 """Implements the `Vocabulary` protocol on libllama. Any thread may use it."""
 
 import ctypes
-import os
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
-from pathlib import Path
+from itertools import zip_longest
+from typing import Any
 
 import llama_cpp
 
 from tenuto import _native
 from tenuto.backend import library
+from tenuto.backend.model_file import load_model
 from tenuto.core.errors import ModelFileError
+from tenuto.formats.header import Header
 
 _CONTROL = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
 _SPECIAL = _CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_USER_DEFINED
@@ -30,8 +33,10 @@ _HTML_TAG = re.compile(
 class LlamaVocabulary:
     """A view of a `llama_vocab`, valid for as long as the model that owns it is loaded."""
 
-    def __init__(self, pointer: llama_cpp.llama_vocab_p) -> None:
+    def __init__(self, pointer: llama_cpp.llama_vocab_p, metadata: Mapping[str, Any] = {}) -> None:
         self._pointer = pointer
+        is_qwens = metadata.get("tokenizer.ggml.pre") in ("qwen2", "qwen35")
+        self._composes = metadata.get("tokenizer.ggml.normalizer.nfc", is_qwens) is True
         self.size: int = llama_cpp.llama_vocab_n_tokens(pointer)
         self.bos = self._known(llama_cpp.llama_vocab_bos(pointer))
         self.eos = self._known(llama_cpp.llama_vocab_eos(pointer))
@@ -79,11 +84,24 @@ class LlamaVocabulary:
         return entry.decode(errors="replace")
 
     def encode(self, text: str, *, markers: bool) -> list[int]:
+        if self._composes and not unicodedata.is_normalized("NFC", text):
+            return self._encode_composed(text, markers)
         tokens = self._tokenize(text, parse_special=markers)
         return tokens if markers else self._spell_out(text, tokens, continues=False)
 
     def encode_continuation(self, text: str) -> list[int]:
         return self._spell_out(text, self._tokenize_continuation(text), continues=True)
+
+    def _encode_composed(self, text: str, markers: bool) -> list[int]:
+        """Qwen's tokenizer applies NFC, and libllama's does not. Markers are found before it,
+        since it could make one, or join one with the accent after it."""
+        present = sorted((one for one in self.markers if markers and one in text), key=len)
+        parts = re.split(f"({'|'.join(map(re.escape, present[::-1])) or '(?!)'})", text)
+        tokens: list[int] = []
+        for plain, marker in zip_longest(parts[::2], parts[1::2]):
+            tokens += self.encode(unicodedata.normalize("NFC", plain), markers=False)
+            tokens += [self.markers[marker]] if marker else []
+        return tokens
 
     def _spell_out(self, text: str, tokens: list[int], *, continues: bool) -> list[int]:
         """libllama always matches user-defined markers, so cut the text inside them."""
@@ -171,17 +189,18 @@ def _ends_of(spellings: Iterable[str], text: str) -> Iterator[int]:
 
 
 @contextmanager
-def read_vocabulary(path: Path) -> Iterator[LlamaVocabulary]:
+def read_vocabulary(header: Header) -> Iterator[LlamaVocabulary]:
     """Without the weights, of a file that has passed its trial."""
     params = llama_cpp.llama_model_default_params()
     params.vocab_only = True
     with library.logged_errors() as errors:
-        model = llama_cpp.llama_model_load_from_file(os.fsencode(path), params)
+        model = load_model(header, params)
     if not model:
-        raise ModelFileError(f"Cannot load {path}: {' '.join(errors[:1])}. Get the file again.")
+        cause = f"Cannot load {header.paths[0]}: {' '.join(errors[:1])}."
+        raise ModelFileError(f"{cause} Get the file again.")
     try:
         pointer = llama_cpp.llama_model_get_vocab(model)
         assert pointer
-        yield LlamaVocabulary(pointer)
+        yield LlamaVocabulary(pointer, header.metadata)
     finally:
         llama_cpp.llama_model_free(model)

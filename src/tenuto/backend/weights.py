@@ -1,7 +1,6 @@
 """A model's weights, loaded by libllama into the memory that the chosen kernels want."""
 
 import ctypes
-import os
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -10,8 +9,9 @@ import llama_cpp
 
 from tenuto import _native
 from tenuto.backend import devices, kernels, library
+from tenuto.backend.model_file import load_model
 from tenuto.backend.overrides import overrides
-from tenuto.backend.unsupported import as_ollamas_build
+from tenuto.backend.unsupported import unknown_architecture
 from tenuto.backend.vocabulary import LlamaVocabulary
 from tenuto.backend.weights_files import WeightsFiles
 from tenuto.core import forks
@@ -23,7 +23,7 @@ from tenuto.core.errors import (
     UnsupportedModelError,
 )
 from tenuto.core.events import Progress, Report, ignore
-from tenuto.formats.header import Header
+from tenuto.formats.header import Header, TensorInfo
 from tenuto.hardware import heap
 from tenuto.hardware.numa import Node
 from tenuto.memory.placement import Layout, Placement
@@ -62,7 +62,7 @@ class Weights:
             relay.users.add(self)
         vocabulary = llama_cpp.llama_model_get_vocab(self.pointer)
         assert vocabulary
-        self.vocabulary = LlamaVocabulary(vocabulary)
+        self.vocabulary = LlamaVocabulary(vocabulary, header.metadata)
         hybrid = llama_cpp.llama_model_is_hybrid(self.pointer)
         self.is_recurrent: bool = hybrid or llama_cpp.llama_model_is_recurrent(self.pointer)
         self.window: int = llama_cpp.llama_model_n_swa(self.pointer)
@@ -98,8 +98,11 @@ class Weights:
         counts = placement.layer_counts.values()
         handles = (ctypes.c_void_p * (len(counts) + 1))(*self._handles)
         shares = (ctypes.c_float * llama_cpp.llama_max_devices())(*counts)
+        packed = self._packed(placement)
+        borrowed = self._borrowed(placement, packed)
         exceptions = overrides(
-            (self._packed(placement), _native.packed_buffer_type()),
+            (packed, _native.packed_buffer_type()),
+            (list(borrowed), _native.borrowed_buffer_type()),
             (self._experts_left_behind(placement.layout), _cpu_buffer_type()),
         )
         params = llama_cpp.llama_model_default_params()
@@ -113,8 +116,7 @@ class Weights:
         with _LoadProgress(self.header.size_bytes, report) as progress:
             params.progress_callback = llama_cpp.llama_progress_callback(progress)
             with self.scope, library.logged_errors() as errors:
-                path = os.fsencode(self.header.paths[0])
-                pointer = llama_cpp.llama_model_load_from_file(path, params)
+                pointer = load_model(self.header, params, borrowed)
         if pointer and self.failure:
             llama_cpp.llama_model_free(pointer)
         self.check()
@@ -129,8 +131,21 @@ class Weights:
         header = layout.left_on_cpu(self.header) if layout else self.header
         header = without_experts(header) if placement.mapped else header
         packed = kernels.packable(header, placement.instruction_set, widen=placement.widens)
-        # Where the embeddings are the output too, a rule for them would keep that on the CPU.
-        return [t.name for t in packed if not (layout and t.name == "token_embd.weight")]
+        return [tensor.name for tensor in packed if _may_have_rule(tensor, layout)]
+
+    def _borrowed(self, placement: Placement, packed: list[str]) -> dict[str, int]:
+        """libllama cannot map a repaired file, so we do. These are its tensors' addresses."""
+        if not (self._mapped and placement.mapped and self.header.is_repaired) or kernels.attach():
+            return {}
+        layout, start, taken = placement.layout, self._mapped.map(), set(packed)
+        on_cpu = layout.left_on_cpu(self.header) if layout else self.header
+        return {
+            tensor.name: start + tensor.offset_bytes
+            for tensor in on_cpu.tensors
+            if tensor.name not in taken
+            and tensor.size_bytes >= 8
+            and _may_have_rule(tensor, layout)
+        }
 
     def _experts_left_behind(self, layout: Layout | None) -> list[str]:
         names = [t.name for t in layout.left_on_cpu(self.header).tensors] if layout else []
@@ -150,17 +165,17 @@ class Weights:
                 f"Memory ran out while {path} was loaded. Close other programs, or set a lower "
                 "--memory-limit, so that the weights are read from the file as needed."
             )
-        if ollamas := as_ollamas_build(self.header, reason):
-            return ollamas
-        if "unknown model architecture" in reason or "unsupported model architecture" in reason:
-            return UnsupportedModelError(
-                f"{path} has the architecture {self.header.architecture!r}, which this version of "
-                "Tenuto cannot run. Choose another model, or look for a newer Tenuto."
-            )
+        if unknown := unknown_architecture(self.header, path, reason):
+            return unknown
         return ModelFileError(
             f"Cannot load {path}: {reason}. It was probably made for another program, or another "
             "version of llama.cpp. Choose another build of the model."
         )
+
+
+def _may_have_rule(tensor: TensorInfo, layout: Layout | None) -> bool:
+    """Where the embeddings are the output too, a rule for them would keep that on the CPU."""
+    return not (layout and tensor.name == "token_embd.weight")
 
 
 class _LoadProgress:

@@ -1,6 +1,7 @@
 """A model's files as they were when it was loaded, whatever is at their paths by now."""
 
 import hashlib
+import mmap
 import os
 import threading
 import weakref
@@ -8,6 +9,8 @@ from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
+
+import numpy as np
 
 from tenuto import _native
 from tenuto.core.errors import ModelFileError, StorageError
@@ -63,6 +66,11 @@ class WeightsFiles:
             if self._match(path.stat() for path in self._paths) and not self._watch.written:
                 return
         raise ModelFileError(f"{self._paths[0].name} has changed or is gone. Load the model again.")
+
+    def map(self) -> int:
+        """The address of a mapping of the first, which lasts as long as this does."""
+        self._mapping = mmap.mmap(self._files[0].fileno(), 0, access=mmap.ACCESS_READ)
+        return np.frombuffer(self._mapping, np.uint8).ctypes.data
 
     def sha256(self, report: Report = ignore) -> str:
         """Of the shards, one after the other. Reads them all, the first time that anybody asks."""

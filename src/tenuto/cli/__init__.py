@@ -55,7 +55,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     _prepare_output()
     if arguments is None:
         arguments = sys.argv[1:]
-        _start_quickly()
+        _own_process()
     # Typer builds a validator for every option of every command that it knows.
     app = make_app([name for name in arguments[:1] if name in COMMANDS] or COMMANDS)
     try:
@@ -76,10 +76,11 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     sys.exit(status or 0)
 
 
-def _start_quickly() -> None:
+def _own_process() -> None:
     """For a process that runs nothing but this command."""
     # NumPy would start a spinning thread on each core, for products that we never ask of it.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     # Imports make no garbage. Looking for it takes a tenth of a start, and as much at the exit.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)

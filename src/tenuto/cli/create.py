@@ -5,7 +5,6 @@ from typing import Annotated
 
 from tenuto.api.display import Display, printable
 from tenuto.cli.options import argument, option
-from tenuto.core.events import ignore
 from tenuto.core.files import expand, read_text
 from tenuto.core.pasted import unfenced
 
@@ -21,15 +20,11 @@ def command(
 ) -> None:
     """Make a model from another, with its own system prompt, parameters and messages."""
     from tenuto.cli.stores import open_store
-    from tenuto.store.definition import jinja_source
     from tenuto.store.modelfile import parse_modelfile
-    from tenuto.text.template import Template
 
     store, text = open_store(), unfenced(read_text(file))
     with Display() as display, chdir(expand(file).parent):  # where a path in FROM starts
         modelfile = parse_modelfile(text, display)
-        if source := jinja_source(modelfile.definition.template, ignore):
-            Template(source, "The TEMPLATE").check()
         entry = store.create(
             name, modelfile.base, modelfile.definition, quant=quant, report=display
         )

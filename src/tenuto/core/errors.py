@@ -45,6 +45,10 @@ class UnsupportedModelError(TenutoError):
     """A model is valid, but of a kind that Tenuto cannot run or convert."""
 
 
+class NotAModelError(UnsupportedModelError):
+    """A file does another job than writing or embedding text, as a projector does."""
+
+
 class TemplateError(TenutoError):
     """A chat template is invalid, exceeded its limits, or refused the conversation."""
 

@@ -43,6 +43,7 @@ class Shape:
     tools: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # their schemas
     parallel: bool = True  # whether it may go on after a call
     spellings: Mapping[int, str] = field(default_factory=dict)  # markers that segments spell out
+    wrappers: tuple[str, ...] = ()  # markup around its parts, which is left out of the text
 
 
 @dataclass(eq=False)

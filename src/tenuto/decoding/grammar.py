@@ -171,11 +171,21 @@ class _CallMask:
             if thinking and tags.end.encode() in tail:
                 tail, thinking = tail.partition(tags.end.encode())[2], False
         if not thinking and (match := self._trigger.search(tail)):
-            tail, opening = tail[match.end() :], self._indexed.encode(tail[match.end() :])
+            tail, opening = tail[match.end() :], self._encode(tail[match.end() :])
             if self._call.starts_with(opening):
                 return _State(call_start=len(self._answer), opening=tuple(opening))
         # The dots keep the rest from being taken for the start of the text.
         return _State(b"..." + tail[-_TAIL_BYTES:] if len(tail) > _TAIL_BYTES else tail, thinking)
+
+    def _encode(self, text: bytes) -> list[int]:
+        """What the answer has of a call when that is recognized, with its markers as tokens."""
+        markers = {spelling.encode(): token for token, spelling in self._shape.spellings.items()}
+        longest_first = b"|".join(map(re.escape, sorted(markers, key=len, reverse=True)))
+        parts = filter(None, re.split(b"(%b)" % (longest_first or b"(?!)"), text))
+        each = (
+            [markers[part]] if part in markers else self._indexed.encode(part) for part in parts
+        )
+        return [token for tokens in each for token in tokens]
 
     def _call_tokens(self, state: _State) -> list[int]:
         return [*state.opening, *self._answer[state.call_start :]]

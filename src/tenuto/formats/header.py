@@ -15,14 +15,15 @@ import stat
 import struct
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, NamedTuple, Protocol
 
 from tenuto import _native
-from tenuto.core.errors import ModelFileError
+from tenuto.core.errors import ModelFileError, NotAModelError
 from tenuto.core.units import format_bytes
+from tenuto.formats import ollama_builds
 
 
 class TensorType(NamedTuple):
@@ -64,7 +65,7 @@ _SCALAR_FORMATS = {  # enum gguf_type
     0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d",
 }
 # fmt: on
-_STRING, _ARRAY = 8, 9
+STRING, ARRAY = 8, 9
 
 _MAX_KEPT_ARRAY = 1024  # enough for one value per layer
 _MAX_STRING_BYTES = 2**26  # some files embed a whole tokenizer.json
@@ -83,6 +84,7 @@ class TensorInfo:
     shape: tuple[int, ...]
     type: int
     size_bytes: int
+    offset_bytes: int = field(default=0, compare=False)  # in its file
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,6 +97,9 @@ class Header:
     metadata: Mapping[str, Any]
     tensors: tuple[TensorInfo, ...]
     paths: tuple[Path, ...]
+    # Where the file has each key's type and value, unless a repair has changed it.
+    spans: Mapping[str, range] = field(default_factory=dict, compare=False)
+    is_repaired: bool = False  # it is not the file's own, which llama.cpp would misread
 
     @property
     def architecture(self) -> str:
@@ -124,6 +129,10 @@ class Header:
         return self.metadata.get(f"{self.architecture}.{key}", default)
 
 
+class NoArchitectureError(ModelFileError, NotAModelError):
+    """A GGUF of other data."""
+
+
 class Seekable(Protocol):
     def seek(self, offset: int, whence: int = ..., /) -> int: ...
     def read(self, size_bytes: int, /) -> bytes: ...
@@ -139,11 +148,11 @@ def read_header(path: Path, opened: Mapping[Path, Seekable] = {}) -> Header:
     if isinstance(count, int) and count > 1:
         header = _read_shards(path, count, opened)
     if not isinstance(header.metadata.get("general.architecture"), str):
-        raise ModelFileError(
+        raise NoArchitectureError(
             f"{path} names no architecture, so it is not a model, but other data such as an "
             "importance matrix. Give the model's own file."
         )
-    return header
+    return header if header.paths[1:] else _repaired(header)
 
 
 def shard_names(name: str) -> list[str]:
@@ -153,6 +162,16 @@ def shard_names(name: str) -> list[str]:
     if not match or count < 2:
         return [name]
     return [f"{match[1]}-{number:05}-of-{count:05}.gguf" for number in range(1, count + 1)]
+
+
+def _repaired(header: Header) -> Header:
+    tensors = {tensor.name: tensor for tensor in header.tensors}
+    build = ollama_builds.Build(dict(header.metadata), dict(header.spans), tensors)
+    ollama_builds.repair(build)
+    metadata, kept = MappingProxyType(build.metadata), tuple(build.tensors.values())
+    if build.metadata == dict(header.metadata) and kept == header.tensors:
+        return header
+    return Header(metadata, kept, header.paths, build.spans, is_repaired=True)
 
 
 def _read_shards(path: Path, count: int, opened: Mapping[Path, Seekable]) -> Header:
@@ -219,18 +238,19 @@ class _Parser:
         self._check_version(self._number("I"))
         tensor_count, key_count = self._number("Q"), self._number("Q")
         self._require(tensor_count * 24 + key_count * 13)  # the least that each can take
-        metadata = {}
+        metadata, spans = {}, {}
         for _ in range(key_count):
             key = self._string()
             if not key or key in metadata:
                 raise self._corrupt(f"the key {key!r:.80} is empty or repeated")
+            first = self._position
             metadata[key] = self._value(self._number("I"))
+            spans[key] = range(first, self._position)
         alignment = metadata.get("general.alignment", 32)
         if not isinstance(alignment, int) or alignment < 1 or alignment.bit_count() != 1:
             raise self._corrupt(f"its alignment is {alignment!r:.20}")
-        return Header(
-            MappingProxyType(metadata), self._tensors(tensor_count, alignment), (self._path,)
-        )
+        tensors = self._tensors(tensor_count, alignment)
+        return Header(MappingProxyType(metadata), tensors, (self._path,), spans)
 
     def _check_version(self, version: int) -> None:
         if version not in (2, 3):
@@ -244,18 +264,19 @@ class _Parser:
         tensors: dict[str, TensorInfo] = {}
         end = 0
         for _ in range(count):
-            tensor, offset = self._tensor(), self._number("Q")
-            if tensor.name in tensors or offset != _round_up(end, alignment):
+            tensor = self._tensor()
+            if tensor.name in tensors or tensor.offset_bytes != _round_up(end, alignment):
                 raise self._corrupt(f"tensor {tensor.name!r:.80} is repeated or misplaced")
             tensors[tensor.name] = tensor
-            end = offset + tensor.size_bytes
-        needed = _round_up(self._position, alignment) + end
+            end = tensor.offset_bytes + tensor.size_bytes
+        start = _round_up(self._position, alignment)
+        needed = start + end
         if tensors and needed > self._size_bytes:
             raise ModelFileError(
                 f"{self._path} is cut off: {format_bytes(needed - self._size_bytes)} of its "
                 f"{format_bytes(needed)} are missing. {_AGAIN}"
             )
-        return tuple(tensors.values())
+        return tuple(replace(t, offset_bytes=start + t.offset_bytes) for t in tensors.values())
 
     def _tensor(self) -> TensorInfo:
         name, dimensions = self._string(), self._number("I")
@@ -271,15 +292,15 @@ class _Parser:
         size_bytes = math.prod(shape) // block_weights * block_bytes
         if shape[0] % block_weights or max(size_bytes, *shape) >= 2**63:
             raise self._corrupt(f"tensor {name!r:.80} has an impossible shape")
-        return TensorInfo(name, shape, type_id, size_bytes)
+        return TensorInfo(name, shape, type_id, size_bytes, self._number("Q"))
 
     def _value(self, type_id: int) -> Any:
-        if type_id == _STRING:
+        if type_id == STRING:
             return self._string()
-        if type_id != _ARRAY:
+        if type_id != ARRAY:
             return self._number(self._format(type_id))
         item_type, length = self._number("I"), self._number("Q")
-        if item_type == _STRING:
+        if item_type == STRING:
             self._skip_strings(length)
         elif length <= _MAX_KEPT_ARRAY:
             return self._numbers(self._format(item_type), length)

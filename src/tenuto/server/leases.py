@@ -21,7 +21,7 @@ from tenuto.hosting.partners import Find, Partners
 from tenuto.server import shares
 from tenuto.server.errors import log, reason_of, request_id
 from tenuto.store.entry import FileKey, ModelEntry
-from tenuto.text.template import choose_template
+from tenuto.text.choice import choose_template
 
 Begin: TypeAlias = Callable[[LoadedModel, int], Reply]  # starts one of the choices; it may block
 
@@ -117,7 +117,7 @@ class Lease(AbstractContextManager["Lease"]):
         def call() -> _T:
             with host.borrow():
                 metadata = host.header.metadata
-                template = choose_template(entry.template, metadata, host.vocabulary, ignore)
+                template = choose_template(entry, metadata, host.vocabulary, ignore)
             model = LoadedModel(host, template, False, self._find, entry, self.context, held=held)
             return work(model)
 

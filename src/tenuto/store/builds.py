@@ -16,7 +16,9 @@ PREFERENCE = (
 _QUANTIZATION = re.compile(
     r"(?<![A-Z0-9])(?:[IT]?Q\d(?:_[A-Z0-9]{1,3})*|B?F16|F32|MXFP4|NVFP4|F8_E4M3)(?![A-Z0-9])"
 )
-_COMPANION = re.compile(r"mmproj|(?:^|/)(?:mtp-|imatrix)|imatrix\.gguf$", re.IGNORECASE)
+_COMPANION = re.compile(
+    r"mmproj|(?:^|/)(?:(?:mtp|eagle3|dflash|dspark)-|imatrix)|imatrix\.gguf$", re.IGNORECASE
+)
 
 
 def quantization_in(text: str) -> str | None:
@@ -39,23 +41,33 @@ def has_quantization(path: Path, quant: str) -> bool:
 
 
 def builds(paths: Iterable[str]) -> list[str]:
-    """The first file of each model among `paths`, without image projectors and the like."""
-    ggufs = (path for path in paths if path.lower().endswith(".gguf"))
-    firsts = {shard_names(path)[0] for path in ggufs if not _COMPANION.search(path)}
-    return sorted(firsts, key=lambda path: (rank(path), len(path), path))
+    """The first file of each model among `paths`, without those named like its companions."""
+    return [path for path in candidates(paths, None) if not _COMPANION.search(path)]
+
+
+def candidates(paths: Iterable[str], wanted: str | None) -> list[str]:
+    """The files that `wanted` names, by quantization or by file, or else all. The best is first.
+
+    Those named like a draft head or a projector are last. A header has the last word on that.
+    """
+    firsts = {shard_names(path)[0] for path in paths if path.lower().endswith(".gguf")}
+    spelling = (wanted or "").lower()
+    if spelling.endswith(".gguf"):
+        name = shard_names(spelling)[0]
+        firsts = {path for path in firsts if f"/{path.lower()}".endswith(f"/{name}")}
+    elif wanted is not None:
+        firsts = {path for path in firsts if names_quantization(path, wanted)}
+
+    def order(path: str) -> tuple[object, ...]:
+        is_spelled_alike = spelling in path.lower()  # UD-Q4_K_M
+        return bool(_COMPANION.search(path)), not is_spelled_alike, rank(path), len(path), path
+
+    return sorted(firsts, key=order)
 
 
 def choose(paths: Iterable[str], wanted: str | None) -> str | None:
-    """The build that `wanted` names, by quantization or by file. The preferred one for None."""
-    candidates = builds(paths)
-    if wanted is None:
-        return next(iter(candidates), None)
-    if wanted.lower().endswith(".gguf"):
-        first = shard_names(wanted)[0].lower()
-        return next((path for path in candidates if f"/{path.lower()}".endswith(f"/{first}")), None)
-    matches = [path for path in candidates if names_quantization(path, wanted)]
-    spelled_alike = [path for path in matches if wanted.lower() in path.lower()]  # UD-Q4_K_M
-    return next(iter(spelled_alike or matches), None)
+    """The first of the `candidates`, going by names alone."""
+    return next(iter(candidates(builds(paths), wanted)), None)
 
 
 def label(path: str) -> str:

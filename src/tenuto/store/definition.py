@@ -1,18 +1,17 @@
 """What a new model adds to the weights that it is made from, in Ollama's terms."""
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tenuto.core import checks
-from tenuto.core.errors import TemplateError
 from tenuto.core.events import Notice, Report
 from tenuto.core.messages import parse_messages, valid_text
 from tenuto.core.options import LoadOptions
 from tenuto.core.settings import Settings
 from tenuto.store import ollama
 from tenuto.store.entry import ModelEntry
+from tenuto.text.template import checked
 
 # Ollama's options that mean nothing here, or that the machine decides and not the model.
 _WITHOUT_EFFECT = frozenset({
@@ -20,8 +19,6 @@ _WITHOUT_EFFECT = frozenset({
     "mirostat_tau", "num_batch", "num_gpu", "num_keep", "num_thread", "numa", "penalize_newline",
     "tfs_z", "typical_p", "use_mlock", "use_mmap", "vocab_only",
 })  # fmt: skip
-_OLLAMAS_NO_TEMPLATE = re.compile(r"\s*\{\{\s*\.Prompt\s*\}\}\s*")
-_GO_FIELD = re.compile(r"\{\{[^{}]*?(?<!\w|[])])\.[A-Z]")
 
 
 @dataclass(frozen=True)
@@ -29,7 +26,8 @@ class Definition:
     """A field that is None, or a parameter that is missing, is inherited from the base model."""
 
     system: str | None = None
-    template: str | None = None  # Jinja source
+    template: str | None = None  # in Jinja or Go
+    renderer: str | None = None
     parameters: Mapping[str, Any] = field(default_factory=dict)
     messages: Sequence[Mapping[str, Any]] | None = None
     license: str | None = None
@@ -43,7 +41,8 @@ class Definition:
         messages = self.messages and [m.as_dict() for m in parse_messages(self.messages)]
         return Definition(
             system=self.system and valid_text(self.system),
-            template=jinja_source(self.template, report),
+            template=_template(self.template, report),
+            renderer=self.renderer and valid_text(self.renderer),
             parameters=_parameters(self.parameters, report),
             messages=messages,
             license=self.license and valid_text(self.license),
@@ -60,29 +59,19 @@ class Definition:
             context=parameters.pop("num_ctx", base.context),
             parameters=parameters,
             system=base.system if self.system is None else self.system or None,
-            template=self.template or base.template,
+            template=self.template or (None if self.renderer else base.template),
+            renderer=self.renderer or base.renderer,
             messages=base.messages if self.messages is None else tuple(self.messages),
             license=self.license or base.license,
         )
 
 
-def jinja_source(template: str | None, report: Report) -> str | None:
-    """The template if it is Jinja. None for Ollama's own Go template: the GGUF's replaces it."""
-    if not template:
-        return None
-    template = valid_text(template)
-    if _OLLAMAS_NO_TEMPLATE.fullmatch(template):
+def _template(source: str | None, report: Report) -> str | None:
+    if source and ollama.NO_TEMPLATE.fullmatch(source):
         report(Notice("The TEMPLATE is Ollama's blank one. The model's own template is used."))
-        return None
-    if "{%" in template or ("{{" in template and not _GO_FIELD.search(template)):
-        return template
-    if ollama.has_blob(template.encode()):
-        report(Notice("The TEMPLATE is Ollama's, in Go. The model's own Jinja template is used."))
-        return None
-    raise TemplateError(
-        "The TEMPLATE is not Jinja, and Tenuto cannot run Ollama's Go templates. Leave it out to "
-        "use the one that comes with the model, or write it in Jinja."
-    )
+    elif source:
+        return checked(valid_text(source), "The TEMPLATE").source
+    return None
 
 
 def _parameters(options: Mapping[str, Any], report: Report) -> dict[str, Any]:

@@ -3,19 +3,21 @@
 import hashlib
 import os
 import shutil
-import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from io import BufferedRandom, BufferedReader
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from tenuto.core.errors import DownloadError, StorageError
 from tenuto.core.events import Progress, Report
+from tenuto.core.files import atomic_write
 from tenuto.core.units import format_bytes
-from tenuto.store.http import DownloadSite, InterruptedDownloadError
+from tenuto.formats.header import Header
+from tenuto.store.http import DownloadSite
 from tenuto.store.weights import Recipe
 
-RETRY_SECONDS = (0.0, 1.0, 3.0)  # the waits between attempts that bring nothing new
 _PROGRESS_STEP_BYTES = 2**20
 
 
@@ -25,10 +27,15 @@ class RemoteFile:
     name: str  # within the folder that it goes to
     size_bytes: int | None = None
     sha256: str | None = None
+    cached: Path | None = None  # another program's copy
+    # Writes it to a path, and reports its progress, where plain requests cannot get it.
+    fetch: Callable[[Path, Callable[[int], None]], None] | None = None
 
 
 class DownloadRecipe(Recipe):
     """A GGUF that is downloaded as it is. `tenuto plan` reads only the start of its `files`."""
+
+    header: Header | None = None  # if that has been read already
 
     def __init__(
         self, server: DownloadSite, files: Sequence[RemoteFile], identity: str, **details: Any
@@ -41,12 +48,20 @@ class DownloadRecipe(Recipe):
 
 
 def download(
-    server: DownloadSite, files: Sequence[RemoteFile], folder: Path, report: Report
+    server: DownloadSite,
+    files: Sequence[RemoteFile],
+    folder: Path,
+    report: Report,
+    *,
+    briefly: bool = False,
 ) -> None:
+    """Files that are needed only `briefly` may be symbolic links into another program's cache."""
     task = f"Downloading {server.subject}"
     sizes = [file.size_bytes for file in files if file.size_bytes is not None]
     total_bytes = sum(sizes) if len(sizes) == len(files) else None
-    missing = sum(sizes) - sum(path.stat().st_size for path in folder.iterdir())
+    _forget_lost_links(folder)
+    missing = sum(file.size_bytes or 0 for file in files if not file.cached)
+    missing -= sum(path.lstat().st_size for path in folder.iterdir())
     if missing > (free := shutil.disk_usage(folder).free):
         raise StorageError(
             f"The disk is too full for {server.subject}: it needs {format_bytes(missing)}, and "
@@ -59,25 +74,48 @@ def download(
             report(Progress(task, finished_bytes + file_bytes, total_bytes))
 
     for file in files:
-        if not (folder / file.name).exists():
-            _fetch(server, file, folder, on_progress)
+        if not (target := folder / file.name).exists():
+            target.parent.mkdir(exist_ok=True)
+            if not _take_cached(file, target, briefly):
+                _fetch(server, file, folder, on_progress)
         finished_bytes += (folder / file.name).stat().st_size
     report(Progress(task, finished_bytes, finished_bytes))
+
+
+def _forget_lost_links(folder: Path) -> None:
+    for path in folder.rglob("*"):
+        if not path.exists():
+            path.unlink()
+
+
+def _take_cached(file: RemoteFile, target: Path, briefly: bool) -> bool:
+    """Whether there was a sound copy. A link to it takes no room, and a hard one outlives it."""
+    if not file.cached:
+        return False
+    with suppress(OSError), file.cached.open("rb") as content:
+        if not _matches(content, file):
+            return False
+        with suppress(OSError):
+            (target.symlink_to if briefly else target.hardlink_to)(file.cached.resolve())
+            return True
+        content.seek(0)
+        with atomic_write(target) as copy:  # it is on another disk
+            shutil.copyfileobj(content, copy)
+        return True
+    return False
 
 
 def _fetch(
     server: DownloadSite, file: RemoteFile, folder: Path, on_progress: Callable[[int], None]
 ) -> None:
     partial = folder / f"{file.name}.partial"
-    partial.parent.mkdir(exist_ok=True)
+    if file.fetch:
+        file.fetch(partial, on_progress)
     with partial.open("a+b") as output:
-        _fill(server, file, output, on_progress)
+        server.retrying(lambda: _append(server, file, output, on_progress), output.tell)
         output.flush()
         os.fsync(output.fileno())
-        intact = file.size_bytes in (None, output.tell())
-        if intact and file.sha256:
-            output.seek(0)
-            intact = hashlib.file_digest(output, "sha256").hexdigest() == file.sha256
+        intact = _matches(output, file)
     if not intact:
         partial.unlink()
         raise DownloadError(
@@ -87,26 +125,18 @@ def _fetch(
     partial.rename(folder / file.name)
 
 
-def _fill(
-    server: DownloadSite, file: RemoteFile, output: BinaryIO, on_progress: Callable[[int], None]
-) -> None:
-    """Downloads the rest of a file, retrying for as long as attempts make progress."""
-    furthest, waits = output.tell(), list(RETRY_SECONDS)
-    while file.size_bytes is None or output.tell() < file.size_bytes:
-        try:
-            return _append(server, file, output, on_progress)
-        except InterruptedDownloadError:
-            if output.tell() > furthest:
-                furthest, waits = output.tell(), list(RETRY_SECONDS)
-            if not waits:
-                raise
-            time.sleep(waits.pop(0))
-    return None
+def _matches(content: BufferedReader | BufferedRandom, file: RemoteFile) -> bool:
+    if file.size_bytes not in (None, content.seek(0, os.SEEK_END)):
+        return False
+    content.seek(0)
+    return not file.sha256 or hashlib.file_digest(content, "sha256").hexdigest() == file.sha256
 
 
 def _append(
     server: DownloadSite, file: RemoteFile, output: BinaryIO, on_progress: Callable[[int], None]
 ) -> None:
+    if file.size_bytes is not None and output.tell() >= file.size_bytes:
+        return
     start = output.tell() if file.size_bytes else 0  # of unknown size, it may be whole already
     on_progress(start)
     with server.stream(file.url, {"Range": f"bytes={start}-"} if start else {}) as reply:

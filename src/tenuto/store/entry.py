@@ -26,7 +26,9 @@ class ModelEntry:
     system: str | None = None
     parameters: Mapping[str, Any] = field(default_factory=dict)  # changes to `Settings`
     context: int | None = None
-    template: str | None = None  # Jinja source that replaces the GGUF's own
+    template: str | None = None  # the user's, in Jinja or Go
+    ollama_template: str | None = None  # its manifest's, in Go
+    renderer: str | None = None  # Ollama's name for a prompt format that it has as code
     messages: tuple[Mapping[str, Any], ...] = ()  # that go before every chat
     license: str | None = None
     created: bool = False  # made by the user, so a pull must not replace it

@@ -1,21 +1,26 @@
 """Requests whose every failure is a `DownloadError` that a user can act on."""
 
-import json
 import logging
-from collections.abc import Iterator, Mapping
+import re
+import time
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from contextvars import ContextVar
-from typing import Any, Self
+from typing import Self, TypeVar
 
 import httpx
 
 from tenuto.core.errors import DownloadError, TenutoError
+from tenuto.core.events import Notice, Report, ignore
 from tenuto.core.files import MALFORMED
 from tenuto.core.urls import all_public, public
 
+RETRY_SECONDS = (0.0, 1.0, 3.0)  # the waits between attempts that bring nothing new
+_MAX_WAIT_SECONDS = 600  # the hub counts requests in windows of five minutes
 _TIMEOUT = httpx.Timeout(120, connect=10)  # a mirror may fetch a file before it sends any of it
 _MAX_REPLY_BYTES = 2**26
 
+_T = TypeVar("_T")
 _requesting = ContextVar("requesting", default=False)
 
 
@@ -32,14 +37,20 @@ logging.getLogger("httpx").addFilter(_hide_credentials)
 class InterruptedDownloadError(DownloadError):
     """A connection broke or a server was busy. Trying again may help."""
 
+    wait_seconds = 0  # that the server has asked for
+
 
 class DownloadSite:
     """The server that `subject` comes from. A `with` block closes its connections."""
 
     def __init__(
-        self, subject: str, auth: httpx.Auth | None = None, headers: Mapping[str, str] = {}
+        self,
+        subject: str,
+        report: Report = ignore,
+        auth: httpx.Auth | None = None,
+        headers: Mapping[str, str] = {},
     ) -> None:
-        self.subject, self._headers = subject, dict(headers)
+        self.subject, self.report, self._headers = subject, report, dict(headers)
         try:
             self._client = httpx.Client(
                 auth=auth,
@@ -75,32 +86,31 @@ class DownloadSite:
                 "/, ? or # in a password as %2F, %3F or %23."
             ) from None
         except (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError) as error:
-            raise DownloadError(
-                f"Cannot reach {host} to get {self.subject} ({error}). Check the network and any "
-                "proxy; `tenuto list` shows the models that run offline."
-            ) from error
+            raise self._unreachable(host, error) from error
         except httpx.HTTPError as error:
             raise self.interrupted(str(error).rstrip(".") or type(error).__name__) from error
 
     def read(self, url: str, headers: Mapping[str, str] = {}) -> bytes:
-        with self.stream(url, headers) as reply:
-            return self._body(reply)
+        def attempt() -> bytes:
+            with self.stream(url, headers) as reply:
+                return self._body(reply)
 
-    def json(self, url: str) -> Any:
-        with self.parsing():
-            return json.loads(self.read(url))
+        return self.retrying(attempt)
 
-    def json_pages(self, url: str) -> Iterator[Any]:
-        """The items of a list that comes in pages, each with a link to the next."""
-        seen = set()
-        while url not in seen:
-            seen.add(url)
-            with self.stream(url) as reply, self.parsing():
-                items = list(json.loads(self._body(reply)))
-                if "next" in reply.links:  # only its query: the credentials stay with this host
-                    query = httpx.URL(reply.links["next"]["url"]).query
-                    url = str(httpx.URL(url).copy_with(query=query))
-            yield from items
+    def retrying(self, attempt: Callable[[], _T], progress: Callable[[], int] = int) -> _T:
+        """Tries again after an interruption, for as long as attempts raise the `progress`."""
+        furthest, waits = progress(), list(RETRY_SECONDS)
+        while True:
+            try:
+                return attempt()
+            except InterruptedDownloadError as error:
+                if progress() > furthest:
+                    furthest, waits = progress(), list(RETRY_SECONDS)
+                if not waits or error.wait_seconds > _MAX_WAIT_SECONDS:
+                    raise
+                if seconds := error.wait_seconds:
+                    self.report(Notice(f"The server limits downloads. Waiting {seconds} seconds."))
+                time.sleep(max(seconds, waits.pop(0)))
 
     @contextmanager
     def parsing(self) -> Iterator[None]:
@@ -117,6 +127,12 @@ class DownloadSite:
         return InterruptedDownloadError(
             f"The download of {self.subject} broke off ({cause}). "
             "Run the command again: it goes on from there."
+        )
+
+    def _unreachable(self, host: str, error: Exception) -> DownloadError:
+        return DownloadError(
+            f"Cannot reach {host} to get {self.subject} ({error}). Check the network and any "
+            "proxy; `tenuto list` shows the models that run offline."
         )
 
     def _get(self, url: str, headers: Mapping[str, str]) -> httpx.Response:
@@ -142,5 +158,16 @@ class DownloadSite:
         status = f"{reply.status_code} {httpx.codes.get_reason_phrase(reply.status_code)}".strip()
         problem = f"{host} answered {status} for {self.subject}."
         if reply.is_server_error or reply.status_code == httpx.codes.TOO_MANY_REQUESTS:
-            return InterruptedDownloadError(f"{problem} Try again later.")
+            seconds = _wait_seconds(reply)
+            later = f"in {seconds} seconds" if seconds else "later"
+            error = InterruptedDownloadError(f"{problem} Try again {later}.")
+            error.wait_seconds = seconds
+            return error
         return DownloadError(f"{problem} Check the name or address, and that you have access.")
+
+
+def _wait_seconds(reply: httpx.Response) -> int:
+    """From Retry-After, or from the hub's `RateLimit: "api";r=0;t=55`."""
+    given = re.fullmatch(r"(\d{1,9})", reply.headers.get("Retry-After", ""))
+    given = given or re.search(r";\s*r=0;\s*t=(\d{1,9})", reply.headers.get("RateLimit", ""))
+    return int(given[1]) if given else 0

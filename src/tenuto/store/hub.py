@@ -1,26 +1,33 @@
 """A Hugging Face repository: one of its GGUF builds, or else its checkpoint, converted.
 
 Only weights and the data files that the converter names are fetched, never code. The hub's own
-client supplies the user's token and no more, since it starts a stopped download from zero.
+client lists and searches, and knows its cache and Xet. It throws a stopped download away, so where
+a plain request can get a file, we make that ourselves.
 """
 
+import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
-from urllib.parse import quote, urlencode
+from tempfile import TemporaryDirectory
+from typing import Any, TypeVar
+from urllib.parse import quote, unquote
 
 import httpx
-from huggingface_hub import get_token
+import httpx2
+from huggingface_hub import HfApi, RepoFile, constants, get_token
+from huggingface_hub.errors import HfHubHTTPError
+from tqdm import tqdm
 
 from tenuto.core.errors import (
     DownloadError,
     ModelFileError,
     ModelNotFoundError,
+    NotAModelError,
     SettingsError,
     TenutoError,
     UnsupportedModelError,
@@ -29,16 +36,18 @@ from tenuto.core.events import Report
 from tenuto.core.files import file_name
 from tenuto.core.urls import public
 from tenuto.formats.header import shard_names
-from tenuto.store import convert
-from tenuto.store.builds import builds, choose, label
+from tenuto.store import convert, hub_cache
+from tenuto.store.builds import builds, candidates, label
 from tenuto.store.convert.checkpoint import INDEX, weight_files
 from tenuto.store.download import DownloadRecipe, RemoteFile, download
 from tenuto.store.http import DownloadSite
 from tenuto.store.purposes import ADAPTER_CONFIG, OtherPurposeError, check_files
 from tenuto.store.references import HubName, parse_name
+from tenuto.store.remote_header import check_runs, remote_header
 from tenuto.store.weights import PLAIN_FILE_NAME, Recipe
 
 DEFAULT_ADDRESS = "https://huggingface.co"
+_T = TypeVar("_T")
 _NO_WEIGHTS = "has no GGUF file or safetensors checkpoint"
 _METHOD_SUFFIX = re.compile(
     r"[-_.](gptq|awq|auto-?round|int\d|w\da\d+|fp8|nvfp4|bnb|exl\d|mlx|\d-?bit)(?![a-z]).*",
@@ -49,33 +58,40 @@ _METHOD_SUFFIX = re.compile(
 class Repository(DownloadSite):
     """A repository. `recipe` lists its `files` at one commit, so that they belong together."""
 
-    def __init__(self, name: HubName, subject: str) -> None:
-        if os.environ.get("HF_HUB_OFFLINE", "").lower() in ("1", "true", "yes", "on"):
-            raise DownloadError(
-                f"{subject} has to be downloaded, and HF_HUB_OFFLINE is set. Unset it."
-            )
+    def __init__(self, name: HubName, subject: str, report: Report) -> None:
         address = (os.environ.get("HF_ENDPOINT") or DEFAULT_ADDRESS).rstrip("/")
         # A mirror gets only HF_TOKEN, and never the token that `hf auth login` saved.
         is_mirror = address != DEFAULT_ADDRESS
         token = os.environ.get("HF_TOKEN", "").strip() if is_mirror else get_token()
-        super().__init__(subject, headers={"Authorization": f"Bearer {token}"} if token else {})
-        self._name, self._address, self._api = name, address, f"{address}/api/models/{name.repo}"
+        headers = {"Authorization": f"Bearer {token}"} if token else {}
+        super().__init__(subject, report, headers=headers)
+        self._name, self._address, self._api = name, address, HfApi(address, token or False)
+        self._is_offline = os.environ.get("HF_HUB_OFFLINE", "").lower() in (
+            "1",
+            "true",
+            "yes",
+            "on",
+        )
+        self.files: dict[str, RemoteFile] = {}
+        self._tags: list[str] = []
 
-    def download_files(self, remote: str, names: list[str], folder: Path, report: Report) -> None:
+    def download_files(self, remote: str, names: list[str], folder: Path) -> None:
         """Downloads `names` from the folder `remote`, without listing the whole repository."""
-        with self.parsing():
-            tree = self.json_pages(f"{self._api}/tree/main/{quote(remote)}")
-            files = [self._remote_file("main", item) for item in tree]
-        wanted = [file for file in files if file.name in names]
+        self._list_files("main", remote)
+        wanted = [file for file in self.files.values() if file.name in names]
         if len(wanted) != len(names):
             raise ModelNotFoundError(f"{self._name.repo} has no {self.subject}. Check its name.")
-        download(self, wanted, folder, report)
+        download(self, wanted, folder, self.report)
 
     def recipe(self, wanted: str | None) -> Recipe:
-        self._list_files()
-        if path := choose(self.files, wanted):
-            paths = shard_names(path)
-            return DownloadRecipe(self, self.require(paths), self._identity(paths))
+        commit = self._name.revision
+        if not self._is_offline:
+            revision = None if commit == "main" else unquote(commit)
+            info = self._ask(lambda: self._api.model_info(self._name.repo, revision=revision))
+            commit, self._tags = info.sha or commit, list(map(str, info.tags or ()))
+        self._list_files(commit)
+        if recipe := self._gguf_recipe(wanted):
+            return recipe
         if not builds(self.files):
             check_files(self._name.repo, self.files, partial(self.read_json, ADAPTER_CONFIG))
         names_file = wanted and wanted.lower().endswith(".gguf")
@@ -89,25 +105,93 @@ class Repository(DownloadSite):
             raise ModelNotFoundError(f"{self._name.repo} has no {wanted}. It has: {available}.")
         raise self._unsupported(_NO_WEIGHTS)
 
-    def _list_files(self) -> None:
-        revision = self._name.revision
-        info = self.json(self._api if revision == "main" else f"{self._api}/revision/{revision}")
-        with self.parsing():
-            commit = quote(info.get("sha") or revision)
-            self._tags = [str(tag) for tag in info.get("tags") or ()]
-            tree = self.json_pages(f"{self._api}/tree/{commit}?recursive=true")
-            items = [item for item in tree if item["type"] == "file" and _is_plain(item["path"])]
-            self.files = {item["path"]: self._remote_file(commit, item) for item in items}
-            self._versions = {item["path"]: item.get("oid") or commit for item in items}
+    def _gguf_recipe(self, wanted: str | None) -> Recipe | None:
+        """Draft heads and projectors lie beside a model, and only their headers tell them apart."""
+        first_refusal = None
+        for path in candidates(self.files, wanted):
+            paths = shard_names(path)
+            recipe = DownloadRecipe(self, self.require(paths), self._identity(paths))
+            try:
+                recipe.header = remote_header(self, recipe.files, self.report)
+                check_runs(recipe.header, f"{path} of {self._name.repo}")
+            except NotAModelError as refusal:
+                first_refusal = first_refusal or refusal
+                self.files = {name: file for name, file in self.files.items() if name not in paths}
+            else:
+                return recipe
+        names_file = wanted and wanted.lower().endswith(".gguf")
+        if first_refusal and (
+            names_file or not (builds(self.files) or "config.json" in self.files)
+        ):
+            raise first_refusal
+        return None
 
-    def _remote_file(self, commit: str, item: dict[str, Any]) -> RemoteFile:
-        path, size = item["path"], item.get("size")
-        size_bytes = None if size is None else int(size)
-        digest = (item.get("lfs") or {}).get("oid", "")
+    def _list_files(self, commit: str, folder: str | None = None) -> None:
+        def listed() -> list[tuple[RepoFile, RemoteFile]]:
+            tree = self._api.list_repo_tree(
+                self._name.repo, folder, recursive=True, revision=commit
+            )
+            items = (item for item in tree if isinstance(item, RepoFile) and _is_plain(item.path))
+            return [(item, self._remote_file(commit, item)) for item in items]
+
+        found = self._in_cache(commit) if self._is_offline else self._ask(listed)
+        self.files = {item.path: file for item, file in found}
+        self._versions = {item.path: item.blob_id or commit for item, _ in found}
+
+    def _in_cache(self, revision: str) -> list[tuple[RepoFile, RemoteFile]]:
+        found = []
+        for path, blob in hub_cache.files(self._name.repo, unquote(revision)).items():
+            item = RepoFile(path=path, size=blob.stat().st_size, oid=blob.name)  # type: ignore[no-untyped-call]
+            found.append((item, replace(self._remote_file(revision, item), cached=blob)))
+        if not found:
+            raise DownloadError(
+                f"{self.subject} has to be downloaded, and HF_HUB_OFFLINE is set. Unset it."
+            )
+        return found
+
+    def _remote_file(self, commit: str, item: RepoFile) -> RemoteFile:
+        repo, path, digest = self._name.repo, item.path, item.lfs.sha256 if item.lfs else ""
         sha256 = digest if re.fullmatch(r"[0-9a-f]{64}", digest) else None  # masked when gated
-        name = file_name(path.rpartition("/")[2])
-        url = f"{self._address}/{self._name.repo}/resolve/{commit}/{quote(path)}"
-        return RemoteFile(url, name, size_bytes, sha256)
+        url = f"{self._address}/{repo}/resolve/{quote(commit)}/{quote(path)}"
+        cached = hub_cache.find(repo, commit, path, sha256, item.size)
+        needs_xet = item.size > constants.MAX_HTTP_DOWNLOAD_SIZE
+        fetch = partial(self._through_xet, commit, path) if needs_xet else None
+        return RemoteFile(url, file_name(path.rpartition("/")[2]), item.size, sha256, cached, fetch)
+
+    def _through_xet(
+        self, commit: str, path: str, target: Path, on_progress: Callable[[int], None]
+    ) -> None:
+        with TemporaryDirectory(dir=target.parent) as folder:
+            options: dict[str, Any] = {
+                "local_dir": folder,
+                "tqdm_class": _progress_bar(on_progress),
+            }
+            fetch = partial(self._api.hf_hub_download, self._name.repo, path, revision=commit)
+            try:
+                Path(self._ask(lambda: fetch(**options))).replace(target)
+            except RuntimeError as error:  # as Xet's client reports every failure
+                raise DownloadError(
+                    f"The download of {self.subject} broke off ({error!s:.200}). Try again."
+                ) from error
+
+    def _ask(self, question: Callable[[], _T]) -> _T:
+        """Calls the hub's client, and words its failures as our own requests' are."""
+
+        def attempt() -> _T:
+            try:
+                with self.parsing():
+                    return question()
+            except HfHubHTTPError as error:
+                reply: Any = error.response
+                raise self._refusal(reply.url.netloc.decode(), reply) from error
+            except (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.ProxyError) as error:
+                raise self._unreachable(public(self._address).partition("//")[2], error) from error
+            except (httpx2.InvalidURL, httpx2.UnsupportedProtocol):
+                raise DownloadError("HF_ENDPOINT is no valid http(s) address. Check it.") from None
+            except httpx2.HTTPError as error:
+                raise self.interrupted(type(error).__name__) from error
+
+        return self.retrying(attempt)
 
     def _checkpoint_recipe(self, wanted: str | None) -> Recipe:
         self._check_config()
@@ -117,7 +201,7 @@ class Repository(DownloadSite):
         files = [replace(file, name=file_name(path)) for file, path in pairs]
 
         def make(target: Path, scratch: Path, report: Report) -> None:
-            download(self, files, scratch, report)
+            download(self, files, scratch, report, briefly=True)
             convert.convert(scratch, target, quant, report)
 
         return Recipe(f"{self._identity(paths)} {quant}", PLAIN_FILE_NAME, make)
@@ -136,7 +220,8 @@ class Repository(DownloadSite):
 
     def read_json(self, path: str) -> dict[str, Any]:
         with self.parsing():
-            return {**self.json(self.files[path].url)}
+            file = self.files[path]
+            return {**json.loads(file.cached.read_bytes() if file.cached else self.read(file.url))}
 
     def weight_paths(self) -> list[str]:
         with self.parsing():
@@ -166,7 +251,7 @@ class Repository(DownloadSite):
 
     def _gguf_command(self, prequantized: bool = False) -> str:
         with suppress(TenutoError), self.parsing():  # a hint must not hide the error
-            for repo in self._gguf_repositories(prequantized):
+            for repo in () if self._is_offline else self._gguf_repositories(prequantized):
                 if isinstance(parse_name(repo), HubName):
                     return f"\nThe hub has a GGUF build of the same model: tenuto run {repo}"
         return ""
@@ -178,15 +263,14 @@ class Repository(DownloadSite):
         model = self._name.repo.partition("/")[2]
         plain = _METHOD_SUFFIX.sub("", model)
         for base in bases[:1] if prequantized and bases else [self._name.repo]:
-            yield from self._search(("filter", prefix + base))
-        for repo in self._search(("search", plain)):
+            yield from self._search(prefix + base)
+        for repo in self._search(text=plain):
             if repo.lower().endswith((f"/{plain}-gguf".lower(), f"_{plain}-gguf".lower())):
                 yield repo
 
-    def _search(self, condition: tuple[str, str]) -> list[str]:
-        query = urlencode([condition, ("filter", "gguf"), ("sort", "downloads"), ("limit", "20")])
-        found = self.json(f"{self._address}/api/models?{query}")
-        return [model["id"] for model in found]
+    def _search(self, *tags: str, text: str | None = None) -> list[str]:
+        query: dict[str, Any] = {"filter": [*tags, "gguf"], "search": text, "sort": "downloads"}
+        return self._ask(lambda: [model.id for model in self._api.list_models(**query, limit=20)])
 
     def _refusal(self, host: str, reply: httpx.Response) -> TenutoError:
         name, address = self._name, public(self._address)
@@ -209,6 +293,20 @@ class Repository(DownloadSite):
                 "Check the name; for a private repository, set HF_TOKEN."
             )
         return super()._refusal(host, reply)
+
+
+def _progress_bar(on_progress: Callable[[int], None]) -> type:
+    """The hub's client reports only to a progress bar. This one draws nothing."""
+
+    class Bar(tqdm):  # type: ignore[misc]
+        def __init__(self, **options: Any) -> None:
+            super().__init__(total=options.get("total"), disable=True)
+
+        def update(self, n: float | None = 1) -> None:
+            self.n += n or 0
+            on_progress(int(self.n))
+
+    return Bar
 
 
 def _is_plain(path: str) -> bool:

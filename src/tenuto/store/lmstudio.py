@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from tenuto.core.files import MALFORMED, expand
+from tenuto.core.errors import TenutoError
+from tenuto.core.files import MALFORMED, expand, read_text
 from tenuto.store.builds import builds, choose, label
 from tenuto.store.entry import ModelEntry
 from tenuto.store.references import ANY_GGUF
@@ -25,7 +26,10 @@ def entries() -> Iterator[ModelEntry]:
 
 def _roots() -> list[Path]:
     roots = []
-    for home in (expand("~/.lmstudio"), expand("~/.cache/lm-studio")):
+    homes = [expand("~/.lmstudio"), expand("~/.cache/lm-studio")]
+    with suppress(TenutoError):
+        homes.insert(0, expand(read_text("~/.lmstudio-home-pointer").strip()))
+    for home in homes:
         with suppress(OSError, *MALFORMED):
             roots.append(
                 expand(json.loads((home / "settings.json").read_bytes())["downloadsFolder"])

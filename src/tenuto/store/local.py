@@ -2,12 +2,13 @@
 
 import hashlib
 import json
+from contextlib import suppress
 from pathlib import Path
 
-from tenuto.core.errors import ModelNotFoundError, StorageError
+from tenuto.core.errors import ModelNotFoundError, NotAModelError, StorageError
 from tenuto.core.files import read_text
 from tenuto.formats.header import read_header
-from tenuto.store.builds import choose
+from tenuto.store.builds import candidates, choose
 from tenuto.store.entry import ModelEntry
 from tenuto.store.purposes import ADAPTER_CONFIG, check_files
 from tenuto.store.references import name_from_file
@@ -29,7 +30,7 @@ def file_entry(path: Path, quant: str | None = None) -> ModelEntry | None:
             check_files(str(path), names, lambda: json.loads(read_text(path / ADAPTER_CONFIG)))
         if "config.json" in names and any(name.endswith(".safetensors") for name in names):
             return None
-        if chosen := choose(names, quant):
+        if chosen := _model_among(path, candidates(names, quant)):
             path /= chosen
         elif "config.json" in names:
             return None  # the converter says what is wrong with it
@@ -39,6 +40,17 @@ def file_entry(path: Path, quant: str | None = None) -> ModelEntry | None:
             )
     path = read_header(path).paths[0]
     return ModelEntry(name_from_file(path.name), path, source=str(path), owner="user")
+
+
+def _model_among(folder: Path, names: list[str]) -> str | None:
+    """The first that is no draft head, projector or the like, else simply the first."""
+    for name in names if names[1:] else ():
+        from tenuto.backend.unsupported import check_is_model
+
+        with suppress(NotAModelError):
+            check_is_model(read_header(folder / name), name)
+            return name
+    return next(iter(names), None)
 
 
 def fingerprint(folder: Path) -> str:

@@ -40,6 +40,7 @@ def parse_modelfile(text: str, report: Report = ignore) -> Modelfile:
     definition = Definition(
         system=collected.texts.get("SYSTEM"),
         template=collected.texts.get("TEMPLATE"),
+        renderer=collected.texts.get("RENDERER"),
         parameters=collected.parameters,
         messages=collected.messages or None,
         license="\n".join(collected.licenses) or None,
@@ -71,12 +72,12 @@ class _Collector:
                 self.messages.append({"role": one.key, "content": one.value})
             case "FROM" if "FROM" in self.texts:
                 raise invalid(one.line, "there can be only one FROM. Remove the others.")
-            case "FROM" | "SYSTEM" | "TEMPLATE":
+            case "FROM" | "SYSTEM" | "TEMPLATE" | "RENDERER":
                 self._set_once(one.name, one.line)
                 self.texts[one.name] = one.value
             case "LICENSE":
                 self.licenses.append(one.value)
-            case "PARSER" | "RENDERER" | "REQUIRES":
+            case "PARSER" | "REQUIRES":
                 self._notify(one, f"{one.name} concerns Ollama's own code, and is left out.")
             case "ADAPTER":
                 raise UnsupportedModelError(f"Line {one.line} of the Modelfile: {NO_ADAPTERS}")

@@ -1,12 +1,12 @@
 """Ollama's manifests, and the models in its store. That store is only ever read."""
 
-import hashlib
 import json
 import os
 import re
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,11 @@ from tenuto.store.references import parse_name
 
 _LAYER_PREFIX = "application/vnd.ollama.image."
 _MAX_TEXT_LAYER_BYTES = 2**22
+_APP_DATABASES = (
+    "~/Library/Application Support/Ollama/db.sqlite",
+    "~/AppData/Local/Ollama/db.sqlite",
+)
+NO_TEMPLATE = re.compile(r"\s*(\{\{\s*\.Prompt\s*\}\}\s*)?")  # as Ollama writes that
 SETTING_NAMES = {"num_predict": "max_tokens"}  # the others have Ollama's names
 
 
@@ -38,9 +43,19 @@ class Manifest:
     layers: tuple[Layer, ...]
 
     @classmethod
-    def parse(cls, name: str, data: bytes) -> "Manifest":
+    def parse(cls, name: str, data: bytes, read_listed: Callable[[Layer], bytes]) -> "Manifest":
+        """A newer manifest may list one for each of Ollama's engines. That for GGUF is taken."""
         try:
-            return cls(name, tuple(_layer(layer) for layer in json.loads(data)["layers"] or ()))
+            manifest = json.loads(data)
+            if listed := manifest.get("manifests"):
+                chosen = max(
+                    listed, key=lambda one: (_is_gguf(one), one.get("runner") == "llamacpp")
+                )
+                manifest = json.loads(read_listed(_layer({"size": 0, **chosen})))
+            layers = [_layer(layer) for layer in manifest["layers"] or ()]
+            if config := manifest.get("config"):
+                layers.append(_layer({"size": 0, **config, "mediaType": "config"}))
+            return cls(name, tuple(layers))
         except MALFORMED as error:
             raise _damaged(name, "manifest") from error
 
@@ -72,9 +87,13 @@ class Manifest:
             options = dict(json.loads(text("params") or "{}") or {})
             listed = json.loads(text("messages") or "[]") or ()
             messages = [Message(message["role"], message["content"]) for message in listed]
+            renderer = json.loads(text("config") or "{}").get("renderer")
         except MALFORMED as error:
-            raise _damaged(self.name, "params layer or messages layer") from error
+            raise _damaged(self.name, "config, params layer or messages layer") from error
+        template = text("template") or text("prompt")
         return {
+            "ollama_template": None if NO_TEMPLATE.fullmatch(template) else template,
+            "renderer": renderer if renderer and isinstance(renderer, str) else None,
             "system": text("system") or None,
             "parameters": _parameters(options),
             "context": _context(options),
@@ -87,7 +106,8 @@ def entries(report: Report) -> Iterator[ModelEntry]:
     """The models that Ollama has. Those that cannot be read are reported."""
     for root in _roots():
         with suppress(OSError):
-            for path in sorted(root.glob("manifests/*/*/*/*")):
+            newest_first = (sorted(root.glob(f"manifests{v}/*/*/*/*")) for v in ("-v2", ""))
+            for path in chain(*newest_first):
                 if name := parse_name("{}/{}/{}:{}".format(*path.parts[-4:])):
                     try:
                         yield _read_entry(str(name), path)
@@ -95,20 +115,18 @@ def entries(report: Report) -> Iterator[ModelEntry]:
                         report(Notice(str(error)))
 
 
-def has_blob(content: bytes) -> bool:
-    name = f"sha256-{hashlib.sha256(content).hexdigest()}"
-    return any(os.access(root / "blobs" / name, os.F_OK) for root in _roots())
-
-
 def _read_entry(name: str, manifest_path: Path) -> ModelEntry:
     def blob(layer: Layer) -> Path:
         return manifest_path.parents[4] / "blobs" / f"sha256-{layer.sha256}"
 
+    def read(layer: Layer) -> bytes:
+        return blob(layer).read_bytes()
+
     try:
-        manifest = Manifest.parse(name, manifest_path.read_bytes())
+        manifest = Manifest.parse(name, manifest_path.read_bytes(), read)
         path = blob(manifest.weights())
         path.stat()
-        details = manifest.details(lambda layer: blob(layer).read_bytes())
+        details = manifest.details(read)
     except OSError as error:
         raise ModelFileError(
             f"Cannot read Ollama's {name}: {error.filename}: {error.strerror}. Pull it again."
@@ -117,9 +135,27 @@ def _read_entry(name: str, manifest_path: Path) -> ModelEntry:
 
 
 def _roots() -> list[Path]:
-    chosen = os.environ.get("OLLAMA_MODELS")
-    usual = ["~/.ollama/models", "/usr/share/ollama/.ollama/models"]
-    return [expand(root) for root in ([chosen] if chosen else usual)]
+    if chosen := os.environ.get("OLLAMA_MODELS"):
+        return [expand(chosen)]
+    usual = [*_chosen_in_app(), "~/.ollama/models", "/usr/share/ollama/.ollama/models"]
+    return list(dict.fromkeys(map(expand, usual)))
+
+
+def _chosen_in_app() -> list[str]:
+    """The desktop app keeps its settings in a database, which `immutable` leaves untouched."""
+    for database in filter(os.path.isfile, map(expand, _APP_DATABASES)):
+        import sqlite3
+
+        address = f"{database.as_uri()}?immutable=1"
+        with suppress(sqlite3.Error), closing(sqlite3.connect(address, uri=True)) as settings:
+            return [
+                str(row[0]) for row in settings.execute("SELECT models FROM settings") if row[0]
+            ]
+    return []
+
+
+def _is_gguf(listed: dict[str, Any]) -> bool:
+    return bool(listed.get("format", "gguf") == "gguf")
 
 
 def _layer(layer: dict[str, Any]) -> Layer:

@@ -143,7 +143,14 @@ class Records:
         known["path"] = self._home / record["path"]
         entry = ModelEntry(**known)
         places = (entry.name, entry.source, str(entry.path), entry.team_file or "")
-        texts = (entry.quant, entry.system, entry.template, entry.license, entry.parent)
+        texts: tuple[object, ...] = (
+            entry.quant,
+            entry.system,
+            entry.template,
+            entry.license,
+            entry.parent,
+        )
+        texts += (entry.ollama_template, entry.renderer)
         if not (
             all(isinstance(place, str) and could_be_path(place) for place in places)
             and all(isinstance(text, str | None) for text in texts)

@@ -8,13 +8,14 @@ from urllib.request import parse_http_list, parse_keqv_list
 
 import httpx
 
-from tenuto.core.errors import DownloadError, ModelNotFoundError, TenutoError
+from tenuto.core.errors import DownloadError, ModelNotFoundError, TenutoError, UnsupportedModelError
 from tenuto.core.events import Notice, Report
 from tenuto.core.files import MALFORMED
 from tenuto.store.download import DownloadRecipe, RemoteFile
 from tenuto.store.http import DownloadSite
 from tenuto.store.ollama import Layer, Manifest
 from tenuto.store.references import OLLAMA_HOST, OllamaName
+from tenuto.store.remote_header import check_runs, remote_header
 from tenuto.store.weights import PLAIN_FILE_NAME
 
 DEFAULT_ADDRESS = "https://registry.ollama.ai"
@@ -28,24 +29,32 @@ class Registry(DownloadSite):
                 f"There is no file or model {name}. To pull from that registry, set "
                 f"TENUTO_REGISTRY=https://{name.host} and use {OLLAMA_HOST} as the name's host."
             )
-        super().__init__(str(name), auth=_AnonymousToken())
-        self._report = report
+        super().__init__(str(name), report, _AnonymousToken())
         address = (os.environ.get("TENUTO_REGISTRY") or DEFAULT_ADDRESS).rstrip("/")
         base = f"{address}/v2/{name.namespace}/{name.model}"
-        self._manifest_url, self._blobs = f"{base}/manifests/{name.tag}", f"{base}/blobs/sha256:"
+        self._tag, self._manifests = name.tag, f"{base}/manifests/"
+        self._blobs = f"{base}/blobs/sha256:"
 
     def recipe(self) -> DownloadRecipe:
-        data = self.read(self._manifest_url, {"Accept": MANIFEST_TYPE})
-        manifest = Manifest.parse(self.subject, data)
+        manifest = Manifest.parse(self.subject, self._manifest(self._tag), self._listed_manifest)
         layer = manifest.weights()
         if manifest.layer("projector"):
-            self._report(
+            self.report(
                 Notice(f"{self.subject} comes with image input, which Tenuto does not use.")
             )
         file = RemoteFile(
             self._blobs + layer.sha256, PLAIN_FILE_NAME, layer.size_bytes, layer.sha256
         )
-        return DownloadRecipe(self, [file], layer.sha256, **manifest.details(self._read_blob))
+        recipe = DownloadRecipe(self, [file], layer.sha256, **manifest.details(self._read_blob))
+        recipe.header = remote_header(self, recipe.files, self.report)
+        check_runs(recipe.header, self.subject)
+        return recipe
+
+    def _manifest(self, reference: str) -> bytes:
+        return self.read(self._manifests + reference, {"Accept": MANIFEST_TYPE})
+
+    def _listed_manifest(self, layer: Layer) -> bytes:
+        return self._manifest(f"sha256:{layer.sha256}")
 
     def _read_blob(self, layer: Layer) -> bytes:
         data = self.read(self._blobs + layer.sha256)
@@ -60,6 +69,11 @@ class Registry(DownloadSite):
             return ModelNotFoundError(
                 f"There is no model {self.subject}, here or in Ollama's public registry. "
                 f"Check the name and tag at https://{OLLAMA_HOST}/library."
+            )
+        if reply.status_code == httpx.codes.PRECONDITION_FAILED:
+            return UnsupportedModelError(
+                f"Ollama's registry gives {self.subject} only to a newer Ollama. Pull it with "
+                "Ollama, and Tenuto runs it from there, or pull its GGUF from Hugging Face."
             )
         return super()._refusal(host, reply)
 

@@ -33,7 +33,7 @@ def recipe_for(reference: Reference, quant: str | None, report: Report) -> Itera
 
         if quant and reference.tag and not names_quantization(reference.tag, quant):
             raise SettingsError(f"{reference} and --quant {quant} disagree. Give only one of them.")
-        with Repository(reference, str(reference)) as repository:
+        with Repository(reference, str(reference), report) as repository:
             yield repository.recipe(quant or reference.tag)
     else:
         from tenuto.store.registry import Registry

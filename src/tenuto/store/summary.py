@@ -4,9 +4,11 @@ import math
 from datetime import datetime
 from typing import Any
 
+from tenuto.core.events import ignore
 from tenuto.formats.header import Header
 from tenuto.store import teams
 from tenuto.store.entry import ModelEntry
+from tenuto.text.choice import template_of
 
 
 def summarize(entry: ModelEntry, header: Header) -> dict[str, Any]:
@@ -30,7 +32,7 @@ def summarize(entry: ModelEntry, header: Header) -> dict[str, Any]:
 
 def describe(entry: ModelEntry, header: Header) -> dict[str, Any]:
     """All that is known about one model."""
-    own_template = header.metadata.get("tokenizer.chat_template")
+    template = template_of(entry, header.metadata, ignore)
     return summarize(entry, header) | {
         "paths": [str(path) for path in header.paths],
         "context_length": finite(header.get("context_length")),
@@ -41,8 +43,8 @@ def describe(entry: ModelEntry, header: Header) -> dict[str, Any]:
         "parameters": teams.without_credentials(entry.parameters),
         "messages": list(entry.messages),
         "license": entry.license,
-        "template": entry.template or own_template,
-        "template_source": "pull" if entry.template else "model" if own_template else None,
+        "template": template and template.source,
+        "template_source": "pull" if entry.template else "model" if template else None,
         "metadata": {key: finite(value) for key, value in header.metadata.items()},
     }
 

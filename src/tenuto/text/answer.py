@@ -13,8 +13,9 @@ from collections.abc import Iterable
 from copy import deepcopy
 
 from tenuto.core.events import Text, ToolCall
-from tenuto.core.sequence import Segment, Sequence, Shape, Thinking
-from tenuto.text.dialects import DIALECTS, Call
+from tenuto.core.sequence import Segment, Sequence, Thinking
+from tenuto.text.dialects import Call, Dialect, dialect_named
+from tenuto.text.dialects.dialect import Schemas
 
 _MAY_END_A_CALL = re.compile(r"[}\]>]")
 _READS_PER_CHAR = 64  # on average, so a long call may come late by a 64th of its length
@@ -26,8 +27,10 @@ class AnswerParser:
         shape = sequence.shape
         self._sequence = sequence
         self._stream = TextStream(sequence.settings.stop)
-        self._thinking = _ThinkingParser(shape.thinking) if shape.thinking else None
-        self._calls = _CallParser(shape) if shape.dialect else None
+        self._thinking = shape.thinking and _ThinkingParser(shape.thinking, shape.wrappers)
+        self._dialect = dialect = dialect_named(shape.dialect) if shape.dialect else None
+        self._calls = dialect and _CallParser(dialect, shape.tools, shape.parallel)
+        self._unwrapper = _Unwrapper(shape.wrappers) if shape.wrappers else None
         self._call_count = 0
 
     @property
@@ -42,12 +45,14 @@ class AnswerParser:
             thinking, text = self._thinking.feed(text, final=final)
         if self._calls:
             text, calls = self._calls.feed(text, final=final)
+        if self._unwrapper:
+            text = self._unwrapper.feed(text, final=final or self.stopped)
         identified = tuple(map(self._identified, calls))
         return Text(text, segment.tokens, segment.logprobs, thinking, identified, segment.model)
 
     def peek(self, data: bytes) -> str:
         """The text that `data` would make certain. The parser stays as it is."""
-        shared = (self._sequence, self._sequence.shape, *DIALECTS.values())
+        shared = (self._sequence, self._sequence.shape.tools, self._dialect)
         copy = deepcopy(self, {id(value): value for value in shared})
         return copy.feed(Segment("", (), data)).text
 
@@ -61,6 +66,14 @@ class AnswerParser:
         self._call_count += 1
         key = (sequence.seed, sequence.truncated_messages, self._call_count, sequence.prompt)
         return ToolCall(f"call_{hashlib.sha256(repr(key).encode()).hexdigest()[:8]}", *call)
+
+
+def split_calls(
+    text: str, dialect: Dialect, tools: Schemas, wrappers: tuple[str, ...]
+) -> tuple[str, list[Call]]:
+    """The content and the calls in a whole answer."""
+    content, calls = _CallParser(dialect, tools, parallel=True).feed(text, final=True)
+    return _Unwrapper(wrappers).feed(content, final=True), calls
 
 
 class PartialMatcher:
@@ -119,8 +132,10 @@ def _changes_nothing(new: str, held: str) -> bool:
 class _ThinkingParser:
     """Only an answer's start can be thinking. The white space around both tags is dropped."""
 
-    def __init__(self, thinking: Thinking) -> None:
-        self._start, self._end, begun = thinking
+    def __init__(self, thinking: Thinking, wrappers: tuple[str, ...]) -> None:
+        start, self._end, begun = thinking
+        # Where an answer is a row of messages, the next may be thinking again.
+        self._starts, self._restarts = [start], [wrapper + start for wrapper in wrappers]
         self._partial = PartialMatcher([self._end])
         self._place = "inside" if begun else "before"
         self._after_tag = begun
@@ -132,22 +147,27 @@ class _ThinkingParser:
             self._held += new
             return "", ""
         text, self._held, thinking = self._held + new, "", ""
-        if self._place == "before":
-            if text.lstrip().startswith(self._start):
-                text, self._place, self._after_tag = text.partition(self._start)[2], "inside", True
-            elif self._start.startswith(text.lstrip()) and not final:
-                self._held = text
-                return "", ""
-            else:
-                self._place = "after"
-        if self._place == "inside":
-            thinking, ended, text = self._trimmed(text).partition(self._end)
-            if ended:
-                self._place, self._after_tag = "after", True
-            elif not final:
-                certain = len(thinking[: self._partial.start_in(thinking)].rstrip())
-                thinking, self._held = thinking[:certain], thinking[certain:]
-        return thinking.rstrip(), self._trimmed(text)
+        while self._place != "after":
+            if self._place == "before":
+                start = next((s for s in self._starts if text.lstrip().startswith(s)), None)
+                if start:
+                    text, self._place, self._after_tag = text.partition(start)[2], "inside", True
+                elif not final and any(s.startswith(text.lstrip()) for s in self._starts):
+                    self._held = text
+                    return thinking, ""
+                else:
+                    self._place = "after"
+                continue
+            thought, ended, text = self._trimmed(text).partition(self._end)
+            if not (ended or final):
+                certain = len(thought[: self._partial.start_in(thought)].rstrip())
+                thought, self._held = thought[:certain], thought[certain:]
+            thinking += thought.rstrip()
+            if not ended:
+                return thinking, ""
+            self._starts, self._after_tag = self._restarts, True
+            self._place = "before"
+        return thinking, self._trimmed(text)
 
     def _trimmed(self, text: str) -> str:
         if self._after_tag and (text := text.lstrip()):
@@ -155,15 +175,35 @@ class _ThinkingParser:
         return text
 
 
+class _Unwrapper:
+    """Drops the markup around content. Of two that start alike, the longer counts."""
+
+    def __init__(self, wrappers: tuple[str, ...]) -> None:
+        longest_first = sorted(wrappers, key=len, reverse=True)
+        self._wrapper = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+        self._partial = PartialMatcher(wrappers)
+        self._held = ""
+
+    def feed(self, new: str, *, final: bool) -> str:
+        text, content, at = self._held + new, "", 0
+        while True:
+            certain = len(text) if final else at + self._partial.start_in(text[at:])
+            wrapper = self._wrapper.search(text, at)
+            if not wrapper or wrapper.start() >= certain:
+                self._held = text[certain:]
+                return content + text[at:certain]
+            content, at = content + text[at : wrapper.start()], wrapper.end()
+
+
 class _CallParser:
     """Separates tool calls from content. The white space around a call is dropped."""
 
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, dialect: Dialect, tools: Schemas, parallel: bool) -> None:
         self.stopped = False
-        self._shape = shape
-        self._dialect = dialect = DIALECTS[shape.dialect or ""]
-        self._opener = re.compile("|".join(map(re.escape, dialect.openers)))
-        self._partial = PartialMatcher(dialect.openers)
+        self._dialect, self._tools, self._parallel = dialect, tools, parallel
+        openers = dialect.openers_for(tools)
+        self._opener = re.compile("|".join(map(re.escape, openers)))
+        self._partial = PartialMatcher(openers)
         self._after_call = self._after_prose = False
         self._held = ""
         self._in_call = False  # the held text starts like one
@@ -214,12 +254,12 @@ class _CallParser:
     def _take_calls(self, at: int, ending: str) -> bool:
         """Whether calls start at `at`. `ending` replaces a closer that a stop string took."""
         try:
-            calls, length = self._dialect.read(self._held[at:] + ending, self._shape.tools)
+            calls, length = self._dialect.read(self._held[at:] + ending, self._tools)
         except ValueError:
             return False
-        if any(call.name not in self._shape.tools for call in calls):
+        if any(call.name not in self._tools for call in calls):
             return False
-        self.stopped = not self._shape.parallel
+        self.stopped = not self._parallel
         self._calls += calls[:1] if self.stopped else calls
         self._held, self._after_call = self._held[at + length :], True
         return True

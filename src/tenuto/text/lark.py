@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from itertools import dropwhile
 from typing import Any
 
 from tenuto.core.settings import MAX_SCHEMA_OBJECTS
@@ -31,11 +32,12 @@ class Lark:
         return json.dumps(text, ensure_ascii=False)
 
     def marker(self, spelling: str) -> str:
-        """An expression for `spelling` that uses a marker token for its start, if there is one."""
-        if not (marker := leading_marker(spelling, self._markers)):
-            return self.text(spelling)
-        token, rest = f"<[{self._markers[marker]}]>", spelling.removeprefix(marker)
-        return f"({token} {self.text(rest)})" if rest else token
+        """An expression for `spelling` that uses the marker tokens in it, if there are any."""
+        parts = [
+            f"<[{self._markers[part]}]>" if part in self._markers else self.text(part)
+            for part in split_markers(spelling, self._markers)
+        ]
+        return f"({' '.join(parts)})" if parts[1:] else "".join(parts)
 
     def json(self, schema: Mapping[str, Any]) -> str:
         return self._rule("%json " + json.dumps({**schema, "x-guidance": _JSON_OPTIONS}))
@@ -47,9 +49,11 @@ class Lark:
         """Any text up to and including the first `end`, whether spelled out or a marker token."""
         pattern = re.escape(end).replace("/", r"\/")
         spelled = self._rule(f"/(?s:.*){pattern}/", "[lazy]")
-        if end not in self._markers:
+        parts = split_markers(end, self._markers)
+        from_marker = "".join(dropwhile(lambda part: part not in self._markers, parts))
+        if not from_marker:
             return spelled
-        return self.either([spelled, f"/(?s:.*)/ {self.marker(end)}"])
+        return self.either([spelled, f"/(?s:.*)/ {self.marker(from_marker)}"])
 
     def _rule(self, body: str, options: str = "") -> str:
         return self._names.setdefault((body, options), f"rule{len(self._names)}")
@@ -59,9 +63,21 @@ def repeated(rule: str, separator: str, parallel: bool) -> str:
     return f"{rule} ({separator} {rule})*" if parallel else rule
 
 
-def leading_marker(text: str, markers: Mapping[str, int]) -> str:
-    """The longest marker that starts `text`, if any. Gemma's thinking tag is one plus a word."""
-    return next((text[:end] for end in range(len(text), 0, -1) if text[:end] in markers), "")
+def optional_items(lark: Lark, items: Sequence[tuple[str, bool]], separator: str) -> str:
+    """Expressions in their order, each with whether it is required, and `separator` between."""
+    later = [f"({separator} {item}){'' if required else '?'}" for item, required in items]
+    if not (separator and items):
+        return " ".join(later)
+    first_required = next((n for n, (_, required) in enumerate(items) if required), None)
+    firsts = range(len(items) if first_required is None else first_required + 1)
+    choices = lark.either(" ".join([items[n][0], *later[n + 1 :]]) for n in firsts)
+    return choices + "?" * (first_required is None)
+
+
+def split_markers(text: str, markers: Collection[str]) -> list[str]:
+    """The markers in a text, and what is between them. Gemma's thinking tag is one plus a word."""
+    present = sorted((marker for marker in markers if marker in text), key=len, reverse=True)
+    return list(filter(None, re.split(f"({'|'.join(map(re.escape, present)) or '(?!)'})", text)))
 
 
 def check_grammar(grammar: str) -> None:

@@ -14,15 +14,13 @@ from tenuto.core.messages import Conversation, Message, is_system, json_value, v
 from tenuto.core.sequence import Thinking
 from tenuto.core.sharing import common_prefix
 from tenuto.core.vocabulary import Vocabulary
-from tenuto.text.capabilities import thinking_tags
 from tenuto.text.dialects.dialect import Dialect, write_json
-from tenuto.text.history import ToolStyle, tool_styles
+from tenuto.text.history import ToolStyle, tool_styles, uses_tools
 from tenuto.text.markers import Markers
+from tenuto.text.markup import EFFORTS, markup_of, thinking_variables
 from tenuto.text.template import RefusalError, Template
 from tenuto.text.tools import ToolOffer
 from tenuto.text.truncation import PromptBudget, prompt_budget, recent_turns
-
-EFFORTS = ("low", "medium", "high", "max")
 
 # Digits, because no filter that a template applies to a message changes them.
 _END_OF_MESSAGE = "80417593620481735926"
@@ -45,6 +43,7 @@ class Prompt:
     notices: tuple[str, ...] = ()
     dialect: Dialect | None = None  # in which it offers tools
     thinking: Thinking | None = None  # that may follow it
+    wrappers: tuple[str, ...] = ()  # that the answer may have around its parts
     prefill: str = ""  # the start of the answer, with which it ends
     system_tokens: int = 0  # how many come before the first word that is not the system's
     is_open: bool = False  # the answer continues the last message
@@ -74,7 +73,9 @@ def chat_prompt(
     kwargs = template_kwargs or {}
     if not isinstance(kwargs, Mapping) or "messages" in kwargs:
         raise SettingsError("chat_template_kwargs must be a dict, without the key 'messages'.")
-    thinking = _ThinkingRequest(think, template.source)
+    if template.for_tools and (offer or uses_tools(kept)):
+        template = template.for_tools
+    thinking = _ThinkingRequest(think, template)
     kwargs = json_value(kwargs, "chat_template_kwargs") | thinking.variables
     size, markers = _SizeCheck(vocabulary, context), Markers(vocabulary)
     renderer = partial(_Renderer, template, vocabulary, size, markers, kwargs, offer, thinking)
@@ -165,21 +166,18 @@ class _SizeCheck:
 class _ThinkingRequest:
     """Turns a template's thinking on or off, and finds whether a prompt ends inside it."""
 
-    def __init__(self, wanted: bool | str | None, source: str) -> None:
-        """If `wanted` is None, the model decides. `source` is the template's."""
+    def __init__(self, wanted: bool | str | None, template: Template) -> None:
+        """If `wanted` is None, the model decides."""
         if not (isinstance(wanted, bool | None) or wanted in EFFORTS):
             raise checks.invalid("think", wanted, f"true, false or one of {', '.join(EFFORTS)}")
-        self.wanted, self.tags = wanted, thinking_tags(source)
+        self.wanted, self.tags = wanted, markup_of(template).thinking
+        self._wrappers = markup_of(template).wrappers  # an end tag among them ends any message
         if wanted and not self.tags:
             raise SettingsError(
                 "think cannot be used: this model does not support thinking, since its chat "
                 "template has no thinking tags that Tenuto reads. Leave it out, or set it to false."
             )
-        self.variables: dict[str, bool | str] = {}  # for the template
-        if wanted is not None:
-            self.variables = dict.fromkeys(("enable_thinking", "thinking"), bool(wanted))
-        if isinstance(wanted, str):
-            self.variables["reasoning_effort"] = wanted
+        self.variables = {} if wanted is None else thinking_variables(template, wanted)
 
     def closing(self, prompt: str) -> str:
         """What ends the thinking that a template opens although none is wanted."""
@@ -200,7 +198,7 @@ class _ThinkingRequest:
             return None, prefill.partition(end)[2]
         if prefill.lstrip().startswith(start) or prompt.rstrip().endswith(start):
             return Thinking(start, end, begun=True), ""
-        if prefill.strip() or prompt.rstrip().endswith(end):
+        if prefill.strip() or (prompt.rstrip().endswith(end) and end not in self._wrappers):
             return None, prefill
         return Thinking(start, end, begun=False), ""
 
@@ -224,7 +222,7 @@ class _Renderer:
         texts = [*(self.think.without_thinking(message.content) for message in messages), *tools]
         calls = (message.extra.get("tool_calls") for message in messages)
         self.size.check(texts, sum(len(made) for made in calls if isinstance(made, list)))
-        for style in tool_styles(self.template.source, messages, self.offer):
+        for style in tool_styles(markup_of(self.template), messages, self.offer):
             for arranged, notices in style.arrangements(messages, self.offer):
                 try:
                     return replace(self._write(arranged, style), messages=messages, notices=notices)
@@ -241,12 +239,16 @@ class _Renderer:
         written = messages[-1].content if self.leave_open else ""
         thinking, prefill = self.think.after(text + closing, written)
         tokens = self._encode(text + closing, tagged_text + closing)
-        return Prompt(tokens, messages, dialect=style.dialect, thinking=thinking, prefill=prefill)
+        dialect = style.dialect.before_any([*map(self._spelled, self.vocabulary.end_tokens)])
+        wrappers = markup_of(self.template).wrappers
+        return Prompt(
+            tokens, messages, dialect=dialect, thinking=thinking, wrappers=wrappers, prefill=prefill
+        )
 
     def _render(self, messages: Conversation, style: ToolStyle, *, tagged: bool = False) -> str:
         given = {**self.kwargs, "messages": [message.as_dict() for message in messages]}
         if self.offer and not style.foreign:
-            given["tools"] = list(self.offer.tools)
+            given["tools"] = given["xml_tools"] = list(self.offer.tools)  # SmolLM3's name for them
         if tagged:
             given = self.markers.tagged(given)
         given["messages"] = list(map(style.finish, given["messages"]))
@@ -281,7 +283,9 @@ class _Renderer:
             text = self._render(stand_ins, style)
         except RefusalError:  # it wants content of a certain form, and it accepted the real one
             return
-        offered = self.offer.schemas if self.offer and not style.foreign else ()
+        offered = (
+            self.offer.schemas if self.offer and not (style.foreign or style.describes) else ()
+        )
         found = set(_PLACEHOLDERS.findall(text))
         lost = [what for placeholder, what in expected.items() if placeholder not in found]
         lost += ["a tool" for name in offered if name.isascii() and name not in text]
@@ -312,11 +316,17 @@ def _with_placeholders(message: Message, expected: dict[str, str]) -> Message:
         return text
 
     if calls := message.extra.get("tool_calls"):
-        calls = [c | {"function": c["function"] | {"name": new("a tool call")}} for c in calls]
+        calls = [_renamed(call, new("a tool call")) for call in calls]
         message = replace(message, extra={**message.extra, "tool_calls": calls})
     if message.content.strip():
         message = replace(message, content=new(f"a message with the role {message.role!r:.60}"))
     return message
+
+
+def _renamed(call: dict[str, Any], name: str) -> dict[str, Any]:
+    """Kimi's template shows only a call's id, which has the name in it."""
+    call_id = call["id"].replace(f".{call['function']['name']}:", f".{name}:")
+    return call | {"id": call_id, "function": call["function"] | {"name": name}}
 
 
 def _with_bos(tokens: list[int], vocabulary: Vocabulary) -> tuple[int, ...]:

@@ -2,7 +2,7 @@
 
 Jinja's sandbox keeps a template from running code, but not from computing `9 ** 9 ** 9` or filling
 memory in one call. The operating system bounds those, which is why this is a process of its own.
-It imports nothing of Tenuto, so that it starts quickly.
+It imports no more of Tenuto than `text.go`, so that it starts quickly.
 """
 
 import faulthandler
@@ -20,7 +20,11 @@ import jinja2
 from jinja2 import nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.sandbox import SandboxedEnvironment
+
+from tenuto.text.go import is_go
+from tenuto.text.go.chat import GoTemplate
+from tenuto.text.go.syntax import GoSyntaxError
 
 _NOT_ASCII = re.compile("[^\x00-\x7f\udc00-\udfff]")
 
@@ -41,7 +45,7 @@ class GenerationTag(Extension):
 
 def to_json(value: object, ensure_ascii: bool = False, indent: Any = None, **options: Any) -> str:
     """Unlike Jinja's own filter, this escapes no HTML, sorts no keys, and leaves tags in place."""
-    text = json.dumps(value, ensure_ascii=False, indent=indent, **options)
+    text = json.dumps(value, ensure_ascii=False, indent=indent, default=list, **options)
     return _NOT_ASCII.sub(lambda match: json.dumps(match[0])[1:-1], text) if ensure_ascii else text
 
 
@@ -50,9 +54,11 @@ def raise_exception(message: str) -> NoReturn:
 
 
 @lru_cache(maxsize=16)
-def compile_template(source: str) -> jinja2.Template:
-    """Templates are written for transformers, so these are its options, filters and globals."""
-    environment = ImmutableSandboxedEnvironment(
+def compile_template(source: str) -> jinja2.Template | GoTemplate:
+    """Jinja templates are written for transformers, so these are its options and filters."""
+    if is_go(source):
+        return GoTemplate(source)
+    environment = SandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[GenerationTag, loopcontrols]
     )
     environment.filters["tojson"] = to_json
@@ -74,6 +80,8 @@ def answer(source: str, variables: dict[str, Any] | None, max_chars: int) -> tup
         return "rendered", "".join(chunks)
     except jinja2.TemplateSyntaxError as error:
         return "failed", f"is not valid Jinja (line {error.lineno}: {error.message!s:.200})"
+    except GoSyntaxError as error:
+        return "failed", f"is not a valid Go template ({error!s:.200})"
     except (MemoryError, RecursionError):
         return "failed", "needs too much memory"
     except Exception as error:

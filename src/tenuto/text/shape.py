@@ -6,13 +6,14 @@ from typing import Any
 
 from tenuto.core.errors import SettingsError
 from tenuto.core.sequence import Shape, Thinking
-from tenuto.text.lark import Lark, leading_marker
+from tenuto.text.lark import Lark, split_markers
 from tenuto.text.prompt import Prompt
 from tenuto.text.schema import schema_of_format
 from tenuto.text.schema_subset import enforce_format, enforce_parameters
 from tenuto.text.tools import ToolOffer
 
 _GAP = r"/[ \n]{1,4}/?"
+_MOST_WRAPPERS = 6  # before an answer's text or calls. The model knows which it needs.
 
 
 def shape_of(
@@ -30,14 +31,15 @@ def shape_of(
             "A required tool call cannot continue the assistant's last message. "
             "Leave that out, or set continue_final_message to false."
         )
-    read = (*(dialect.markers if dialect else ()), *(thinking[:2] if thinking else ()))
-    spelled = filter(None, (leading_marker(text, markers) for text in read))
+    read = (*(dialect.texts if dialect else ()), *(thinking[:2] if thinking else ()))
+    parts = split_markers("\0".join((*read, *prompt.wrappers)), markers)
     shape = Shape(
         thinking=thinking,
         dialect=dialect.name if dialect else None,
         tools=offer.schemas if offer else {},
         parallel=not offer or offer.parallel,
-        spellings={markers[text]: text for text in spelled},
+        spellings={markers[text]: text for text in parts if text in markers},
+        wrappers=prompt.wrappers,
     )
 
     lark, choices, notices, tools = Lark(markers), [], [], {}
@@ -52,7 +54,11 @@ def shape_of(
         choices.append(dialect.rule(lark, tools, shape.parallel))
 
     if choices:
-        start = _after_thinking(lark, lark.either(choices), thinking, may_think)
+        answer = lark.either(choices)
+        if prompt.wrappers and not prompt.prefill.strip():
+            wrapper = lark.either(map(lark.marker, prompt.wrappers))
+            answer = f"{f'{wrapper}? ' * _MOST_WRAPPERS}{answer}"
+        start = _after_thinking(lark, answer, thinking, may_think)
         shape = replace(shape, grammar=lark.source(start), prefill=prompt.prefill.lstrip())
     elif dialect:
         grammar = lark.source(dialect.rest(lark, tools))

@@ -1,4 +1,4 @@
-"""Chat templates, and which one a model gets."""
+"""A chat template, and the places that one may come from."""
 
 import json
 import os
@@ -9,28 +9,22 @@ from pathlib import Path
 from typing import Any
 
 from tenuto.core.errors import TemplateError
-from tenuto.core.events import Notice, Report
 from tenuto.core.files import StrPath, expand, read_text
-from tenuto.core.vocabulary import Vocabulary
 from tenuto.text.sandbox import SANDBOX
 
-BUILT_IN = {
-    path.stem: path for path in sorted(Path(__file__).with_name("templates").glob("*.jinja"))
-}
-
-# Clues to the format of a model that has no template, strongest first.
-_BY_MARKER = {
-    "<|start_header_id|>": "llama3",
-    "<start_of_turn>": "gemma",
-    "<|im_start|>": "chatml",
-    "<|end|>": "phi3",
-}
-_BY_NAME = {
-    "zephyr": "zephyr",
-    "vicuna": "vicuna",
-    "alpaca": "alpaca",
-    "mistral": "mistral",
-    "mixtral": "mistral",
+_FOLDER = Path(__file__).with_name("templates")
+_TAGS = ["<think>", "</think>"]
+# Each name's file, and the variables that it sets. Those of a family are Ollama's renderers' names.
+BUILT_IN: dict[str, tuple[str, dict[str, object]]] = {
+    **{path.stem: (path.stem, {}) for path in sorted(_FOLDER.glob("*.jinja"))},
+    "gemma4": ("families/gemma4", {"large": False}),
+    "gemma4-large": ("families/gemma4", {"large": True}),
+    "lfm2": ("families/lfm2", {"thinks": False}),
+    "lfm2-thinking": ("families/lfm2", {"thinks": _TAGS}),
+    "qwen3-coder": ("families/qwen", {"style": "coder", "thinks": False}),
+    "qwen3-vl-instruct": ("families/qwen", {"style": "vl", "thinks": False}),
+    "qwen3-vl-thinking": ("families/qwen", {"style": "vl", "thinks": _TAGS}),
+    "qwen3.5": ("families/qwen", {"style": "3.5", "thinks": _TAGS}),
 }
 
 
@@ -40,13 +34,14 @@ class RefusalError(TemplateError):
 
 @dataclass(frozen=True, slots=True)
 class Template:
-    """Jinja source, and what errors call it."""
+    """Source in Jinja or Go, and what errors call it."""
 
     source: str
     name: str = "The chat template"
+    for_tools: "Template | None" = None  # takes its place in a conversation with tools
 
     def check(self) -> None:
-        """Raises TemplateError unless the source is valid Jinja."""
+        """Raises TemplateError unless the source is valid."""
         self.render(None)
 
     def render(self, variables: Mapping[str, Any] | None) -> str:
@@ -66,42 +61,26 @@ class Template:
         )
 
 
-def choose_template(
-    requested: StrPath | None,
-    metadata: Mapping[str, Any],
-    vocabulary: Vocabulary,
-    report: Report,
-) -> Template:
-    """The template that the user asked for, else the model's own, else the likeliest built-in."""
-    if requested is not None:
-        return read_template(requested)
-    own = metadata.get("tokenizer.chat_template")
-    if isinstance(own, str) and own.strip():
-        # Not checked yet: a model with a broken template can still complete text.
-        return _built_in(own) if own in BUILT_IN else Template(own, "The model's chat template")
-    name = _guess(metadata, vocabulary)
-    report(
-        Notice(
-            f"This model has no chat template, so chats use the built-in {name}. "
-            "If its answers look wrong, choose another with --template, or template=."
-        )
-    )
-    return _built_in(name)
+def checked(source: str, name: str) -> Template:
+    if not _is_source(source):
+        raise TemplateError(f"{name} is plain text, with no {{{{ }}}}. Write it in Jinja or Go.")
+    (template := Template(source, name)).check()
+    return template
 
 
 def read_template(requested: StrPath) -> Template:
-    """A valid template from a built-in's name, a file, or Jinja source."""
+    """A valid template from a built-in's name, a file, or source."""
     text = requested if isinstance(requested, str) else ""
     if text.lower() in BUILT_IN:
-        template = _built_in(text.lower())
-    elif _is_jinja(text):
+        template = built_in(text.lower())
+    elif _is_source(text):
         template = Template(text)
     elif (text or isinstance(requested, os.PathLike)) and os.path.lexists(expand(requested)):
         template = _from_file(requested)
     else:
         raise TemplateError(
             f"There is no template {str(requested)!r:.200}. "
-            f"Give a Jinja file, or one of: {', '.join(BUILT_IN)}."
+            f"Give a Jinja or Go file, or one of: {', '.join(BUILT_IN)}."
         )
     template.check()
     return template
@@ -116,23 +95,17 @@ def _from_file(path: StrPath) -> Template:
                 source = template
             case _:
                 source = ""
-    if not _is_jinja(source):
-        raise TemplateError(f"{path} holds no Jinja. Give a file with one chat template.")
+    if not _is_source(source):
+        raise TemplateError(f"{path} holds no template. Give a file with one chat template.")
     return Template(source, f"The template {path}")
 
 
-def _built_in(name: str) -> Template:
-    return Template(BUILT_IN[name].read_text(encoding="utf-8"), f"The {name} template")
+def built_in(name: str) -> Template:
+    file, variables = BUILT_IN[name]
+    settings = "".join(f"{{%- set {key} = {json.dumps(v)} %}}\n" for key, v in variables.items())
+    source = (_FOLDER / f"{file}.jinja").read_text(encoding="utf-8")
+    return Template(settings + source, f"The {name} template")
 
 
-def _is_jinja(text: str) -> bool:
+def _is_source(text: str) -> bool:
     return "{{" in text or "{%" in text
-
-
-def _guess(metadata: Mapping[str, Any], vocabulary: Vocabulary) -> str:
-    model_name = str(metadata.get("general.name", "")).lower()
-    clues = [name for marker, name in _BY_MARKER.items() if marker in vocabulary.markers]
-    clues += [name for word, name in _BY_NAME.items() if word in model_name]
-    if metadata.get("general.architecture") == "llama":
-        clues.append("llama2")
-    return clues[0] if clues else "plain"

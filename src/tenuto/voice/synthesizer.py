@@ -77,7 +77,8 @@ def resolve_voice(name: str, report: Report) -> Path:
 
         with writing(folder):
             folder.mkdir(parents=True, exist_ok=True)
-            with FileLock(folder.with_suffix(".lock")), Repository(HubName(_REPO), name) as hub:
+            lock = FileLock(folder.with_suffix(".lock"))
+            with lock, Repository(HubName(_REPO), name, report) as hub:
                 remote = f"{language}/{locale}/{speaker}/{quality}"
-                hub.download_files(remote, files, folder, report)
+                hub.download_files(remote, files, folder)
     return folder / files[-1]

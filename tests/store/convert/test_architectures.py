@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 from support.checkpoints import write_checkpoint
+from support.recorded import FOLDER, LETTERS, write_recorded
+from support.recorded import TOKENS as RECORDED_TOKENS
 
 TOKENS = np.random.default_rng(0).integers(0, 256, 40).tolist()
 LLAMA3 = {
@@ -127,6 +129,14 @@ def test_logits_are_the_checkpoints(tmp_path, converted, family, changes):
     checkpoint = write_checkpoint(tmp_path, family, **changes)
     expected = Reference(checkpoint).logits(TOKENS)
     np.testing.assert_allclose(converted(checkpoint).logits(TOKENS), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", sorted(path.stem for path in FOLDER.iterdir()))
+def test_logits_are_those_of_transformers(tmp_path, converted, name):
+    checkpoint, expected = write_recorded(tmp_path, name)
+    logits = converted(checkpoint).logits(RECORDED_TOKENS)
+    # ggml's GELU is a table of halves, and its YaRN starts and ends at whole dimensions.
+    np.testing.assert_allclose(logits[LETTERS], expected, atol=1e-2 if name[0] == "g" else 1e-4)
 
 
 @pytest.mark.parametrize("context_tokens", [256, 1024])

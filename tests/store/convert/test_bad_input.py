@@ -103,7 +103,7 @@ def test_integer_weights(checkpoint):
         ({"rope_scaling": "yarn"}, "object for rope_scaling"),
         ({"partial_rotary_factor": 2**31}, "at most 1 for partial_rotary_factor"),
         ({"intermediate_size": 128}, r"shape \(96, 64\).*calls for \(128, 64\)"),
-        ({"num_hidden_layers": 2**30}, "lacks the tensor model.layers.2"),
+        ({"num_hidden_layers": 2**30}, "lacks layers"),
     ],
 )
 def test_a_wrong_config(checkpoint, changes, cause):
@@ -117,7 +117,7 @@ def test_a_wrong_config(checkpoint, changes, cause):
         ({"architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel.*Qwen3"),
         ({}, "unnamed"),
         (LLAMA | {"rope_scaling": {"type": "novel"}}, "novel RoPE"),
-        (LLAMA | {"hidden_act": "gelu"}, "activation gelu"),
+        (LLAMA | {"hidden_act": "gelu"}, "hidden_act gelu"),
     ],
 )
 def test_an_unsupported_model_is_told_from_its_config(config, cause):
@@ -128,10 +128,9 @@ def test_an_unsupported_model_is_told_from_its_config(config, cause):
 @pytest.mark.parametrize(
     ("details", "method"),
     [
-        ({"quant_method": "gptq"}, "GPTQ"),
-        ({"quant_method": "awq"}, "AWQ"),
-        ({"quant_method": "intel/auto-round"}, "AutoRound"),
-        ({"quant_method": "gptq", "autoround_version": "0.4"}, "AutoRound"),
+        ({"quant_method": "gptq", "checkpoint_format": "marlin"}, "gptq in its marlin form"),
+        ({"quant_method": "awq", "version": "GEMV"}, "awq in its gemv form"),
+        ({"group_size": 64, "bits": 4}, "another engine's method"),
         ({"quant_method": "bitsandbytes"}, "bitsandbytes"),
     ],
 )

@@ -1,30 +1,32 @@
 """The header that a safetensors checkpoint would have as a GGUF, as far as a plan reads it.
 
-This also serves architectures that Tenuto cannot convert: their GGUF builds have these shapes too.
+For an architecture that Tenuto cannot convert it is estimated: GGUF builds have these shapes too.
 """
 
 import math
 import re
-from collections import Counter
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 from tenuto.core.errors import ModelFileError
 from tenuto.formats.header import TENSOR_TYPES, Header, TensorInfo
 from tenuto.store.convert import parse_quantization
-from tenuto.store.convert.config import invalid
+from tenuto.store.convert.checkpoint import StoredTensor
+from tenuto.store.convert.config import invalid, text_config
+from tenuto.store.convert.conversion import plan_weights
+from tenuto.store.convert.methods import gather
 from tenuto.store.convert.mixes import DEFAULT_QUANTIZATION, Mix
 
 Shapes: TypeAlias = Mapping[str, tuple[int, ...]]  # the row length last
 
-_UNUSED = re.compile(r"vision|visual|audio|projector|(^|\.)mtp\.|inv_freq|attn\.(masked_)?bias")
+_UNUSED = re.compile(r"vision|visual|audio|projector|attn\.(masked_)?bias")
 _IN_LAYER = re.compile(r"(?:^|\.)(?:layers|h|blocks)\.(\d+)\.(.+?)(?:\.weight)?$")
 _ROLES = {  # the first that matches; all others keep their names
     r"(embed_tokens|wte|embeddings|embed_in)\.weight": "token_embd",
     r"(lm_head|embed_out)\.weight": "output",
-    r"experts\.(\d+\.)?(down_proj|w2)$|moe\.output_linear": "ffn_down_exps",
-    r"experts\.(\d+\.)?(gate_proj|w1)$": "ffn_gate_exps",
-    r"experts\.(\d+\.)?(up_proj|w3)$": "ffn_up_exps",
+    r"experts\.(down_proj|w2)$|moe\.output_linear": "ffn_down_exps",
+    r"experts\.(gate_proj|w1)$": "ffn_gate_exps",
+    r"experts\.(up_proj|w3)$": "ffn_up_exps",
     r"experts\.gate_up_proj$|moe\.input_linear": "ffn_gate_up_exps",
     r"(mlp|moe)\.(gate|router|router\.layer)$": "ffn_gate_inp",
     r"(linear_attn|mixer|mamba)\.out_proj$": "ssm_out",
@@ -53,9 +55,26 @@ _KEYS = {  # a GGUF's, and the names that config.json has for it
 _ARCHITECTURES = {"mistral": "llama", "mixtral": "llama"}
 
 
-def header_after_conversion(config: Mapping[str, Any], shapes: Shapes, quant: str | None) -> Header:
-    if isinstance(config.get("text_config"), Mapping):
-        config = {**config, **config["text_config"]}
+def header_after_conversion(
+    config: Mapping[str, Any], stored: Mapping[str, StoredTensor], quant: str | None
+) -> Header:
+    """Reads no tensor, so the checkpoint may be on the hub."""
+    plan = plan_weights(config, stored, quant and parse_quantization(quant), is_here=False)
+    metadata = {key: tuple(v) if isinstance(v, list) else v for key, v in plan.metadata.items()}
+    metadata |= {
+        "general.architecture": plan.mix.architecture,
+        "general.file_type": int(plan.file_type),
+        "tokenizer.ggml.tokens": metadata[f"{plan.mix.architecture}.vocab_size"],
+    }
+    tensors = (TensorInfo(t.name, t.shape[::-1], int(t.kind), t.size_bytes) for t in plan.tensors)
+    return Header(metadata, tuple(tensors), ())
+
+
+def estimated_header(
+    config: Mapping[str, Any], stored: Mapping[str, StoredTensor], quant: str | None
+) -> Header:
+    shapes = {name: one.shape for name, one in gather(stored, config, is_here=False).items()}
+    config = text_config(config)
     kind = str(config.get("model_type", "llama")).removesuffix("_text").replace("_", "")
     architecture, keys, named = _ARCHITECTURES.get(kind, kind), _keys(config), _renamed(shapes)
     if not (table := named.get((None, "token_embd"))):
@@ -94,18 +113,14 @@ def _keys(config: Mapping[str, Any]) -> dict[str, int]:
 
 
 def _renamed(shapes: Shapes) -> dict[tuple[int | None, str], tuple[int, ...]]:
-    """The shapes by layer and role. Experts that are stored one by one become one tensor."""
+    """The shapes by layer and role."""
     named: dict[tuple[int | None, str], tuple[int, ...]] = {}
-    stacked: Counter[tuple[int | None, str]] = Counter()
     for name, shape in shapes.items():
-        if _UNUSED.search(name) or not shape or min(shape) < 1:
-            continue
-        layer = _IN_LAYER.search(name)
-        own = layer[2] if layer else name
-        role = next((role for pattern, role in _ROLES.items() if re.search(pattern, own)), own)
-        place = (int(layer[1]) if layer else None, role)
-        stacked[place] += 1
-        named[place] = (stacked[place], *shape) if stacked[place] > 1 else shape
+        if shape and min(shape) > 0 and not _UNUSED.search(name):
+            layer = _IN_LAYER.search(name)
+            own = layer[2] if layer else name
+            role = next((role for pattern, role in _ROLES.items() if re.search(pattern, own)), own)
+            named[int(layer[1]) if layer else None, role] = shape
     return named
 
 

@@ -18,7 +18,7 @@ from tenuto.core.sequence import Segment, Sequence, Shape
 from tenuto.core.settings import Settings, json_schema
 from tenuto.core.team import as_json, unsaved, without_credentials
 from tenuto.engine.saving.origin import Origin
-from tenuto.text.dialects import DIALECTS
+from tenuto.text.dialects import dialect_named
 from tenuto.text.lark import check_grammar
 
 
@@ -30,14 +30,16 @@ def _checked_origin(origin: Origin) -> Origin:
 
 
 def _checked_shape(shape: Shape) -> Shape:
-    texts = [shape.grammar or "", shape.prefill, *shape.spellings.values()]
+    texts = [shape.grammar or "", shape.prefill, *shape.spellings.values(), *shape.wrappers]
     if shape.thinking:
         texts += (tags := shape.thinking[:2])
         if not all(tags):
             raise ValueError("a tag is empty")
     "".join(texts).encode()  # refuses lone surrogates
-    if shape.dialect not in (None, *DIALECTS):
-        raise ValueError("the dialect is unknown")
+    if not all((*shape.wrappers, *shape.spellings.values())):
+        raise ValueError("a marker is empty")
+    if shape.dialect is not None:
+        dialect_named(shape.dialect)
     if shape.grammar is not None:
         check_grammar(shape.grammar)
     re.compile(shape.trigger.encode())

@@ -28,8 +28,8 @@ from tenuto.hosting.teams.fingerprint import check_can_draft, fingerprint_of
 from tenuto.memory.sizes import trained_context
 from tenuto.store import ModelEntry
 from tenuto.store.entry import StoredModel
+from tenuto.text.choice import choose_template
 from tenuto.text.prompt import Prompt, chat_prompt, completion_prompt
-from tenuto.text.template import choose_template
 
 
 class TeamDecoderBuilder(DecoderBuilder):
@@ -216,7 +216,7 @@ def _rewritten(
         messages = (Message("system", entry.system), *messages)
     return chat_prompt(
         messages,
-        choose_template(entry.template, model.header.metadata, model.vocabulary, ignore),
+        choose_template(entry, model.header.metadata, model.vocabulary, ignore),
         model.vocabulary,
         context=context,
         truncate=False,

@@ -30,7 +30,7 @@ def read_fingerprint(header: Header) -> str:
     """Without the weights, of a file that has passed its trial."""
 
     def read() -> str:
-        with read_vocabulary(header.paths[0]) as vocabulary:
+        with read_vocabulary(header) as vocabulary:
             return fingerprint_of(vocabulary)
 
     return str(remembered(["fingerprint", __version__], [header.paths[0].stat()], read))

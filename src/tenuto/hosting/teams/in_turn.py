@@ -43,7 +43,7 @@ def loaded_in_turn(
 
     model = _OnDemandModel(planned.capacity, load)
     owned.callback(model.shrink)
-    vocabulary = owned.enter_context(read_vocabulary(planned.header.paths[0]))
+    vocabulary = owned.enter_context(read_vocabulary(planned.header))
     return RunningModel(stored, files, planned, model, vocabulary, shared=None)
 
 

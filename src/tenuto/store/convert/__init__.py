@@ -3,9 +3,11 @@
 The whole file is planned and checked before its first byte is written:
 
     config, rope   config.json, validated
-    architectures  which tensors and settings a family of models has
+    families/      which weights and settings each family of models has
+    methods        which tensors make up a weight that is quantized already
     vocabulary     the tokenizer, special tokens and chat template
     mixes          which type each tensor gets
+    selection      which rows of which weight make each tensor
     conversion     all of that as metadata and a list of tensors
     bert           the same, for an embedding model
     writer         streams a plan to disk, resumably
@@ -15,14 +17,10 @@ from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import Any
 
-from tenuto.core.events import Report
-from tenuto.store.convert.architectures import (
-    PrequantizedError,
-    check_bert,
-    find_architecture,
-    is_bert,
-)
+from tenuto.core.events import Notice, Report
+from tenuto.store.convert.architectures import check_bert, find_architecture, is_bert
 from tenuto.store.convert.checkpoint import POOLING, SIDE_FILES, SafetensorsCheckpoint
+from tenuto.store.convert.methods import PrequantizedError
 from tenuto.store.convert.mixes import parse_quantization
 
 __all__ = ["SIDE_FILES", "PrequantizedError", "check_config", "convert", "parse_quantization"]
@@ -49,5 +47,14 @@ def convert(folder: Path, target: Path, quant: str | None, report: Report) -> No
 
     quantization = None if quant is None else parse_quantization(quant)
     checkpoint = SafetensorsCheckpoint(folder)
-    plan = make_bert_plan if is_bert(checkpoint.read_json("config.json")) else make_plan
-    write(plan(checkpoint, quantization), target, report)
+    make = make_bert_plan if is_bert(checkpoint.read_json("config.json")) else make_plan
+    plan = make(checkpoint, quantization)
+    if count := sum(tensor.is_rounded_again for tensor in plan.tensors):
+        cause = "Without --quant, more may be kept" if quant else "No GGUF type holds their values"
+        report(
+            Notice(
+                f"{count} weights that are quantized already are rounded a second time, to "
+                f"{plan.mix.name}. {cause}."
+            )
+        )
+    write(plan, target, report)

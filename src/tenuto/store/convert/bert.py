@@ -8,7 +8,7 @@ from typing import Any
 from gguf import GGMLQuantizationType, PoolingType, TokenType
 
 from tenuto.core.errors import ModelFileError
-from tenuto.store.convert.architectures import Weight, check_bert, unsupported_variant
+from tenuto.store.convert.architectures import check_bert
 from tenuto.store.convert.checkpoint import (
     FETCH_AGAIN,
     POOLING,
@@ -17,16 +17,10 @@ from tenuto.store.convert.checkpoint import (
     reading,
 )
 from tenuto.store.convert.config import CheckpointConfig, Metadata, Sizes
-from tenuto.store.convert.conversion import (
-    Conversion,
-    Selection,
-    Tensor,
-    general,
-    in_layers,
-    plan_tensors,
-    take,
-)
+from tenuto.store.convert.conversion import Conversion, general
 from tenuto.store.convert.mixes import Mix
+from tenuto.store.convert.selection import Selection, Tensor, in_layer, plan_tensors, take
+from tenuto.store.convert.weights import Weight, unsupported_variant
 
 DEFAULT_QUANTIZATION = "F16"  # these models are small, and stored vectors outlive them
 
@@ -70,7 +64,8 @@ def make_bert_plan(checkpoint: SafetensorsCheckpoint, quantization: str | None) 
         "pooling_type": int(_pooling(checkpoint)),
     }
     mix = Mix(quantization or DEFAULT_QUANTIZATION, "bert", settings, _EMBEDDING.name)
-    others = chain([_NORM], in_layers(_LAYER, "encoder.layer", sizes.layers))
+    layers = (in_layer(_LAYER, "encoder.layer", layer) for layer in range(sizes.layers))
+    others = chain([_NORM], chain.from_iterable(layers))
     tensors = [
         _table(stored, "position_embd", "position_embeddings", positions, context, sizes),
         _table(stored, "token_types", "token_type_embeddings", types, types, sizes),
@@ -79,7 +74,7 @@ def make_bert_plan(checkpoint: SafetensorsCheckpoint, quantization: str | None) 
     ]
     vocabulary = _vocabulary(checkpoint, sizes.vocabulary) | {"token_type_count": types}
     metadata = (
-        general(mix, sum(tensor.size for tensor in stored.values()), {})
+        general(Conversion(mix, {}, tensors, []), {})
         | {f"bert.{key}": value for key, value in settings.items()}
         | {f"tokenizer.ggml.{key}": value for key, value in vocabulary.items()}
     )
@@ -91,7 +86,9 @@ def _table(
 ) -> Tensor:
     """The first rows of a table that the graph adds as it is, and so needs in float32."""
     table = take(stored, f"embeddings.{source}.weight", (rows, sizes.hidden))
-    selection = Selection(table, Weight(name, source, "", lambda rows, _: rows[:kept]), sizes)
+    selection = Selection(
+        source, table, Weight(name, source, "", lambda rows, _: rows[:kept]), sizes
+    )
     return Tensor(f"{name}.weight", (kept, sizes.hidden), GGMLQuantizationType.F32, selection)
 
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +16,7 @@ from safetensors import SafetensorError, safe_open
 from tenuto.core.errors import ModelFileError, StorageError, UnsupportedModelError
 from tenuto.core.files import MALFORMED, encoding_of
 from tenuto.formats.header import Seekable
+from tenuto.store.convert.tensors import Floats, spans
 
 INDEX = "model.safetensors.index.json"
 POOLING = "1_Pooling/config.json"
@@ -35,12 +36,13 @@ SIDE_FILES = (
 )
 FETCH_AGAIN = "Download the checkpoint again."
 
-_DTYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
+_FLOATS = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
+_DTYPES = _FLOATS | {"I8": "i1", "U8": "u1", "F8_E4M3": "u1", "I32": "<i4", "I64": "<i8"}
 _LFS_POINTER = b"version https://git-lfs"
 _MAX_HEADER_BYTES = 2**27
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class StoredTensor:
     """A tensor on disk. The safetensors package cannot read BF16 to NumPy, or without mmap."""
 
@@ -49,24 +51,67 @@ class StoredTensor:
     offset_bytes: int
     dtype: str
     shape: tuple[int, ...]
+    exact_types: None = None
 
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
+    def rows(self, start: int, stop: int) -> Floats:
+        return self.floats(self.raw(start, stop))
 
-    def read(self, start: int, stop: int) -> NDArray[np.float32]:
-        """Values `start` to `stop` of the flattened tensor."""
-        dtype = np.dtype(_DTYPES[self.dtype])
-        with reading(self.path), self.path.open("rb") as file:
-            file.seek(self.offset_bytes + start * dtype.itemsize)
-            raw = np.frombuffer(file.read((stop - start) * dtype.itemsize), dtype, stop - start)
+    def blocks(self, start: int, stop: int, kind: object) -> NoReturn:
+        raise ValueError(f"{self.name} is not quantized")
+
+    def raw(self, start: int, stop: int) -> NDArray[Any]:
+        """Rows, as they are stored. A vector is one row."""
+        width = math.prod(self.shape[-1:])
+        return self._read([start * width], (stop - start) * width).reshape(stop - start, width)
+
+    def raw_columns(self, start: int, stop: int, matrix: int = 0) -> NDArray[Any]:
+        """Those of one matrix, if the tensor has several."""
+        height, width = self.shape[-2:]
+        rows = range(matrix * height, (matrix + 1) * height)
+        if stop - start == width:
+            return self.raw(rows.start, rows.stop)
+        return self._read([row * width + start for row in rows], stop - start)
+
+    def floats(self, raw: NDArray[Any]) -> Floats:
+        if self.dtype not in _FLOATS:
+            raise _unsupported_type(self)
         if self.dtype == "BF16":  # the upper half of a float32
-            values = (raw.astype(np.uint32) << 16).view(np.float32)
-        else:
-            values = raw.astype(np.float32)
+            return self.finite((raw.astype(np.uint32) << 16).view(np.float32))
+        return self.finite(raw.astype(np.float32))
+
+    def finite(self, values: Floats) -> Floats:
         if not np.isfinite(values).all():
             raise ModelFileError(f"{self.name} in {self.path} holds NaN or infinity. {FETCH_AGAIN}")
         return values
+
+    def _read(self, starts: list[int], count: int) -> NDArray[Any]:
+        values = np.empty((len(starts), count), _DTYPES[self.dtype])
+        with reading(self.path), self.path.open("rb") as file:
+            for start, row in zip(starts, values, strict=True):
+                file.seek(self.offset_bytes + start * values.itemsize)
+                if file.readinto(row.data) < row.nbytes:
+                    raise ValueError("the file has been cut short")
+        return values
+
+
+@dataclass(frozen=True)
+class Transposed:
+    """A stack of matrices, each with its rows and columns swapped."""
+
+    stored: StoredTensor
+    exact_types: None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (*self.stored.shape[:-2], *self.stored.shape[:-3:-1])
+
+    def rows(self, start: int, stop: int) -> Floats:
+        each = self.shape[-2]
+        parts = [self.stored.raw_columns(a, b, i).T for i, a, b in spans(start, stop, each)]
+        return self.stored.floats(np.concatenate(parts))
+
+    def blocks(self, start: int, stop: int, kind: object) -> NoReturn:
+        self.stored.blocks(start, stop, kind)
 
 
 @dataclass(frozen=True)
@@ -151,11 +196,15 @@ def _list_tensors(path: Path) -> Iterator[StoredTensor]:
         if tensor.name == "embeddings.position_ids":  # 0, 1, 2 and so on, in older BERT checkpoints
             continue
         if tensor.dtype not in _DTYPES:
-            raise UnsupportedModelError(
-                f"{tensor.name:.80} in {path} is stored as {tensor.dtype}, and Tenuto converts "
-                f"{', '.join(_DTYPES)}. Use the unquantized checkpoint, or a GGUF build."
-            )
+            raise _unsupported_type(tensor)
         yield tensor
+
+
+def _unsupported_type(tensor: StoredTensor) -> UnsupportedModelError:
+    return UnsupportedModelError(
+        f"{tensor.name:.80} in {tensor.path} is stored as {tensor.dtype}, which Tenuto cannot "
+        "convert. Use the unquantized checkpoint, or a GGUF build."
+    )
 
 
 def _refuse_pointer(path: Path, content: bytes) -> None:

@@ -1,28 +1,28 @@
 """Everything about the GGUF except the weights' values, worked out and checked up front."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from itertools import chain
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import gguf
-import numpy as np
-from gguf import GGMLQuantizationType
-from numpy.typing import NDArray
+from gguf import GGMLQuantizationType, LlamaFileType
 
-from tenuto.backend.quantize import quantize
 from tenuto.core.errors import ModelFileError, UnsupportedModelError
-from tenuto.store.convert.architectures import Rows, Weight, find_architecture
+from tenuto.store.convert.architectures import find_architecture
 from tenuto.store.convert.checkpoint import FETCH_AGAIN, SafetensorsCheckpoint, StoredTensor
 from tenuto.store.convert.config import CheckpointConfig, Metadata, Sizes
+from tenuto.store.convert.methods import gather
 from tenuto.store.convert.mixes import DEFAULT_QUANTIZATION, Mix
 from tenuto.store.convert.rope import read_rope
+from tenuto.store.convert.selection import Selection, Tensor, in_layer, plan_tensors
+from tenuto.store.convert.tensors import Source
 from tenuto.store.convert.vocabulary import read_vocabulary
+from tenuto.store.convert.weights import Architecture, Weight
 
 _EMBEDDING = Weight("token_embd", "model.embed_tokens", "vocabulary hidden")
-_FINAL_NORM = Weight("output_norm", "model.norm", "hidden")
 _OUTPUT = Weight("output", "lm_head", "vocabulary hidden")
 
 _SAMPLING = {
@@ -36,125 +36,91 @@ _PHI3_TOKENS = {b"<unk>", b"<s>", b"</s>", b"<|endoftext|>"}
 
 
 @dataclass(frozen=True)
-class Selection:
-    """Rows of a stored tensor, in a new order."""
-
-    stored: StoredTensor
-    weight: Weight
-    sizes: Sizes
-
-    def rows(self) -> Rows:
-        """The row numbers. They are not kept, since those of all experts would be large."""
-        outer = self.stored.shape[:-1] or self.stored.shape  # a vector counts as a column
-        return self.weight.pick(np.arange(math.prod(outer)).reshape(outer), self.sizes)
-
-    def encode(self, rows: Rows, kind: GGMLQuantizationType) -> bytes:
-        width = self.stored.shape[-1] if len(self.stored.shape) > 1 else 1
-        first, last = int(rows.min()), int(rows.max())
-        span = self.stored.read(first * width, (last + 1) * width)
-        return quantize(span.reshape(-1, width)[rows - first], kind)
-
-
-@dataclass(frozen=True)
-class Tensor:
-    name: str
-    shape: tuple[int, ...]
-    kind: GGMLQuantizationType
-    source: Selection | NDArray[np.float32]
-
-    @property
-    def size_bytes(self) -> int:
-        return math.prod(gguf.quant_shape_to_byte_shape(self.shape, self.kind))
-
-
-@dataclass(frozen=True)
 class Conversion:
     mix: Mix
     metadata: Metadata
     tensors: list[Tensor]
     shards: list[Path]
 
+    @property
+    def file_type(self) -> LlamaFileType:
+        """Where tensors keep their own types, that which most of their bytes have."""
+        if not self.mix.keeps_types:
+            return self.mix.file_type
+        sizes = Counter[str]()
+        for tensor in self.tensors:
+            sizes[tensor.kind.name.replace("MXFP4", "MXFP4_MOE")] += tensor.size_bytes
+        names = (f"MOSTLY_{name}" for name, _ in sizes.most_common() if name != "F32")
+        return LlamaFileType[next(names, "ALL_F32")]
+
 
 def make_plan(checkpoint: SafetensorsCheckpoint, quantization: str | None) -> Conversion:
-    config = CheckpointConfig(checkpoint.read_json("config.json"))
-    if not config.values:
+    if not (config := checkpoint.read_json("config.json")):
         raise ModelFileError(f"{checkpoint.folder} has no config.json. {FETCH_AGAIN}")
-    architecture = find_architecture(config.values)
-    sizes = Sizes.of(config)
-    stored = checkpoint.tensors()
-    parameters = sum(tensor.size for tensor in stored.values())
-    tied = config.values.get("tie_word_embeddings") and f"{_OUTPUT.source}.weight" not in stored
-    name = quantization or DEFAULT_QUANTIZATION
-    common, own = _common_settings(config, sizes), architecture.settings(config)
-    mix = Mix(name, architecture.name, common | own, (_EMBEDDING if tied else _OUTPUT).name)
+    architecture, text = find_architecture(config)
+    plan = plan_weights(config, checkpoint.tensors(), quantization)
+    vocabulary = read_vocabulary(checkpoint, text.count("vocab_size"), architecture.tokenizer)
+    metadata = (
+        general(plan, vocabulary)
+        | _sampling(checkpoint.read_json("generation_config.json"))
+        | plan.metadata
+        | vocabulary
+    )
+    return Conversion(plan.mix, metadata, plan.tensors, checkpoint.shards)
 
-    outer = (_EMBEDDING, _FINAL_NORM) if tied else (_EMBEDDING, _FINAL_NORM, _OUTPUT)
-    inner = in_layers(architecture.layer, "model.layers", sizes.layers)
-    weights = list(plan_tensors(chain(outer, inner), stored, mix, sizes))
-    _check_all_used(stored, weights, architecture.name)
-    rope = read_rope(config, sizes)
+
+def plan_weights(
+    config: Mapping[str, Any],
+    stored: Mapping[str, StoredTensor],
+    quantization: str | None,
+    *,
+    is_here: bool = True,
+) -> Conversion:
+    """All but the tokenizer. Unless the checkpoint `is_here`, this reads none of its tensors."""
+    architecture, text = find_architecture(config)
+    sources, sizes = gather(stored, config, is_here=is_here), Sizes.of(text)
+    if sizes.layers > len(sources):
+        raise ModelFileError(f"The checkpoint lacks layers; a shard may be missing. {FETCH_AGAIN}")
+    rope = read_rope(text, architecture.layer_sizes(text, sizes, sizes.layers - 1))
+    settings = _common_settings(text, sizes) | rope.settings | architecture.settings(text)
+    tied = text.values.get("tie_word_embeddings") and f"{_OUTPUT.source}.weight" not in sources
+    ends = (_EMBEDDING,) if tied else (_EMBEDDING, _OUTPUT)
+    keeps_types = not quantization and any(s.exact_types is not None for s in sources.values())
+    name = quantization or ("Q8_0" if keeps_types else DEFAULT_QUANTIZATION)
+    mix = Mix(name, architecture.name, settings, ends[-1].name, keeps_types)
+
+    outer = (_EMBEDDING, *architecture.outer, *ends[1:])
+    weights = [
+        *plan_tensors(outer, sources, mix, sizes),
+        *_layers(architecture, text, sources, mix),
+    ]
+    _check_all_used(sources, weights, architecture.name)
     factors = [
         Tensor(f"{role}.weight", values.shape, GGMLQuantizationType.F32, values)
         for role, values in rope.factors.items()
     ]
-    settings = common | rope.settings | own
-    vocabulary = read_vocabulary(checkpoint, sizes.vocabulary)
-    metadata = (
-        general(mix, parameters, vocabulary)
-        | _sampling(checkpoint.read_json("generation_config.json"))
-        | {f"{architecture.name}.{key}": value for key, value in settings.items()}
-        | vocabulary
-    )
-    return Conversion(mix, metadata, factors + weights, checkpoint.shards)
+    metadata = {f"{architecture.name}.{key}": value for key, value in settings.items()}
+    return Conversion(mix, metadata, factors + weights, [])
 
 
-def in_layers(weights: Sequence[Weight], prefix: str, layers: int) -> Iterator[Weight]:
-    """The weights of each layer in turn. `prefix` is the checkpoint's name for the layers."""
-    for i in range(layers):
-        yield from (replace(one, layer=i, source=f"{prefix}.{i}.{one.source}") for one in weights)
-
-
-def plan_tensors(
-    weights: Iterable[Weight],
-    stored: Mapping[str, StoredTensor],
-    mix: Mix,
-    sizes: Sizes,
-    *,
-    needs_biases: bool = False,
+def _layers(
+    architecture: Architecture, config: CheckpointConfig, sources: Mapping[str, Source], mix: Mix
 ) -> Iterator[Tensor]:
-    """Each weight and its bias, once their shapes have been checked against the config."""
-    for weight in weights:
-        name = weight.name if weight.layer is None else f"blk.{weight.layer}.{weight.name}"
-        shape = tuple(getattr(sizes, size) for size in weight.shape.split())
-        for suffix, expected in (".weight", shape), (".bias", shape[:1]):
-            if suffix == ".weight" or needs_biases or weight.source + suffix in stored:
-                selection = Selection(take(stored, weight.source + suffix, expected), weight, sizes)
-                picked = selection.rows().shape + expected[1:][-1:]
-                kind = mix.type_of(weight.name, weight.layer or 0, picked)
-                yield Tensor(name + suffix, picked, kind, selection)
+    sizes = Sizes.of(config)
+    for layer in range(sizes.layers):
+        weights = in_layer(architecture.layer(config, layer), "model.layers", layer)
+        yield from plan_tensors(
+            weights, sources, mix, architecture.layer_sizes(config, sizes, layer)
+        )
 
 
-def _check_all_used(stored: Iterable[str], tensors: list[Tensor], architecture: str) -> None:
-    used = {t.source.stored.name for t in tensors if isinstance(t.source, Selection)}
-    # inv_freq follows from the config.
-    if unused := {name for name in stored if not name.endswith(".inv_freq")} - used:
+def _check_all_used(stored: Mapping[str, Source], tensors: list[Tensor], architecture: str) -> None:
+    used = {t.source.source_name for t in tensors if isinstance(t.source, Selection)}
+    if unused := stored.keys() - used:
         raise UnsupportedModelError(
             f"The checkpoint has a tensor {min(unused):.80}, which {architecture} models with "
             "its config.json lack. Use a GGUF build of the model."
         )
-
-
-def take(stored: Mapping[str, StoredTensor], name: str, shape: tuple[int, ...]) -> StoredTensor:
-    if name not in stored:
-        raise ModelFileError(
-            f"The checkpoint lacks the tensor {name}; a shard may be missing. {FETCH_AGAIN}"
-        )
-    if stored[name].shape != shape:
-        raise ModelFileError(
-            f"{name} has the shape {stored[name].shape}, and config.json calls for {shape}. "
-            "Use the config.json that belongs to these weights."
-        )
-    return stored[name]
 
 
 def _common_settings(config: CheckpointConfig, sizes: Sizes) -> Metadata:
@@ -172,18 +138,19 @@ def _common_settings(config: CheckpointConfig, sizes: Sizes) -> Metadata:
     }
 
 
-def general(mix: Mix, parameters: int, vocabulary: Metadata) -> Metadata:
+def general(plan: Conversion, vocabulary: Metadata) -> Metadata:
     # libllama gives a model with "phi3" in its name Phi-3's way of dropping spaces after special
     # tokens, and fails if it lacks those tokens. So the name cannot be left to a folder.
-    family = mix.architecture
+    family = plan.mix.architecture
     if family == "phi3" and not _PHI3_TOKENS.issubset(vocabulary["tokenizer.ggml.tokens"]):
         family = "phi"
+    parameters = sum(math.prod(tensor.shape) for tensor in plan.tensors)
     size = gguf.model_weight_count_rounded_notation(parameters)
     return {
         "general.type": "model",
         "general.name": f"{family} {size}",
         "general.size_label": size,
-        "general.file_type": int(mix.file_type),
+        "general.file_type": int(plan.file_type),
         "general.quantization_version": gguf.GGML_QUANT_VERSION,
     }
 

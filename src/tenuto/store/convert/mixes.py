@@ -4,6 +4,7 @@ The choices are those of llama.cpp's quantizer without an importance matrix, so 
 Q4_K_M means the same file here as everywhere else.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gguf import GGML_QUANT_SIZES, LlamaFileType
@@ -30,6 +31,7 @@ QUANTIZATIONS = {
     "F32": Type.F32,
 }
 _ALIASES = {"Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M", "FP16": "F16", "FP32": "F32"}
+_IN_FLOATS = ("ffn_gate_inp", "ffn_gate_inp_shexp", "ssm_conv1d")
 _SMALL_BLOCKS = {Type.Q4_K: Type.Q5_0, Type.Q5_K: Type.Q5_1, Type.Q6_K: Type.Q8_0}
 
 
@@ -49,6 +51,7 @@ class Mix:
     architecture: str
     settings: Metadata  # the GGUF keys, without the architecture's prefix
     output_role: str  # the embedding's, where the two are tied
+    keeps_types: bool = False  # what was quantized before stays as it is, where a type holds it
 
     @property
     def file_type(self) -> LlamaFileType:
@@ -58,9 +61,14 @@ class Mix:
     def _layers(self) -> int:
         return int(self.settings["block_count"])
 
-    def type_of(self, role: str, layer: int, shape: tuple[int, ...]) -> Type:
-        if len(shape) == 1 or role == "ffn_gate_inp":
+    def type_of(
+        self, role: str, layer: int, shape: tuple[int, ...], exact: Sequence[Type] | None = None
+    ) -> Type:
+        """`exact` are the types that hold the tensor, if it is quantized already."""
+        if len(shape) == 1 or role in _IN_FLOATS:
             return Type.F32
+        if exact and self.keeps_types:
+            return exact[0]
         base = QUANTIZATIONS[self.name]
         if base in (Type.F32, Type.F16, Type.BF16):
             return base

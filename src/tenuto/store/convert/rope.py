@@ -22,26 +22,33 @@ class Rope:
 
 
 def scaling_kind(config: Mapping[str, Any]) -> str:
-    section = _section(config)
+    section = rope_section(config)
     kind = str(section.get("rope_type") or section.get("type") or "default").lower()
     return "longrope" if kind == "su" else kind
 
 
 def read_rope(config: CheckpointConfig, sizes: Sizes) -> Rope:
-    merged = CheckpointConfig({**config.values, **_section(config.values)})
+    merged = CheckpointConfig({**config.values, **rope_section(config.values)})
     base = merged.number("rope_theta", 10_000)
     if (share := merged.number("partial_rotary_factor", 1)) > 1:
         raise invalid("partial_rotary_factor", "a number of at most 1")
-    dimensions = int(sizes.head * share)
-    scaling = _scaling(scaling_kind(config.values), merged, base, dimensions)
+    dimensions, kind = int(sizes.head * share), scaling_kind(config.values)
+    if kind == "proportional":  # the whole head turns, but its last pairs at no speed
+        turning = np.arange(sizes.head // 2) < dimensions // 2
+        factors = {"rope_freqs": np.where(turning, 1, 1e30).astype(np.float32)}
+        return Rope({"rope.freq_base": base}, factors)
+    scaling = _scaling(kind, merged, base, dimensions)
     settings = {"rope.freq_base": base, "rope.dimension_count": dimensions}
     if config.has(_ORIGINAL_CONTEXT):
         settings["rope.scaling.original_context_length"] = config.count(_ORIGINAL_CONTEXT)
     return Rope(settings | scaling.settings, scaling.factors)
 
 
-def _section(config: Mapping[str, Any]) -> Mapping[str, Any]:
+def rope_section(config: Mapping[str, Any], layers: str = "full_attention") -> Mapping[str, Any]:
+    """The settings for one type of layer. A file that names no types means full attention."""
     section = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    if isinstance(section, Mapping):
+        section = section.get(layers, section if layers == "full_attention" else {})
     if not isinstance(section, Mapping):
         raise invalid("rope_scaling", "an object")
     return section

@@ -17,8 +17,9 @@ _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _DIGIT, _DIGITS = r"\p{N}", r"\p{N}{1,3}"
 
 
-def _plain_words(number: str) -> str:
-    return rf"{_SUFFIX}|{_LEAD}\p{{L}}+|{number}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
+def _plain_words(number: str, letters: str = r"\p{L}") -> str:
+    word = f"[{letters}]" if letters.count("{") > 1 else letters
+    return rf"{_SUFFIX}|{_LEAD}{word}+|{number}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{_SPACES}"
 
 
 def _cased_words(number: str, suffix: str) -> str:
@@ -30,6 +31,7 @@ _NAMES: dict[tuple[str, ...], str] = {
     ("gpt-2",): "gpt-2",
     (_DIGIT, "gpt-2"): "smollm",
     (_plain_words(_DIGIT),): "qwen2",
+    (_plain_words(_DIGIT, r"\p{L}\p{M}"),): "qwen35",
     (_plain_words(_DIGITS),): "dbrx",
     (_cased_words(_DIGIT, ""),): "tekken",
     (_cased_words(_DIGITS, f"{_SUFFIX}?"),): "gpt-4o",

@@ -11,7 +11,7 @@ from sentencepiece import SentencePieceProcessor
 from tenuto.core.errors import ModelFileError
 from tenuto.core.files import MALFORMED
 from tenuto.store.convert.checkpoint import FETCH_AGAIN, SafetensorsCheckpoint
-from tenuto.store.convert.config import Metadata
+from tenuto.store.convert.config import Metadata, text_config
 from tenuto.store.convert.splitting import flatten, splitting_name, unknown_tokenizer
 
 Json: TypeAlias = Mapping[str, Any]
@@ -29,20 +29,20 @@ class _Token:
     score: float = 0.0
 
 
-def read_vocabulary(checkpoint: SafetensorsCheckpoint, size: int) -> Metadata:
-    """The `tokenizer.*` keys, for a model whose embedding has `size` rows."""
+def read_vocabulary(checkpoint: SafetensorsCheckpoint, size: int, known: Metadata) -> Metadata:
+    """The `tokenizer.*` keys, for an embedding of `size` rows. `known` are the architecture's."""
     try:
-        return _read(checkpoint, size)
+        return _read(checkpoint, size, known)
     except (*MALFORMED, RuntimeError) as error:
         raise ModelFileError(
             f"The tokenizer's files in {checkpoint.folder} are damaged. {FETCH_AGAIN}"
         ) from error
 
 
-def _read(checkpoint: SafetensorsCheckpoint, size: int) -> Metadata:
+def _read(checkpoint: SafetensorsCheckpoint, size: int, facts: Metadata) -> Metadata:
     tokenizer = checkpoint.read_json("tokenizer.json")
     options = checkpoint.read_json("tokenizer_config.json")
-    known, values = _base_tokens(checkpoint, tokenizer)
+    known, values = _base_tokens(checkpoint, tokenizer, facts.get("model"))
     if max(known) >= size:
         raise ModelFileError(
             f"The tokenizer has {max(known) + 1} tokens, and the model only {size}. "
@@ -57,19 +57,22 @@ def _read(checkpoint: SafetensorsCheckpoint, size: int) -> Metadata:
     if values["model"] == "llama":
         values["scores"] = [token.score for token in tokens]
     values |= _special_ids(checkpoint, options, tokens)
-    values |= _switches(tokenizer, options)
+    values = facts | values | _switches(tokenizer, options)
     metadata = {f"tokenizer.ggml.{key}": value for key, value in values.items()}
     return metadata | _chat_templates(checkpoint, options)
 
 
 def _base_tokens(
-    checkpoint: SafetensorsCheckpoint, tokenizer: Json
+    checkpoint: SafetensorsCheckpoint, tokenizer: Json, kind: str | None
 ) -> tuple[dict[int, _Token], Metadata]:
     model = tokenizer.get("model", {})
     if model.get("type") == "BPE" and not model.get("byte_fallback"):
         tokens = {int(i): _Token(text) for text, i in model["vocab"].items()}
         merges = [" ".join(pair).encode() for pair in _merges(model)]
         return tokens, {"model": "gpt2", "pre": splitting_name(tokenizer), "merges": merges}
+    if kind == "gemma4":  # SentencePiece's tokens, but merged by rank
+        merges = [" ".join(pair).encode() for pair in _merges(model)]
+        return _ranked_tokens(model), {"model": kind, "merges": merges}
     if proto := checkpoint.read_bytes("tokenizer.model"):
         return dict(enumerate(_sentencepiece_tokens(proto))), {"model": "llama", "pre": "default"}
     if model.get("type") == "BPE":
@@ -139,7 +142,7 @@ def _added_token(entry: Json) -> _Token:
 def _special_ids(
     checkpoint: SafetensorsCheckpoint, options: Json, tokens: list[_Token]
 ) -> Metadata:
-    config = checkpoint.read_json("config.json")
+    config = text_config(checkpoint.read_json("config.json"))
     generation = checkpoint.read_json("generation_config.json")
     by_text = {token.text: i for i, token in enumerate(tokens)}
 

@@ -23,12 +23,13 @@ from typing import BinaryIO, TypeAlias
 import numpy as np
 from gguf import GGUF_DEFAULT_ALIGNMENT, GGUFValueType, GGUFWriter
 
-from tenuto.core.errors import ModelFileError, StorageError
+from tenuto.core.errors import ModelFileError, StorageError, UnsupportedModelError
 from tenuto.core.events import Notice, Progress, Report
 from tenuto.core.files import writing
 from tenuto.core.units import format_bytes
 from tenuto.hardware.cpu import default_threads
-from tenuto.store.convert.conversion import Conversion, Selection, Tensor
+from tenuto.store.convert.conversion import Conversion
+from tenuto.store.convert.selection import Selection, Tensor
 
 CHUNK_VALUES = 2**20
 SYNC_BYTES = 32 * 2**20
@@ -61,7 +62,10 @@ def write(plan: Conversion, target: Path, report: Report) -> None:
         try:
             with unfinished.open("ab") as file:
                 _append_tensors(plan, file, position, journal, report)
-        except ModelFileError:  # resuming would only meet the same values again
+        except (
+            ModelFileError,
+            UnsupportedModelError,
+        ):  # resuming would only meet the same values again
             journal.unlink(missing_ok=True)
             unfinished.unlink()
             raise
@@ -109,7 +113,7 @@ def _fingerprint(plan: Conversion) -> str:
 def _append_tensors(
     plan: Conversion, file: BinaryIO, position: _Position, journal: Path, report: Report
 ) -> None:
-    task = f"Converting to {plan.mix.name}"
+    task = f"Converting to {plan.file_type.name.partition('_')[2]}"
     total_bytes = sum(_aligned(tensor.size_bytes) for tensor in plan.tensors)
     _check_space(journal.parent, total_bytes - position.data_bytes)
     chunks = (chunk for tensor in plan.tensors for chunk in _chunks(tensor))

@@ -3,7 +3,7 @@
 import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 from tenuto.core.messages import json_value
@@ -24,12 +24,23 @@ class Dialect(ABC):
     """Its defaults are for the commonest form: an opener, then a JSON call or a list of them."""
 
     name: str
-    clues: tuple[str, ...]  # all are in the source of a template that uses this dialect
     openers: tuple[str, ...]  # a call starts with one of these
     markers: tuple[str, ...]  # what a vocabulary may have as control tokens
     closer = ""  # ends a call that is whole without it
     follows_prose = True  # whether a call may come after other text
     arguments_key = "arguments"
+
+    @property
+    def texts(self) -> tuple[str, ...]:
+        """Every control token that a call may have is in one of these."""
+        return self.markers
+
+    def openers_for(self, tools: Schemas) -> tuple[str, ...]:
+        return self.openers
+
+    def before_any(self, ends: Collection[str]) -> "Dialect":
+        """Without what a template writes from a marker on that ends the answer."""
+        return self
 
     def read(self, text: str, tools: Schemas) -> tuple[list[Call], int]:
         """The calls that `text` starts with, and where they end. Else it raises ValueError.
@@ -60,7 +71,7 @@ class Dialect(ABC):
         calls = repeated(call, f'{SPACE} "," {SPACE}', parallel=True)
         return lark.either([call, f'"[" {SPACE} {calls} {SPACE} "]"'])
 
-    def template_id(self, call_id: str) -> str:
+    def template_id(self, call_id: str, name: str, number: int) -> str:
         """A call's id as the template wants it."""
         return call_id
 

@@ -12,7 +12,6 @@ _EITHER_OPENER = r"<\|?tool_call\|?>"
 
 class Granite(Dialect):
     name = "granite"
-    clues = (OPEN,)
     openers = (OPEN, "<tool_call>")  # 3.1 writes the second, whatever its prompt says
     markers = openers
 

@@ -8,7 +8,6 @@ OPEN, CLOSE = "<tool_call>", "</tool_call>"
 
 class Hermes(Dialect):
     name = "hermes"
-    clues = (OPEN, '"name"', '"arguments"')
     openers = (OPEN,)
     markers = (OPEN, CLOSE)
     closer = CLOSE

@@ -10,7 +10,6 @@ TAG = "<|python_tag|>"
 
 class Llama3(Dialect):
     name = "llama3"
-    clues = ("<|start_header_id|>", '"parameters": ')
     openers = (TAG, "{", ";")
     markers = (TAG,)
     follows_prose = False

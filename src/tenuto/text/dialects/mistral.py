@@ -13,7 +13,6 @@ _HEAD = re.compile(r"\[TOOL_CALLS\]([^\[]+)(?:\[CALL_ID\]\w*)?\[ARGS\]")
 
 class MistralList(Dialect):
     name = "mistral-list"
-    clues: tuple[str, ...] = (OPEN,)
     openers = (OPEN,)
     markers = (OPEN, ID, ARGS)
 
@@ -21,7 +20,7 @@ class MistralList(Dialect):
         calls = repeated(self.call_rule(lark, tools), '", "', parallel)
         return f'{lark.marker(OPEN)} " "? "[" {calls} "]"'
 
-    def template_id(self, call_id: str) -> str:
+    def template_id(self, call_id: str, name: str, number: int) -> str:
         """The templates refuse all but nine letters and digits."""
         if re.fullmatch("[A-Za-z0-9]{9}", call_id):
             return call_id
@@ -30,7 +29,6 @@ class MistralList(Dialect):
 
 class Mistral(MistralList):
     name = "mistral"
-    clues = (OPEN, ARGS)
 
     def read(self, text: str, tools: Schemas) -> tuple[list[Call], int]:
         if not (head := _HEAD.match(text)):

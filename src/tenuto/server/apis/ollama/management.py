@@ -23,7 +23,7 @@ from tenuto.core.errors import (
     TenutoError,
     UnsupportedModelError,
 )
-from tenuto.core.events import Notice, Progress, Report, ignore
+from tenuto.core.events import Notice, Progress, Report
 from tenuto.server.apis.ollama.models import NamedRequest
 from tenuto.server.bodies import Body, MessageList
 from tenuto.server.errors import (
@@ -40,11 +40,10 @@ from tenuto.server.replies import LINES, Object, json_line, present
 from tenuto.server.service import Service, ServiceDep
 from tenuto.server.waiting import in_daemon, while_connected
 from tenuto.store import Store
-from tenuto.store.definition import Definition, jinja_source
+from tenuto.store.definition import Definition
 from tenuto.store.entry import OTHER_PROGRAMS
 from tenuto.store.modelfile import NO_ADAPTERS
 from tenuto.store.paused import NeededError
-from tenuto.text.template import Template
 
 MAX_TASKS = 16
 
@@ -155,6 +154,7 @@ class CreateRequest(PullRequest):
     quantization: str = ""  # its former name
     system: str = ""
     template: str = ""
+    renderer: str = ""
     parameters: dict[str, Any] = {}
     messages: MessageList = []
     license: str | list[str] = ""
@@ -166,6 +166,7 @@ class CreateRequest(PullRequest):
         return Definition(
             system=self.system or None,
             template=self.template or None,
+            renderer=self.renderer or None,
             parameters=self.parameters,
             messages=self.messages or None,
             license=text or None,
@@ -201,8 +202,6 @@ async def create(body: CreateRequest, service: ServiceDep) -> Response:
     store = await _store(service)
 
     def work(report: Report) -> None:
-        if source := jinja_source(body.template, ignore):
-            Template(source, "The template").check()
         base, quant = body.base or body.files, body.quantize or body.quantization or None
         store.create(body.model, base, body.definition(), quant=quant, report=report)
 

@@ -11,6 +11,7 @@ from pydantic import model_validator
 from starlette.responses import PlainTextResponse, Response
 
 from tenuto import __version__
+from tenuto.core.events import ignore
 from tenuto.formats.header import TENSOR_TYPES, Header
 from tenuto.hosting.embedder import embeds
 from tenuto.hosting.host import Host
@@ -23,7 +24,9 @@ from tenuto.server.service import ServiceDep
 from tenuto.store import ModelEntry, teams
 from tenuto.store.modelfile import write_modelfile, write_parameters
 from tenuto.store.summary import finite
-from tenuto.text.capabilities import capabilities
+from tenuto.text.choice import template_of
+from tenuto.text.markup import capabilities
+from tenuto.text.template import Template
 
 OLLAMA_VERSION = "0.24.0"  # whose API this is; some clients decide by it what they may ask
 
@@ -76,7 +79,7 @@ def show(body: NamedRequest, service: ServiceDep) -> Response:
         "license": entry.license,
         "modelfile": write_modelfile(entry, listed["name"]),
         "parameters": write_parameters(entry),
-        "template": _template(entry, header),
+        "template": _template(entry, header).source,
         "system": entry.system,
         "messages": entry.messages,
         "team": teams.as_data(entry),
@@ -103,7 +106,13 @@ def listing(entry: ModelEntry, header: Header) -> dict[str, Any]:
     with suppress(OSError):
         size_bytes = sum(path.stat().st_size for path in header.paths)
     # The digest hashes no weights, but as in Ollama, copies share it and a change alters it.
-    added = (entry.system, entry.template, entry.parameters, entry.context, entry.messages)
+    added = (
+        entry.system,
+        entry.template or entry.ollama_template,
+        entry.parameters,
+        entry.context,
+        entry.messages,
+    )
     identity = repr((entry.path, size_bytes, modified, added, entry.license))
     template = _template(entry, header)
     return {
@@ -126,9 +135,8 @@ def listing(entry: ModelEntry, header: Header) -> dict[str, Any]:
     }
 
 
-def _template(entry: ModelEntry, header: Header) -> str | None:
-    own = header.metadata.get(_TEMPLATE)
-    return entry.template or (own if isinstance(own, str) else None)
+def _template(entry: ModelEntry, header: Header) -> Template:
+    return template_of(entry, header.metadata, ignore) or Template("")
 
 
 def _model_info(header: Header) -> dict[str, Any]:

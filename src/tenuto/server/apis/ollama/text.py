@@ -3,10 +3,10 @@
 import asyncio
 from abc import abstractmethod
 from datetime import UTC, datetime
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from fastapi import APIRouter, Request
-from pydantic import model_validator
+from pydantic import Field, model_validator
 from starlette.responses import Response
 
 from tenuto.api.model import LoadedModel
@@ -111,6 +111,12 @@ class OllamaRequest(GenerationRequest):
             format=self.format or None,
         )
 
+    def options_for(self, model: LoadedModel) -> dict[str, Any]:
+        """In Ollama, a model that can think does so unless it is told not to."""
+        options: dict[str, Any] = self.chat_options()
+        is_said = self.think is not None or options["chat_template_kwargs"]
+        return options if is_said or not model.can_think else options | {"think": True}
+
 
 class OllamaChatRequest(OllamaRequest):
     reply_format = OllamaChatReply
@@ -121,7 +127,7 @@ class OllamaChatRequest(OllamaRequest):
 
     def begin(self, model: LoadedModel, choice: int) -> Reply:
         messages = list(map(_message, self.messages))
-        return model.chat(messages, **self.chat_options(), **self.changes())
+        return model.chat(messages, **self.options_for(model), **self.changes())
 
 
 class OllamaGenerateRequest(OllamaRequest):
@@ -132,7 +138,7 @@ class OllamaGenerateRequest(OllamaRequest):
     context: Tokens = []
     raw: bool = False
     suffix: str = ""
-    template: str = ""
+    template: Annotated[str, Field(max_length=2**18)] = ""
     images: list[Any] = []
 
     @model_validator(mode="after")
@@ -143,8 +149,6 @@ class OllamaGenerateRequest(OllamaRequest):
             raise SettingsError("The request holds images, but Tenuto reads only text.")
         if self.suffix:
             raise SettingsError("Tenuto cannot insert before a suffix. Write the prompt with raw.")
-        if self.template:
-            raise SettingsError("Tenuto does not run Go templates. Write the prompt with raw.")
         return self
 
     def details(self) -> dict[str, Any]:
@@ -153,7 +157,9 @@ class OllamaGenerateRequest(OllamaRequest):
     def begin(self, model: LoadedModel, choice: int) -> Reply:
         if self.raw:
             return model.complete(self.prompt, **self.changes())
-        options: dict[str, Any] = self.chat_options() | {"system": self.system or None}
+        options: dict[str, Any] = self.options_for(model) | {"system": self.system or None}
+        if self.template:
+            options |= {"template": self.template, "think": self.think}
         return model.chat(self.prompt, after=self.context, **options, **self.changes())
 
 

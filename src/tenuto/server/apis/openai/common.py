@@ -1,6 +1,7 @@
 """What OpenAI's routes have in common: errors, and the fields of requests for text."""
 
 import json
+from dataclasses import replace
 from typing import Any, Literal
 
 from pydantic import ConfigDict
@@ -9,7 +10,7 @@ from tenuto.api.model import LoadedModel
 from tenuto.api.reply import Reply
 from tenuto.core.errors import ContextOverflowError, ModelNotFoundError, TenutoError
 from tenuto.core.events import ToolCall
-from tenuto.core.messages import Messages
+from tenuto.core.messages import Messages, is_system, parse_messages
 from tenuto.core.settings import SettingsChanges
 from tenuto.server.bodies import Body, GenerationRequest
 from tenuto.server.errors import message_of, status_of
@@ -82,7 +83,9 @@ class OpenAiRequest(GenerationRequest):
         effort = self.reasoning_effort or self.reasoning.effort or ""
         think: Any = _THINKING.get(effort, effort) if model.can_think else None
         options = self.chat_options() | self.settings(model, choice)
-        return model.chat(messages, system=system, think=think, **options)
+        # `developer` is this API's name for `system`, and most templates know only that.
+        given = (replace(m, role="system") if is_system(m) else m for m in parse_messages(messages))
+        return model.chat(given, system=system, think=think, **options)
 
 
 def arguments(call: ToolCall) -> str:

@@ -1,0 +1,42 @@
+"""Checkpoints whose layout and logits `tests/reference/record.py` took from transformers.
+
+Only names and shapes are stored. The values follow from the names.
+"""
+
+import json
+import zlib
+from pathlib import Path
+
+import numpy as np
+
+from support.checkpoints import Checkpoint, random_values, write_safetensors, write_tokenizer
+
+FOLDER = Path(__file__).parents[1] / "data" / "architectures"
+LETTERS = slice(ord("a"), ord("z") + 1)
+PROMPT = "The quick brown fox jumps over the lazy dog, twice."
+TOKENS = list(PROMPT.encode())
+
+
+def values_of(name, shape):
+    random = np.random.default_rng(zlib.crc32(name.encode()))
+    values = random_values(random, name, shape or (1,)).reshape(shape)
+    if name.endswith(("embed_tokens.weight", "lm_head.weight")):
+        values[:33] /= 64  # so that a greedy answer is printable
+        values[127:] /= 64
+    return values
+
+
+def write_with_shapes(folder, config, shapes):
+    folder.mkdir(parents=True, exist_ok=True)
+    weights = {name: values_of(name, tuple(shape)) for name, shape in shapes.items()}
+    checkpoint = Checkpoint(folder, config, weights)
+    checkpoint.edit("config.json", **config)
+    write_tokenizer(checkpoint)
+    write_safetensors(folder / "model.safetensors", weights)
+    return checkpoint
+
+
+def write_recorded(folder, name):
+    """The checkpoint, and transformers' logits for the letters that may follow `TOKENS`."""
+    record = json.loads((FOLDER / f"{name}.json").read_bytes())
+    return write_with_shapes(folder, record["config"], record["shapes"]), record["logits"]
