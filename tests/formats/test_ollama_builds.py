@@ -40,6 +40,7 @@ GPT_OSS = {"attn_output": "attn_out", r"sinks\.weight": "sinks", "post_attention
 BUILDS = {
     "qwen35": ("qwen35", HYBRID, {r"ssm_dt\.bias": "ssm_dt"}),
     "qwen35moe": ("qwen35moe", HYBRID, {r"ssm_dt\.bias": "ssm_dt"}),
+    "qwen3next": ("qwen35moe", HYBRID | {"rope.dimension_sections": None}, {r"_dt\.bias": "_dt"}),
     "gemma3": ("gemma3", GEMMA3, {}),
     "gemma4-moe": ("gemma4", {}, {r"down_exps\.scale": "gate_inp.per_expert_scale"}),
     "gptoss": (
@@ -50,7 +51,7 @@ BUILDS = {
 }
 
 
-def as_ollamas(path, architecture, changes, renames):
+def as_ollamas(path, architecture, changes, renames, more=()):
     """With an encoder's tensors among the others, and for Gemma 3, a token too many."""
     reader, target = gguf.GGUFReader(path), path.with_name("blob")
     old, writer = (
@@ -65,7 +66,9 @@ def as_ollamas(path, architecture, changes, renames):
             writer.add_key_value(key.replace(old, architecture), value, *field.types)
     for key, value in changes.items():
         if value is not None:
-            writer.add_key_value(f"{architecture}.{key}", value, gguf.GGUFValueType.get_type(value))
+            kinds = gguf.GGUFValueType
+            kind = kinds.UINT32 if type(value) is int else kinds.get_type(value)
+            writer.add_key_value(f"{architecture}.{key}", value, kind)
     for index, tensor in enumerate(reader.tensors):
         name = tensor.name
         for pattern, new in renames.items():
@@ -73,6 +76,8 @@ def as_ollamas(path, architecture, changes, renames):
         writer.add_tensor(name, tensor.data, raw_dtype=tensor.tensor_type)
         if index % 7 == 0:
             writer.add_tensor(f"{('v', 'mm', 'mtp')[index % 3]}.{index}", np.ones(index + 1, "f4"))
+    for name, values in more:
+        writer.add_tensor(name, values)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -86,7 +91,7 @@ def pair(tmp_path):
         convert(
             write_recorded(tmp_path, name)[0].folder, plain := tmp_path / "plain", "Q8_0", ignore
         )
-        return plain, as_ollamas(plain, *BUILDS[name])
+        return plain, name in BUILDS and as_ollamas(plain, *BUILDS[name])
 
     return write
 
@@ -116,6 +121,22 @@ def test_it_runs_where_it_is_and_is_planned_without_its_encoder(pair, home):
         one, two = (m.chat("Hi", temperature=0, max_tokens=8).result() for m in (model, other))
     assert one.tokens == two.tokens and read_header(blob).tensors == read_header(plain).tensors
     assert blob.read_bytes() == before and not (home / "weights").exists()
+
+
+def test_embeddinggemma_goes_through_its_dense_layers(pair):
+    plain, _ = pair("gemma3-text")
+    up, down = np.random.default_rng(0).normal(size=(2, 128 * 64)).astype("f4")
+    keys = {"pooling_type": 1, "attention.causal": False}
+
+    def embedded(first, second):
+        dense = [("dense.0.weight", first), ("dense.1.weight", second)]
+        blob = as_ollamas(plain, "gemma3", keys, {"^output_norm": "norm"}, dense)
+        with tenuto.load_embedder(blob, progress=False) as model:
+            return model.embed(["Hello there"])[0]
+
+    up, down = up.reshape(128, 64), down.reshape(64, 128)
+    expected = down @ up @ embedded(np.eye(128, 64, dtype="f4"), np.eye(64, 128, dtype="f4"))
+    np.testing.assert_allclose(embedded(up, down), expected / np.linalg.norm(expected), atol=1e-4)
 
 
 def test_tokens_beyond_the_embedding_are_dropped(pair):

@@ -50,7 +50,7 @@ QWEN_VISION = {
     "intermediate_size": 32,
     "num_heads": 2,
     "out_hidden_size": 64,
-    "patch_size": 2,
+    "patch_size": 16,
     "num_position_embeddings": 16,
 }
 VISION = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
@@ -116,7 +116,26 @@ CONVERTED = {
         | {"intermediate_size": 64, "rope_parameters": YARN | {"truncate": False}},
     ),
 }
+MINISTRAL = {"rope_type": "yarn", "rope_theta": 1e6, "factor": 16.0, "beta_fast": 32.0}
+MINISTRAL |= {"beta_slow": 1.0, "mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.1}
+MINISTRAL |= {"original_max_position_embeddings": 32}
+PIXTRAL = VISION | {"model_type": "pixtral", "image_size": 28, "patch_size": 14, "head_dim": 16}
 ONLY_FOR_OLLAMA = {
+    "gemma3-4b": (  # whose heads Ollama knows by its layers
+        CONVERTED["gemma3"][0],
+        CONVERTED["gemma3"][1]
+        | {
+            "text_config": CONVERTED["gemma3"][1]["text_config"]
+            | {"num_hidden_layers": 34, "num_attention_heads": 8, "num_key_value_heads": 4}
+        },
+    ),
+    "ministral3": (
+        "Mistral3ForConditionalGeneration",
+        {
+            "text_config": TEXT | {"model_type": "ministral3", "rope_parameters": MINISTRAL},
+            "vision_config": PIXTRAL,
+        },
+    ),
     "lfm2": (
         "Lfm2ForCausalLM",
         TEXT
@@ -135,17 +154,17 @@ ONLY_FOR_OLLAMA = {
         "Mistral3ForConditionalGeneration",
         {
             "text_config": TEXT | {"model_type": "mistral", "sliding_window": None},
-            "vision_config": VISION | {"model_type": "pixtral", "image_size": 8},
+            "vision_config": PIXTRAL,
         },
     ),
     "gemma3n": (
         "Gemma3nForCausalLM",
         TEXT
+        | {"head_dim": 16}
         | {"num_hidden_layers": 30, "num_kv_shared_layers": 10, "sliding_window": 16}
         | {"vocab_size_per_layer_input": 288, "hidden_size_per_layer_input": 256}
         | {"activation_sparsity_pattern": [0.95] * 10 + [0.0] * 20},
     ),
-    "embeddinggemma": ("Gemma3TextModel", GEMMA3 | {"use_bidirectional_attention": True}),
     "olmo3": ("Olmo3ForCausalLM", TEXT | {"head_dim": 16, "sliding_window": 16}),
 }
 
@@ -164,8 +183,6 @@ def record(folder, class_name, settings):
     config, shapes = layout(model_class, settings)
     write_with_shapes(folder, config, shapes)
     model = model_class.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
-    if not model.can_generate():
-        return None
     tokens = torch.tensor([TOKENS])
     answer = model.generate(tokens, max_new_tokens=16, do_sample=False)[0, len(TOKENS) :]
     (folder / "answer.txt").write_bytes(bytes(answer))

@@ -20,9 +20,14 @@ TOKENS = list(PROMPT.encode())
 def values_of(name, shape):
     random = np.random.default_rng(zlib.crc32(name.encode()))
     values = random_values(random, name, shape or (1,)).reshape(shape)
+    if name.endswith("layer_scalar"):
+        values *= np.float32(0.5)  # or the embedding outweighs the layers, and a token repeats
     if name.endswith(("embed_tokens.weight", "lm_head.weight")):
         values[:33] /= 64  # so that a greedy answer is printable
         values[127:] /= 64
+    if name.endswith("_proj") and len(shape) == 3:  # experts, which MXFP4 is to hold exactly
+        values = random.choice(np.float32([0, 1, 2, 3, 4, 6, -1, -2, -3, -4, -6]), shape) / 32
+        values[:, ::32] = 6 / 32
     return values
 
 

@@ -99,6 +99,7 @@ def _four_sections(build: Build, sections: object) -> None:
 
 def _gemma3(build: Build) -> None:
     """Only the models with a long context stretch their RoPE, and older builds do not say so."""
+    build.cut_vocabulary(build.size("token_embd.weight", 1))
     if "dense.0.weight" in build.tensors:
         _embeddinggemma(build)
         return
@@ -110,7 +111,6 @@ def _gemma3(build: Build) -> None:
         if build.get("context_length") == 2**17:
             build.default("rope.scaling.type", "linear")
             build.default("rope.scaling.factor", 8.0)
-    build.cut_vocabulary(build.size("token_embd.weight", 1))
 
 
 def _embeddinggemma(build: Build) -> None:
@@ -149,7 +149,9 @@ def _gpt_oss(build: Build) -> None:
 
 
 def _delta_net(build: Build) -> None:
-    """Ollama marks the recurrent layers as having no heads."""
+    """Ollama marks the recurrent layers as having no heads, and may take Qwen3-Next for Qwen3.5."""
+    if "blk.0.ssm_ba.weight" in build.tensors and not build.get(_SECTIONS):
+        build.become("qwen3next")
     if isinstance(heads := build.get("attention.head_count_kv"), tuple) and any(heads):
         build.set("attention.head_count_kv", max(heads))
         build.default("attention.recurrent_layers", tuple(count == 0 for count in heads))
@@ -176,7 +178,9 @@ def _mistral3(build: Build) -> None:
         "rope.scaling.yarn_log_multiplier": "rope.scaling.mscale_all_dim",
         "attention.temperature_scale": "rope.scaling_beta",
     }.items():
-        build.default(ours, build.get(theirs))
+        build.default(ours, build.get(theirs) or None)
+    if build.get("rope.scaling.type") in ("", "default"):
+        build.set("rope.scaling.type", "none")
     build.splits_like("tekken")
 
 

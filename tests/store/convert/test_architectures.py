@@ -1,5 +1,7 @@
 """A converted model computes what its checkpoint means, as a NumPy forward pass spells it out."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -8,6 +10,8 @@ from support.recorded import FOLDER, LETTERS, write_recorded
 from support.recorded import TOKENS as RECORDED_TOKENS
 
 TOKENS = np.random.default_rng(0).integers(0, 256, 40).tolist()
+# ggml's GELU is a table of halves, and its YaRN starts and ends at whole dimensions.
+ROUGHER = {"gemma": 3e-2, "gptoss": 1e-2}
 LLAMA3 = {
     "rope_type": "llama3",
     "factor": 8.0,
@@ -135,8 +139,9 @@ def test_logits_are_the_checkpoints(tmp_path, converted, family, changes):
 def test_logits_are_those_of_transformers(tmp_path, converted, name):
     checkpoint, expected = write_recorded(tmp_path, name)
     logits = converted(checkpoint).logits(RECORDED_TOKENS)
-    # ggml's GELU is a table of halves, and its YaRN starts and ends at whole dimensions.
-    np.testing.assert_allclose(logits[LETTERS], expected, atol=1e-2 if name[0] == "g" else 1e-4)
+    np.testing.assert_allclose(
+        logits[LETTERS], expected, atol=ROUGHER.get(re.split(r"\d", name)[0], 1e-4)
+    )
 
 
 @pytest.mark.parametrize("context_tokens", [256, 1024])
