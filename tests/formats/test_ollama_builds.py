@@ -132,7 +132,7 @@ def test_embeddinggemma_goes_through_its_dense_layers(pair):
         dense = [("dense.0.weight", first), ("dense.1.weight", second)]
         blob = as_ollamas(plain, "gemma3", keys, {"^output_norm": "norm"}, dense)
         with tenuto.load_embedder(blob, progress=False) as model:
-            return model.embed(["Hello there"])[0]
+            return model.embed(["Hello there"]).vectors[0]
 
     up, down = up.reshape(128, 64), down.reshape(64, 128)
     expected = down @ up @ embedded(np.eye(128, 64, dtype="f4"), np.eye(64, 128, dtype="f4"))

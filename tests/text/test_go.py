@@ -37,7 +37,8 @@ CASES = {
     '{{ else if eq .Role "tool" "user" }}{{ len .Content }}{{ else }}-{{ end }}{{ end }}': "-6-13",
     "{{ $n := 0 }}{{ range $i, $_ := .Messages }}{{ if .Thinking }}{{ $n = $i }}{{ break }}"
     "{{ end }}{{ $n := 9 }}{{ continue }}x{{ end }}{{ $n }}": "2",
-    "{{ $all := .Messages }}{{ with (index $all 2).ToolCalls }}{{ (index . 0).Function.Arguments }}{{ end }}"
+    "{{ $all := .Messages }}{{ with (index $all 2).ToolCalls }}"
+    "{{ (index . 0).Function.Arguments }}{{ end }}"
     '{{ with "" }}a{{ else with 7 }}{{ . }}{{ end }}': '{"a":{"b":null},"z":[1,2.5]}7',
     "{{ range .Messages }}{{ range .ToolCalls }}{{ range $k, $v := .Function.Arguments }}"
     "{{ $k }}={{ $v }} {{ end }}{{ end }}{{ end }}": "a=map[b:<nil>] z=[1 2.5] ",

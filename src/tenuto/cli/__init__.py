@@ -14,7 +14,8 @@ import typer
 
 from tenuto import __version__
 from tenuto.api.display import never_silent, printable
-from tenuto.core.errors import TenutoError
+from tenuto.cli.suggesting import what_to_run
+from tenuto.core.errors import TenutoError, UnknownNameError
 
 # In the order of `--help`. Each is the function `command` in the module of that name.
 COMMANDS = (
@@ -64,6 +65,8 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         print(end="", flush=True)
     except typer.TyperException as error:
         status = _fail(f"{error.format_message()}\nAdd --help to see the usage.", error.exit_code)
+    except UnknownNameError as error:
+        status = _fail(f"{error}\n\n{what_to_run()}")
     except TenutoError as error:
         status = _fail(str(error))
     except MemoryError:

@@ -9,8 +9,16 @@ from tenuto.cli import options
 from tenuto.cli.inputs import from_terminal, read_question
 from tenuto.cli.options import option
 from tenuto.cli.source import Source
+from tenuto.cli.suggesting import what_to_run
+from tenuto.core.errors import SettingsError
 from tenuto.core.options import LoadOptions
 
+Model = Annotated[
+    str | None,
+    options.argument(
+        "MODEL", "A name such as smollm2:360m, a repository, file, URL or team. None: list some."
+    ),
+]
 Think = Annotated[
     bool | None, option("--think/--no-think", "Whether a model that can think does so first.")
 ]
@@ -32,7 +40,7 @@ KeepAlive = Annotated[
 @options.with_settings
 @options.with_team_options
 def command(
-    model: options.Model,
+    model: Model = None,
     prompt: options.Prompt = None,
     system: options.System = None,
     template: options.Template = None,
@@ -53,6 +61,8 @@ def command(
     from tenuto.cli.previewer import Previewer
     from tenuto.cli.screen import can_preview
 
+    if model is None:
+        raise SettingsError(f"Name a model to run.\n\n{what_to_run()}")
     preview = preview if can_preview() and not as_json else None
     source = Source(model, template, load_options, host, local, keep_alive, team, preview, api_key)
     question = None if from_terminal() and not (prompt or as_json) else read_question(prompt)

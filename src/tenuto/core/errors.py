@@ -37,6 +37,10 @@ class StorageError(TenutoError):
     """Something could not be read from or written to disk."""
 
 
+class UnknownNameError(ModelNotFoundError):
+    """Nor does the hub or the registry have a model of that name."""
+
+
 class ModelFileError(TenutoError):
     """A file is not a whole, valid model."""
 

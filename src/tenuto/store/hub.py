@@ -30,6 +30,7 @@ from tenuto.core.errors import (
     NotAModelError,
     SettingsError,
     TenutoError,
+    UnknownNameError,
     UnsupportedModelError,
 )
 from tenuto.core.events import Report
@@ -288,7 +289,7 @@ class Repository(DownloadSite):
         if reply.headers.get("X-Error-Message", "").startswith("Invalid credentials"):
             return DownloadError(f"The hub refused your token. Correct HF_TOKEN{or_log_in}.")
         if code == "RepoNotFound" or (status in (401, 404) and "/api/models/" in reply.url.path):
-            return ModelNotFoundError(
+            return UnknownNameError(
                 f"There is no model {self.subject}, here or on the hub. "
                 "Check the name; for a private repository, set HF_TOKEN."
             )

@@ -8,7 +8,13 @@ from urllib.request import parse_http_list, parse_keqv_list
 
 import httpx
 
-from tenuto.core.errors import DownloadError, ModelNotFoundError, TenutoError, UnsupportedModelError
+from tenuto.core.errors import (
+    DownloadError,
+    ModelNotFoundError,
+    TenutoError,
+    UnknownNameError,
+    UnsupportedModelError,
+)
 from tenuto.core.events import Notice, Report
 from tenuto.core.files import MALFORMED
 from tenuto.store.download import DownloadRecipe, RemoteFile
@@ -66,7 +72,7 @@ class Registry(DownloadSite):
 
     def _refusal(self, host: str, reply: httpx.Response) -> TenutoError:
         if reply.status_code in (401, 404) and "/manifests/" in reply.url.path:
-            return ModelNotFoundError(
+            return UnknownNameError(
                 f"There is no model {self.subject}, here or in Ollama's public registry. "
                 f"Check the name and tag at https://{OLLAMA_HOST}/library."
             )
