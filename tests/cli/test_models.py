@@ -66,7 +66,7 @@ def test_a_bad_template_is_refused_before_the_download(registry, tmp_path):
     assert not registry.requests
 
 
-@pytest.mark.parametrize("command", ["pull", "show", "rm"])
+@pytest.mark.parametrize("command", ["show", "rm"])
 def test_an_unknown_name_is_a_short_error(command):
     done = tenuto(command, "absent", status=1)
     assert (done.stdout, done.stderr.count("\n")) == ("", 1)

@@ -14,6 +14,7 @@ from llama_index.llms.openai_like import OpenAILike
 from pydantic import BaseModel
 
 from tenuto.api.model import LoadedModel
+from tenuto.core.messages import parse_messages
 from tenuto.core.options import LoadOptions
 from tenuto.store import Store
 
@@ -43,7 +44,8 @@ def heard(monkeypatch):
     roles, chat = [], LoadedModel.chat
 
     def listening(model, messages, **options):
-        roles.append([message["role"] for message in messages])
+        messages = parse_messages(messages)
+        roles.append([message.role for message in messages])
         return chat(model, messages, **options)
 
     monkeypatch.setattr(LoadedModel, "chat", listening)

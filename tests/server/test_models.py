@@ -105,7 +105,7 @@ def test_blobs(server, home):
 def test_pull(client, registry):
     progress = list(client.pull("m", stream=True))
     assert (progress[0].status, progress[-1].status) == ("pulling manifest", "success")
-    bar = [line for line in progress if line.digest]
+    bar = [line for line in progress if line.digest and "header" not in line.status]
     assert bar[0].status == f"pulling {bar[0].digest[7:19]}"
     assert bar[0].completed < bar[-1].completed == bar[-1].total
     assert client.pull("m").status == "success"
@@ -113,16 +113,18 @@ def test_pull(client, registry):
 
 
 def test_a_failure_after_the_first_line_is_the_last_line(client, registry):
-    registry.storage.tamper = lambda request, reply: setattr(reply, "body", reply.body[::-1])
+    registry.storage.tamper = lambda request, reply: (
+        request.is_for_header or setattr(reply, "body", reply.body[::-1])
+    )
     with pytest.raises(ollama.ResponseError, match="damaged on the way"):
         list(client.pull("m", stream=True))
 
 
 def test_a_disconnect_stops_a_pull(serve, registry):
     server, go_on = serve(heartbeat_seconds=0.02), threading.Event()
-    registry.storage.tamper = lambda request, reply: go_on.wait(60)
+    registry.storage.tamper = lambda request, reply: request.is_for_header or go_on.wait(60)
     with server.http.stream("POST", "/api/pull", json={"model": "m"}) as reply:
-        next(line for line in lines(reply) if "digest" in line)
+        next(line for line in lines(reply) if "digest" in line and "header" not in line["status"])
     eventually(lambda: "/api/pull" in server.http.get("/metrics").text)
     go_on.set()
     eventually(lambda: all(thread.name != "tenuto-store" for thread in threading.enumerate()))
@@ -154,9 +156,9 @@ def test_refusals(server, client, tiny, registry):
         ("create", {"model": "new"}, 400, "'from'"),
         ("create", base | {"from": str(tiny())}, 400, "not accepted"),
         ("create", base | {"adapters": {"a": "b"}}, 400, "LoRA"),
-        ("create", base | {"template": "{{ .System }}"}, 400, "Go templates"),
-        ("create", base | {"template": "{% if %}"}, 400, "template"),
-        ("create", base | {"template": str(tiny())}, 400, "not Jinja"),
+        ("create", base | {"template": "{{ if .System }}"}, 400, "TEMPLATE"),
+        ("create", base | {"template": "{% if %}"}, 400, "TEMPLATE"),
+        ("create", base | {"template": str(tiny())}, 400, "plain text"),
         ("create", base | {"parameters": {"top_p": 9}}, 400, "top_p"),
     ]:
         reply = server.http.post(f"/api/{path}", content=json.dumps(body))

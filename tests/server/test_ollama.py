@@ -151,7 +151,7 @@ def test_options_of_old_clients_are_accepted(client):
         ("chat", {"messages": HELLO, "pause_after_chunk": True, "stream": False}, 400, "stream"),
         ("generate", {"prompt": "Hi", "images": ["aGk="]}, 400, "images"),
         ("generate", {"prompt": "Hi", "suffix": "end"}, 400, "suffix"),
-        ("generate", {"prompt": "Hi", "template": "{{ .Prompt }}"}, 400, "Go templates"),
+        ("generate", {"prompt": "Hi", "template": "{{ if .Prompt }}"}, 400, "The template"),
         ("generate", {"prompt": "Hi", "raw": True, "system": "x"}, 400, "raw mode"),
         ("generate", {"prompt": "Hi", "context": [10**6]}, 400, "token ids"),
     ],

@@ -158,11 +158,13 @@ def test_a_disk_that_fills_up_on_the_way(store, storage, monkeypatch):
 def test_of_two_processes_one_downloads_and_one_waits(store, registry, storage):
     registry.publish("library/m:latest", model=MODEL)
     downloading, waiting = threading.Event(), threading.Event()
-    storage.tamper = lambda *_: (downloading.set(), waiting.wait(30))
+    storage.tamper = lambda request, _: (
+        request.is_for_header or (downloading.set(), waiting.wait(30))
+    )
     script = "from tenuto.store import Store; print(Store().resolve('m').path)"
     with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as other:
         assert downloading.wait(30)
-        entry = store.resolve("m", lambda _: waiting.set())
+        entry = store.resolve("m", lambda event: "header" in repr(event) or waiting.set())
         assert other.communicate()[0].decode().strip() == str(entry.path)
     whole = [request for request in storage.requests if "Range" not in request.headers]
     assert (len(whole), entry.path.read_bytes()) == (1, MODEL)

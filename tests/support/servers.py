@@ -18,6 +18,10 @@ class Request:
     headers: dict
     method: str = "GET"
 
+    @property
+    def is_for_header(self):
+        return bool(re.fullmatch(r"bytes=\d+-\d+", self.headers.get("Range", "")))
+
 
 @dataclass
 class Reply:

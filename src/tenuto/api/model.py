@@ -117,10 +117,11 @@ class LoadedModel(AbstractContextManager["LoadedModel"]):
         settings, conversation = self._settings(changes), parse_messages(messages)
         offer = parse_offer(tools, tool_choice, parallel_tool_calls)
         earlier = self._token_ids(after, "The earlier context")
+        own = template and Template(valid_text(template), "The template", is_from_request=True)
         with self._host.borrow():
             prompt = chat_prompt(
                 self._introduced(conversation, system),
-                Template(valid_text(template), "The template") if template else self._template,
+                own or self._template,
                 self._vocabulary,
                 context=self.context,
                 max_tokens=settings.max_tokens,

@@ -1,4 +1,4 @@
-"""Renders untrusted Jinja within limits, in one small process that all threads share."""
+"""Renders untrusted templates within limits, in one small process that all threads share."""
 
 import atexit
 import json
@@ -30,7 +30,8 @@ class Sandbox:
 
     _process: subprocess.Popen[str] | None
 
-    def __init__(self) -> None:
+    def __init__(self, share_of_time: float = 1) -> None:
+        self._share_of_time = share_of_time
         self._forget()
         forks.in_child(self._forget)
         atexit.register(self._stop)
@@ -43,7 +44,7 @@ class Sandbox:
     def render(self, source: str, variables: Mapping[str, Any] | None) -> tuple[str, str]:
         """`rendered` and the text, or `refused` or `failed` and what the template did wrong."""
         max_chars = 4 * len(json.dumps(variables)) + SPARE_CHARS
-        request = json.dumps([source, variables, max_chars, CPU_SECONDS])
+        request = json.dumps([source, variables, max_chars, CPU_SECONDS * self._share_of_time])
         with self._lock:
             process = self._running()
             try:
@@ -101,3 +102,5 @@ def _exchange(process: subprocess.Popen[str], request: str) -> str:
 
 
 SANDBOX = Sandbox()
+# For a template that comes with a request. A slow one must not hold up the models' own.
+FOR_REQUESTS = Sandbox(share_of_time=0.1)

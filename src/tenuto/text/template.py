@@ -10,7 +10,7 @@ from typing import Any
 
 from tenuto.core.errors import TemplateError
 from tenuto.core.files import StrPath, expand, read_text
-from tenuto.text.sandbox import SANDBOX
+from tenuto.text.sandbox import FOR_REQUESTS, SANDBOX
 
 _FOLDER = Path(__file__).with_name("templates")
 _TAGS = ["<think>", "</think>"]
@@ -39,6 +39,7 @@ class Template:
     source: str
     name: str = "The chat template"
     for_tools: "Template | None" = None  # takes its place in a conversation with tools
+    is_from_request: bool = False
 
     def check(self) -> None:
         """Raises TemplateError unless the source is valid."""
@@ -46,7 +47,8 @@ class Template:
 
     def render(self, variables: Mapping[str, Any] | None) -> str:
         """Without `variables`, the source is only compiled."""
-        outcome, text = SANDBOX.render(self.source, variables)
+        sandbox = FOR_REQUESTS if self.is_from_request else SANDBOX
+        outcome, text = sandbox.render(self.source, variables)
         if outcome == "rendered":
             return text
         problem = "".join(filter(str.isprintable, " ".join(text.split())))

@@ -2,6 +2,7 @@
 
 import ast
 import re
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
@@ -161,5 +162,6 @@ def _constant(word: str) -> Any:
         return _CONSTANTS[word]
     if word.startswith("`"):
         return word[1:-1].replace("\r", "")
-    value = ast.literal_eval(word)  # Go's numbers and escapes are Python's too
+    with warnings.catch_warnings(action="error"):  # as for an unknown escape
+        value = ast.literal_eval(word)  # Go's numbers and escapes are Python's too
     return ord(value[:1]) if word.startswith("'") else value

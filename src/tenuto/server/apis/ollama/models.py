@@ -101,20 +101,22 @@ async def loaded_models(service: ServiceDep) -> Response:
 
 
 def listing(entry: ModelEntry, header: Header) -> dict[str, Any]:
-    """A model's entry in /api/tags. The file may be gone: a loaded model outlives it."""
+    """A model's entry in /api/tags. This may wait for its template to be rendered."""
+    can = (
+        ["embedding"] if embeds(header) else ["completion", *capabilities(_template(entry, header))]
+    )
+    return _description(entry, header) | {"capabilities": can}
+
+
+def _description(entry: ModelEntry, header: Header) -> dict[str, Any]:
+    """The file may be gone: a loaded model outlives it."""
     size_bytes, modified = header.size_bytes, modified_at(header)
     with suppress(OSError):
         size_bytes = sum(path.stat().st_size for path in header.paths)
     # The digest hashes no weights, but as in Ollama, copies share it and a change alters it.
-    added = (
-        entry.system,
-        entry.template or entry.ollama_template,
-        entry.parameters,
-        entry.context,
-        entry.messages,
-    )
+    template = entry.template or entry.ollama_template
+    added = (entry.system, template, entry.parameters, entry.context, entry.messages)
     identity = repr((entry.path, size_bytes, modified, added, entry.license))
-    template = _template(entry, header)
     return {
         "name": tagged(entry.name),
         "model": tagged(entry.name),
@@ -129,9 +131,6 @@ def listing(entry: ModelEntry, header: Header) -> dict[str, Any]:
             "parameter_size": _parameter_size(header.parameters),
             "quantization_level": header.quantization,
         },
-        "capabilities": ["embedding"]
-        if embeds(header)
-        else ["completion", *capabilities(template)],
     }
 
 
@@ -157,7 +156,7 @@ def _parameter_size(count: int) -> str:
 def _process(resident: Resident) -> dict[str, Any]:
     left = _FOREVER if resident.keep_alive == math.inf else timedelta(seconds=resident.seconds_left)
     in_ram_bytes, on_devices_bytes = _in_use(resident)
-    listed = listing(resident.entry, resident.header)
+    listed = _description(resident.entry, resident.header)
     return {name: listed[name] for name in ("name", "model", "digest", "details")} | {
         "size": in_ram_bytes + on_devices_bytes,
         "expires_at": (datetime.now().astimezone() + left).isoformat(),
