@@ -60,7 +60,7 @@ def answer_all(large: str, small: str, problems: list[tasks.Problem], path: Path
     """A problem's teams follow each other, so that its prompt is read once."""
     known = read_answers(path)
     with (
-        tenuto.load(tenuto.Team([small, large]), context=1024) as model,
+        tenuto.load(tenuto.Team([small, large]), context=1024, prompt_cache="off") as model,
         path.open("a", buffering=1) as file,
         ThreadPoolExecutor(STREAMS) as pool,
     ):

@@ -44,7 +44,9 @@ def texts(reply):
 
 class Ours:
     def __init__(self, path):
-        self.model = tenuto.load(path, kernels="exact", draft="off", progress=False)
+        self.model = tenuto.load(
+            path, kernels="exact", draft="off", progress=False, prompt_cache="off"
+        )
 
     def speed(self, conversations, steps):
         """From the moment when all are writing, through the public API with default sampling."""
@@ -101,7 +103,9 @@ def throughput(path, rounds):
 
 
 def memory(path, rounds):
-    with tenuto.load(path, kernels="exact", draft="off", progress=False) as model:
+    with tenuto.load(
+        path, kernels="exact", draft="off", progress=False, prompt_cache="off"
+    ) as model:
         replies = []
         for count in (1, 8, 64):
             while len(replies) < count:
@@ -119,7 +123,9 @@ def memory(path, rounds):
 
 
 def gap(path, rounds):
-    with tenuto.load(path, kernels="exact", draft="off", progress=False) as model:
+    with tenuto.load(
+        path, kernels="exact", draft="off", progress=False, prompt_cache="off"
+    ) as model:
         for _ in range(rounds):
             with start(model) as streaming:
                 stream = texts(streaming)
@@ -142,7 +148,9 @@ def pause(path, rounds):
         return 100 * (time.process_time() - used) / (time.perf_counter() - started)
 
     with (
-        tenuto.load(path, kernels="exact", draft="off", progress=False) as model,
+        tenuto.load(
+            path, kernels="exact", draft="off", progress=False, prompt_cache="off"
+        ) as model,
         start(model) as reply,
     ):
         stream, waits = texts(reply), []

@@ -35,7 +35,9 @@ def spinning(pinned):
 
 class Writer:
     def __init__(self, path, threads):
-        self._model = tenuto.load(path, threads=threads, draft="off", progress=False)
+        self._model = tenuto.load(
+            path, threads=threads, draft="off", progress=False, prompt_cache="off"
+        )
 
     def turn(self, seconds, pinned):
         """Tokens a second in each of the phases."""

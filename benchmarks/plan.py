@@ -33,7 +33,13 @@ class Run(BenchRunner):
     def __init__(self, path, context, kernels):
         super().__init__(path)
         self._model = tenuto.load(
-            path, draft="off", context=context, kernels=kernels, parallel=1, progress=False
+            path,
+            draft="off",
+            context=context,
+            kernels=kernels,
+            parallel=1,
+            progress=False,
+            prompt_cache="off",
         )
         self._context, self._variants = context, itertools.count(1)
 

@@ -36,7 +36,7 @@ TOKEN_SECONDS = 0.015
 
 
 def record(main, prompts, path, max_tokens):
-    with tenuto.load(main) as model:
+    with tenuto.load(main, prompt_cache="off") as model:
         replies = [model.chat(p["prompt"], temperature=0, max_tokens=max_tokens) for p in prompts]
         answers = [p | {"pieces": list(reply)} for p, reply in zip(prompts, replies, strict=True)]
     path.write_text("".join(json.dumps(answer) + "\n" for answer in answers))
@@ -192,7 +192,7 @@ def main():
         answer | {"pieces": answer["pieces"][: arguments.max_tokens]}
         for answer in records(arguments.answers)
     ]
-    with tenuto.load(arguments.small, threads=arguments.threads) as small:
+    with tenuto.load(arguments.small, threads=arguments.threads, prompt_cache="off") as small:
         if arguments.cautions:
             simulate(small, answers, arguments.cautions)
         else:

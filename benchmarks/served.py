@@ -4,7 +4,7 @@ import os
 import re
 import sys
 import time
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -45,17 +45,18 @@ class Served:
 
 
 @contextmanager
-def served(models, **flags):
+def served(models, home=None, **flags):
     """`models` maps the names that it will have to models of the user's. No weights are copied."""
+    flags = {"prompt_cache": "off"} | flags  # which would spare a later round its prompts
     given = [f"--{name.replace('_', '-')}={value}" for name, value in flags.items() if value]
     command = [sys.executable, "-m", "tenuto", "serve", "--host=127.0.0.1", "--port=0", *given]
-    with TemporaryDirectory() as folder:
+    with nullcontext(home) if home else TemporaryDirectory() as folder:
         home = Path(folder)
         for name, model in models.items():
             Store(home).pull(Store().resolve(model).path, name=name)
-        own = {"TENUTO_HOME": folder, "TENUTO_PAUSED": "", "TENUTO_API_KEY": ""}
+        own = {"TENUTO_HOME": str(home), "TENUTO_PAUSED": "", "TENUTO_API_KEY": ""}
         with (
-            (home / "log").open("ab") as log,
+            (home / "log").open("wb") as log,
             psutil.Popen(command, stderr=log, env=os.environ | own) as process,
         ):
             try:

@@ -35,7 +35,7 @@ def main():
     }
     if given.library:
         sides["library"] = in_library(
-            tenuto.load(given.model, draft="off", progress=False), given.tokens
+            tenuto.load(given.model, draft="off", progress=False, prompt_cache="off"), given.tokens
         )
     for ask in sides.values():
         ask("Say only: yes.")

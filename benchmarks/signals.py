@@ -25,7 +25,7 @@ OVERRULED = 0.08  # of all positions: the small model's other choice stands
 
 def record(large: str, problems: list[tasks.Problem], path: Path) -> None:
     settings = {"temperature": 0, "max_tokens": tasks.MAX_TOKENS, "top_logprobs": MAX_TOP_LOGPROBS}
-    with tenuto.load(large) as model, path.open("w") as file:
+    with tenuto.load(large, prompt_cache="off") as model, path.open("w") as file:
         for reply in [model.chat(problem.prompt, **settings) for problem in problems]:
             result = reply.result()
             top = [[(one.token, one.logprob) for one in entry.top] for entry in result.logprobs]
@@ -102,7 +102,7 @@ def main() -> None:
     if not arguments.answers.exists():
         count = min(arguments.problems, tasks.CALIBRATION)
         record(arguments.large, tasks.gsm8k(arguments.gsm8k)[:count], arguments.answers)
-    with tenuto.load(arguments.small) as small:
+    with tenuto.load(arguments.small, prompt_cache="off") as small:
         report(np.concatenate([proposals(small, one) for one in tasks.records(arguments.answers)]))
 
 

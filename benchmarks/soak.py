@@ -209,7 +209,7 @@ def main(arguments=None):
         name: model for name in ("small", "large", "embedder") if (model := vars(given)[name])
     }
     flags = {"memory_limit": memory_limit([given.small, given.large]), "threads": given.threads}
-    with served(models, context=CONTEXT, parallel=PARALLEL, **flags) as server:
+    with served(models, context=CONTEXT, parallel=PARALLEL, prompt_cache="1GB", **flags) as server:
         soak = Soak(server, given)
         asyncio.run(soak.run())
         report(soak, server.log, *asyncio.run(soak.check()))

@@ -124,7 +124,9 @@ def main() -> None:
     common = sampling | {"max_tokens": arguments.max_tokens}
     settings = {way: ways(arguments.small)[way] | common for way in ("plain", *arguments.ways)}
     together = []
-    with tenuto.load(arguments.large, draft=arguments.small, context=2048) as model:
+    with tenuto.load(
+        arguments.large, draft=arguments.small, context=2048, prompt_cache="off"
+    ) as model:
         model.chat("Count to twenty.", max_tokens=24).result()
         for title, problems in problem_sets(arguments.data).items():
             if (

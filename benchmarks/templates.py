@@ -18,7 +18,7 @@ from pathlib import Path
 from tenuto.core.errors import TenutoError
 from tenuto.core.messages import parse_messages
 from tenuto.formats.header import read_header
-from tenuto.text.markup import markup_of
+from tenuto.text.markup import markup_of, thinking_variables
 from tenuto.text.prompt import chat_prompt
 from tenuto.text.template import Template
 from tenuto.text.tools import parse_offer
@@ -94,6 +94,7 @@ class Letters:
     """A tokenizer that loses nothing: a token is a character, or a marker of the template."""
 
     bos, eos, wants_bos = -1, -2, False
+    end_tokens = frozenset({eos})
 
     def __init__(self, source):
         found = re.findall(r"<[^\s<>{}'\"\\]{2,40}>|\[/?[A-Z_]{3,}\]", source)
@@ -156,6 +157,8 @@ def compare(source, case, theirs):
     except TenutoError as error:
         if theirs is None:
             return "both refuse", ""
+        if "cannot read" in str(error):
+            return "tools are refused, since their calls cannot be read", ""
         unread = case.get("think") and not markup_of(Template(source)).thinking
         return "thinking is refused, for want of known tags" if unread else UNKNOWN, str(error)
     ours = "".join(map(letters.spelling, prompt.tokens))
@@ -175,7 +178,12 @@ def reason(source, case, ours, theirs):
     if lost(case, theirs):
         return "transformers' prompt lacks a message, a tool or a call"
     if "tools" in case and "You can call these tools" in ours:
-        return "tools are in the Hermes format, for want of a known dialect"
+        return "tools are in the Hermes format, since the template has none"
+    if (
+        "reasoning_effort" in thinking_variables(Template(source), case.get("think", False))
+        and "think" in case
+    ):
+        return "think is given as an effort, since the template has no switch"
     tags = markup_of(Template(source)).thinking if case.get("think") is False else None
     if tags and ours.removeprefix(theirs).strip() == tags[1]:
         return "thinking that the template opens regardless is closed"

@@ -37,6 +37,7 @@ def _shared_home(tmp_path_factory):
     folder = tmp_path_factory.mktemp("shared")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TENUTO_HOME", str(folder))
+        patch.setenv("TENUTO_PROMPT_CACHE", "off")  # or a count could depend on earlier tests
         patch.setattr("tenuto.core.memo.home", lambda: folder)
         patch.setattr(draft_budget, "MAX_GUESSES", 0)  # see `guesses`
         yield
@@ -44,9 +45,12 @@ def _shared_home(tmp_path_factory):
 
 @pytest.fixture(scope="session", autouse=True)
 def _untimed():
-    """However slow a step is, it causes no notice, and does not shorten the next."""
+    """However slow a step is, it causes no notice, and does not shorten the next. However
+    quick it is, the prompt cache is quicker."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("tenuto.hosting.performance.monitor.PATIENCE_SECONDS", math.inf)
+        patch.setattr("tenuto.engine.prompts.copies.DISK_BYTES_PER_SECOND", 1e15)
+        patch.setattr("tenuto.engine.prompts.copies._TIMED_BYTES", math.inf)
         for name in ("STEP_MS", "SHARED_STEP_MS"):  # only now: forecasts have imported theirs
             patch.setattr(f"tenuto.engine.runner.{name}", 10**9)
         yield
@@ -61,7 +65,7 @@ def home(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("OLLAMA_MODELS", str(user / ".ollama/models"))
     monkeypatch.setenv("TENUTO_REGISTRY", closed_address())
     monkeypatch.setenv("TENUTO_HOST", closed_address())
-    for name in ("OLLAMA_HOST", "TENUTO_API_KEY"):
+    for name in ("OLLAMA_HOST", "TENUTO_API_KEY", "TENUTO_PROMPT_CACHE"):
         monkeypatch.delenv(name, raising=False)
     return user / "tenuto"
 

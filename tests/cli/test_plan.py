@@ -31,8 +31,8 @@ def test_a_plan_for_a_described_machine(tenuto, tmp_path, home):
     assert facts["fits"] and facts["cells"] == 2048 and "2 conversations" in facts["memory_assumes"]
     assert facts["memory_bytes"] == sum(facts["memory"]["RAM"].values())
     assert facts["memory_bytes"] - facts["empty_memory_bytes"] == pytest.approx(
-        2048 * 819200, rel=0.005
-    )
+        1.2 * 2048 * 819200, rel=0.005
+    )  # a fifth more is for copies of idle conversations
     assert facts["parallel_tokens_per_second"] > facts["tokens_per_second"] > 3
     text = " ".join(tenuto(*arguments).split())
     assert "Fits yes, with a full context of 1,024 tokens" in text and facts["advice"][0] in text

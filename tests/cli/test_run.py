@@ -69,7 +69,7 @@ def test_json_and_piped_input_before_the_prompt(smollm2, tenuto_run):
     piped = json.loads(tenuto_run(smollm2, QUESTION, *options, piped="Aé\n".encode("utf-16"))[1])
     given = json.loads(tenuto_run(smollm2, f"Aé\n\n{QUESTION}", *options)[1])
     assert piped["text"] == given["text"]
-    assert piped["timings"]["prompt_n"] == given["timings"]["prompt_n"]
+    assert piped["timings"]["prompt_n"] == given["timings"]["cache_n"] + 1
     assert (len(given["tokens"]), given["finish_reason"], given["seed"]) == (3, "length", 5)
     assert isinstance(given["exact"], bool)
 

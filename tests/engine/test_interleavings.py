@@ -15,7 +15,7 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from support.scripted import Rig, ScriptedModel, result
+from support.scripted import Rig, ScriptedModel, prompt_cache, result
 from support.tiny import ARCHITECTURES
 from tenuto.backend import kernels
 from tenuto.backend.llama import LlamaModel
@@ -42,13 +42,18 @@ SETTINGS = st.builds(
 )
 
 
+@pytest.fixture(autouse=True)
+def _small_pieces(monkeypatch):
+    monkeypatch.setattr("tenuto.engine.prompts.entry.PIECE_TOKENS", 16)
+
+
 def machine(model, referee):
     """`referee` is a model of the same weights, for the solo runs."""
 
-    def emptied(model):
+    def emptied(model, prompts=None):
         for slot in range(model.capacity.slots):
             model.rewind(slot, 0)
-        return Rig(model)
+        return Rig(model, prompts=prompts)
 
     @cache
     def solo(prompt, max_tokens, temperature, repeat_penalty):
@@ -65,7 +70,9 @@ def machine(model, referee):
 
         def __init__(self):
             super().__init__()
-            self.rig, self.all, self.cancelled = emptied(model), [], set()
+            self.prompts = prompt_cache(in_ram_bytes=2 * len(model.export(0)) + 500)
+            self.prompts.clear()
+            self.rig, self.all, self.cancelled = emptied(model, self.prompts), [], set()
 
         def start(self, sequence, state=None):
             self.all.append(self.rig.restore(sequence, state, slow=len(self.all) % 2))
@@ -112,6 +119,15 @@ def machine(model, referee):
             self.cancelled.add(job)
             self.rig.engine.cancel(job)
 
+        @rule(lost=st.none() | st.integers(0, 50))
+        def leave_the_pool(self, lost):
+            self.rig.cache.write_idle(bool, all_of_it=True)
+            self.rig.cache._evict_down_to(0)
+            if lost and (
+                names := sorted(n for n in self.prompts.copies.names() if "json" not in n)
+            ):
+                self.prompts.copies.delete(names[lost % len(names)])
+
         @invariant()
         def cells_are_accounted_for(self):
             assert self.rig.cache.cells_used <= CAPACITY.cells
@@ -135,7 +151,9 @@ def machine(model, referee):
 
 @pytest.mark.parametrize("rewinds", [True, False])
 def test_on_a_scripted_model(rewinds):
-    models = (ScriptedModel(CAPACITY, rewinds=rewinds) for _ in range(2))
+    models = (
+        ScriptedModel(replace(CAPACITY, in_pieces=rewinds), rewinds=rewinds) for _ in range(2)
+    )
     run_state_machine_as_test(machine(*models), settings=settings(max_examples=100))
 
 
@@ -143,7 +161,9 @@ def on_libllama(path, **budget):
     with ExitStack() as owned:
         placement = Placement(kernels.instruction_set())
         weights = owned.enter_context(closing(Weights(read_header(path), placement)))
-        capacity = replace(CAPACITY, window=weights.window)
+        capacity = replace(
+            CAPACITY, window=weights.window, in_pieces=weights.remembered_tokens is None
+        )
         models = [owned.enter_context(closing(LlamaModel(weights, capacity, n))) for n in (2, 1)]
         run_state_machine_as_test(machine(*models), settings=settings(**budget))
 

@@ -17,7 +17,7 @@ from gguf import GGMLQuantizationType as Kind
 from kernels.test_attention import Case
 from kernels.test_matmul import TUNED, Matrix
 from kernels.test_recurrent import Net, convolve
-from tenuto.hosting.host import ARITHMETIC
+from tenuto.hosting.prompts import ARITHMETIC
 
 PRODUCTS = {
     (2, "avx2"): "a4ad950e46f6f2f5",

@@ -25,6 +25,7 @@ from support.puppet import Puppet
 from support.stand_ins import lend_downloads, stand_in
 from tenuto.api.control import Control
 from tenuto.text.template import Template
+from tenuto.voice.output import Output
 from tenuto.voice.synthesizer import Synthesizer
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -71,10 +72,30 @@ def test_the_model_rests_while_each_phrase_becomes_sound(run, loaded, smollm2, m
     system = runpy.run_path(str(EXAMPLES / "voice.py"))["SYSTEM"]
     with tenuto.load("smollm2:360m") as model:
         unbroken = model.chat(QUESTION, system=system, temperature=0, max_tokens=80).result().text
-    assert "".join(spoken[1:]) == unbroken == printed[:-1]  # the first is the synthesizer's warm-up
+    assert "".join(spoken[1:]) == unbroken  # the first is the synthesizer's warm-up
+    assert printed.split() == unbroken.split()
     assert states - {(0, 0)} == {(0, 1)}  # none running, and one paused until it has ended
     with wave.open("talk.wav") as wav:
         assert 1.5 < len(printed.split()) * wav.getframerate() / wav.getnframes() < 4.5
+
+
+@pytest.mark.real
+def test_the_assistant_remembers_only_what_was_played_before_it_was_cut_off(smollm2):
+    queued = []
+    speaker = Output(queued.append, stop=lambda: len(queued.pop()) // 2 if queued[2:] else 0)
+    with tenuto.load(smollm2) as model:
+        assistant = runpy.run_path(str(EXAMPLES / "voice.py"))["Assistant"](
+            model, str.encode, speaker
+        )
+        assistant.answer("Tell me a long story about a fjord, a boat and a cat.")
+        assistant.speaking.join()
+        del queued[3:], assistant.phrases[3:]
+        assistant.hear("No, wait")
+        heard = b"".join(queued).decode().rstrip()
+        assert (len(queued), assistant.messages[-1]) == (2, {"role": "assistant", "content": heard})
+        assistant.answer("No, wait")
+        assistant.speaking.join()
+        assert assistant.reply.result().timings.prompt_n == 1
 
 
 @pytest.mark.real

@@ -18,6 +18,7 @@ FORMATS = {
     "Saved generation": "engine.saving.file",
     "Paused request": "server.requests.paused",
     "Saved chat": "cli.transcript",
+    "Cached prompt": "engine.prompts.folder",
     "Team file": "store.team_file",
     "Machine file": "hardware.machine_file",
 }

@@ -74,4 +74,5 @@ def test_a_full_pool_and_its_attention_stay_within_the_limit(tiny):
     cells = plan.capacity.cells
     attention = cells * MASK_BYTES + workspace_bytes(model.kernels, 8, cells, 4, 2, 64, 64)
     others = header.size_bytes + scratch_bytes(header) + cells * plan.state.cell_bytes
+    others += plan.capacity.copies_bytes
     assert 18e6 < attention + others <= plan.reserved_bytes <= 20e6

@@ -29,7 +29,7 @@ def has(advice, *phrases):
 @pytest.mark.parametrize("architecture", ["llama", "qwen3next"])
 def test_a_load_decides_as_the_plan_said(tiny, architecture):
     header = read_header(tiny(architecture))
-    options = LoadOptions(memory_limit="1GB", device="cpu", threads=2)
+    options = LoadOptions(memory_limit="1GB", device="cpu", threads=2, prompt_cache="off")
     load = prepare(Store().resolve(tiny(architecture)), options, Limits(parallel=8), ignore)
     loaded, planned = load.plan().main, planner.plan(header, laptop(), options, 8).main
     assert planned.capacity == loaded.capacity
@@ -104,7 +104,10 @@ def test_a_limit_above_the_memory_does_not_make_it_fit(shape):
 
 
 def test_conversations_share_the_weights(shape):
-    one, four = (plan(shape("phi-3.5-mini"), with_memory(laptop(), 64), n) for n in (1, 4))
+    one, four = (
+        plan(shape("phi-3.5-mini"), with_memory(laptop(), 64), n, context=8192, prompt_cache="off")
+        for n in (1, 4)
+    )
     assert (
         four.forecast.usage[None].kv_bytes
         == 4 * one.forecast.usage[None].kv_bytes

@@ -28,9 +28,10 @@ def header(own_context=32768, tensor="output.weight", **keys):
 
 
 @pytest.mark.parametrize(
-    ("own", "budget_gb", "context"), [(2048, 16, 2048), (32768, 16, 8192), (32768, 2, 4864)]
+    ("own", "budget_gb", "context"),
+    [(2048, 16, 2048), (32768, 16, 32768), (2**18, 32, 65536), (32768, 2, 4864)],
 )
-def test_the_default_context_is_the_least_of_own_8192_and_what_fits(own, budget_gb, context):
+def test_the_default_context_is_the_least_of_own_65536_and_what_fits(own, budget_gb, context):
     capacity = plan_capacity(header(own), DENSE, None, budget_gb * GB)
     assert capacity.context == context <= capacity.cells
     assert capacity.cells * DENSE.cell_bytes <= (budget_gb - 1) * GB

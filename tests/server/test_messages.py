@@ -116,7 +116,7 @@ def logged(caplog):
 
 def test_the_log_has_the_client_the_path_the_status_and_the_reason(serve, logged):
     server = serve()
-    assert logged(server.post("/v1/messages")) == "POST /v1/messages 404: HttpError: Not Found"
+    assert logged(server.post("/v1/files")) == "POST /v1/files 404: HttpError: Not Found"
     assert logged(ask(server, CHAT, top_logprobs=99)) == (
         f"POST {CHAT} 400: SettingsError: top_logprobs must be a whole number from 0 to 20 ..."
     )

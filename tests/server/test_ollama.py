@@ -187,9 +187,6 @@ def test_an_answer_goes_on_sentence_by_sentence_from_closed_streams(
     so_far, one = [{"role": "assistant", "content": text}], options | {"num_predict": 1}
     last = server.post("/api/chat", model="real", messages=question + so_far, options=one)
     timings = list(lines(last))[-1]["timings"]
-    if keep_alive:
-        assert timings["prompt_n"] <= (1 if salt else BLOCK_TOKENS) < timings["cache_n"]
-    else:
-        assert not timings["cache_n"]
+    assert timings["prompt_n"] <= (1 if salt else BLOCK_TOKENS) < timings["cache_n"]
     assert text.count(".") >= 3
     assert client.chat("real", question, **ask).message.content.startswith(text)

@@ -142,8 +142,7 @@ PICTURE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url
         ("chat/completions", {"messages": HELLO, "logit_bias": {"999999": 1}}, "logit_bias"),
         ("completions", {"prompt": "Hi", "echo": True}, "echo"),
         ("completions", {"prompt": "Hi", "best_of": 3}, "best_of"),
-        ("responses", {"input": "Hi", "previous_response_id": "resp_1"}, "stored state"),
-        ("responses", {"input": "Hi", "tools": [{"type": "web_search"}]}, "tools[0] must be"),
+        ("responses", {"input": "Hi", "previous_response_id": "resp_1"}, "whole conversation"),
         ("responses", {"input": [{"type": "item_reference"}]}, "item_reference"),
     ],
 )

@@ -18,6 +18,9 @@ VALID = {
     "/v1/chat/completions": SHORT | {"messages": HELLO},
     "/v1/completions": SHORT | {"prompt": "Hi"},
     "/v1/responses": SHORT | {"input": "Hi"},
+    "/v1/responses/input_tokens": {"model": "tiny", "input": "Hi"},
+    "/v1/messages": SHORT | {"messages": HELLO},
+    "/v1/messages/count_tokens": {"model": "tiny", "messages": HELLO},
     "/api/embed": {"model": "bert", "input": "a"},
     "/api/embeddings": {"model": "bert", "prompt": "a"},
     "/v1/embeddings": {"model": "bert", "input": "a"},
@@ -74,7 +77,7 @@ def check(document, operation, reply):
 
 def conforms(value, schema):
     parts = schema.get("properties", {}).items()
-    is_of_type = isinstance(value, {"string": str, "object": dict}[schema["type"]])
+    is_of_type = isinstance(value, {"string": str, "integer": int, "object": dict}[schema["type"]])
     return is_of_type and all(conforms(value[name], part) for name, part in parts)
 
 
@@ -89,7 +92,7 @@ def requests(server, document, chance, count):
     for path, operations in document["paths"].items():
         for method, operation in operations.items() if path != "/api/pull" else ():
             own = server.post("/api/generations", **VALID["/api/generations"])
-            known = {"name": "tiny", "digest": f"sha256:{'0' * 64}"}
+            known = {"name": "tiny", "response_id": "resp_1", "digest": f"sha256:{'0' * 64}"}
             url = path.format(generation_id=own.headers["x-generation-id"], **known)
             valid, named = VALID.get(path, {"model": "tiny"}), fields(document, operation) * count
             changes = [{name: of_its_type(chance, schema)} for name, schema in named]

@@ -3,6 +3,7 @@
 import json
 import zlib
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
@@ -17,6 +18,9 @@ from tenuto.decoding.plain import PlainDecoder
 from tenuto.engine.engine import Engine
 from tenuto.engine.generation import END, Generation
 from tenuto.engine.job import Job, Pause
+from tenuto.engine.prompts.cache import CopySizes, PromptCache
+from tenuto.engine.prompts.copies import Copies
+from tenuto.engine.prompts.folder import PromptFolder
 from tenuto.hosting.teams.in_turn import OneAtATime
 
 SIZE = 257
@@ -88,6 +92,16 @@ class ScriptedModel:
         assert self.cells_used <= self.capacity.cells
         return len(self.cells[slot])
 
+    def export_piece(self, slot, start, stop):
+        return json.dumps([start, [cell.token for cell in self.cells[slot][start:stop]]]).encode()
+
+    def append_piece(self, slot, data):
+        start, tokens = json.loads(data)
+        assert start == len(self.cells[slot])
+        self.cells[slot] += map(Cell, tokens)
+        assert self.cells_used <= self.capacity.cells
+        return len(self.cells[slot])
+
     def rest(self):
         pass
 
@@ -146,16 +160,16 @@ class MemorySwap:
 class Rig:
     """An engine that the test steps itself, so it may also run the engine's commands itself."""
 
-    def __init__(self, model=None, in_turn=False, **limits):
+    def __init__(self, model=None, in_turn=False, prompts=None, **limits):
         self.model = model or ScriptedModel()
         self.engine = Engine(Limits(**limits), rotation=OneAtATime() if in_turn else None)
-        self.writer = self.add(self.model)
+        self.writer = self.add(self.model, prompts=prompts)
         self.cache = self.engine.runners[self.model].cache
         self.decoder = PlainDecoder(self.writer)
 
-    def add(self, model, vocabulary=None, **fields):
+    def add(self, model, vocabulary=None, prompts=None, **fields):
         added = writer(model, vocabulary, **fields)
-        self.engine.add(model, Pace())  # not the writer's, so that no test depends on timing
+        self.engine.add(model, Pace(), prompts)  # not the writer's, so no test depends on timing
         return added
 
     def submit(self, prompt, max_tokens=8, seed=0, decoder=None, system=0, **settings):
@@ -188,6 +202,11 @@ class Rig:
         job = self.submit(*arguments, **settings)
         self.finish()
         return result(job)
+
+
+def prompt_cache(in_ram_bytes=0, limit_bytes=10**9, cell_bytes=1, pace=None, key="scripted"):
+    folder = PromptFolder(key, key, Path(__file__), limit_bytes)
+    return PromptCache(Copies(folder, in_ram_bytes), CopySizes(cell_bytes, 0), pace or Pace())
 
 
 def writer(model, vocabulary=None, **fields):

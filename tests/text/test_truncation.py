@@ -114,3 +114,20 @@ def test_what_cannot_fit_is_an_error_with_both_counts(messages, truncate):
     assert prompt_of(messages, context=length + 1, truncate=truncate).messages == messages
     with pytest.raises(ContextOverflowError, match=f"{length} tokens.* holds {length}"):
         prompt_of(messages, context=length, truncate=truncate)
+
+
+def test_a_long_tool_loop_keeps_the_request_and_loses_its_oldest_exchanges_in_strides():
+    def size(messages):
+        return sum(10 + len(message.content) for message in messages)
+
+    opening = (Message("system", "s"), Message("user", "old"), Message("assistant", "done"))
+    messages, firsts = (*opening, Message("user", "Fix it")), []
+    for n in range(100):
+        call = Message("assistant", "", {"tool_calls": [{"function": {"name": str(n)}}]})
+        messages += (call, Message("tool", f"{n:20}"), Message("tool", "and"))
+        kept = recent_turns(messages, PromptBudget(1100, 1000), size)
+        assert size(kept) <= 1100 and kept[-3:] == messages[-3:]
+        if n > 20:
+            assert [m.content for m in kept[:3]] == ["s", "Fix it", ""] and size(kept) > 500
+            firsts.append(kept[3].content)
+    assert len(set(firsts)) < 16

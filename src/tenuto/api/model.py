@@ -28,6 +28,7 @@ from tenuto.hosting.host import Host
 from tenuto.hosting.partners import Find, anchored, partners_of
 from tenuto.hosting.teams.decoders import TeamDecoderBuilder
 from tenuto.store import ModelEntry
+from tenuto.text.infill import infill_prompt
 from tenuto.text.markup import markup_of
 from tenuto.text.prompt import Prompt, chat_prompt, completion_prompt, following
 from tenuto.text.shape import shape_of
@@ -35,6 +36,7 @@ from tenuto.text.template import Template
 from tenuto.text.tools import parse_offer
 from tenuto.text.truncation import prompt_budget
 
+_MOST_COUNTED = 2**18  # tokens, since counting is not free
 _RECOMMENDED = {  # general.sampling.*
     "temp": "temperature",
     "top_k": "top_k",
@@ -138,22 +140,69 @@ class LoadedModel(AbstractContextManager["LoadedModel"]):
             prompt = following(earlier, prompt, bos, self.context, budget)
         shape, notices = shape_of(prompt, markers, settings.format, offer, think is not False)
         prompt = replace(
-            prompt, notices=(*prompt.notices, *(offer.notices if offer else ()), *notices)
+            prompt, notices=(*prompt.notices, *(() if offer is None else offer.notices), *notices)
         )
         return self._start(prompt, settings, shape)
 
-    def complete(self, prompt: str | Iterable[int], **changes: Unpack[SettingsChanges]) -> Reply:
-        """Starts to continue raw text or token ids, with no template, and returns at once."""
+    def prepare(self, messages: Messages, **options: Any) -> Reply:
+        """Reads a conversation ahead, and returns at once. Its last message may be unfinished.
+
+        Give it the keywords that `chat` will get. It goes on even if its reply is dropped.
+        """
+        options["max_tokens"] = 0
+        return self.chat(messages, **options).detached()
+
+    def count_tokens(
+        self,
+        messages: Messages,
+        *,
+        system: str | None = None,
+        tools: Iterable[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        think: bool | str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> int:
+        """Of the prompt that `chat` would read, even if that is too long for the context."""
+        with self._host.borrow():
+            prompt = chat_prompt(
+                self._introduced(parse_messages(messages), system),
+                self._template,
+                self._vocabulary,
+                context=max(2 * self.context, _MOST_COUNTED),
+                truncate=False,
+                template_kwargs=chat_template_kwargs,
+                offer=parse_offer(tools, tool_choice),
+                think=think,
+            )
+        return len(prompt.tokens)
+
+    def complete(
+        self,
+        prompt: str | Iterable[int],
+        *,
+        suffix: str | None = None,
+        files: Mapping[str, str] | None = None,
+        **changes: Unpack[SettingsChanges],
+    ) -> Reply:
+        """Starts to continue raw text or token ids, with no template, and returns at once.
+
+        With a `suffix`, it writes what lies between the two. `files` are others that may help.
+        """
         settings = self._settings(changes)
-        if isinstance(prompt, str):
-            with self._host.borrow():
-                tokens = completion_prompt(prompt, self._vocabulary, self.context)
-        elif not (tokens := self._token_ids(prompt, "The prompt")):
+        with self._host.borrow():
+            if suffix is not None or files:
+                parts: tuple[Any, Any, Any] = prompt, suffix or "", files or {}
+                raw = infill_prompt(*parts, self._vocabulary, self._vocabulary.infill, self.context)
+            elif isinstance(prompt, str):
+                raw = Prompt(completion_prompt(prompt, self._vocabulary, self.context), ())
+            else:
+                raw = Prompt(self._token_ids(prompt, "The prompt"), ())
+        if not raw.tokens:
             raise SettingsError("The prompt is empty. Give some text or token ids.")
-        if len(tokens) >= self.context:
-            raise ContextOverflowError(len(tokens), self.context)
-        shape, notices = shape_of(Prompt(tokens, ()), {}, settings.format)
-        return self._start(Prompt(tokens, (), notices=tuple(notices)), settings, shape)
+        if len(raw.tokens) >= self.context:
+            raise ContextOverflowError(len(raw.tokens), self.context)
+        shape, notices = shape_of(raw, {}, settings.format)
+        return self._start(replace(raw, notices=tuple(notices)), settings, shape)
 
     def restore(self, path: StrPath) -> Reply:
         """Goes on with a saved generation, which must have been made with these weights."""
@@ -163,10 +212,19 @@ class LoadedModel(AbstractContextManager["LoadedModel"]):
         """Waits for the end of the current step."""
         return self._host.engine.call(self._host.engine.stats).result()
 
-    def tokenize(self, text: str, *, markers: bool = False) -> list[int]:
-        """Without a BOS. With `markers`, the spelling of a control token becomes that token."""
+    def tokenize(self, text: str, *, markers: bool = False, bos: bool = False) -> list[int]:
+        """With `markers`, the spelling of a control token becomes that token. With `bos`, it
+        starts as this model's prompts do."""
+        first = self._vocabulary.bos if bos and self._vocabulary.wants_bos else None
         with self._host.borrow():
-            return self._vocabulary.encode(valid_text(text), markers=markers)
+            tokens = self._vocabulary.encode(valid_text(text), markers=markers)
+        return tokens if first is None else [first, *tokens]
+
+    def pieces(self, tokens: Iterable[int]) -> list[bytes]:
+        """Each token's bytes, or a control token's spelling."""
+        with self._host.borrow():
+            own, checked = self._vocabulary, self._token_ids(tokens, "tokens")
+            return [own.piece(token) or own.spelling(token).encode() for token in checked]
 
     def detokenize(self, tokens: Iterable[int]) -> str:
         """The text of `tokens`. Control tokens have none."""
@@ -219,6 +277,7 @@ class LoadedModel(AbstractContextManager["LoadedModel"]):
             prompts=prompts,
             system_tokens=prompt.system_tokens,
             message_ends=tuple(n for n, token in enumerate(prompt.tokens, 1) if token in markers),
+            lasting_tokens=prompt.lasting_tokens,
         )
         generation = Generation()
         for text in (*prompt.notices, *builder.notices(), *absences):

@@ -9,9 +9,10 @@ from contextlib import AbstractAsyncContextManager, AbstractContextManager, null
 from copy import deepcopy
 from pathlib import Path
 from time import monotonic
-from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias, cast
+from typing import TYPE_CHECKING, Any, Literal, Protocol, Self, TypeAlias, cast
 
 from tenuto.api.display import Display
+from tenuto.core import checks
 from tenuto.core.errors import SettingsError
 from tenuto.core.events import (
     Done,
@@ -91,7 +92,8 @@ class Reply(AbstractContextManager["Reply"], AbstractAsyncContextManager["Reply"
         self._notices_shown: set[Notice] = set()
         self._warned = False
         self._cancelled = False  # by `cancel()`, whether or not the model was still writing
-        weakref.finalize(self, control.abandon)
+        self._handed_chars = 0  # of the text, by any loop or as a result
+        self._on_drop = weakref.finalize(self, control.abandon)
 
     def __exit__(self, *_: object) -> None:
         self._control.cancel()  # what has been written can still be read
@@ -106,7 +108,7 @@ class Reply(AbstractContextManager["Reply"], AbstractAsyncContextManager["Reply"
             if self._cancelled:
                 return
             if text := self._text_of(event):
-                yield text
+                yield self._handed(text)
 
     async def __aiter__(self) -> AsyncIterator[str]:
         for text in self._leftovers():
@@ -115,7 +117,7 @@ class Reply(AbstractContextManager["Reply"], AbstractAsyncContextManager["Reply"
             if self._cancelled:
                 return
             if text := self._text_of(event):
-                yield text
+                yield self._handed(text)
 
     def __await__(self) -> Generator[Any, None, Result]:
         """`await reply` is `result()` for asyncio."""
@@ -165,7 +167,7 @@ class Reply(AbstractContextManager["Reply"], AbstractAsyncContextManager["Reply"
                 if pause:
                     self._control.pause(Pause.PHRASE).result()
                 if not self._interrupted:
-                    yield self._pieces.popleft()
+                    yield self._handed(self._pieces.popleft())
             else:
                 self._request_phrase(pause)
                 ended = self._split(next(events))
@@ -183,7 +185,7 @@ class Reply(AbstractContextManager["Reply"], AbstractAsyncContextManager["Reply"
                 if pause:
                     await asyncio.wrap_future(self._control.pause(Pause.PHRASE))
                 if not self._interrupted:
-                    yield self._pieces.popleft()
+                    yield self._handed(self._pieces.popleft())
             else:
                 self._request_phrase(pause)
                 ended = self._split(await anext(events))
@@ -220,6 +222,29 @@ class Reply(AbstractContextManager["Reply"], AbstractAsyncContextManager["Reply"
         """
         self._cancelled = True
         self._control.cancel()
+
+    def interrupt(self, heard: int | None = None) -> dict[str, str]:
+        """Cancels, and returns the assistant's message for the history, as far as it was heard.
+
+        That is the phrases or the text that have been handed out, or else `heard` characters.
+        """
+        count = None if heard is None else checks.integer("heard", heard, 0)
+        self.cancel()
+        events = self._generation.since(0)
+        text = "".join(event.text for event in events if isinstance(event, Text))
+        return {
+            "role": "assistant",
+            "content": text[: self._handed_chars if count is None else count].rstrip(),
+        }
+
+    def detached(self) -> Self:
+        """It then goes on to its end, even if nothing refers to it."""
+        self._on_drop.detach()
+        return self
+
+    def _handed(self, text: str) -> str:
+        self._handed_chars += len(text)
+        return text
 
     @property
     def _interrupted(self) -> bool:
@@ -284,6 +309,8 @@ class Reply(AbstractContextManager["Reply"], AbstractAsyncContextManager["Reply"
         self._show_notices(self._generation.since(self._read))
         self._text_of(final)  # raises if it failed
         assert isinstance(final, Done)
+        if not self._cancelled:
+            self._handed_chars = len(final.result.text)
         return final.result
 
     def _begin_phrases(self, unit: Unit) -> None:
@@ -311,7 +338,7 @@ class Reply(AbstractContextManager["Reply"], AbstractAsyncContextManager["Reply"
         while not self._cancelled and (
             text := self._pieces.popleft() if self._pieces else self._splitter.flush()
         ):
-            yield text
+            yield self._handed(text)
 
 
 def showing(progress: bool | Report) -> AbstractContextManager[Show]:

@@ -46,7 +46,7 @@ class LlamaModel(LlamaContext):
         CPU's weights to a GPU for every long step."""
         self.capacity = capacity
         params = default_params(threads, capacity.step_tokens)
-        params.n_ctx, params.n_seq_max = capacity.cells, capacity.slots
+        params.n_ctx, params.n_seq_max = capacity.cells, capacity.slots + capacity.in_pieces
         params.flash_attn_type, params.op_offload = int(flash_attention), op_offload
         params.type_k = params.type_v = _CACHE_TYPES[cache_type]
         if capacity.window_cells:  # libllama gives those layers one window for each sequence
@@ -106,6 +106,21 @@ class LlamaModel(LlamaContext):
         if not self._set_state(slot, data, _WHOLE):
             return self.rewind(slot, 0)
         return int(llama_cpp.llama_memory_seq_pos_max(self._memory, slot)) + 1
+
+    def export_piece(self, slot: int, start: int, stop: int) -> Data:
+        """libllama copies only whole sequences, so a spare one stands for the piece."""
+        spare = self.capacity.slots
+        llama_cpp.llama_memory_seq_cp(self._memory, slot, spare, start, stop)
+        try:
+            return self.export(spare)
+        finally:
+            self._remove(spare, -1)
+
+    def append_piece(self, slot: int, data: Data) -> int:
+        if length := self.adopt(spare := self.capacity.slots, data):
+            self.fork(spare, slot)
+            self._remove(spare, -1)
+        return length
 
     def shrink(self) -> None:
         llama_cpp.llama_memory_clear(self._memory, True)

@@ -15,6 +15,7 @@ from tenuto import _native
 from tenuto.backend import library
 from tenuto.backend.model_file import load_model
 from tenuto.core.errors import ModelFileError
+from tenuto.core.vocabulary import InfillTokens
 from tenuto.formats.header import Header
 
 _CONTROL = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
@@ -55,6 +56,12 @@ class LlamaVocabulary:
             for token in candidates
             if token is not None and llama_cpp.llama_vocab_is_eog(self._pointer, token)
         )
+
+    @cached_property
+    def infill(self) -> InfillTokens:
+        names = ("pre", "suf", "mid", "rep", "sep")
+        found = (getattr(llama_cpp, f"llama_vocab_fim_{name}")(self._pointer) for name in names)
+        return InfillTokens(*map(self._known, found))
 
     @cached_property
     def markers(self) -> Mapping[str, int]:

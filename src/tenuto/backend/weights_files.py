@@ -79,6 +79,10 @@ class WeightsFiles:
             self._sha256 = self._sha256 or str(remembered(["sha256"], self._stats, digest))
             return self._sha256
 
+    def identity(self, *, is_hashed: bool) -> object:
+        """Tells them from other weights. Unless they are hashed, also from copies of themselves."""
+        return self.sha256() if is_hashed else [(*_version(s), s.st_ctime_ns) for s in self._stats]
+
     def _match(self, stats: Iterable[os.stat_result]) -> bool:
         return list(map(_version, stats)) == list(map(_version, self._stats))
 

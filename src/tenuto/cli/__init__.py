@@ -19,8 +19,8 @@ from tenuto.core.errors import TenutoError, UnknownNameError
 
 # In the order of `--help`. Each is the function `command` in the module of that name.
 COMMANDS = (
-    "run", "serve", "pull", "list", "show", "cp", "create", "rm", "ps", "stop", "plan", "doctor",
-    "bench", "calibrate", "speak", "worker",
+    "run", "serve", "launch", "pull", "list", "show", "cp", "create", "rm", "ps", "stop",
+    "cache", "plan", "doctor", "bench", "calibrate", "speak", "worker",
 )  # fmt: skip
 
 

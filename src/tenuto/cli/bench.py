@@ -19,7 +19,7 @@ def _count(help_text: str, least: int = 0) -> Any:
     return option("N", help_text, min=least)
 
 
-@with_load_options
+@with_load_options.without("prompt_cache")
 def command(
     model: Annotated[str, Argument(help="A model's name, path or URL.")],
     rounds: Annotated[int, _count("Alternating runs of each row.", least=1)] = 3,

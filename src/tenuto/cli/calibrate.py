@@ -17,7 +17,7 @@ def _file(help_text: str) -> Any:
     return option("FILE", help_text)
 
 
-@with_load_options
+@with_load_options.without("prompt_cache")
 def command(
     large: Annotated[str, Argument(help="The main model's name, path or URL.")],
     small: Annotated[str, option("MODEL", "A smaller one, best of the same family.")],

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from tenuto.diagnose.doctor import Diagnosis
 
 
-@with_load_options
+@with_load_options.without("prompt_cache")
 def command(
     model: Annotated[str | None, argument("MODEL", "Also run this one for a few seconds.")] = None,
     as_json: Json = False,

@@ -58,6 +58,9 @@ class OptionGroup:
     def only(self, *names: str) -> Self:
         return replace(self, options=[option for option in self.options if option.name in names])
 
+    def without(self, *names: str) -> Self:
+        return self.only(*(option.name for option in self.options if option.name not in names))
+
     def __call__(self, command: Callable[..., None]) -> Callable[..., None]:
         @wraps(command)
         def expanded(**arguments: Any) -> None:
@@ -109,7 +112,7 @@ _LOAD = (
     row(
         "--context TOKENS",
         int,
-        "For one conversation. Default: the least of the model's own, 8192 and what fits.",
+        "For one conversation. Default: the least of the model's own, 65536 and what fits.",
     ),
     row("--threads N", int, "Default: the physical cores that this process may use."),
     row("--memory-limit SIZE", str, "Such as 4GB. Default: 80% of the available memory."),
@@ -127,6 +130,7 @@ _LOAD = (
     row("--tensor-split A,B", str, "The devices' shares of layers, workers first."),
     row("--rpc HOST:PORT,..", list[str], "Also use these machines: see `tenuto worker`."),
     row("--numa", Numa, "isolate: stay on one memory node. interleave: spread over all.", "auto"),
+    row("--prompt-cache SIZE|off", str, "Disk for prompts that have been read. Default: 10GB."),
 )
 
 

@@ -25,12 +25,19 @@ def command(
 
     server = Connection.to_tenuto(host, api_key) if generations else Connection(host, api_key)
     with server.failures():
-        listed = {"models": server.call("GET", "/api/ps")["models"]}
+        reply = server.call("GET", "/api/ps")
+        listed = {name: reply[name] for name in ("models", "prompt_cache") if name in reply}
         tables = [_models(listed["models"])]
         if generations:
             listed["generations"] = found = server.call("GET", "/api/generations")["generations"]
             tables.append([("ID", "MODEL", "STATE", "TOKENS", "AGE"), *map(_generation, found)])
-    print_report(as_json, listed, "\n\n".join(map(table, tables)))
+        parts = [*map(table, tables), *_prompt_cache(**listed.get("prompt_cache", {}))]
+    print_report(as_json, listed, "\n\n".join(parts))
+
+
+def _prompt_cache(ram: int = 0, disk: int = 0, **_: object) -> list[str]:
+    line = f"Prompt cache: {format_bytes(ram)} in RAM, {format_bytes(disk)} on disk"
+    return [line] if ram or disk else []
 
 
 def _models(models: list[dict[str, Any]]) -> list[tuple[object, ...]]:

@@ -124,6 +124,7 @@ class Result:
     tool_calls: tuple[ToolCall, ...] = ()
     tokens_by_model: Mapping[str, int] = field(default_factory=dict, hash=False)  # of a team
     mixed_ids: bool = False  # some `tokens` may be ids of another tokenizer than the main model's
+    stop: str = ""  # the stop string that ended it, if any
 
 
 @dataclass(frozen=True, slots=True)

@@ -48,6 +48,8 @@ class Capacity:
     window: int = 0  # cells that going back to a checkpoint copies, and so no longer shares
     window_cells: int = 0  # that a slot keeps in its sliding-window layers; 0 for all
     paged: bool = False  # each step waits for the disk, so a long one costs little more
+    in_pieces: bool = False  # any run of a slot's cells can be copied out, and added again
+    copies_bytes: int = 0  # of RAM, for conversations that have left their slots
 
 
 class Model(Protocol):
@@ -73,6 +75,11 @@ class Model(Protocol):
 
     def adopt(self, slot: int, data: Data) -> int:
         """Fills an empty slot with what `export` gave, if it can. Says how many tokens it holds."""
+
+    def export_piece(self, slot: int, start: int, stop: int) -> Data: ...
+
+    def append_piece(self, slot: int, data: Data) -> int:
+        """Adds what `export_piece` gave to a slot that ends at its start. Returns as `adopt`."""
 
     def rest(self) -> None:
         """Stops the spinning worker threads, since no step is about to follow."""

@@ -1,5 +1,6 @@
 """How to load a model, and its limits on requests. Values are checked once, when these are made."""
 
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ MAX_THREADS = 512  # ggml's limit
 MAX_DEVICES = 15  # ggml's limit, less the CPU
 WORKER_PORT = 50052  # as llama.cpp's own
 
+_PROMPT_CACHE = "10GB"
 _WORKER = re.compile(r"([A-Za-z0-9_][A-Za-z0-9_.-]{0,252})(?::([0-9]{1,5}))?")
 
 
@@ -35,6 +37,7 @@ class LoadChanges(TypedDict, total=False):
     tensor_split: Sequence[float] | None
     rpc: Sequence[str]
     numa: Numa
+    prompt_cache: int | str | bool | None
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,7 @@ class LoadOptions:
     tensor_split: Sequence[float] | None = None  # the devices' shares of the layers, workers first
     rpc: Sequence[str] = ()  # workers, as HOST:PORT
     numa: Numa = "auto"
+    prompt_cache: int | str | bool | None = None  # its size on disk, or "off"
 
     def __post_init__(self) -> None:
         if self.context is not None:
@@ -64,6 +68,7 @@ class LoadOptions:
         checks.choice("cache_type", self.cache_type, get_args(CacheType))
         checks.choice("numa", self.numa, get_args(Numa))
         self._check_devices()
+        _cache_bytes(self.prompt_cache)
 
     def _check_devices(self) -> None:
         checks.choice("device", self.device, get_args(DeviceChoice))
@@ -78,6 +83,25 @@ class LoadOptions:
     @property
     def memory_limit_bytes(self) -> int | None:
         return parse_bytes(str(self.memory_limit))
+
+    def for_timing(self) -> dict[str, Any]:
+        """The keywords of a load that is measured, and so must read every prompt."""
+        return vars(self) | {"prompt_cache": "off"}
+
+    @property
+    def prompt_cache_bytes(self) -> int:
+        """0 if it is off."""
+        if self.prompt_cache is None:
+            return _cache_bytes(os.environ.get("TENUTO_PROMPT_CACHE"), "TENUTO_PROMPT_CACHE")
+        return _cache_bytes(self.prompt_cache)
+
+
+def _cache_bytes(value: object, name: str = "prompt_cache") -> int:
+    text = str(value).strip().lower()
+    text = {"none": _PROMPT_CACHE, "": _PROMPT_CACHE, "true": _PROMPT_CACHE}.get(text, text)
+    if (size_bytes := 0 if text in ("off", "false") else parse_bytes(text)) is None:
+        raise checks.invalid(name, value, "a size such as 10GB, or off")
+    return size_bytes
 
 
 def _items(value: Any) -> list[Any]:

@@ -62,6 +62,7 @@ class Sequence:
     exact: bool = True  # False once it has been restored where other arithmetic is used
     system_tokens: int = 0  # how much of the prompt is only the system prompt and the tools
     message_ends: tuple[int, ...] = ()  # the places in the prompt that follow a marker
+    lasting_tokens: int | None = None  # of the prompt, if the next is sure to differ after those
     segments: list[Segment] = field(default_factory=list, init=False)
     tokens: list[int] = field(init=False)  # the prompt's and the answer's, each in its writer's ids
     largest_token: int = field(init=False)

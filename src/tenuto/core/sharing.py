@@ -6,21 +6,30 @@ a place that neither of the two can move by itself: the end of a message, or a w
 long one. That holds whichever comes first, the secret or the guess. Every token is reused only
 within one secret salt, and by a chat's next turn.
 
-Everything that the engine does with another's cells must depend on `reusable` alone.
+Everything that the engine does with another's cells must depend on `reusable` and
+`revised_by` alone.
 """
 
+import hashlib
+import json
 from bisect import bisect_right
+from collections import abc
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import Self, TypeAlias
 
 from tenuto.core.sequence import Sequence
+
+Tokens: TypeAlias = abc.Sequence[int]  # two that are compared must be of one type
 
 BLOCK_TOKENS = 64  # a long message is shared in pieces of this size, counted from its start
 
 
 @dataclass(frozen=True, slots=True)
 class Owner:
-    """The generation that cached some tokens, and the places at which they may be shared."""
+    """The generation that cached some tokens, and the places at which they may be shared.
+
+    It may be stored, so it has only digests of secrets and of text.
+    """
 
     salt: str | None = None
     user: str | None = None
@@ -28,23 +37,28 @@ class Owner:
     system_tokens: int = 0  # of the system prompt and the tools, which all users have in common
     prompt_tokens: int = 0
     all_tokens: int = 0  # with the answer's, once that is finished
-    asked: int = 0  # a hash of its messages
-    answered: int | None = None  # and of those with its answer
-    follows: int | None = None  # the `answered` of the turn before it
+    asked: str = ""  # a digest of its messages
+    answered: str | None = None  # and of those with its answer
+    follows: str | None = None  # the `answered` of the turn before it
+    is_draft: bool = False  # it was only read ahead, and its author will send it again, revised
+    lasting_tokens: int | None = None  # any beyond these are not worth keeping for long
     generation: object = field(default_factory=object)
 
     @classmethod
     def of(cls, sequence: Sequence) -> Self:
         settings, messages = sequence.settings, sequence.messages
         last = max((n for n, m in enumerate(messages) if m.role == "assistant"), default=0)
+        texts = [(message.role, message.content) for message in messages]
         return cls(
-            settings.cache_salt,
-            settings.user or None,
+            settings.cache_salt and _digest(settings.cache_salt),
+            _digest(settings.user) if settings.user else None,
             sequence.message_ends,
             sequence.system_tokens,
             len(sequence.prompt),
-            asked=hash(messages),
-            follows=_turn(hash(messages[:last]), messages[last].content) if last else None,
+            asked=_digest(texts),
+            follows=_turn(_digest(texts[:last]), messages[last].content) if last else None,
+            is_draft=settings.max_tokens == 0,
+            lasting_tokens=sequence.lasting_tokens,
         )
 
     def in_other_tokens(self, prompt_tokens: int) -> Self:
@@ -55,7 +69,7 @@ class Owner:
         """This owner once its answer has ended. `answer` is the whole text, or else empty."""
         return replace(self, all_tokens=all_tokens, answered=_turn(self.asked, answer))
 
-    def reusable(self, reader: "Owner", tokens: list[int], wanted: list[int]) -> int:
+    def reusable(self, reader: "Owner", tokens: Tokens, wanted: Tokens) -> int:
         """How many of this owner's `tokens` the `reader` may have, who wants those in `wanted`."""
         if reader.salt != self.salt:
             return 0
@@ -68,6 +82,17 @@ class Owner:
         own_ends = (self.system_tokens, self.prompt_tokens, self.all_tokens)
         agreed = [end for end in own_ends if end <= length and reader._ends_at(end)]
         return max([length - (length - start) % BLOCK_TOKENS, *agreed])
+
+    def revised_by(self, reader: "Owner", tokens: Tokens, wanted: Tokens) -> int:
+        """All that a draft has in common with a reader who repeats half of the rest, or else 0.
+
+        That reader must take the draft over, and its other tokens go. So a stranger has one
+        guess at it, and cannot improve on that.
+        """
+        if not (self.is_draft and (self.salt, self.user) == (reader.salt, reader.user)):
+            return 0
+        length, anyway = common_prefix(tokens, wanted), self.reusable(reader, tokens, wanted)
+        return length if 2 * length >= len(tokens) + anyway else 0
 
     def _is_known_to(self, reader: "Owner", length: int) -> bool:
         """Whether `reader` has the salt, is this generation, or is this chat's next turn."""
@@ -85,11 +110,15 @@ class Owner:
         return before_marker or length in (self.system_tokens, self.prompt_tokens)
 
 
-def _turn(asked: int, answer: str) -> int | None:
-    return hash((asked, answer.strip())) if answer.strip() else None
+def _turn(asked: str, answer: str) -> str | None:
+    return _digest([asked, answer.strip()]) if answer.strip() else None
 
 
-def common_prefix(a: list[int], b: list[int]) -> int:
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]
+
+
+def common_prefix(a: Tokens, b: Tokens) -> int:
     """The length of the longest common start. Compares slices, which is far quicker than a loop."""
     low, high = 0, min(len(a), len(b))
     middle = high

@@ -1,7 +1,17 @@
 """What prompts and decoders need of a tokenizer. The real one wraps libllama."""
 
 from collections.abc import Collection, Mapping
-from typing import Protocol
+from typing import NamedTuple, Protocol
+
+
+class InfillTokens(NamedTuple):
+    """The markers of a model that can fill in the middle."""
+
+    prefix: int | None
+    suffix: int | None
+    middle: int | None
+    repository: int | None
+    file: int | None
 
 
 class Vocabulary(Protocol):

@@ -15,12 +15,15 @@ from tenuto.decoding.pace import Pace
 from tenuto.engine import scheduler
 from tenuto.engine.commands import Commands
 from tenuto.engine.job import Job, Pause
+from tenuto.engine.prompts.cache import PromptCache
 from tenuto.engine.rotation import Rotation
 from tenuto.engine.runner import Runner
 
 Monitor: TypeAlias = Callable[[Span, float], Notice | None]  # a step's only span, and its seconds
 
 CLOSED = "This model has been closed. Load it again."
+IDLE_SECONDS = 3.0  # without work, after which long conversations are copied to disk
+_CLOSING_SECONDS = 10.0  # for copying all the others
 
 _log = logging.getLogger("tenuto")
 
@@ -43,6 +46,7 @@ class Engine:
         self.limits = limits
         self._monitor = monitor
         self.step_began: float | None = None  # None while it sleeps; any thread may look
+        self._write_at: float | None = None
         self._ready: dict[Job, int] = {}  # with their places in the order of arrival
         self._paused: dict[Job, int] = {}
         self._submitted = self._started = 0
@@ -75,6 +79,8 @@ class Engine:
         try:
             while self._work_then_sleep():
                 pass
+            deadline = monotonic() + _CLOSING_SECONDS
+            self._write_idle(lambda: monotonic() > deadline, all_of_it=True)
         except Exception as error:
             _log.exception("The engine failed")
             for job in self._jobs:
@@ -86,9 +92,9 @@ class Engine:
                 self._commands.stop()
                 self._abandon_all()
 
-    def add(self, model: Model, pace: Pace) -> None:
+    def add(self, model: Model, pace: Pace, prompts: PromptCache | None = None) -> None:
         """`pace` is told of the model's steps."""
-        runner = Runner(model, pace, main=not self.runners)
+        runner = Runner(model, pace, prompts, main=not self.runners)
         self.runners = self.runners | {model: runner}  # other threads may be reading the old one
 
     def step(self) -> bool:
@@ -103,7 +109,7 @@ class Engine:
         plan: dict[Job, Span] = {}
         try:
             plan = self._plan(runner, jobs, served)
-            results = runner.forward(plan)
+            results = runner.forward(plan) if plan else {}
         except Exception as error:
             for job in plan or [job for job in jobs if job.need.model is runner.model]:
                 self._fail(job, error)
@@ -172,6 +178,11 @@ class Engine:
             job.finish("cancelled")
             self._retire(job, unfinished=True)
 
+    def forget_prompts(self) -> None:
+        """All that no generation is using, in the pools, in RAM and on disk."""
+        for runner in self.runners.values():
+            runner.cache.discard_idle()
+
     def stats(self) -> Stats:
         runners, running = self.runners.values(), sum(job.running for job in self._ready)
         return Stats(
@@ -188,6 +199,11 @@ class Engine:
         runner = self.runners.get(model)
         return runner.cache.cells_used if runner else 0
 
+    def copies_bytes_of(self, model: Model) -> int:
+        """What its prompt cache has in RAM. Any thread may look."""
+        prompts = runner.cache.prompts if (runner := self.runners.get(model)) else None
+        return prompts.copies.in_ram_bytes if prompts else 0
+
     @property
     def _main(self) -> Runner:
         return next(iter(self.runners.values()))
@@ -201,14 +217,30 @@ class Engine:
         self.step_began = monotonic()
         while self.step():
             self.step_began = monotonic()
+            self._write_at = self.step_began + IDLE_SECONDS
         self.step_began = None
         for model in self.runners:
             model.rest()
         with self._commands.lock:
             if self.closed and self._commands.empty():
                 return False
-        self._commands.obey_next(self._swap_out_overdue())
+        waits = (self._swap_out_overdue(), self._write_overdue())
+        self._commands.obey_next(min((wait for wait in waits if wait is not None), default=None))
         return True
+
+    def _write_overdue(self) -> float | None:
+        """Returns the seconds until it is time to. Any command interrupts it."""
+        if self._write_at is None:
+            return None
+        if (wait := self._write_at - monotonic()) > 0:
+            return wait
+        if self._write_idle(lambda: not self._commands.empty(), all_of_it=False):
+            self._write_at = None
+        return 0
+
+    def _write_idle(self, interrupted: Callable[[], bool], *, all_of_it: bool) -> bool:
+        caches = (runner.cache for runner in self.runners.values())
+        return all(cache.write_idle(interrupted, all_of_it=all_of_it) for cache in caches)
 
     def _plan(self, runner: Runner, jobs: list[Job], served: list[Job]) -> dict[Job, Span]:
         self._rotation.make_way(runner, self.runners.values())

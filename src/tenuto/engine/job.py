@@ -12,7 +12,7 @@ from tenuto.core.events import Done, Failed, FinishReason, Preview, Result, Text
 from tenuto.core.model import Logits, Model, Span, State
 from tenuto.core.sequence import Segment, Sequence
 from tenuto.core.sharing import Owner
-from tenuto.decoding.decoder import Decoder, Need
+from tenuto.decoding.decoder import Decoder, Need, Round
 from tenuto.engine.generation import Generation
 from tenuto.engine.meter import Meter
 from tenuto.text.answer import AnswerParser
@@ -110,10 +110,12 @@ class Job:
         sequence = self.sequence
         if self._has_ended:
             self.finish("stop")
-        elif sequence.tokens_left <= 0:
+        elif sequence.tokens_left <= 0 and not self.owner.is_draft:
             self.finish("length")
         else:
-            self._round = self.decoder.round(sequence)
+            self._round = (
+                self._only_reading() if self.owner.is_draft else self.decoder.round(sequence)
+            )
             self._has_read, self._drafted = False, 0
             self._go_on(None)
 
@@ -158,6 +160,7 @@ class Job:
             tool_calls=tuple(call for event in self._texts for call in event.tool_calls),
             mixed_ids=any(segment.model in sequence.prompts for segment in segments),
             tokens_by_model=dict(Counter(s.model for s in segments if s.model and s.tokens)),
+            stop=self._parser.stop,
         )
         self.generation.emit(Done(result))
 
@@ -171,6 +174,13 @@ class Job:
     def _has_ended(self) -> bool:
         segments = self.sequence.segments
         return self._parser.stopped or bool(segments and segments[-1].ends)
+
+    def _only_reading(self) -> Round:
+        """Computes all that a first token would take, and commits nothing."""
+        branch = self.sequence.branch()
+        branch.max_tokens = 1
+        yield from self.decoder.round(branch)
+        return []
 
     def _go_on(self, logits: Logits | None) -> None:
         try:

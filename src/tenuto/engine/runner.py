@@ -10,6 +10,7 @@ from tenuto.decoding.sampling import is_sound
 from tenuto.engine import scheduler
 from tenuto.engine.cache import Cache, Slot
 from tenuto.engine.job import Job
+from tenuto.engine.prompts.cache import PromptCache
 from tenuto.engine.quarantine import Quarantine
 
 STEP_MS = 500  # how long a pause, a cancel or a progress bar may have to wait
@@ -18,22 +19,26 @@ _TWIN_TOKENS = 16  # fewer are not worth waiting a step for
 
 
 class Runner:
-    def __init__(self, model: Model, pace: Pace, *, main: bool) -> None:
+    def __init__(
+        self, model: Model, pace: Pace, prompts: PromptCache | None, *, main: bool
+    ) -> None:
         self.model = model
         self._pace = pace
         self.lead_ns = 0  # of computing, over the other models that are wanted
-        self.cache = Cache(model)
+        self.cache = Cache(model, prompts)
         self.slots: dict[Job, Slot] = {}
         self.tokens_computed = 0
         self.step_seconds = 0.0  # of the latest, without the wait for its turn
         self._main = main  # only its state goes to disk
         self._settled: set[Job] = set()  # they have read their prompts, and borrow no more
+        self._recalling: set[Job] = set()  # the prompt cache may have more for them
         self._parked: dict[Job, State | None] = {}  # while another model has the memory
         self._quarantine = Quarantine()
 
     def release(self, job: Job, *, keep: bool = True) -> None:
         self._parked.pop(job, None)
         self._settled.discard(job)
+        self._recalling.discard(job)
         self._quarantine.dismiss(job)
         if slot := self.slots.pop(job, None):
             if job.finished:
@@ -71,10 +76,15 @@ class Runner:
         return jobs[:count]
 
     def plan(self, jobs: list[Job]) -> dict[Job, Span]:
-        """The next step for admitted jobs. No other job may hold cells that they need."""
-        jobs = self._quarantine.isolate(jobs)
+        """The next step for admitted jobs. No other job may hold cells that they need.
+
+        It is empty if they all have more to get from the prompt cache.
+        """
+        jobs = self._after_their_drafts(self._quarantine.isolate(jobs))
         for job in jobs:
             self._align(job)
+        self._recall([job for job in jobs if job in self._recalling])
+        jobs = [job for job in jobs if job not in self._recalling]
         while True:
             grants = self._allot(self._without_twins(jobs))
             if not any(self._borrow(job) for job, count in grants.items() if count):
@@ -106,9 +116,11 @@ class Runner:
             return results
         results = {job: logits.copy() for job, logits in results.items()}  # a wipe may free them
         holders = list(self.slots)
+        self.cache.discard_idle()
         for job in holders:
             self.cache.release(self.slots.pop(job), keep=False)
         self._settled.clear()
+        self._recalling.clear()
         again = self._quarantine.failed(plan, broken, holders)
         return {job: logits for job, logits in results.items() if job not in again}
 
@@ -140,6 +152,18 @@ class Runner:
     def _missing(self, job: Job) -> int:
         return len(job.need.tokens) - len(self.slots[job].tokens)
 
+    def _after_their_drafts(self, jobs: list[Job]) -> list[Job]:
+        """Without those that revise a prompt which is still being read ahead: they get its slot."""
+        drafts = [job for job in jobs if job.owner.is_draft and job in self.slots]
+        going = []
+        for job in jobs:
+            wanted = job.need.tokens
+            revised = (one.owner.revised_by(job.owner, one.need.tokens, wanted) for one in drafts)
+            if job in self.slots or not any(revised):
+                going.append(job)
+                drafts += [job] * (job.owner.is_draft and job not in self.slots)
+        return going
+
     def _align(self, job: Job) -> None:
         need, is_new = job.need, job not in self.slots
         if is_new:
@@ -152,6 +176,30 @@ class Runner:
             self.cache.protect(self.slots[job], len(need.tokens) - max(need.tentative, need.rows))
         if is_new and not self._borrow(job):
             job.found_cached(cached)
+        if is_new and self.cache.prompts:
+            self._recalling.add(job)
+
+    def _recall(self, jobs: list[Job]) -> None:
+        """For about as long as a step takes, so that the others go on meanwhile."""
+        deadline_ns = perf_counter_ns() + SHARED_STEP_MS * 10**6
+
+        def is_late() -> bool:
+            return perf_counter_ns() > deadline_ns
+
+        if jobs and self.cache.prompts:
+            self.cache.prompts.refresh()
+        for job in jobs:
+            need, slot = job.need, self.slots[job]
+            self._borrow(job)
+            before = len(slot.tokens)
+            if self._missing(job) == need.rows or self.cache.recall(
+                slot, need.tokens, need.rows, is_late
+            ):
+                self._recalling.remove(job)
+            if len(slot.tokens) != before:
+                job.found_cached(len(slot.tokens))
+            if is_late():
+                return
 
     def _borrow(self, job: Job) -> bool:
         """Tried before each part of a prompt, since a neighbour may have computed it meanwhile."""

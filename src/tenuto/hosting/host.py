@@ -8,22 +8,20 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from tenuto import __version__
-from tenuto.backend.library import PINNED_VERSION
 from tenuto.core.options import LoadOptions
 from tenuto.engine.engine import Engine
 from tenuto.engine.saving.origin import Origin
 from tenuto.engine.thread import EngineThread
 from tenuto.hosting.partners import Partners
+from tenuto.hosting.prompts import arithmetic_of, prompt_cache_for
 from tenuto.hosting.running import RunningModel
 from tenuto.memory.planner import Plan
-from tenuto.memory.sizes import has_long_rope, trained_context
+from tenuto.memory.sizes import trained_context
 from tenuto.store.entry import StoredModel
 
 if TYPE_CHECKING:
     from tenuto.hosting.embedder import Embedder
     from tenuto.store.entry import FileKey
-
-ARITHMETIC = 3  # raise it with any change to the kernels that changes a result: a test says when
 
 
 class Host:
@@ -48,7 +46,7 @@ class Host:
         self.auto_drafter: RunningModel | None = None
         self.embedder: Embedder | None = None
 
-        engine.add(main.model, main.decoding.pace)
+        engine.add(main.model, main.decoding.pace, prompt_cache_for(main, plan.options))
         self.owned = owned.pop_all()  # closed once the engine has stopped
         thread = EngineThread(engine, self.owned)
         self.borrow = thread.borrow
@@ -100,10 +98,7 @@ class Host:
         """What a saved generation records of its model. Reads all the weights, the first time."""
         self.engine.owner.check()
         context, placement = self.plan.context, self.plan.main.placement
-        build = (
-            f"tenuto {__version__}, arithmetic {ARITHMETIC}, llama-cpp-python {PINNED_VERSION}, "
-            f"{placement.build}{', long rope' * has_long_rope(self.header, context)}"
-        )
+        build = f"tenuto {__version__}, {arithmetic_of(self.main)}"
         name, path, sha256 = self.entry.name, str(self.entry.path), self.main.files.sha256()
         cache_type = self.plan.options.cache_type
         return Origin(name, path, sha256, context, placement.kernels, cache_type, build, {})

@@ -115,5 +115,6 @@ def _in_ram(
     window_bytes = min(state.window, capacity.context) * state.windowed_share * state.cell_bytes
     checkpoints_bytes = CHECKPOINTS_PER_SLOT * capacity.slots * int(state.slot_bytes + window_bytes)
     kv_bytes = state_bytes(model, capacity) + min(checkpoints_bytes, capacity.checkpoint_bytes)
+    kv_bytes += capacity.copies_bytes
     own_bytes = _PROCESS_BYTES + _TOKEN_BYTES * vocabulary
     return MemoryUse(share.weights_bytes, kv_bytes, step_bytes + own_bytes)

@@ -14,9 +14,9 @@ from tenuto.core.options import LoadChanges, LoadOptions
 from tenuto.formats.header import Header
 from tenuto.hardware.machine import Machine
 from tenuto.memory.forecast import Forecast, forecast
-from tenuto.memory.pool import PlannedModel, Resources, plan_pool, with_capacity
+from tenuto.memory.pool import PlannedModel, Resources, plan_pool, stretched, with_capacity
 from tenuto.memory.profile import Profile, budget_bytes, estimate
-from tenuto.memory.sizes import LEAST_CONTEXT, trained_context
+from tenuto.memory.sizes import DEFAULT_CONTEXT, LEAST_CONTEXT, trained_context
 from tenuto.memory.teams import TeamProfile, divide
 
 
@@ -45,6 +45,11 @@ class Plan:
         return self.main.capacity.context
 
     @property
+    def least_context(self) -> int:
+        """A long default gives way when memory is wanted for something else."""
+        return self.options.context or min(self.context, DEFAULT_CONTEXT)
+
+    @property
     def budget_bytes(self) -> int:
         return budget_bytes(self.machine, self.options)
 
@@ -56,11 +61,14 @@ class Plan:
 
     @property
     def least_bytes(self) -> int:
-        """The lowest budget in which all its models would keep their contexts."""
+        """The lowest budget in which all its models would keep `least_context`."""
         models, reserved = (self.main, *self.partners), self.reserved_bytes
         if self.in_turn or any(model.split.devices or model.placement.mapped for model in models):
             return reserved
-        sizes = (model.least_bytes(model.capacity.context, reserved) for model in models)
+        sizes = (
+            model.least_bytes(min(model.capacity.context, self.least_context), reserved)
+            for model in models
+        )
         return min(reserved, sum(sizes) + self.embedder_bytes)
 
     @property
@@ -100,14 +108,18 @@ def plan(
     if team:
         profile, team = profile.untrimmed(), team.each(Profile.untrimmed)
     threads = options.threads or machine.threads
-    resources = Resources(budget_bytes(machine, options), threads, parallel)
+    resources = Resources(
+        budget_bytes(machine, options), threads, parallel, options.prompt_cache_bytes > 0
+    )
     try:
         main = plan_pool(profile, options.context, resources)
         notices = _on_context(main, options)
         if parallel > 1 and not profile.batches:
             notices += ("llama.cpp cannot batch this model, so its conversations will take turns.",)
         if not team:
-            return Plan(machine, options, main, notices=notices)
+            return Plan(
+                machine, options, main if options.context else stretched(main), notices=notices
+            )
         division = divide(main, team, resources, fixed_context=options.context is not None)
         if division.notices and any(model.placement.widens for model in division.models):
             return plan(profile.narrowed(), machine, options, parallel, team.each(Profile.narrowed))
@@ -116,6 +128,7 @@ def plan(
         main = with_capacity(profile, Capacity(context, context), resources)
         return Plan(machine, options, main, refusal=str(error))
     (main, *partners), in_turn, more = division
+    main = main if options.context or team.writers else stretched(main)
     return Plan(
         machine, options, main, tuple(partners), in_turn, team.embedder_bytes, notices + more
     )

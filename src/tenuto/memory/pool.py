@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from tenuto.core.errors import MemoryLimitError
 from tenuto.core.model import Capacity
+from tenuto.core.options import MAX_PARALLEL
 from tenuto.core.units import format_bytes
 from tenuto.hardware.device import Device
 from tenuto.memory import sizes
@@ -21,6 +22,7 @@ from tenuto.memory.profile import Profile
 _CELL_PADDING = 256  # libllama rounds the pool up to this
 _MAX_POOL_CELLS = 2**17  # libllama's own records of the cells are resident from the start
 _MOST_CELLS = 2**31
+_MOST_COPIES_BYTES = 2**30
 _PAGED_SHARE = 0.8  # of the budget, for a model that is larger than all of it
 
 
@@ -28,6 +30,7 @@ class Resources(NamedTuple):
     budget_bytes: int
     threads: int
     parallel: int  # conversations at once, if memory allows
+    keeps_copies: bool = False  # of idle conversations
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,12 +58,30 @@ def plan_pool(profile: Profile, context: int | None, resources: Resources) -> Pl
     return with_capacity(profile, capacity, resources)
 
 
+def longest_default(profile: Profile) -> int:
+    """A pool that is resident from the start would pay for a long context that nobody uses."""
+    if profile.is_lazy and not profile.split.devices:
+        return sizes.trained_context(profile.header, sizes.LONGEST_DEFAULT_CONTEXT)
+    return sizes.trained_context(profile.header)
+
+
+def stretched(model: PlannedModel) -> PlannedModel:
+    """With as long a default context as its pool happens to hold."""
+    capacity = model.capacity
+    context = max(capacity.context, min(longest_default(model), capacity.cells))
+    same_rope = sizes.has_long_rope(model.header, context) == sizes.has_long_rope(
+        model.header, capacity.context
+    )
+    return replace(model, capacity=replace(capacity, context=context)) if same_rope else model
+
+
 def with_capacity(profile: Profile, capacity: Capacity, resources: Resources) -> PlannedModel:
     """Adds up what a pool of that size takes, whether or not it fits."""
     header, cpu = profile.split.left_on_cpu(profile.header), profile.split.shares[None]
     attention = _attention(profile, resources.threads)
     pool_bytes = state_bytes(profile, capacity)
     pool_bytes += attention.total_bytes(capacity.cells) + capacity.checkpoint_bytes
+    pool_bytes += capacity.copies_bytes
     total_bytes = cpu.weights_bytes + sizes.scratch_bytes(header) + pool_bytes
     reserved_bytes = min(resources.budget_bytes, total_bytes)
     known = {field.name: getattr(profile, field.name) for field in fields(Profile)}
@@ -116,12 +137,22 @@ def _fit_in_ram(profile: Profile, context: int | None, resources: Resources) -> 
     wanted = context or sizes.trained_context(header)
     while profile.state.trims and slots > 1 and room_for(slots) < min(wanted, room_for(1)):
         slots //= 2
-    room = room_for(slots)
+    room, longest = room_for(slots), context or longest_default(profile)
     context = context or min(wanted, max(room, sizes.LEAST_CONTEXT))
     if context > room:
         needed_bytes = budget_bytes - spare_bytes + cost_bytes(1, context)
         raise _too_long(context, room, needed_bytes, budget_bytes)
-    cells = min(room, slots * context, _MAX_POOL_CELLS) if grows else context
+    cells = min(room, slots * max(context, longest), _MAX_POOL_CELLS) if grows else context
+    copies_bytes = 0
+    if resources.keeps_copies and slots > 1:  # from what the other conversations would have had
+        beyond_bytes = spare_bytes - cost_bytes(
+            slots, max(context, min(cells, longest)) + _CELL_PADDING
+        )
+        copies_bytes = max(
+            0, min(beyond_bytes // 8, cost_bytes(slots, cells) // 4, _MOST_COPIES_BYTES)
+        )
+        spare_bytes -= copies_bytes
+        cells = min(cells, room_for(slots))
     if not sizes.has_long_rope(header, context):  # libllama goes by the pool's size
         cells = min(cells, sizes.short_rope_tokens(header) or cells)
     return Capacity(
@@ -133,6 +164,8 @@ def _fit_in_ram(profile: Profile, context: int | None, resources: Resources) -> 
         window=profile.state.window,
         window_cells=profile.state.window_cells(slots),
         paged=profile.placement.mapped,
+        in_pieces=profile.batches and not checkpoint_bytes and slots < MAX_PARALLEL,
+        copies_bytes=copies_bytes,
     )
 
 

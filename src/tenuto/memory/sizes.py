@@ -7,7 +7,8 @@ from tenuto.core.model import Capacity
 from tenuto.formats.header import Header
 
 EXPERTS = r"ffn_(gate|up|down|gate_up)_(ch)?exps"
-DEFAULT_CONTEXT = 8192
+DEFAULT_CONTEXT = 8192  # that room is made for
+LONGEST_DEFAULT_CONTEXT = 65536  # where cells take memory only as they are used
 LEAST_CONTEXT = 512  # below this, a default is no use to anybody
 
 _STEP = Capacity(0, 0)

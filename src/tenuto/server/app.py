@@ -78,10 +78,10 @@ def _with_replies(generate: Callable[[], Object]) -> Object:
     return document
 
 
-def _schema(example: Object | str) -> Object:
+def _schema(example: Object | str | int) -> Object:
     """Of an error's body. Every error has the fields that even an empty one has."""
-    if isinstance(example, str):
-        return {"type": "string"}
+    if isinstance(example, str | int):
+        return {"type": "string" if isinstance(example, str) else "integer"}
     fields = {name: _schema(value) for name, value in example.items() if value is not None}
     return {"type": "object", "properties": fields, "required": list(fields)}
 

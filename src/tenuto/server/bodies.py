@@ -126,6 +126,8 @@ class GenerationRequest(LeasingRequest):
     generation_id: Annotated[str, Field(pattern=r"^[A-Za-z0-9._~:-]{16,128}$")] | None = None
     chunking: Chunking | None = None
     pause_after_chunk: bool = False
+    cancel_on_disconnect: bool = False  # even while it is paused
+    prepare: bool = False  # it only reads the prompt
     return_progress: bool = False
     priority: int | None = None
     cache_salt: str | None = None
@@ -169,6 +171,11 @@ class GenerationRequest(LeasingRequest):
         """How many answers it asks for."""
         return 1
 
+    @property
+    def limit(self) -> int | None:
+        """Of the answer's tokens, whatever this API calls that."""
+        return None
+
     def spec(self) -> RequestSpec:
         """What the server remembers of it. A wrong setting raises here, before any model loads."""
         if self.pause_after_chunk and self.choices > 1:
@@ -195,6 +202,7 @@ class GenerationRequest(LeasingRequest):
             changes["seed"] = (self.seed + choice) % 2**64
         if self.repeat_penalty is not None and self.repeat_penalty <= 0:  # clients send 0 for none
             changes["repeat_penalty"] = 1
+        changes["max_tokens"] = 0 if self.prepare else self.limit
         stop = [self.stop] if isinstance(self.stop, str) else self.stop
         changes["stop"] = stop and list(filter(None, stop))
         return changes | SettingsChanges(user=self._user(), preview=self.preview and self.stream)

@@ -16,6 +16,7 @@ MAX_BODY_BYTES = 8 * 2**20
 MAX_MESSAGES = 4096
 MAX_VALUES = 100_000  # in a request's JSON, apart from token ids
 MAX_CHOICES = 64
+MAX_TOKENIZE_CHARS = 2**20  # no context bounds this work, and it cannot be stopped
 
 _T = TypeVar("_T")
 

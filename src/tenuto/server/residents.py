@@ -180,6 +180,8 @@ class Residents:
                 self.all.remove(former)
         if isinstance(model, Embedder):
             context = model.context
+        elif context:
+            context = shares.default_context(model, context)
         resident = Resident(key, entry, header, model, context or 0, self._config.keep_alive)
         if former:
             resident.keep_alive, resident.idle_since = former.keep_alive, former.idle_since
@@ -214,7 +216,7 @@ class Residents:
         """Gives a model a smaller KV pool. If that fails, the model is unloaded."""
         old, entry = resident.model, resident.entry
         assert isinstance(old, Host)
-        context, partners = old.plan.context, old.partners.current()
+        context, partners = old.plan.options.context, old.partners.current()
         options = replace(self._config.options, context=context, memory_limit=limit_bytes)
         host = partial(load_host, entry, options, self._limits, partners, _log_notice, old)
         with self._closed_to_requests(resident):

@@ -2,21 +2,25 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Annotated
+from typing import Annotated, TypeVar, cast
 
 from fastapi import APIRouter, Depends, Request
 from starlette.responses import Response
 
+from tenuto.api.model import LoadedModel
 from tenuto.core.errors import TenutoError
-from tenuto.server.bodies import GenerationRequest
+from tenuto.server.bodies import GenerationRequest, LeasingRequest
 from tenuto.server.config import Config
-from tenuto.server.errors import plain_error
+from tenuto.server.errors import Json, plain_error
 from tenuto.server.metrics import Metrics
 from tenuto.server.replies import Object
 from tenuto.server.requests.delivery import TranscriptResponse
+from tenuto.server.requests.tracked import TrackedRequest
 from tenuto.server.requests.tracker import RequestTracker
 from tenuto.server.residents import Residents
 from tenuto.store import Store
+
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -41,11 +45,31 @@ class Service:
         self.residents = Residents(config, self.store)
         self.metrics = Metrics()
         self.requests = RequestTracker(config, self.residents, self.metrics.record)
+        self._own: dict[type, object] = {}
 
     async def answer(self, body: GenerationRequest) -> Response:
         """Starts the generations of a request, and returns what will deliver them."""
-        request = await self.requests.start(body)
-        return TranscriptResponse(request, self.config.heartbeat_seconds, body.stream, None)
+        return self.deliver(await self.requests.start(body), stream=body.stream)
+
+    def deliver(self, request: TrackedRequest, *, stream: bool) -> Response:
+        return TranscriptResponse(request, self.config.heartbeat_seconds, stream, None)
+
+    async def ask(
+        self, body: LeasingRequest, context: int, work: Callable[[LoadedModel], object]
+    ) -> Response:
+        """For what needs a model and writes no text. An answer usually follows, so even a
+        `keep_alive` of 0 does not unload the model yet."""
+        leasing = self.residents.lease_by_name(
+            body.model, {}, body.keep_alive or None, context or None
+        )
+        with await leasing as lease:
+            return Json(await lease.run(work))
+
+    def own(self, kind: type[_T]) -> _T:
+        """The one instance of a class in which an API keeps something between requests."""
+        if kind not in self._own:
+            self._own[kind] = kind()
+        return cast(_T, self._own[kind])
 
 
 async def _service(request: Request) -> Service:

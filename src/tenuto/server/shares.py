@@ -13,11 +13,12 @@ from typing import Generic, NamedTuple, TypeVar
 from tenuto.core.events import ignore
 from tenuto.core.options import LoadOptions
 from tenuto.formats.header import Header
+from tenuto.hosting.host import Host
 from tenuto.hosting.loading import with_partners
 from tenuto.hosting.partners import Partners
 from tenuto.hosting.prepared import PreparedLoad
 from tenuto.memory.planner import Plan
-from tenuto.memory.sizes import has_long_rope, weights_fit
+from tenuto.memory.sizes import DEFAULT_CONTEXT, has_long_rope, weights_fit
 
 _Model = TypeVar("_Model")
 
@@ -36,13 +37,16 @@ class PendingLoad:
         if not weights_fit(self.whole.header, share_bytes):
             return False
         plan = self.load.plan(memory_limit=share_bytes)
-        return not (plan.refusal or plan.in_turn) and len(plan.partners) == len(self.whole.partners)
+        is_cut = plan.refusal or plan.in_turn or plan.context < self.whole.least_context
+        return not is_cut and len(plan.partners) == len(self.whole.partners)
 
     def options(self, room_bytes: int, *, sharing: bool) -> LoadOptions:
         """The options to load it with, when `room_bytes` of the budget are free."""
         half = (self.whole.least_bytes + room_bytes) // 2
         leaves_room = sharing and half < room_bytes and self.fits(half)
-        return replace(self.load.options, memory_limit=half if leaves_room else room_bytes)
+        if leaves_room and self.load.plan(memory_limit=half).context == self.whole.context:
+            return replace(self.load.options, memory_limit=half)
+        return replace(self.load.options, memory_limit=room_bytes)
 
 
 def pending_load(load: PreparedLoad, context: int | None, partners: Partners) -> PendingLoad:
@@ -58,12 +62,17 @@ def _planned(load: PreparedLoad, context: int | None, partners: Partners) -> Pen
     """No room is made for a drafter that nobody has named."""
     load = with_partners(load, replace(partners, auto=False), ignore)
     usual = load.plan().checked()
-    context = allowed(usual.header, context, usual.context)
+    context = allowed(usual.header, context, usual.least_context)
     long_rope = partial(has_long_rope, usual.header)
-    if context <= usual.context and long_rope(context) == long_rope(usual.context):
-        context = usual.context
-    load = replace(load, options=replace(load.options, context=context))
+    if context > usual.least_context or long_rope(context) != long_rope(usual.context):
+        load = replace(load, options=replace(load.options, context=context))
     return PendingLoad(load, load.plan().checked(), partners, usual.context)
+
+
+def default_context(host: Host, usual: int) -> int:
+    """Beside other models, a long default is what the pool holds. A request can ask for more."""
+    shorter = (min(usual, host.plan.main.capacity.cells), min(usual, host.plan.context))
+    return next((n for n in shorter if n >= DEFAULT_CONTEXT and host.holds(n)), usual)
 
 
 def allowed(header: Header, wanted: int | None, usual: int) -> int:

@@ -23,6 +23,7 @@ from tenuto.core.events import Notice, Report, ignore
 from tenuto.core.files import StrPath
 from tenuto.core.team import Team
 from tenuto.core.urls import public
+from tenuto.engine.prompts import folder as prompts
 from tenuto.store import local, teams
 from tenuto.store.blobs import Blobs
 from tenuto.store.builds import has_quantization
@@ -308,6 +309,8 @@ class Store(Finder):
         was_in_trash = not former and self.trash.delete(name)
         if not (self._records.delete(name) or was_in_trash):
             return False
+        if former:
+            prompts.clear(former.path, self.home)
         if way_back:
             report(Notice(way_back))
         for team in self._records.all():

@@ -38,6 +38,10 @@ class AnswerParser:
         """At a stop string, or after the only call that is allowed."""
         return self._stream.stopped or bool(self._calls and self._calls.stopped)
 
+    @property
+    def stop(self) -> str:
+        return self._stream.found
+
     def feed(self, segment: Segment, *, final: bool = False) -> Text:
         """What `segment` makes certain."""
         thinking, text, calls = "", self._stream.feed(segment.data, final=final), list[Call]()
@@ -103,7 +107,7 @@ class TextStream:
     """
 
     def __init__(self, stop: tuple[str, ...] = ()) -> None:
-        self.stopped = False
+        self.stopped, self.found = False, ""
         self._stop = stop
         self._partial = PartialMatcher(stop)
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
@@ -116,8 +120,8 @@ class TextStream:
         text = self._held + self._decoder.decode(piece, final)
         matches = [(at + len(stop), at) for stop in self._stop if (at := text.find(stop)) >= 0]
         if matches:
-            self.stopped = True
-            _, start = min(matches)
+            end, start = min(matches)
+            self.stopped, self.found = True, text[start:end]
             return text[:start]
         certain = len(text) if final else self._partial.start_in(text)
         self._held = text[certain:]

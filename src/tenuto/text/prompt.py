@@ -48,6 +48,7 @@ class Prompt:
     system_tokens: int = 0  # how many come before the first word that is not the system's
     is_open: bool = False  # the answer continues the last message
     follows_tokens: bool = False  # it starts with token ids that `messages` do not hold
+    lasting_tokens: int | None = None  # the next prompt is sure to differ after so many
 
 
 def chat_prompt(
@@ -77,7 +78,7 @@ def chat_prompt(
         template = template.for_tools
     thinking = _ThinkingRequest(think, template)
     kwargs = json_value(kwargs, "chat_template_kwargs") | thinking.variables
-    size, markers = _SizeCheck(vocabulary, context), Markers(vocabulary)
+    size, markers = SizeCheck(vocabulary, context), Markers(vocabulary)
     renderer = partial(_Renderer, template, vocabulary, size, markers, kwargs, offer, thinking)
     write = cache(renderer(leave_open=continue_final_message).write)
     if truncate:
@@ -124,7 +125,7 @@ def completion_prompt(
     """The tokens of a raw prompt, in which markers are markers."""
     if not isinstance(text, str):
         raise SettingsError(f"The prompt must be text, not {text!r:.80}.")
-    _SizeCheck(vocabulary, context).check([text])
+    SizeCheck(vocabulary, context).check([text])
     if tokens := _with_bos(vocabulary.encode(valid_text(text), markers=True), vocabulary):
         return tokens
     if vocabulary.bos is None:
@@ -132,7 +133,7 @@ def completion_prompt(
     return (vocabulary.bos,)
 
 
-class _SizeCheck:
+class SizeCheck:
     """Refuses a request's text that is far too long, without tokenizing all of it.
 
     Tokenizing takes about a second and 100 MB for each megabyte. Here a long text is counted piece
@@ -209,7 +210,7 @@ class _Renderer:
 
     template: Template
     vocabulary: Vocabulary
-    size: _SizeCheck
+    size: SizeCheck
     markers: Markers
     kwargs: Mapping[str, Any]  # further variables for the template
     offer: ToolOffer | None

@@ -33,6 +33,10 @@ class ToolOffer:
     parallel: bool
     notices: tuple[str, ...] = ()
 
+    def __bool__(self) -> bool:
+        """False if all were left out, and only their notices remain."""
+        return bool(self.tools)
+
 
 def parse_offer(tools: object, choice: object = None, parallel: object = None) -> ToolOffer | None:
     """Checks `tools`, `tool_choice` and `parallel_tool_calls`. None if no tool may be called."""
@@ -44,7 +48,7 @@ def parse_offer(tools: object, choice: object = None, parallel: object = None) -
     schemas = {name: tool["function"]["parameters"] for name, tool in by_name.items()}
     match choice:
         case None | "" | "auto" | {"type": "auto"}:
-            return ToolOffer(shown, schemas, False, parallel, notices) if shown else None
+            return ToolOffer(shown, schemas, False, parallel, notices) if shown or notices else None
         case {"type": "allowed_tools"}:
             return _narrowed(ToolOffer(shown, schemas, False, parallel, notices), choice)
         case "required" | "any" if shown:
@@ -87,7 +91,7 @@ def _parse_tools(tools: object) -> tuple[dict[str, _Tool], tuple[str, ...]]:
         parsed = _parse_function(tool.get("function", tool), f"tools[{index}]")
         if by_name.setdefault(name := parsed["function"]["name"], parsed) != parsed:
             notices.append(f"tools[{index}] is a second tool called {name}, and was left out.")
-    if given and not by_name:
+    if not by_name and any("function" in tool for tool in given):  # its type is misspelt
         raise checks.invalid("tools[0]", given[0], _FORM)
     return by_name, tuple(notices)
 

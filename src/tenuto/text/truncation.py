@@ -31,12 +31,34 @@ def prompt_budget(context: int, max_tokens: int | None) -> PromptBudget:
 def recent_turns(
     messages: Conversation, budget: PromptBudget, count_tokens: Callable[[Conversation], int]
 ) -> Conversation:
-    """The system messages and the newest turns, within `budget` unless the last alone is over."""
-    starts = _turn_starts(messages)
+    """The system messages and the newest turns, within `budget` unless the last alone is over.
+
+    If that one is a loop of tool calls, it keeps what the user has said, and its newest exchanges.
+    """
+    turns = _turn_starts(messages)
+    kept = _recent(messages, turns, is_system, budget, count_tokens)
+    if len(kept) > sum(map(is_system, messages[: turns[-1]])) + len(messages) - turns[-1]:
+        return kept
+    pairs = enumerate(pairwise(kept), 1)
+    exchanges = [index for index, (a, b) in pairs if (a.role, b.role) == ("tool", "assistant")]
+    return _recent(kept, [0, *exchanges], _is_request, budget, count_tokens) if exchanges else kept
+
+
+def _is_request(message: Message) -> bool:
+    return message.role not in ("assistant", "tool")
+
+
+def _recent(
+    messages: Conversation,
+    starts: list[int],
+    stays: Callable[[Message], bool],
+    budget: PromptBudget,
+    count_tokens: Callable[[Conversation], int],
+) -> Conversation:
     last = len(starts) - 1
 
     def without(turns: int) -> Conversation:
-        return (*filter(is_system, messages[: starts[turns]]), *messages[starts[turns] :])
+        return (*filter(stays, messages[: starts[turns]]), *messages[starts[turns] :])
 
     def fits(turns: int, limit: int) -> bool:
         return count_tokens(without(turns)) <= limit

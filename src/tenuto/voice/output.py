@@ -1,17 +1,28 @@
-"""Where sound goes. Each is a context manager that gives a function to call with 16-bit samples."""
+"""Where sound goes. Each is a context manager that gives an `Output`."""
 
 import threading
 import wave
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeAlias
+from dataclasses import dataclass
+from typing import Any
 
 from tenuto.core.errors import SettingsError
 from tenuto.core.files import StrPath, atomic_write, check_replaceable
 
-Output: TypeAlias = Callable[[bytes], None]
-
 AHEAD_SECONDS = 20  # of sound in the buffer, beyond which nothing more is prepared
+
+
+@dataclass(frozen=True)
+class Output:
+    """Call it with 16-bit samples."""
+
+    add: Callable[[bytes], None]
+    stop: Callable[[], int] = lambda: 0  # drops what has not been played, and counts its bytes
+    wait: Callable[[], None] = lambda: None  # until all has been played
+
+    def __call__(self, samples: bytes) -> None:
+        self.add(samples)
 
 
 @contextmanager
@@ -21,7 +32,7 @@ def wav_file(path: StrPath, sample_rate: int) -> Iterator[Output]:
         wav.setnchannels(1)
         wav.setsampwidth(2)
         wav.setframerate(sample_rate)
-        yield wav.writeframes
+        yield Output(wav.writeframes)
 
 
 @contextmanager
@@ -41,8 +52,13 @@ def loudspeaker(sample_rate: int) -> Iterator[Output]:
         ) from error
     try:
         stream.start()
-        yield lambda samples: buffer.add(samples, lambda: stream.active)
-        buffer.wait_until(0, lambda: stream.active)
+        output = Output(
+            lambda samples: buffer.add(samples, lambda: stream.active),
+            buffer.clear,
+            lambda: buffer.wait_until(0, lambda: stream.active),
+        )
+        yield output
+        output.wait()
         stream.stop()
     finally:
         stream.close()
@@ -66,6 +82,13 @@ class Buffer:
             while len(self._samples) > size_bytes:
                 if not self._changed.wait(1) and not is_playing():
                     raise SettingsError("The sound device stopped. Check it, or use --output.")
+
+    def clear(self) -> int:
+        with self._changed:
+            size_bytes = len(self._samples)
+            self._samples.clear()
+            self._changed.notify_all()
+        return size_bytes
 
     def fill(self, block: Any, *_: object) -> None:
         with self._changed:

@@ -100,10 +100,22 @@ class RemoteModel(AbstractContextManager["RemoteModel"]):
         conversation = [message.as_dict() for message in parse_messages(messages)]
         return self._start(request | {"messages": conversation}, settings)
 
-    def complete(self, prompt: str | Iterable[int], **changes: Unpack[SettingsChanges]) -> Reply:
-        """Starts to continue raw text or token ids, with no template."""
+    def prepare(self, messages: Messages, **changes: Unpack[ChatChanges]) -> Reply:
+        """Has the server read a conversation ahead. Its last message may be unfinished."""
+        return self.chat(messages, **changes | ChatChanges(max_tokens=0)).detached()
+
+    def complete(
+        self,
+        prompt: str | Iterable[int],
+        *,
+        suffix: str | None = None,
+        files: Mapping[str, str] | None = None,
+        **changes: Unpack[SettingsChanges],
+    ) -> Reply:
+        """Starts to continue raw text or token ids, or to fill in before a `suffix`."""
         given = valid_text(prompt) if isinstance(prompt, str) else _token_ids(prompt, "The prompt")
-        return self._start({"prompt": given}, changes)
+        infill = json_value({"suffix": suffix, "files": files}, "A request")
+        return self._start({"prompt": given, **infill}, changes)
 
     def restore(self, path: StrPath) -> NoReturn:
         raise ServerError("A server takes no saved generation. Use tenuto.restore(path) instead.")
@@ -163,7 +175,7 @@ def checked(changes: Mapping[str, Any]) -> dict[str, Any]:
     return {name: json_value(as_json(values[name]), name) for name in given}
 
 
-def obvious_model(connection: Connection) -> str:
+def obvious_model(connection: Connection, example: str = 'tenuto.connect(url, "{}")') -> str:
     """The one that the server has loaded, or else its only one."""
     for path in ("/api/ps", "/api/tags"):
         with connection.failures():
@@ -172,7 +184,7 @@ def obvious_model(connection: Connection) -> str:
             return names[0]
     raise ModelNotFoundError(
         f"The server at {connection.url} has {', '.join(sorted(names)) or 'no models'}. "
-        f'Name one: tenuto.connect(url, "{min(names, default="smollm2:360m")}").'
+        f"Name one: {example.format(min(names, default='smollm2:360m'))}."
     )
 
 

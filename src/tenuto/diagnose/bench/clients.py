@@ -65,7 +65,7 @@ class ClientBenchmark:
 
     def rows(self, rounds: int) -> Iterator[Comparison]:
         with ExitStack() as stack:
-            model = stack.enter_context(load(self.model, draft="off", **vars(self.options)))
+            model = stack.enter_context(load(self.model, draft="off", **self.options.for_timing()))
             sides = [in_library(model, self.max_tokens)]
             if self.url:
                 client = stack.enter_context(client_for(self.url, self.api_key))

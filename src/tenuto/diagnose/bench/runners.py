@@ -3,7 +3,6 @@
 import itertools
 import math
 import sys
-from dataclasses import asdict
 from pathlib import Path
 from time import perf_counter, process_time
 from typing import NamedTuple
@@ -57,7 +56,7 @@ class ApiRunner(BenchRunner):
 
     def __init__(self, path: Path, options: LoadOptions) -> None:
         super().__init__(path)
-        self._model = load(path, draft="off", progress=False, **asdict(options))
+        self._model = load(path, draft="off", progress=False, **options.for_timing())
 
     def prompt(self, count: int) -> Sample:
         tokens = self._tokens(count, next(self._prompts))

@@ -151,7 +151,7 @@ def load_pair(large: str, small: str, options: LoadOptions, report: Report) -> I
     if partner.path.stat().st_size > main.path.stat().st_size:
         report(Notice(f"{small} is the larger of the two. Did you mean them the other way round?"))
     cascade = Cascade((small,))
-    with load(large, cascade=cascade, progress=_once(report), **vars(options)) as model:
+    with load(large, cascade=cascade, progress=_once(report), **options.for_timing()) as model:
         if model._host.plan.in_turn:
             raise MemoryLimitError(
                 "This pair cannot pay, since it does not fit in memory together. Choose a smaller "

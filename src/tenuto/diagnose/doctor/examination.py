@@ -4,7 +4,7 @@ import math
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from time import monotonic
 
 import psutil
@@ -124,8 +124,9 @@ def _run(plan: Plan, options: LoadOptions, report: Report) -> tuple[float, Obser
         if isinstance(event, Progress):
             report(event)
 
+    path = plan.header.paths[0]
     with (
-        load(plan.header.paths[0], draft="off", progress=progress_only, **asdict(options)) as model,
+        load(path, draft="off", progress=progress_only, **options.for_timing()) as model,
         model.complete([1], max_tokens=_RUN_TOKENS, ignore_eos=True, seed=0) as reply,
     ):
         events = (event for event in reply.events() if isinstance(event, Text) and event.tokens)

@@ -76,6 +76,12 @@ class _OnDemandModel:
     def adopt(self, slot: int, data: Data) -> int:
         return self._loaded.adopt(slot, data)
 
+    def export_piece(self, slot: int, start: int, stop: int) -> Data:
+        return self._loaded.export_piece(slot, start, stop)
+
+    def append_piece(self, slot: int, data: Data) -> int:
+        return self._loaded.append_piece(slot, data)
+
     def rest(self) -> None:
         if self._model:
             self._model.rest()

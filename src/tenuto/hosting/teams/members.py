@@ -15,6 +15,7 @@ from tenuto.hardware.machine import Machine
 from tenuto.hosting.embedder import Embedder, embeds
 from tenuto.hosting.host import Host
 from tenuto.hosting.partners import Partners
+from tenuto.hosting.prompts import prompt_cache_for
 from tenuto.hosting.running import RunningModel, SharedWeights, load_weights, open_pool
 from tenuto.hosting.teams.fingerprint import check_can_draft, fingerprint_of, read_fingerprint
 from tenuto.hosting.teams.in_turn import loaded_in_turn
@@ -63,7 +64,8 @@ def add(host: Host, stored: StoredModel, planned: PlannedModel, report: Report) 
             pool = owned.enter_context(open_pool(weights, planned, plan))
             model = RunningModel(stored, files, planned, pool, weights.vocabulary, shared)
         host.owned.enter_context(owned.pop_all())
-    host.engine.post(partial(host.engine.add, model.model, model.decoding.pace))
+    prompts = prompt_cache_for(model, plan.options)
+    host.engine.post(partial(host.engine.add, model.model, model.decoding.pace, prompts))
     host.models = host.models | {stored.key: model}
 
 

@@ -4,11 +4,11 @@ from starlette.responses import Response
 from starlette.types import Scope
 
 from tenuto.core.errors import TenutoError
-from tenuto.server.apis import native, ollama, openai
+from tenuto.server.apis import anthropic, llama_server, native, ollama, openai
 from tenuto.server.errors import FAILURE, Json, reason_of, status_of
 from tenuto.server.service import HttpApi
 
-APIS = (ollama.API, openai.API, native.API)
+APIS = (ollama.API, openai.API, anthropic.API, llama_server.API, native.API)
 
 _BY_PREFIX = {prefix: api for api in APIS for prefix in api.prefixes}
 

@@ -1,5 +1,6 @@
 """Tenuto's own API: the routes of `tenuto.connect`, and steering any generation by its id."""
 
+import asyncio
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from functools import partial
@@ -20,8 +21,10 @@ from tenuto.core.files import writing
 from tenuto.core.messages import json_value
 from tenuto.core.settings import Settings, SettingsChanges
 from tenuto.core.team import as_json
+from tenuto.engine.prompts import folder
 from tenuto.engine.saving.file import read_saved, write_saved
 from tenuto.formats import wire
+from tenuto.hosting.host import Host
 from tenuto.server.bodies import (
     Body,
     Context,
@@ -32,6 +35,7 @@ from tenuto.server.bodies import (
     Tokens,
     check_team,
 )
+from tenuto.server.config import MAX_TOKENIZE_CHARS
 from tenuto.server.errors import HttpError, Json, message_of, without_home
 from tenuto.server.replies import EITHER, LINES, NO_TEXT, Object, ReplyFormat, json_line, sends
 from tenuto.server.requests import paused
@@ -40,8 +44,6 @@ from tenuto.server.requests.tracked import TrackedRequest
 from tenuto.server.requests.transcript import NATIVE_FORMAT
 from tenuto.server.service import HttpApi, Service, ServiceDep
 from tenuto.server.waiting import in_daemon
-
-MAX_TOKENIZE_CHARS = 2**20  # no context bounds this work, and it cannot be stopped
 
 _BYTES = "application/octet-stream"
 
@@ -97,6 +99,8 @@ class NativeRequest(GenerationRequest):
     return_progress: bool = True
     settings: dict[str, Any] = {}
     prompt: str | Tokens | None = None
+    suffix: str | None = None
+    files: dict[str, str] | None = None
     messages: MessageList | None = None
     system: str | None = None
     tools: Objects | None = None
@@ -115,11 +119,15 @@ class NativeRequest(GenerationRequest):
     def changes(self, choice: int = 0) -> SettingsChanges:
         given = {name: value for name, value in self.settings.items() if value is not None}
         changes = super().changes() | cast(SettingsChanges, given)
+        if self.prepare:
+            changes["max_tokens"] = 0
         return changes | SettingsChanges(preview=changes["preview"] and self.stream)
 
     def begin(self, model: LoadedModel, choice: int) -> Reply:
         if self.prompt is not None:
-            return model.complete(self.prompt, **self.changes())
+            return model.complete(
+                self.prompt, suffix=self.suffix, files=self.files, **self.changes()
+            )
         return model.chat(self.messages or (), **self.chat_options(), **self.changes())
 
 
@@ -160,6 +168,10 @@ class PauseRequest(Body):
 
 class ResumeRequest(Body):
     pause_after_chunk: bool | None = None
+
+
+class InterruptRequest(Body):
+    heard: Annotated[int, Field(ge=0)] | None = None  # characters; by default all that were sent
 
 
 @router.get("/generations")
@@ -223,6 +235,19 @@ async def cancel(generation_id: str, service: ServiceDep) -> Response:
     return Json(_status(request))
 
 
+@router.post("/generations/{generation_id}/interrupt")
+async def interrupt(
+    generation_id: str, service: ServiceDep, body: InterruptRequest | None = None
+) -> Response:
+    """Cancels and forgets it, and gives the assistant's message as far as that was heard."""
+    request = await service.requests.find(generation_id)
+    heard = _status(request)["text"][: body.heard if body else None]
+    request.cancel()
+    await request.ended()
+    service.requests.forget(request)
+    return Json({"message": {"role": "assistant", "content": heard.rstrip()}})
+
+
 def _status(request: TrackedRequest) -> dict[str, Any]:
     chunks, error = list(request.transcript.chunks()), request.transcript.error
     return {
@@ -239,10 +264,7 @@ class ModelRequest(LeasingRequest):
     num_ctx: Context = 0
 
     async def answer(self, service: Service, work: Callable[[LoadedModel], object]) -> Response:
-        """An answer usually follows, so even a `keep_alive` of 0 does not unload the model yet."""
-        keep_alive, context = self.keep_alive or None, self.num_ctx or None
-        with await service.residents.lease_by_name(self.model, {}, keep_alive, context) as lease:
-            return Json(await lease.run(work))
+        return await service.ask(self, self.num_ctx, work)
 
 
 class TokenizeRequest(ModelRequest):
@@ -274,6 +296,14 @@ async def tokenize(body: TokenizeRequest, service: ServiceDep) -> Response:
 @router.post("/loaded/detokenize")
 async def detokenize(body: DetokenizeRequest, service: ServiceDep) -> Response:
     return await body.answer(service, lambda model: {"text": model.detokenize(body.tokens)})
+
+
+@router.delete("/prompt-cache")
+async def clear_prompt_cache(service: ServiceDep) -> Response:
+    engines = [r.model.engine for r in service.residents.all if isinstance(r.model, Host)]
+    await asyncio.gather(*(asyncio.wrap_future(e.call(e.forget_prompts)) for e in engines))
+    await asyncio.to_thread(folder.clear)
+    return Json({"status": "success"})
 
 
 def _description(model: LoadedModel) -> dict[str, Any]:

@@ -57,6 +57,7 @@ class TrackedRequest:
         self.saveable: Control | None = None  # its first, kept past its end for `Reply.save`
         self.request_id = request_id.get()  # for the log: the request that began it, or found it
         self.model_name: str | None = None  # as the store has it
+        self.outlives_client = True  # while it is paused
         self._residents, self._working = residents, working
         self._task: asyncio.Task[None] | None = None
         self._delivering = asyncio.Event()  # while it is clear, the transcript does not grow
@@ -94,7 +95,10 @@ class TrackedRequest:
         finally:
             self._readers -= 1
             may_be_late = self._resumed_at >= max(attached_at, monotonic() - LATE_HANG_UP_SECONDS)
-            if not self._readers and self._delivering.is_set() and not may_be_late:
+            is_running = self._delivering.is_set() and not may_be_late
+            if not self._readers and (
+                is_running or not (self.outlives_client or self.transcript.ended)
+            ):
                 self.cancel()
 
     def start(self, begin: Begin, keep_alive: float | None) -> None:

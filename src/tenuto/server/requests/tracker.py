@@ -61,6 +61,7 @@ class RequestTracker:
         if len(self.working) >= limits.parallel + limits.max_queue + limits.max_paused:
             raise LimitError("Too many generations are paused. Resume or cancel some.")
         request = self._by_id[spec.id] = self._new(spec)
+        request.outlives_client = not body.cancel_on_disconnect
         request.start(body.begin, body.keep_alive)
         return request
 
@@ -89,6 +90,13 @@ class RequestTracker:
             await asyncio.sleep(0)  # there may be a thousand, each with thousands of chunks
         found |= {request.spec.id: request for request in self.working}
         return sorted(found.values(), key=lambda request: request.spec.created)
+
+    def forget(self, request: TrackedRequest) -> None:
+        """One that has ended can then no longer be read."""
+        if request in self._ended:
+            self._forget(request)
+        elif self._by_id.get(request.spec.id) is request:
+            del self._by_id[request.spec.id]
 
     def check_open(self) -> None:
         if self.stopping:

@@ -1,5 +1,6 @@
 """Ollama's routes that say what the server has, stored or loaded. None says where a file is."""
 
+import asyncio
 import hashlib
 import math
 from contextlib import suppress
@@ -12,6 +13,7 @@ from starlette.responses import PlainTextResponse, Response
 
 from tenuto import __version__
 from tenuto.core.events import ignore
+from tenuto.engine.prompts import folder
 from tenuto.formats.header import TENSOR_TYPES, Header
 from tenuto.hosting.embedder import embeds
 from tenuto.hosting.host import Host
@@ -95,9 +97,13 @@ def show(body: NamedRequest, service: ServiceDep) -> Response:
 
 @router.get("/api/ps")
 async def loaded_models(service: ServiceDep) -> Response:
+    on_disk_bytes = sum(one.size_bytes for one in await asyncio.to_thread(folder.kept))
     residents = sorted(service.residents.all, key=lambda resident: -resident.seconds_left)
     models = [_process(r) for r in residents if r.leases or not r.leaving]
-    return Json({"models": models, "memory_budget": service.residents.budget_bytes})
+    hosts = [resident.model for resident in residents if isinstance(resident.model, Host)]
+    in_ram_bytes = sum(h.engine.copies_bytes_of(m) for h in hosts for m in h.engine.runners)
+    own = {"prompt_cache": {"ram": in_ram_bytes, "disk": on_disk_bytes}}
+    return Json({"models": models, "memory_budget": service.residents.budget_bytes} | own)
 
 
 def listing(entry: ModelEntry, header: Header) -> dict[str, Any]:
@@ -105,6 +111,10 @@ def listing(entry: ModelEntry, header: Header) -> dict[str, Any]:
     can = (
         ["embedding"] if embeds(header) else ["completion", *capabilities(_template(entry, header))]
     )
+    fills_in = any(
+        f"tokenizer.ggml.{name}_token_id" in header.metadata for name in ("fim_pre", "prefix")
+    )
+    can += ["insert"] * (fills_in or ".Suffix" in (entry.ollama_template or ""))
     return _description(entry, header) | {"capabilities": can}
 
 
@@ -186,4 +196,5 @@ def _held_bytes(host: Host, model: RunningModel) -> int:
     if planned.split.devices or not planned.is_lazy:
         return planned.reserved_bytes
     empty_cells = planned.capacity.cells - host.engine.cells_used(model.model)
-    return planned.reserved_bytes - empty_cells * planned.state.cell_bytes
+    empty_bytes = planned.capacity.copies_bytes - host.engine.copies_bytes_of(model.model)
+    return planned.reserved_bytes - empty_bytes - empty_cells * planned.state.cell_bytes

@@ -103,13 +103,13 @@ class OllamaRequest(GenerationRequest):
     think: bool | Literal["low", "medium", "high", "max"] | None = None
     logprobs: bool | None = None
 
-    def changes(self, choice: int = 0) -> SettingsChanges:
+    @property
+    def limit(self) -> int | None:
         """To Ollama, every `num_predict` that is not positive means no limit."""
-        limit = self.num_predict
-        return super().changes() | SettingsChanges(
-            max_tokens=None if limit is None else limit if limit > 0 else -1,
-            format=self.format or None,
-        )
+        return None if self.num_predict is None else self.num_predict or -1
+
+    def changes(self, choice: int = 0) -> SettingsChanges:
+        return super().changes() | SettingsChanges(format=self.format or None)
 
     def options_for(self, model: LoadedModel) -> dict[str, Any]:
         """In Ollama, a model that can think does so unless it is told not to."""
@@ -147,16 +147,14 @@ class OllamaGenerateRequest(OllamaRequest):
             raise SettingsError("raw mode does not support template, system, or context")
         if self.images:
             raise SettingsError("The request holds images, but Tenuto reads only text.")
-        if self.suffix:
-            raise SettingsError("Tenuto cannot insert before a suffix. Write the prompt with raw.")
         return self
 
     def details(self) -> dict[str, Any]:
-        return {"raw": self.raw} | super().details()
+        return {"raw": self.raw or bool(self.suffix)} | super().details()
 
     def begin(self, model: LoadedModel, choice: int) -> Reply:
-        if self.raw:
-            return model.complete(self.prompt, **self.changes())
+        if self.raw or self.suffix:
+            return model.complete(self.prompt, suffix=self.suffix or None, **self.changes())
         options: dict[str, Any] = self.options_for(model) | {"system": self.system or None}
         if self.template:
             options |= {"template": self.template, "think": self.think}
@@ -172,7 +170,7 @@ async def chat(body: OllamaChatRequest, service: ServiceDep, request: Request) -
 
 @router.post("/generate", responses=LINES)
 async def generate(body: OllamaGenerateRequest, service: ServiceDep, request: Request) -> Response:
-    if body.prompt:
+    if body.prompt or body.suffix:
         return await service.answer(body)
     return await _load(body, service, request, {"response": ""})
 

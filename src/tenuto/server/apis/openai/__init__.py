@@ -11,9 +11,9 @@ from starlette.responses import Response
 from tenuto.core.errors import SettingsError
 from tenuto.formats.header import Header
 from tenuto.hosting.embedder import Embeddings
+from tenuto.server.apis.openai import responses
 from tenuto.server.apis.openai.common import openai_error
 from tenuto.server.apis.openai.completions import ChatCompletionRequest, TextCompletionRequest
-from tenuto.server.apis.openai.responses import ResponsesRequest
 from tenuto.server.catalog import look_up, modified_at, readable_models, tagged
 from tenuto.server.embeddings import EmbeddingRequest, Inputs, as_floats, as_inputs, list_response
 from tenuto.server.errors import Json
@@ -25,7 +25,7 @@ router = APIRouter(prefix="/v1")
 
 API = HttpApi(
     prefixes=("/v1",),
-    routers=(router,),
+    routers=(router, responses.router),
     error_body=openai_error,
     error_name="OpenAiError",
     fields={
@@ -46,11 +46,6 @@ async def chat(body: ChatCompletionRequest, service: ServiceDep) -> Response:
 
 @router.post("/completions", responses=EVENTS)
 async def complete(body: TextCompletionRequest, service: ServiceDep) -> Response:
-    return await service.answer(body)
-
-
-@router.post("/responses", responses=EVENTS)
-async def respond(body: ResponsesRequest, service: ServiceDep) -> Response:
     return await service.answer(body)
 
 

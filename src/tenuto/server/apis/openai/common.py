@@ -8,9 +8,9 @@ from pydantic import ConfigDict
 
 from tenuto.api.model import LoadedModel
 from tenuto.api.reply import Reply
-from tenuto.core.errors import ContextOverflowError, ModelNotFoundError, TenutoError
+from tenuto.core.errors import ContextOverflowError, ModelNotFoundError, SettingsError, TenutoError
 from tenuto.core.events import ToolCall
-from tenuto.core.messages import Messages, is_system, parse_messages
+from tenuto.core.messages import Message, Messages, is_system, parse_messages
 from tenuto.core.settings import SettingsChanges
 from tenuto.server.bodies import Body, GenerationRequest
 from tenuto.server.errors import message_of, status_of
@@ -25,7 +25,17 @@ _THINKING = {"none": False, "minimal": False, "xhigh": "max"} | dict.fromkeys(
     ("default", "auto", "")
 )
 _TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error"}
-_CODES = {ContextOverflowError: "context_length_exceeded", ModelNotFoundError: "model_not_found"}
+
+
+class UnknownResponseError(SettingsError):
+    """A `previous_response_id` that the server does not have."""
+
+
+_CODES = {
+    ContextOverflowError: "context_length_exceeded",
+    ModelNotFoundError: "model_not_found",
+    UnknownResponseError: "previous_response_not_found",
+}
 
 
 def openai_error(error: TenutoError, field: str | None = None) -> Object:
@@ -79,13 +89,18 @@ class OpenAiRequest(GenerationRequest):
     def chat(
         self, model: LoadedModel, choice: int, messages: Messages, system: str | None = None
     ) -> Reply:
+        options = self.chat_options() | self.settings(model, choice)
+        return model.chat(plain_roles(messages), system=system, think=self.think(model), **options)
+
+    def think(self, model: LoadedModel) -> Any:
         """Agents send an effort whatever the model, so one that cannot think ignores it."""
         effort = self.reasoning_effort or self.reasoning.effort or ""
-        think: Any = _THINKING.get(effort, effort) if model.can_think else None
-        options = self.chat_options() | self.settings(model, choice)
-        # `developer` is this API's name for `system`, and most templates know only that.
-        given = (replace(m, role="system") if is_system(m) else m for m in parse_messages(messages))
-        return model.chat(given, system=system, think=think, **options)
+        return _THINKING.get(effort, effort) if model.can_think else None
+
+
+def plain_roles(messages: Messages) -> list[Message]:
+    """`developer` is this API's name for `system`, and most templates know only that."""
+    return [replace(m, role="system") if is_system(m) else m for m in parse_messages(messages)]
 
 
 def arguments(call: ToolCall) -> str:

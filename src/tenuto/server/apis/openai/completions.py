@@ -177,6 +177,10 @@ class CompletionRequest(OpenAiRequest):
     def choices(self) -> int:
         return self.n
 
+    @property
+    def limit(self) -> int | None:
+        return self.max_tokens
+
     def details(self) -> dict[str, Any]:
         return {"usage": self.stream_options.include_usage, "n": self.n} | super().details()
 
@@ -203,11 +207,9 @@ class ChatCompletionRequest(CompletionRequest):
             raise SettingsError("functions has been replaced by tools. Send those.")
         return self
 
-    def changes(self, choice: int = 0) -> SettingsChanges:
-        changes = super().changes(choice)
-        if self.max_completion_tokens is not None:
-            changes["max_tokens"] = self.max_completion_tokens
-        return changes
+    @property
+    def limit(self) -> int | None:
+        return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
 
     def begin(self, model: LoadedModel, choice: int) -> Reply:
         return self.chat(model, choice, self.messages)
@@ -220,7 +222,7 @@ class TextCompletionRequest(CompletionRequest):
     logprobs: int | None = None
     best_of: int | None = None
     echo: Literal[False] = False
-    suffix: Literal[""] = ""
+    suffix: str = ""
 
     @model_validator(mode="after")
     def _supported(self) -> Self:
@@ -244,4 +246,5 @@ class TextCompletionRequest(CompletionRequest):
         return super().changes(choice % self.n) | own
 
     def begin(self, model: LoadedModel, choice: int) -> Reply:
-        return model.complete(self.prompts[choice // self.n], **self.settings(model, choice))
+        prompt = self.prompts[choice // self.n]
+        return model.complete(prompt, suffix=self.suffix or None, **self.settings(model, choice))

@@ -1,25 +1,17 @@
-"""/v1/responses, without stored state: each request holds its whole conversation."""
+"""A response, whole or as events."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from itertools import count
 from time import time
-from typing import Any, Literal, Self
+from typing import Any
 
-from pydantic import model_validator
-
-from tenuto.api.model import LoadedModel
-from tenuto.api.reply import Reply
-from tenuto.core.errors import SettingsError, TenutoError, concerning
+from tenuto.core.errors import TenutoError
 from tenuto.core.events import Text, ToolCall
-from tenuto.core.settings import SettingsChanges
 from tenuto.server.apis.openai.common import (
-    HEARTBEAT,
-    OpenAiRequest,
-    OutputSchema,
     arguments,
     openai_error,
 )
-from tenuto.server.bodies import Body, Count, MessageList, Objects
+from tenuto.server.apis.openai.responses.tools import Tools, echoed
 from tenuto.server.errors import dumps, status_of
 from tenuto.server.replies import NO_TEXT, Object, ReplyFormat, logprobs
 from tenuto.server.requests.transcript import RequestSpec, Transcript
@@ -38,26 +30,13 @@ _CONSTANT: Object = {
     "metadata": {},
     "service_tier": "default",
 }
-_ECHOED = {"instructions", "max_output_tokens", "parallel_tool_calls", "tool_choice", "tools"}
-_HOSTED = (
-    "_search_call",
-    "_interpreter_call",
-    "_shell_call",
-    "_shell_call_output",
-    "mcp_call",
-    "mcp_list_tools",
-)
-_USUAL = {
-    "temperature": 1,
-    "top_p": 1,
-    "presence_penalty": 0,
-    "frequency_penalty": 0,
-    "top_logprobs": 0,
-}
 
 
 class ResponsesReply(ReplyFormat):
-    """A list of items (reasoning, text, calls), each of which is opened, filled and closed."""
+    """A list of items (reasoning, text, calls), each of which is opened, filled and closed.
+
+    A heartbeat is an event too, since Codex gives up after five minutes of mere comments.
+    """
 
     name = "openai.response"
     media_type = "text/event-stream"
@@ -67,7 +46,7 @@ class ResponsesReply(ReplyFormat):
         self._items: list[Object] = []
         self._part: Object | None = None  # the last item's, while that is open
         self._numbers = count()
-        self._echo = _echo(spec.details)
+        self._echo, self._tools = _echo(spec.details), Tools(spec.details["tools"])
 
     def opening(self) -> str:
         response = self._response("in_progress")
@@ -81,9 +60,6 @@ class ResponsesReply(ReplyFormat):
         if chunk.text:
             events += self._write("message", chunk.text, logprobs=logprobs(chunk.logprobs))
         return events + "".join(map(self._call, chunk.tool_calls))
-
-    def heartbeat(self) -> str:
-        return HEARTBEAT
 
     def ending(self) -> str:
         status = "completed" if self.transcript.results[0].finish_reason == "stop" else "incomplete"
@@ -134,12 +110,20 @@ class ResponsesReply(ReplyFormat):
         return events + self._done(status)
 
     def _call(self, call: ToolCall) -> str:
-        events = self._add(
-            "fc", type="function_call", call_id=call.id, name=call.name, arguments=""
-        )
+        is_custom, named = self._tools.origin(call.name)
+        if is_custom:
+            events = self._add("ctc", type="custom_tool_call", call_id=call.id, **named, input="")
+            text = self._items[-1]["input"] = str(call.arguments.get("input", ""))
+            events += self._item_event("custom_tool_call_input.delta", delta=text)
+            return (
+                events + self._item_event("custom_tool_call_input.done", input=text) + self._done()
+            )
+        events = self._add("fc", type="function_call", call_id=call.id, **named, arguments="")
         text = self._items[-1]["arguments"] = arguments(call)
         events += self._item_event("function_call_arguments.delta", delta=text)
-        events += self._item_event("function_call_arguments.done", name=call.name, arguments=text)
+        events += self._item_event(
+            "function_call_arguments.done", name=named["name"], arguments=text
+        )
         return events + self._done()
 
     def _add(self, prefix: str, **fields: object) -> str:
@@ -200,122 +184,15 @@ class ResponsesReply(ReplyFormat):
         }
 
 
-class TextOptions(Body):
-    format: OutputSchema = OutputSchema()
-
-
-class ResponsesRequest(OpenAiRequest):
-    reply_format = ResponsesReply
-
-    input: str | MessageList
-    instructions: str | None = None
-    max_output_tokens: Count | None = None
-    text: TextOptions = TextOptions()
-    tools: Objects = []
-    tool_choice: str | dict[str, Any] = "auto"
-    parallel_tool_calls: bool = True
-    include: list[str] = []
-    previous_response_id: Any = None
-    conversation: Any = None
-    background: bool = False
-    prompt: Any = None
-    truncation: Literal["auto", "disabled"] | None = None
-
-    @model_validator(mode="after")
-    def _stateless(self) -> Self:
-        for name in ("previous_response_id", "conversation", "background", "prompt"):
-            if getattr(self, name):
-                raise SettingsError(
-                    f"{name} needs stored state, and Tenuto keeps none. "
-                    "Send the whole conversation as input."
-                )
-        self.truncate = self.truncation == "auto" if self.truncation else self.truncate
-        return self
-
-    def changes(self, choice: int = 0) -> SettingsChanges:
-        return super().changes(choice) | SettingsChanges(
-            max_tokens=self.max_output_tokens,
-            format=self.text.format.setting,
-            logprobs="message.output_text.logprobs" in self.include,
-        )
-
-    def details(self) -> dict[str, Any]:
-        """A response repeats these fields of its request."""
-        details = self.model_dump(include=_ECHOED) | {
-            name: usual if (given := getattr(self, name)) is None else given
-            for name, usual in _USUAL.items()
-        }
-        details["text"] = {"format": self.text.format.model_dump()}
-        details["truncation"] = "auto" if self.truncate else "disabled"
-        return details | super().details()
-
-    def begin(self, model: LoadedModel, choice: int) -> Reply:
-        messages = self.input if isinstance(self.input, str) else _messages(self.input)
-        return self.chat(model, choice, messages, self.instructions)
-
-
-@concerning("messages")
-def _messages(items: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """One turn of the assistant is several items here: its reasoning, its text and its calls."""
-    messages: list[dict[str, Any]] = []
-    for message in map(_message, items):
-        last = messages[-1] if messages else {}
-        if last.get("role") == message["role"] == "assistant" and not (
-            last["content"] and message["content"]
-        ):
-            calls = last.get("tool_calls", []) + message.get("tool_calls", [])
-            last |= {name: value for name, value in message.items() if value}
-            last |= {"tool_calls": calls} if calls else {}
-        else:
-            messages.append(message)
-    return messages
-
-
-def _message(item: dict[str, Any]) -> dict[str, Any]:
-    match item:
-        case {"type": "function_call" | "custom_tool_call", "name": _}:
-            call = {"id": item.get("call_id"), "type": "function", "function": item}
-            return {"role": "assistant", "content": "", "tool_calls": [call]}
-        case {"type": "function_call_output" | "custom_tool_call_output", "call_id": call_id}:
-            return {"role": "tool", "content": item.get("output"), "tool_call_id": call_id}
-        case {"type": str(kind)} if kind.endswith(_HOSTED):  # a tool that another server ran
-            return {"role": "assistant", "content": ""}
-        case {"type": "reasoning"}:
-            return {"role": "assistant", "content": "", "thinking": "".join(_thoughts(item))}
-        case {"role": role, "content": content} if item.get("type", "message") == "message":
-            return {"role": role, "content": content}
-    raise SettingsError(
-        f"An input item of type {item.get('type')!r:.40} is incomplete, or not a message, "
-        "reasoning, function_call or function_call_output."
-    )
-
-
-def _thoughts(item: dict[str, Any]) -> Iterator[str]:
-    parts = item.get("content") or item.get("summary")
-    for part in parts if isinstance(parts, list) else ():
-        if isinstance(part, dict) and isinstance(part.get("text"), str):
-            yield part["text"]
-
-
 def _echo(details: Mapping[str, Any]) -> Object:
     """What a response repeats of its request: in OpenAI's form, however loosely that was sent."""
     echo = {name: value for name, value in details.items() if name != "preview"}
-    echo["tools"] = list(filter(None, map(_function, details["tools"])))
+    echo["tools"] = list(filter(None, map(echoed, details["tools"])))
     if (choice := details["tool_choice"]) not in ("auto", "none", "required"):
-        named = _function(choice) if isinstance(choice, dict) else None
-        echo["tool_choice"] = {"type": "function", "name": named["name"]} if named else "auto"
+        named = (echoed(choice) if isinstance(choice, dict) else None) or {}
+        is_list = isinstance(choice, dict) and choice.keys() == {"type", "mode", "tools"}
+        forced = {key: named[key] for key in ("type", "name") if named}
+        echo["tool_choice"] = choice if is_list else forced or "auto"
     if (wanted := details["text"]["format"])["type"] == "json_schema":
         echo["text"] = {"format": {"name": "response", "schema": {}} | wanted}
     return echo
-
-
-def _function(tool: Object) -> Object | None:
-    """None for any other kind of tool."""
-    match tool:
-        case {"function": {"name": str()} as function} | ({"name": str()} as function):
-            kinds = {"name": str, "description": str, "parameters": dict, "strict": bool}
-            kept = {
-                k: function[k] for k, kind in kinds.items() if isinstance(function.get(k), kind)
-            }
-            return {"type": "function", "parameters": None, "strict": None} | kept
-    return None
