@@ -9,7 +9,7 @@ NATIVE := $(shell find csrc -name '*.cpp' -o -name '*.h')
 CXX_FILES := $(NATIVE) $(wildcard tests/kernels/*.cpp tests/kernels/*.h)
 
 # Builds only the parts of llama.cpp that Tenuto calls. Add your own flags through CMAKE_ARGS.
-LEAN := -DLLAVA_BUILD=OFF -DGGML_RPC=ON -DCMAKE_PROJECT_llama.cpp_INCLUDE='$(CURDIR)/cmake/llama-lean.cmake'
+LEAN := -DGGML_RPC=ON -DCMAKE_PROJECT_llama.cpp_INCLUDE='$(CURDIR)/cmake/llama-lean.cmake'
 LLAMA := $(shell grep -o 'llama-cpp-python==[0-9.]*' pyproject.toml)
 
 # `make install GPU=cuda` builds llama.cpp for that back end. It stays until GPU names another.

@@ -1,4 +1,5 @@
-"""Compares Tenuto's vectors with transformers', for a model with mean pooling.
+"""Compares Tenuto's vectors with transformers', for a model with mean pooling, and its speed with
+that on llama.cpp's kernels.
 
     python benchmarks/embeddings.py sentence-transformers/all-MiniLM-L6-v2 [--quant Q8_0]
 
@@ -9,6 +10,8 @@ import argparse
 import json
 import subprocess
 import sys
+import time
+from statistics import median
 
 import numpy as np
 
@@ -44,6 +47,28 @@ with torch.no_grad():
 """
 
 
+def compare_kernels(reference):
+    words, random = TEXTS[-1].split(), np.random.default_rng(0)
+    ours, stock = (tenuto.load_embedder(reference, kernels=one) for one in ("auto", "stock"))
+    lowest = (ours.embed(TEXTS).vectors * stock.embed(TEXTS).vectors).sum(axis=1).min()
+    print(f"Lowest cosine with llama.cpp's kernels: {lowest:.6f}")
+    for name, count, length in (("questions", 400, 12), ("passages", 50, 110)):
+        texts = [" ".join(random.choice(words, length + n % 9)) for n in range(count)]
+        rounds = [[speed(model, texts) for model in (ours, stock)] for _ in range(11)]
+        ratios = sorted(first / second for first, second in rounds)
+        alone = np.vstack([ours.embed(text).vectors for text in texts])
+        print(
+            f"{count} {name}: {median(one[0] for one in rounds):.0f} tokens/s,",
+            f"{median(ratios):.2f} times stock ({ratios[0]:.2f} to {ratios[-1]:.2f}).",
+            f"The same bits alone: {np.array_equal(alone, ours.embed(texts).vectors)}",
+        )
+
+
+def speed(model, texts):
+    started = time.perf_counter()
+    return model.embed(texts).tokens / (time.perf_counter() - started)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("repo")
@@ -57,6 +82,7 @@ def main() -> None:
     theirs = np.array(json.loads(output))
     cosines = (ours * theirs).sum(axis=1) / np.linalg.norm(theirs, axis=1)
     print(f"{len(TEXTS)} texts: lowest cosine {cosines.min():.6f}, mean {cosines.mean():.6f}")
+    compare_kernels(f"{arguments.repo}:{arguments.quant}")
 
 
 if __name__ == "__main__":

@@ -9,13 +9,17 @@
 #include <exception>
 #include <utility>
 
+#include "bridge/ggml.h"
+
 namespace tenuto {
 
 class Breaks {
  public:
+  int attentions = 0;  // met so far, which tells how many layers are done
+
   void begin(nanobind::object pause, double seconds) {
     pause_ = std::move(pause), interval_ = Seconds(seconds);
-    nodes_ = 0, since_ = Clock::now();
+    nodes_ = attentions = 0, since_ = Clock::now();
   }
 
   void end() {
@@ -24,9 +28,12 @@ class Breaks {
   }
 
   // If `asking`, whether to be called again once this node is computed. Then, whether to go on.
-  static bool on_node(void*, bool asking, void* breaks) {
+  static bool on_node(const ggml::Tensor* node, bool asking, void* breaks) {
     Breaks& self = *static_cast<Breaks*>(breaks);
-    if (asking) return self.pause_.is_valid() && ++self.nodes_ % kNodes == 0;
+    if (asking) {
+      self.attentions += node->op == ggml::Op::FlashAttention;
+      return self.pause_.is_valid() && ++self.nodes_ % kNodes == 0;
+    }
     if (!self.error_ && Clock::now() - self.since_ >= self.interval_) self.take();
     return !self.error_;
   }

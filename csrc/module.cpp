@@ -80,6 +80,7 @@ NB_MODULE(_native, module) {
       .def(nb::init<>())
       .def("begin", &Breaks::begin)
       .def("end", &Breaks::end)
+      .def_ro("attentions", &Breaks::attentions)
       .def_prop_ro("callback", [](const Breaks&) { return uintptr_t(&Breaks::on_node); })
       .def_prop_ro("address", [](const Breaks& self) { return uintptr_t(&self); });
 

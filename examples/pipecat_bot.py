@@ -33,7 +33,8 @@ class ReadAhead(FrameProcessor):
         if isinstance(frame, frames.InterimTranscriptionFrame):
             if self.reading:
                 await self.cancel_task(self.reading)  # what it has read stays
-            messages = [*self.context.get_messages(), {"role": "user", "content": frame.text}]
+            messages = [{"role": "system", "content": SYSTEM}, *self.context.get_messages()]
+            messages.append({"role": "user", "content": frame.text})
             body = {"model": self.model, "messages": messages, "prepare": True}
             self.reading = self.create_task(self.client.post("chat/completions", json=body))
         await self.push_frame(frame, direction)
@@ -70,11 +71,10 @@ async def talk(worker, printer):
 
 
 async def main(url, model):
-    context, printer = LLMContext([{"role": "system", "content": SYSTEM}]), Printer()
+    context, printer = LLMContext(), Printer()
     user, assistant = LLMContextAggregatorPair(context)
-    llm = OpenAILLMService(
-        base_url=url, api_key="none", settings=OpenAILLMService.Settings(model=model)
-    )
+    settings = OpenAILLMService.Settings(model=model, system_instruction=SYSTEM)
+    llm = OpenAILLMService(base_url=url, api_key="none", settings=settings)
     async with httpx.AsyncClient(base_url=url, timeout=None) as client:
         steps = [ReadAhead(client, model, context), user, llm, printer, assistant]
         worker, runner = PipelineWorker(Pipeline(steps)), WorkerRunner()

@@ -1,4 +1,4 @@
-"""LlamaIndex answers from your notes, with both models in this process. Needs `llamaindex`."""
+"""LlamaIndex answers from your notes, with all three models in this process. Needs `llamaindex`."""
 
 import argparse
 
@@ -7,7 +7,7 @@ from llama_index.core.embeddings import BaseEmbedding
 from llama_index.core.schema import TextNode
 
 import tenuto
-from tenuto.integrations.llamaindex import Tenuto
+from tenuto.integrations.llamaindex import Tenuto, TenutoRerank
 
 NOTES = [
     "The spare key to the shed hangs behind the kitchen clock.",
@@ -39,7 +39,11 @@ llm = Tenuto(model_path=options.model, temperature=0, max_new_tokens=40)
 with tenuto.load_embedder("sentence-transformers/all-MiniLM-L6-v2") as embedder:
     nodes = [TextNode(text=note) for note in NOTES]
     index = VectorStoreIndex(nodes, embed_model=Embedding(embedder=embedder))
-    response = index.as_query_engine(llm, similarity_top_k=1).query(QUESTION)
+    # Vectors find the likely notes quickly. The reranker then reads each beside the question.
+    reranker = TenutoRerank(top_n=1)
+    engine = index.as_query_engine(llm, similarity_top_k=3, node_postprocessors=[reranker])
+    response = engine.query(QUESTION)
+reranker.close()
 llm.close()
 
 print("Question:", QUESTION)

@@ -126,3 +126,20 @@ def samples(monkeypatch, tmp_path):
     monkeypatch.setattr(this_machine, "_measure", measure)
     monkeypatch.setattr(this_machine, "__version__", str(tmp_path))  # which no memo knows
     return waiting
+
+
+@pytest.fixture(scope="session")
+def sighted(tmp_path_factory):
+    """`sighted(family)` is the path of a small model that has its projector beside it."""
+    from support.sighted import write_sighted
+    from tenuto.store import Store
+
+    @cache
+    def path(family="smolvlm"):
+        folder = tmp_path_factory.mktemp("sighted")
+        write_sighted(folder / family, family)
+        entry = Store(folder / "home").pull(folder / family, quant="F16")
+        entry.projector.rename(folder / "mmproj-model.gguf")
+        return entry.path.rename(folder / "model.gguf")
+
+    return path

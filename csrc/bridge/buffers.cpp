@@ -87,7 +87,11 @@ Packing checked_packing(const Tensor& tensor) {
   return packing_of(accelerator->kernels, tensor);
 }
 
-size_t packed_bytes(BufferType*, const Tensor* tensor) { return checked_packing(*tensor).bytes(); }
+// An adapter's tensors ask for the buffer type of the weights that they change. They are loaded
+// outside the accelerator, and get plain memory.
+size_t packed_bytes(BufferType*, const Tensor* tensor) {
+  return Accelerator::current() ? checked_packing(*tensor).bytes() : tensor->nb[3] * tensor->ne[3];
+}
 
 // llama.cpp reads each tensor whole, the largest first, before we pack it. Pages for later ones are
 // made ready only once that takes little memory, or the load would need more than the model does.
@@ -123,7 +127,7 @@ void pack(Buffer* buffer, Tensor* tensor, const void* data, size_t offset, size_
 
 Buffer* alloc_packed(BufferType* type, size_t size) {
   Buffer* buffer = alloc_host(ggml::api.cpu_buffer_type(), size);
-  if (!buffer) return nullptr;
+  if (!buffer || !Accelerator::current()) return buffer;
   buffer->type = type;
   buffer->set_tensor = pack;
   buffer->get_tensor = buffer->cpy_tensor = buffer->memset_tensor = nullptr;

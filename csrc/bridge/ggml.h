@@ -35,6 +35,7 @@ enum class Op : int32_t {
   FlashAttention = 71,
   Convolution = 73,
   DeltaNet = 83,
+  Unary = 89,
   Gate = 98,
   Count = 101,
 };
@@ -45,7 +46,7 @@ inline bool is_view(Op op) {
 }
 
 constexpr int32_t kComputeFlag = 16;  // a node without it is skipped
-constexpr int kGeluGate = 1, kLimitedGate = 3;
+constexpr int kGeluGate = 1, kLimitedGate = 3, kGelu = 8;
 constexpr int kSuccess = 0, kAllocationFailed = -2;
 
 struct Buffer;

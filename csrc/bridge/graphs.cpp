@@ -17,6 +17,8 @@ using ggml::Tensor;
 size_t compute_with_our_kernels(Accelerator& accelerator, Upcoming nodes) {
   switch (nodes[0].op) {
     case Op::MulMat:
+      if (compute_mean(accelerator, nodes)) return 1;
+      [[fallthrough]];
     case Op::MulMatId:
       return compute_products(accelerator, nodes);
     case Op::FlashAttention:
@@ -32,6 +34,7 @@ size_t compute_with_our_kernels(Accelerator& accelerator, Upcoming nodes) {
     case Op::RmsNorm:
       return compute_norm(accelerator, nodes);
     case Op::Gate:
+    case Op::Unary:
       return compute_gate(accelerator, nodes);
     case Op::Concat:
       return compute_concat(accelerator, nodes);

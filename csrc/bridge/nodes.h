@@ -22,8 +22,9 @@ size_t compute_convolution(Accelerator&, Upcoming);  // SSM_CONV
 size_t skip_state_copy(Accelerator&, Upcoming);      // GET_ROWS of states that can stay in place
 size_t compute_lookup(Accelerator&, Upcoming);       // GET_ROWS of a packed table
 size_t compute_scaling(Accelerator&, Upcoming);      // MUL by a number for each row
+size_t compute_mean(Accelerator&, Upcoming);         // MUL_MAT that pools texts
 size_t compute_norm(Accelerator&, Upcoming);         // RMS_NORM
-size_t compute_gate(Accelerator&, Upcoming);         // GLU
+size_t compute_gate(Accelerator&, Upcoming);         // GLU, and GELU by itself
 size_t compute_concat(Accelerator&, Upcoming);       // CONCAT of rows
 size_t compute_short_copy(Accelerator&, Upcoming);   // CPY of very short rows
 

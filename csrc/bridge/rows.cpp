@@ -76,6 +76,23 @@ size_t compute_scaling(Accelerator& accelerator, Upcoming nodes) {
   return 1;
 }
 
+// llama.cpp pools a text's tokens by a product with weights, which are 0 for other texts' tokens.
+// Summed one by one, the result does not depend on where the text lies in the step.
+size_t compute_mean(Accelerator& accelerator, Upcoming nodes) {
+  const Tensor &node = nodes[0], &states = *node.src[0], &weights = *node.src[1];
+  if (std::strcmp(weights.name, "mean") || !has_float_rows(states) || !has_float_rows(weights))
+    return 0;
+  for_each_row(node, accelerator.team, [&](int64_t text, int64_t, int64_t, int) {
+    const float* shares = floats_at(weights, text, 0, 0);
+    float* mean = floats_at(node, text, 0, 0);
+    std::fill_n(mean, node.ne[0], 0.0f);
+    for (int64_t token = 0; token < states.ne[0]; token++)
+      for (int64_t i = 0; shares[token] != 0 && i < node.ne[0]; i++)
+        mean[i] += floats_at(states, i, 0, 0)[token] * shares[token];
+  });
+  return 1;
+}
+
 size_t compute_norm(Accelerator& accelerator, Upcoming nodes) {
   const Tensor &node = nodes[0], &rows = *node.src[0];
   if (!has_float_rows(node) || !has_float_rows(rows)) return 0;
@@ -86,19 +103,22 @@ size_t compute_norm(Accelerator& accelerator, Upcoming nodes) {
   return 1;
 }
 
-// Gemma's and gpt-oss's. ggml has vectors for the usual one.
+// Gemma's, gpt-oss's and the encoders'. ggml has vectors for the usual one.
 size_t compute_gate(Accelerator& accelerator, Upcoming nodes) {
   const Tensor &node = nodes[0], *gates = node.src[0], *values = node.src[1];
   const int kind = node.op_params[0];
-  if ((kind != ggml::kGeluGate && kind != ggml::kLimitedGate) || !values || !has_float_rows(node) ||
-      !has_float_rows(*gates) || !has_float_rows(*values) || node.ne[0] % accelerator.kernels.lanes)
+  const bool is_alone = node.op == ggml::Op::Unary;
+  const bool is_gelu = kind == (is_alone ? ggml::kGelu : ggml::kGeluGate);
+  const bool is_known = is_alone ? is_gelu : values && (is_gelu || kind == ggml::kLimitedGate);
+  if (!is_known || !has_float_rows(node) || !has_float_rows(*gates) ||
+      (values && !has_float_rows(*values)) || node.ne[0] % accelerator.kernels.lanes)
     return 0;
   constexpr float kSlope = 1.59576912f;  // 2 sqrt(2 / pi)
-  const Gate op = kind == ggml::kGeluGate
-                      ? Gate{kSlope, kSlope * 0.044715f, INFINITY, 0}
-                      : Gate{float_parameter(node, 2), 0, float_parameter(node, 3), 1};
+  const Gate op = is_gelu ? Gate{kSlope, kSlope * 0.044715f, INFINITY, 0}
+                          : Gate{float_parameter(node, 2), 0, float_parameter(node, 3), 1};
   for_each_row(node, accelerator.team, [&](int64_t i, int64_t j, int64_t k, int) {
-    accelerator.kernels.apply_gate(op, floats_at(*gates, i, j, k), floats_at(*values, i, j, k),
+    accelerator.kernels.apply_gate(op, floats_at(*gates, i, j, k),
+                                   values ? floats_at(*values, i, j, k) : nullptr,
                                    floats_at(node, i, j, k), node.ne[0]);
   });
   return 1;

@@ -36,7 +36,8 @@ inline void apply_gate(const Gate& op, const float* gates, const float* values, 
   const auto at_most = [&](Floats x) { return x > limit ? limit : x; };  // keeps a NaN
   for (int64_t i = 0; i < width; i += kLanes) {
     const Floats gate = at_most(load<Floats>(gates + i));
-    const Floats value = -at_most(-at_most(load<Floats>(values + i))) + op.shift;
+    const Floats value =
+        values ? -at_most(-at_most(load<Floats>(values + i))) + op.shift : splat(1.0f);
     store(to + i, gate * sigmoid(gate * fma(gate * op.cubic, gate, splat(op.linear))) * value);
   }
 }

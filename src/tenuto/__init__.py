@@ -9,7 +9,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from tenuto.api.load import load, load_embedder, paused, restore
+    from tenuto.api.load import load, load_embedder, load_reranker, paused, restore
     from tenuto.api.model import LoadedModel
     from tenuto.api.preview import preview
     from tenuto.api.remote import ServerError, connect
@@ -47,6 +47,7 @@ if TYPE_CHECKING:
     from tenuto.core.settings import Settings
     from tenuto.core.team import Cascade, Specialist, Step, Team
     from tenuto.hosting.embedder import Embedder, Embeddings
+    from tenuto.hosting.reranker import Ranking, Reranker
 
 __version__ = "0.1.0"
 __all__ = [
@@ -70,7 +71,9 @@ __all__ = [
     "Preview",
     "Progress",
     "PromptProgress",
+    "Ranking",
     "Reply",
+    "Reranker",
     "Result",
     "ServerError",
     "Settings",
@@ -89,6 +92,7 @@ __all__ = [
     "connect",
     "load",
     "load_embedder",
+    "load_reranker",
     "paused",
     "preview",
     "restore",
@@ -106,6 +110,7 @@ _MODULES = (
     "api.preview",
     "api.load",
     "hosting.embedder",
+    "hosting.reranker",
 )
 
 if not TYPE_CHECKING:

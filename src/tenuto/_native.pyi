@@ -56,6 +56,10 @@ class Breaks:
         """Raises what `pause` raised."""
 
     @property
+    def attentions(self) -> int:
+        """How many layers of attention the step has come to."""
+
+    @property
     def callback(self) -> int: ...
     @property
     def address(self) -> int: ...

@@ -15,12 +15,12 @@ def adding(name):
 @pytest.mark.parametrize(
     ("architecture", "changes", "words"),
     [
-        ("llama", {"keys": {"general.type": "adapter"}}, "LoRA adapter.*merged build"),
+        ("llama", {"keys": {"general.type": "adapter"}}, "LoRA adapter.*--adapter"),
         ("clip", {}, "projector.*main model's own file"),
         ("eagle3", {}, "draft head.*main model's own file"),
         ("controlvector", {}, "control vector"),
         ("llama", {"edit": dict.clear}, "holds no weights"),
-        ("qwen3", {"keys": {"qwen3.pooling_type": 4}}, "reranker.*embedding model such as"),
+        ("qwen3", {"keys": {"qwen3.pooling_type": 4}}, "reranker.*load_reranker"),
         ("bert", {"edit": adding("cls.output.weight")}, "reranker"),
     ],
 )

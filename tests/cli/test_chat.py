@@ -112,7 +112,7 @@ def test_save_does_not_replace_some_other_file(tmp_path, capsys):
 @pytest.mark.parametrize(
     ("change", "problem"),
     [
-        ({"version": 2}, "newer Tenuto"),
+        ({"version": 3}, "newer Tenuto"),
         ({"format": "other"}, "not a saved chat"),
         ({"messages": [5]}, "damaged"),
         ({"settings": {"seed": "x"}}, "damaged"),

@@ -56,7 +56,7 @@ def test_format_1_opens_however_it_was_saved(name, encoding, newline, home, monk
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
-        ('"version": 1', '"version": 2', "newer Tenuto"),
+        ('"version": 1', '"version": 3', "newer Tenuto"),
         ('"version": 1', '"version": "2"', "version must be"),
         ('"seed": 3', '"seed": "3"', "seed must be"),
         ('"seed": 3,', '"seed": 3,,', "not JSON: .* line 7"),

@@ -49,10 +49,13 @@ def a_paged_model(path):
 
 
 def an_embedder(path):
-    with tenuto.load_embedder(path, **OPTIONS) as model:
+    packed = tenuto.load_embedder(path, **OPTIONS)
+    expected = packed.embed("Hi").vectors
+    with tenuto.load_embedder(path, kernels="stock", **OPTIONS) as model:
         cut_before(llama_cpp, "llama_decode", path)
         with pytest.raises(tenuto.EngineError, match="overwritten while it was in use"):
             model.embed("Hi")
+    assert (packed.embed("Hi").vectors == expected).all()
 
 
 def a_load(path):

@@ -208,7 +208,7 @@ def test_a_long_step_lets_others_compute_and_can_be_interrupted(bert, monkeypatc
     monkeypatch.setattr(model._model, "_shape", replace(model._shape, step_tokens=8))
     assert model.embed(text).vectors == pytest.approx(expected, abs=1e-6)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(model._model, "decode", lambda spans: decode(stepping.append(1) or spans))
+        patch.setattr(model._model, "decode", lambda *given: stepping.append(1) or decode(*given))
         patch.setattr(model, "_check_wanted", check)
         model.embed(text)
     assert model.embed(text).vectors == pytest.approx(expected, abs=1e-6)
@@ -242,7 +242,12 @@ def test_a_model_that_cannot_embed(tiny, tmp_path):
         ("1_Pooling/config.json", {"pooling_mode": "max"}, UnsupportedModelError, "pooling 'max'"),
         ("modules.json", [{"type": "models.Dense"}], UnsupportedModelError, "Dense module"),
         ("modules.json", [1], ModelFileError, "damaged"),
-        ("tokenizer.json", {"model": {}, "normalizer": None}, UnsupportedModelError, "WordPiece"),
+        (
+            "tokenizer.json",
+            {"model": {}, "normalizer": None},
+            UnsupportedModelError,
+            "other than BERT",
+        ),
         ("tokenizer.json", {"model": 1}, ModelFileError, "damaged"),
     ],
 )

@@ -101,7 +101,7 @@ def test_what_would_change_the_answer_is_refused(llm):
     ]:
         with pytest.raises(ValueError, match=problem):
             llm(**arguments)
-    with pytest.raises(ValueError, match="more than text"):
+    with pytest.raises(tenuto.UnsupportedModelError, match="cannot see"):
         llm().chat([ChatMessage(blocks=[ImageBlock(image=b"x", image_mimetype="image/png")])])
 
 

@@ -62,10 +62,12 @@ def test_the_gates_of_gemma_and_gpt_oss(accelerator):
     with Graph(2**20) as graph:
         operands = array(graph, gates), array(graph, ups)
         gelu = guarded(graph, graph.op("geglu_split", *operands), 2)
+        alone = guarded(graph, graph.op("gelu", operands[0]), 2)
         limited = guarded(graph, graph.op("swiglu_oai", *operands, 1.702, 7.0), 2)
     x, cut = np.float64(gates), np.minimum(np.float64(gates), 7)
-    expected = x * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))) / 2 * ups
-    assert_allclose(gelu, expected.flat, 2e-5, 1e-6)
+    expected = x * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))) / 2
+    assert_allclose(alone, expected.flat, 2e-5, 1e-6)
+    assert_allclose(gelu, (expected * ups).flat, 2e-5, 1e-6)
     expected = cut / (1 + np.exp(-1.702 * cut)) * (np.clip(ups, -7, 7) + 1)
     assert_allclose(limited, expected.flat, 2e-5, 1e-6)
 

@@ -14,10 +14,12 @@ import pytest
 from prompt_toolkit.application import create_app_session
 from prompt_toolkit.input import create_pipe_input
 
+from support.adapters import write_lora
 from support.checkpoints import write_checkpoint
 from support.manual import MANUAL, REPOSITORY, commands, samples
 from support.servers import closed_address
 from support.serving import Running
+from support.sighted import picture
 from support.stand_ins import lend_downloads, stand_in
 from support.tiny import write_tiny
 from tenuto.cli import main
@@ -110,12 +112,13 @@ def small(tmp_path_factory):
 
 
 @pytest.fixture
-def _models(page, smollm2, tiny, small, kept_home, home, monkeypatch):
+def _models(page, smollm2, tiny, small, sighted, kept_home, home, monkeypatch):
     """Random weights are quickest, and serve wherever an answer need not make sense."""
     usual = smollm2 if page.name in REAL_TOKENS else tiny(kind="Q8_0")
     stand_in("smollm2:360m", usual, max_tokens=REAL_TOKENS.get(page.name, 16), seed=1)
     stand_in("smollm2:1.7b", tiny(kind="Q8_0"), max_tokens=16, seed=1)
     stand_in("smollm2:135m", small)
+    stand_in("HuggingFaceTB/SmolVLM-256M-Instruct", sighted(), max_tokens=16, seed=1)
     lend_downloads(kept_home, home, monkeypatch)
 
 
@@ -126,6 +129,8 @@ def _folder(tiny, tmp_path, monkeypatch):
     shutil.copytree(REPOSITORY / "examples", "examples")
     Path("model.gguf").symlink_to(tiny(kind="Q8_0"))
     write_checkpoint(tmp_path / "my-finetune")
+    picture().save("photo.jpg")
+    write_lora(Path("maths.gguf"))
     Path("notes.txt").write_text("The meeting has moved to Friday.")
 
 

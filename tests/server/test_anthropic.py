@@ -114,7 +114,7 @@ def test_errors_have_its_shape_and_a_long_prompt_can_still_be_counted(client):
     for changes, kind, words in [
         ({"model": "other"}, "not_found_error", "'other' not found"),
         ({"messages": long}, "invalid_request_error", "prompt is too long: 30"),
-        ({"messages": image}, "invalid_request_error", "type 'image'"),
+        ({"messages": image}, "invalid_request_error", "in base64"),
         ({"messages": [{"role": "user"}]}, "invalid_request_error", "needs content"),
         ({"tool_choice": {"type": "some"}}, "invalid_request_error", "tool_choice.type"),
     ]:

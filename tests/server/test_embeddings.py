@@ -12,6 +12,7 @@ import tenuto
 from support.checkpoints import write_bert
 from support.serving import eventually
 from tenuto.core import compute_lock
+from tenuto.core.options import LoadOptions
 from tenuto.store import Store
 
 TEXTS = ["hello world", "a b c", "x " * 100]
@@ -62,7 +63,8 @@ def test_a_long_text_is_cut_only_on_request(server, path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells of such a write")
-def test_an_embedder_whose_file_was_written_to_is_loaded_anew(server):
+def test_an_embedder_whose_file_was_written_to_is_loaded_anew(serve):
+    server = serve(options=LoadOptions(kernels="stock"))  # which computes from the file
     before = server.post("/api/embed", model="bert", input="a").json()["embeddings"]
     former, path = server.service.residents.all[0], Store().find("bert").path
     stat = path.stat()

@@ -155,7 +155,7 @@ def test_refusals(server, client, tiny, registry):
         ("copy", {"source": "tiny", "destination": "../new"}, 400, "cannot name"),
         ("create", {"model": "new"}, 400, "'from'"),
         ("create", base | {"from": str(tiny())}, 400, "not accepted"),
-        ("create", base | {"adapters": {"a": "b"}}, 400, "LoRA"),
+        ("create", base | {"adapters": {"a": "b"}}, 400, "A digest must be"),
         ("create", base | {"template": "{{ if .System }}"}, 400, "TEMPLATE"),
         ("create", base | {"template": "{% if %}"}, 400, "TEMPLATE"),
         ("create", base | {"template": str(tiny())}, 400, "plain text"),

@@ -140,7 +140,7 @@ def test_options_of_old_clients_are_accepted(client):
     [
         ("chat", {"model": "nothing", "messages": HELLO}, 404, "model 'nothing' not found"),
         ("chat", {"model": "", "messages": HELLO}, 400, "model"),
-        ("chat", {"messages": [{"role": "user", "images": ["aGk="]}]}, 400, "images"),
+        ("chat", {"messages": [{"role": "user", "images": ["aGk="]}]}, 400, "in base64"),
         ("chat", {"messages": [{"content": "Hi"}]}, 400, "role"),
         ("chat", {"messages": HELLO, "think": True}, 400, "think"),
         ("chat", {"messages": HELLO, "format": "xml"}, 400, "format"),
@@ -149,7 +149,7 @@ def test_options_of_old_clients_are_accepted(client):
         ("chat", {"messages": HELLO, "keep_alive": "soon"}, 400, "keep_alive"),
         ("chat", {"messages": HELLO, "generation_id": "short"}, 400, "generation_id"),
         ("chat", {"messages": HELLO, "pause_after_chunk": True, "stream": False}, 400, "stream"),
-        ("generate", {"prompt": "Hi", "images": ["aGk="]}, 400, "images"),
+        ("generate", {"prompt": "Hi", "images": ["aGk="]}, 400, "in base64"),
         ("generate", {"prompt": "Hi", "suffix": "end"}, 400, "suffix"),
         ("generate", {"prompt": "Hi", "template": "{{ if .Prompt }}"}, 400, "The template"),
         ("generate", {"prompt": "Hi", "raw": True, "system": "x"}, 400, "raw mode"),

@@ -135,7 +135,7 @@ PICTURE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url
     [
         ("chat/completions", {}, "messages is required"),
         ("chat/completions", {"messages": []}, "no messages"),
-        ("chat/completions", {"messages": PICTURE}, "only text"),
+        ("chat/completions", {"messages": PICTURE}, "in base64"),
         ("chat/completions", {"messages": HELLO, "n": 65}, "n: "),
         ("chat/completions", {"messages": HELLO, "modalities": ["audio"]}, "modalities"),
         ("chat/completions", {"messages": HELLO, "functions": [WEATHER]}, "tools"),

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tenuto.core.errors import SettingsError, UnsupportedModelError
+from tenuto.core.errors import SettingsError
 from tenuto.core.events import ignore
 from tenuto.store import ModelEntry
 from tenuto.store.definition import Definition
@@ -60,7 +60,7 @@ TEMPLATE {{ messages }}'''
         ('FROM a\nSYSTEM """b\nc', SettingsError, "Line 2 .* never closed"),
         ("FROM a\nPARAMETER top_k", SettingsError, "a name and a value"),
         ("FROM a\nMESSAGE", SettingsError, "a name and a value"),
-        ("FROM a\nADAPTER ./b", UnsupportedModelError, "Merge it"),
+        ("FROM a\nADAPTER ./b\nADAPTER ./c", SettingsError, "only one ADAPTER"),
     ],
 )
 def test_mistakes(text, error, message):

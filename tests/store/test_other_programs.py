@@ -76,7 +76,7 @@ def test_an_unknown_name_gets_a_suggestion(store, registry):
     ("layers", "error", "cause"),
     [
         ({"system": b"s"}, UnsupportedModelError, "cloud or an MLX model"),
-        (LAYERS | {"adapter": b"a"}, UnsupportedModelError, "LoRA"),
+        (LAYERS | {"adapter": b"no GGUF" * 9}, ModelFileError, "not a GGUF"),
         (LAYERS | {"params": b"{"}, ModelFileError, "params layer"),
     ],
 )

@@ -22,9 +22,9 @@ def checkpoint(architecture):
 @pytest.mark.parametrize(
     ("files", "words"),
     [
-        (ADAPTER, "LoRA adapter.* Merge it into 'org/base'"),
+        (ADAPTER, "LoRA adapter.*tenuto run org/base --adapter"),
         (ADAPTER | {"config.json": b'{"architectures": ["LlamaForCausalLM"]}'}, "LoRA adapter"),
-        (ADAPTER | {"adapter_config.json": b"{"}, "Merge it into its base model"),
+        (ADAPTER | {"adapter_config.json": b"{"}, "tenuto run BASE --adapter"),
         (checkpoint("BertForSequenceClassification"), "reranker"),
         (checkpoint("XLMRobertaForSequenceClassification"), "reranker"),
         (checkpoint("T5ForConditionalGeneration"), "encoder-decoder"),

@@ -120,7 +120,7 @@ def test_removing_what_is_not_there(store, pulled):
 
 def test_a_newer_format_is_refused_and_kept(store, pulled, own_file):
     record = store.home / "models/m.json"
-    record.write_text(json.dumps(json.loads(record.read_text()) | {"version": 2}))
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"version": 3}))
     for action in (store.resolve, store.pull, store.remove, lambda m: store.pull(own_file, name=m)):
         with pytest.raises(StorageError, match="newer Tenuto"):
             action("m")

@@ -192,6 +192,11 @@ def write_bert(folder, pooling="mean_tokens", seed=0):
     checkpoint.edit("config.json", **config)
     checkpoint.edit("1_Pooling/config.json", **{f"pooling_mode_{pooling}": True})
     checkpoint.edit("sentence_bert_config.json", max_seq_length=48)
+    write_word_pieces(checkpoint)
+    return checkpoint
+
+
+def write_word_pieces(checkpoint):
     checkpoint.edit(
         "tokenizer.json",
         model={
@@ -202,7 +207,6 @@ def write_bert(folder, pooling="mean_tokens", seed=0):
         normalizer={"type": "BertNormalizer", "lowercase": True},
         added_tokens=[{"id": i, "content": WORD_PIECES[i], "special": True} for i in range(4)],
     )
-    return checkpoint
 
 
 def _bert_shapes(config):

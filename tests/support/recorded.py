@@ -1,9 +1,10 @@
-"""Checkpoints whose layout and logits `tests/reference/record.py` took from transformers.
+"""Checkpoints whose layout and outputs the scripts in `tests/reference` took from transformers.
 
 Only names and shapes are stored. The values follow from the names.
 """
 
 import json
+import re
 import zlib
 from pathlib import Path
 
@@ -11,7 +12,8 @@ import numpy as np
 
 from support.checkpoints import Checkpoint, random_values, write_safetensors, write_tokenizer
 
-FOLDER = Path(__file__).parents[1] / "data" / "architectures"
+DATA = Path(__file__).parents[1] / "data"
+FOLDER = DATA / "architectures"
 LETTERS = slice(ord("a"), ord("z") + 1)
 PROMPT = "The quick brown fox jumps over the lazy dog, twice."
 TOKENS = list(PROMPT.encode())
@@ -20,6 +22,8 @@ TOKENS = list(PROMPT.encode())
 def values_of(name, shape):
     random = np.random.default_rng(zlib.crc32(name.encode()))
     values = random_values(random, name, shape or (1,)).reshape(shape)
+    if re.search(r"(norm\d|LayerNorm|emb_ln)\.weight$", name):
+        values += 1
     if name.endswith("layer_scalar"):
         values *= np.float32(0.5)  # or the embedding outweighs the layers, and a token repeats
     if name.endswith(("embed_tokens.weight", "lm_head.weight")):

@@ -8,6 +8,7 @@ from tenuto.store import Store
 from tenuto.store.definition import Definition
 from tenuto.voice.synthesizer import resolve_voice
 
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 VOICE = "en_US-ljspeech-medium"
 
 
@@ -17,8 +18,9 @@ def stand_in(name, path, **parameters):
 
 
 def lend_downloads(kept_home, home, monkeypatch):
-    """The embedding model and the voice. After that, nothing can be downloaded."""
-    stand_in(EMBEDDER, Store(kept_home).resolve(EMBEDDER).path)
+    """The embedding model, the reranker and the voice. After that, nothing can be downloaded."""
+    for name in (EMBEDDER, RERANKER):
+        stand_in(name, Store(kept_home).resolve(name).path)
     with monkeypatch.context() as patch:
         patch.setenv("TENUTO_HOME", str(kept_home))
         voice = resolve_voice(VOICE, ignore).parent

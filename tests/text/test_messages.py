@@ -42,8 +42,8 @@ def test_lone_surrogates_are_replaced_and_pairs_joined():
         ([{"content": "Hi"}], "needs a role"),
         ([{"role": "user", "content": 5}], "must be text"),
         ([{"role": "user", "content": [{"type": "text"}]}], "content part"),
-        ([{"role": "user", "content": [{"type": "image_url"}]}], "reads only text"),
-        ([{"role": "user", "content": "Hi", "images": ["AAAA"]}], "reads only text"),
+        ([{"role": "user", "content": [{"type": "input_audio"}]}], "reads only text and images"),
+        ([{"role": "user", "content": "Hi", "images": ["AAAA"]}], "in base64"),
         ([{"role": "user", "content": "Hi", "name": object()}], "lists and dicts"),
     ],
 )

@@ -22,7 +22,8 @@ from tenuto.engine.saving.file import Saved, read_saved
 from tenuto.hosting.embedder import Embedder
 from tenuto.hosting.loading import load_host
 from tenuto.hosting.partners import Partners, anchored, partners_of
-from tenuto.store import Store, teams
+from tenuto.hosting.reranker import Reranker
+from tenuto.store import ModelEntry, Store, local, teams
 from tenuto.store.entry import StoredModel
 from tenuto.text.choice import choose_template
 from tenuto.text.sandbox import SANDBOX
@@ -38,11 +39,14 @@ def load(
     model: StrPath | Team,
     *,
     template: StrPath | None = None,
+    adapter: StrPath | None = None,
+    projector: StrPath | None = None,
     progress: bool | Report = True,
     **keywords: Unpack[_Keywords],
 ) -> LoadedModel:
     """Loads a model or a team by name, path or URL, and pulls it first if need be.
 
+    `adapter` is a LoRA adapter's GGUF, folder or repository, and `projector` an mmproj file.
     `template` is a built-in's name, a file, or source. `progress` shows on standard error if
     that is a terminal; False is silent, and a function is given the `Progress` and `Notice` events.
     `draft`, `cascade` and `specialists` become its default settings, and their models are loaded.
@@ -60,28 +64,50 @@ def load(
             if isinstance(model, Team)
             else store.resolve(model, report)
         )
+        if projector is not None:
+            entry = replace(entry, projector=local.projector_at(projector))
+        if adapter is not None:
+            entry = store.adapted(entry, adapter, report)
         entry = replace(entry, parameters={**entry.parameters, **team})
         defaults = anchored(Settings().updated(entry.parameters))
         partners = partners_of(
-            defaults, lambda reference: StoredModel.of(store.resolve(reference, report))
+            defaults, lambda reference: StoredModel.of(store.partner(entry, reference, report))
         )
         options = replace(options, context=options.context or entry.context)
         host = load_host(entry, options, limits, partners, report)
         on_failure.callback(host.close)
         metadata = host.header.metadata
         chosen = choose_template(entry, metadata, host.vocabulary, report, template or None)
-        loaded = LoadedModel(host, chosen, progress, partial(_find, partners, progress))
+        loaded = LoadedModel(
+            host, chosen, progress, partial(_find, entry, partners, progress), opens_files=True
+        )
         loaded._check_defaults()
         on_failure.pop_all()
     return loaded
 
 
 def load_embedder(
-    model: StrPath, *, threads: int | None = None, progress: bool | Report = True
+    model: StrPath,
+    *,
+    threads: int | None = None,
+    kernels: Kernels = "auto",
+    progress: bool | Report = True,
 ) -> Embedder:
     """Loads an embedding model by name, path or URL, and pulls it first if need be."""
     with showing(progress) as report:
-        return Embedder(Store().resolve(model, report), threads, report)
+        return Embedder(Store().resolve(model, report), threads, report, kernels)
+
+
+def load_reranker(
+    model: StrPath,
+    *,
+    threads: int | None = None,
+    kernels: Kernels = "auto",
+    progress: bool | Report = True,
+) -> Reranker:
+    """Loads a cross-encoder by name, path or URL, and pulls it first if need be."""
+    with showing(progress) as report:
+        return Reranker(Store().resolve(model, report), threads, report, kernels)
 
 
 def restore(
@@ -103,6 +129,9 @@ def restore(
     kernels: Kernels = "stock" if origin.kernels == "stock" else "auto"
     then = LoadChanges(context=origin.context, kernels=kernels, cache_type=origin.cache_type)
     keywords: dict[str, Any] = {**({} if model else _team_of(saved)), **then, **options}
+    if not model:
+        files = {"adapter": origin.adapter_path, "projector": origin.projector_path}
+        keywords |= {name: Path(file) for name, file in files.items() if os.path.isfile(file)}  # noqa: PTH113
     loaded = load(model or _weights_of(saved), progress=progress, **keywords)
     return loaded._restore(saved)
 
@@ -113,12 +142,14 @@ def paused() -> list[Saved]:
         return paused_store.list_paused(report)
 
 
-def _find(loaded: Partners, progress: bool | Report, reference: str) -> StoredModel:
+def _find(
+    main: ModelEntry, loaded: Partners, progress: bool | Report, reference: str
+) -> StoredModel:
     """What was loaded under a name stays that, whatever has been pulled since."""
     if stored := loaded.named.get(reference):
         return stored
     with showing(progress) as report:
-        return StoredModel.of(Store().resolve(reference, report))
+        return StoredModel.of(Store().partner(main, reference, report))
 
 
 def _team_of(saved: Saved) -> dict[str, Any]:
@@ -137,12 +168,12 @@ def _is_here(reference: str) -> bool:
     return False
 
 
-def _weights_of(saved: Saved) -> Path:
+def _weights_of(saved: Saved) -> StrPath:
     origin = saved.origin
     if os.path.isfile(origin.path):  # noqa: PTH113 - Path's raises on a name that is too long
         return Path(origin.path)
-    if entry := Store().find(origin.name):
-        return entry.path
+    if Store().find(origin.name):
+        return origin.name
     raise ModelNotFoundError(
         f"{saved.path} needs {origin.name}, which is no longer at {origin.path}. "
         "Pull it, or say where it is: tenuto.restore(path, model)."

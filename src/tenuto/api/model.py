@@ -14,6 +14,7 @@ from tenuto.api.reply import Reply, showing
 from tenuto.core.errors import ContextOverflowError, SettingsError, TenutoError
 from tenuto.core.events import Notice, Report, Stats
 from tenuto.core.files import StrPath
+from tenuto.core.image_tokens import tiles_in
 from tenuto.core.messages import Message, Messages, parse_messages, valid_text
 from tenuto.core.model import State
 from tenuto.core.sequence import Sequence, Shape
@@ -25,8 +26,10 @@ from tenuto.engine.saving.file import Saved, read_saved
 from tenuto.formats.header import Header
 from tenuto.hosting.decoders import DecoderBuilder
 from tenuto.hosting.host import Host
+from tenuto.hosting.images import ImageEncoder, PromptImages
 from tenuto.hosting.partners import Find, anchored, partners_of
 from tenuto.hosting.teams.decoders import TeamDecoderBuilder
+from tenuto.memory.encoder import projector_file
 from tenuto.store import ModelEntry
 from tenuto.text.infill import infill_prompt
 from tenuto.text.markup import markup_of
@@ -60,10 +63,11 @@ class LoadedModel(AbstractContextManager["LoadedModel"]):
         context: int | None = None,
         *,
         held: bool = False,
+        opens_files: bool = False,
     ) -> None:
         """A host can serve any `entry` that has its weights, and other contexts than its own.
         `find` gives the other models that settings name. `held`: its generations compute nothing
-        until a phrase is asked for."""
+        until a phrase is asked for. `opens_files`: a message's image may be a path."""
         entry = entry or host.entry
         self.name = entry.name
         self.path = entry.path
@@ -81,7 +85,12 @@ class LoadedModel(AbstractContextManager["LoadedModel"]):
         self._vocabulary = host.vocabulary
         self._template = template
         self._progress = progress
-        self._held = held
+        self._held, self._opens_files, self._entry = held, opens_files, entry
+        self._projector = projector_file(entry.projector, host.header)
+
+    @property
+    def can_see(self) -> bool:
+        return self._projector is not None
 
     @property
     def can_think(self) -> bool:
@@ -116,7 +125,8 @@ class LoadedModel(AbstractContextManager["LoadedModel"]):
         `after` are token ids that come before it, as Ollama's `context` does. `template` is the
         source of one, in Jinja or Go, for this answer alone.
         """
-        settings, conversation = self._settings(changes), parse_messages(messages)
+        settings, images = self._settings(changes), self._images()
+        conversation = parse_messages(messages, opens_files=self._opens_files)
         offer = parse_offer(tools, tool_choice, parallel_tool_calls)
         earlier = self._token_ids(after, "The earlier context")
         own = template and Template(valid_text(template), "The template", is_from_request=True)
@@ -132,6 +142,7 @@ class LoadedModel(AbstractContextManager["LoadedModel"]):
                 template_kwargs=chat_template_kwargs,
                 offer=offer,
                 think=think,
+                image_tokens=images.tokens if images else None,
             )
             markers = self._vocabulary.markers
         if earlier:
@@ -142,7 +153,7 @@ class LoadedModel(AbstractContextManager["LoadedModel"]):
         prompt = replace(
             prompt, notices=(*prompt.notices, *(() if offer is None else offer.notices), *notices)
         )
-        return self._start(prompt, settings, shape)
+        return self._start(prompt, settings, shape, images)
 
     def prepare(self, messages: Messages, **options: Any) -> Reply:
         """Reads a conversation ahead, and returns at once. Its last message may be unfinished.
@@ -163,9 +174,10 @@ class LoadedModel(AbstractContextManager["LoadedModel"]):
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> int:
         """Of the prompt that `chat` would read, even if that is too long for the context."""
+        images = self._images()
         with self._host.borrow():
             prompt = chat_prompt(
-                self._introduced(parse_messages(messages), system),
+                self._introduced(parse_messages(messages, opens_files=self._opens_files), system),
                 self._template,
                 self._vocabulary,
                 context=max(2 * self.context, _MOST_COUNTED),
@@ -173,6 +185,7 @@ class LoadedModel(AbstractContextManager["LoadedModel"]):
                 template_kwargs=chat_template_kwargs,
                 offer=parse_offer(tools, tool_choice),
                 think=think,
+                image_tokens=images.tokens if images else None,
             )
         return len(prompt.tokens)
 
@@ -244,6 +257,13 @@ class LoadedModel(AbstractContextManager["LoadedModel"]):
         opening = (Message("system", system),) if system else ()
         return (*opening, *given[:start], *self._examples, *given[start:])
 
+    def _images(self) -> PromptImages | None:
+        return PromptImages(partial(self._encoder, self._projector)) if self._projector else None
+
+    def _encoder(self, projector: Path) -> ImageEncoder:
+        with showing(self._progress) as report:
+            return self._host.image_encoder(projector, report)
+
     def _settings(self, changes: Mapping[str, Any]) -> Settings:
         settings = anchored(self.defaults.updated(changes))
         self._token_ids(settings.logit_bias, "logit_bias")
@@ -258,13 +278,22 @@ class LoadedModel(AbstractContextManager["LoadedModel"]):
             raise SettingsError(f"{name} must hold token ids from 0 to {size - 1}: {values!r:.80}.")
         return tuple(map(int, tokens))
 
-    def _start(self, prompt: Prompt, settings: Settings, shape: Shape) -> Reply:
+    def _start(
+        self, prompt: Prompt, settings: Settings, shape: Shape, images: PromptImages | None = None
+    ) -> Reply:
+        tiles = list(tiles_in(prompt.tokens))
+        if tiles and settings.partners:
+            settings = replace(settings, draft="auto", cascade=None, specialists=())
+            alone = f"{self._lead} answers alone, since only a team's main model reads images."
+            prompt = replace(prompt, notices=(*prompt.notices, alone))
         lead = self._lead if settings.partners else ""
-        builder = self._builder(settings, lead)
+        builder = self._builder(settings, lead, alone=bool(tiles))
+        builder.images = images
         with self._host.borrow():
             prompts, absences = builder.own_prompts(prompt, shape)
             markers = set(self._vocabulary.markers.values())
         room = self.context - len(prompt.tokens)
+        ends = [n for n, token in enumerate(prompt.tokens, 1) if token in markers]
         sequence = Sequence(
             prompt.tokens,
             settings,
@@ -276,7 +305,7 @@ class LoadedModel(AbstractContextManager["LoadedModel"]):
             lead=lead,
             prompts=prompts,
             system_tokens=prompt.system_tokens,
-            message_ends=tuple(n for n, token in enumerate(prompt.tokens, 1) if token in markers),
+            message_ends=tuple(sorted(ends + [tile.stop for tile in tiles])),
             lasting_tokens=prompt.lasting_tokens,
         )
         generation = Generation()
@@ -286,13 +315,19 @@ class LoadedModel(AbstractContextManager["LoadedModel"]):
 
     def _restore(self, saved: Saved) -> Reply:
         host, sequence, generation = self._host, saved.sequence, Generation()
-        replace(saved.origin, partners={}).check_weights(host.origin())  # before any is fetched
-        self._token_ids([*sequence.prompt, *sequence.settings.logit_bias], str(saved.path))
+        own = self._builder(Settings(), "", alone=True).origin_on(host)
+        replace(saved.origin, partners={}).check_weights(own)  # before any partner is fetched
+        text = list(sequence.prompt)
+        for tile in reversed(list(tiles_in(text))):  # the decoder checks those
+            del text[tile.start : tile.stop]
+        self._token_ids(
+            [*text, *sequence.prompt[-1:], *sequence.settings.logit_bias], str(saved.path)
+        )
         if len(sequence.tokens) > self.context:
             raise ContextOverflowError(len(sequence.tokens), self.context)
         sequence.max_tokens = min(sequence.max_tokens, self.context - len(sequence.prompt))
         sequence.settings = self._with_drafter(self._with_route(sequence.settings))
-        builder = self._builder(sequence.settings, sequence.lead)
+        builder = self._builder(sequence.settings, sequence.lead, alone=min(sequence.prompt) < 0)
         builder.check(sequence)
         saved.origin.check_weights(origin := builder.origin_on(host))
         sequence.exact &= saved.origin.computes_like(origin)
@@ -316,11 +351,11 @@ class LoadedModel(AbstractContextManager["LoadedModel"]):
         route = (self.defaults.cascade and self.defaults.cascade.route) or unsaved(None)
         return replace(settings, cascade=replace(settings.cascade, route=route))
 
-    def _builder(self, settings: Settings, lead: str) -> DecoderBuilder:
-        host, partners = self._host, partners_of(settings, self._find)
-        if partners.named or host.auto_drafter:
-            return TeamDecoderBuilder(host, settings, self.context, lead, partners)
-        return DecoderBuilder(host, settings, self.context, lead)
+    def _builder(self, settings: Settings, lead: str, *, alone: bool = False) -> DecoderBuilder:
+        host, entry, partners = self._host, self._entry, partners_of(settings, self._find)
+        if not alone and (partners.named or host.auto_drafter):
+            return TeamDecoderBuilder(host, entry, settings, self.context, lead, partners)
+        return DecoderBuilder(host, entry, settings, self.context, lead)
 
     def _submit(
         self,

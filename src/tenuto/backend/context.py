@@ -1,9 +1,13 @@
 """A libllama context, and the one place that calls `llama_decode`."""
 
 from collections.abc import Sequence
+from ctypes import POINTER, c_float, c_int32
 from time import perf_counter
+from typing import Any
 
 import llama_cpp
+import numpy as np
+from numpy.typing import NDArray
 
 from tenuto.backend import library
 from tenuto.backend.weights import Weights
@@ -50,13 +54,26 @@ class LlamaContext:
         llama_cpp.llama_batch_free(self._batch)
         llama_cpp.llama_free(self.pointer)
 
-    def decode(self, spans: Sequence[Span]) -> None:
-        """Computes one step, and returns when it is done. Its outputs stay in libllama."""
+    def decode(
+        self,
+        spans: Sequence[Span],
+        vectors: NDArray[np.float32] | None = None,
+        places: NDArray[np.int32] | None = None,
+    ) -> None:
+        """Computes one step, and returns when it is done. Its outputs stay in libllama.
+
+        `vectors` are read in place of the tokens, and `places` are their [coordinate, row].
+        """
         self._weights.check()
         self._fill_batch(spans)
+        batch: Any = self._batch
+        if vectors is not None:
+            batch = llama_cpp.llama_batch.from_buffer_copy(batch)
+            batch.token, batch.embd = None, vectors.ctypes.data_as(POINTER(c_float))
+            batch.pos = batch.pos if places is None else places.ctypes.data_as(POINTER(c_int32))
         with self._weights.scope, library.logged_errors() as errors:
             started = perf_counter()
-            status = llama_cpp.llama_decode(self.pointer, self._batch)
+            status = llama_cpp.llama_decode(self.pointer, batch)
             llama_cpp.llama_synchronize(self.pointer)  # the engine sizes steps by their time
             if not any(span.rows for span in spans):
                 self._weights.wait_for_workers()

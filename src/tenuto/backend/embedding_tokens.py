@@ -22,6 +22,7 @@ class EmbeddingTokenizer:
         self._vocabulary = weights.vocabulary
         self.size = weights.vocabulary.size
         self._word_piece = _word_piece(weights)
+        self._is_unigram = weights.header.metadata.get("tokenizer.ggml.model") == "t5"
         self.opening, self.closing = _frame(weights)
 
     def encode(self, part: str, *, continues: bool = False) -> list[int]:
@@ -29,9 +30,16 @@ class EmbeddingTokenizer:
         part = valid_text(part)
         if self._word_piece:
             return list(self._word_piece.encode(part))
+        if self._is_unigram:  # transformers splits words there too, and libllama does not
+            part = part.replace("\x85", " ")
         if continues:
             return self._vocabulary.encode_continuation(part)
         return self._vocabulary.encode(part, markers=False)
+
+    def around_pair(self) -> list[list[int]]:
+        """Before, between and after two texts. RoBERTa doubles its separator."""
+        is_doubled = [*map(self._vocabulary.spelling, self.closing)] == ["</s>"]
+        return [self.opening, self.closing * (1 + is_doubled), self.closing]
 
 
 def parts(text: str) -> Iterator[str]:

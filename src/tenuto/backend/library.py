@@ -99,6 +99,6 @@ def _before_fork() -> None:
 
 
 forks.around(_before_fork, lambda: function("ggml_critical_section_end", None)())
-_receiver = llama_cpp.llama_log_callback(_receive)
-llama_cpp.llama_log_set(_receiver, ctypes.c_void_p())
+RECEIVER = llama_cpp.llama_log_callback(_receive)
+llama_cpp.llama_log_set(RECEIVER, ctypes.c_void_p())
 llama_cpp.llama_backend_init()

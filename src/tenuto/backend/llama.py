@@ -1,17 +1,21 @@
 """Implements the engine's `Model` protocol on libllama."""
 
 import ctypes
+from collections import defaultdict
 from collections.abc import Sequence
 from ctypes import c_int, c_size_t, c_void_p
+from dataclasses import replace
 
 import llama_cpp
 import numpy as np
 
 from tenuto.backend import library
+from tenuto.backend.adapters import Adapters
 from tenuto.backend.context import LlamaContext, default_params
+from tenuto.backend.positions import Positions
 from tenuto.backend.weights import Weights
 from tenuto.backend.windows import window_cache
-from tenuto.core.model import Capacity, Checkpoint, Data, Logits, Span
+from tenuto.core.model import Capacity, Checkpoint, Data, Logits, Span, Tile
 from tenuto.core.options import CacheType
 from tenuto.hardware import heap
 
@@ -62,12 +66,21 @@ class LlamaModel(LlamaContext):
         )
         self._memory = llama_cpp.llama_get_memory(self.pointer)
         self.windows = window_cache(self._memory) if self._memory else None
+        self._adapters = Adapters(weights, self.pointer)
+        self._positions = defaultdict[int, Positions](Positions)  # by slot
+
+    def close(self) -> None:
+        super().close()
+        self._adapters.close()
 
     def forward(self, spans: Sequence[Span]) -> list[Logits]:
-        self.decode(spans)
-        for span in spans if (kept := self.capacity.window_cells) else ():
-            if (unseen := span.start + len(span.tokens) - kept) > 0:
-                llama_cpp.llama_memory_seq_rm(self.windows, span.slot, 0, unseen)
+        self._adapters.use(spans[0].adapter)
+        for span in spans:
+            if span.tile:
+                self._read_tile(span, span.tile)
+        if texts := [span for span in spans if not span.tile]:
+            self.decode([self._placed(span) for span in texts])
+            self._note_read(texts)
         logits, results = self._logits(sum(span.rows for span in spans)), []
         for span in spans:
             results.append(logits[: span.rows])
@@ -78,7 +91,7 @@ class LlamaModel(LlamaContext):
         """A sliding window may have lost the cells that the shorter sequence would see. A recurrent
         state is like a window of one: its "oldest" position is that of its latest token."""
         oldest: int = llama_cpp.llama_memory_seq_pos_min(self._memory, slot)
-        remembered = self._weights.remembered_tokens
+        remembered, length = self._weights.remembered_tokens, self._positions[slot].of(length)
         return 0 <= oldest <= (0 if remembered is None else max(0, length - remembered))
 
     def rewind(self, slot: int, length: int, checkpoint: Checkpoint | None = None) -> int:
@@ -98,19 +111,25 @@ class LlamaModel(LlamaContext):
 
     def fork(self, source: int, target: int) -> None:
         llama_cpp.llama_memory_seq_cp(self._memory, source, target, -1, -1)
+        self._positions[target] = self._positions[source]
 
     def export(self, slot: int) -> Data:
-        return self._get_state(slot, _WHOLE)
+        if (data := self._get_state(slot, _WHOLE)) and (end := self._positions[slot].as_ending()):
+            data += end
+        return data
 
     def adopt(self, slot: int, data: Data) -> int:
-        if not self._set_state(slot, data, _WHOLE):
+        state, positions = Positions.split(data)
+        if not self._set_state(slot, state, _WHOLE):
             return self.rewind(slot, 0)
-        return int(llama_cpp.llama_memory_seq_pos_max(self._memory, slot)) + 1
+        self._positions[slot] = positions
+        return positions.length or int(llama_cpp.llama_memory_seq_pos_max(self._memory, slot)) + 1
 
     def export_piece(self, slot: int, start: int, stop: int) -> Data:
         """libllama copies only whole sequences, so a spare one stands for the piece."""
-        spare = self.capacity.slots
-        llama_cpp.llama_memory_seq_cp(self._memory, slot, spare, start, stop)
+        spare, positions = self.capacity.slots, self._positions[slot]
+        llama_cpp.llama_memory_seq_cp(self._memory, slot, spare, *map(positions.of, (start, stop)))
+        self._positions[spare] = positions.cut(stop)
         try:
             return self.export(spare)
         finally:
@@ -129,15 +148,41 @@ class LlamaModel(LlamaContext):
     def rest(self) -> None:
         library.release_threads()
 
+    def _placed(self, span: Span) -> Span:
+        positions = self._positions[span.slot]
+        return replace(span, start=positions.of(span.start)) if positions.tiles else span
+
+    def _read_tile(self, span: Span, tile: Tile) -> None:
+        rows = slice(span.tile_offset, span.tile_offset + len(span.tokens))
+        position = self._positions[span.slot].of(span.start - span.tile_offset)
+        places = tile.places[rows] + position * tile.shifts[rows]
+        llama_cpp.llama_set_causal_attn(self.pointer, tile.causal)
+        try:
+            self.decode([span], tile.vectors[rows], np.ascontiguousarray(places.T))
+        finally:
+            llama_cpp.llama_set_causal_attn(self.pointer, True)
+        self._note_read([span])
+
+    def _note_read(self, spans: Sequence[Span]) -> None:
+        """Sliding windows keep only the cells that they can still see."""
+        kept = self.capacity.window_cells
+        for span in spans:
+            positions = self._positions[span.slot] = self._positions[span.slot].after(span)
+            if kept and (unseen := positions.of(span.start + len(span.tokens)) - kept) > 0:
+                llama_cpp.llama_memory_seq_rm(self.windows, span.slot, 0, unseen)
+
     def _remove(self, slot: int, start: int) -> bool:
-        return bool(llama_cpp.llama_memory_seq_rm(self._memory, slot, start, -1))
+        positions = self._positions[slot]
+        if is_done := llama_cpp.llama_memory_seq_rm(self._memory, slot, positions.of(start), -1):
+            self._positions[slot] = positions.cut(start)
+        return bool(is_done)
 
     def _get_state(self, slot: int, flags: int) -> Data:
         data = bytearray(_state_size(self.pointer, slot, flags))
         _get_state(self.pointer, np.frombuffer(data, np.uint8).ctypes.data, len(data), slot, flags)
         return b"" if self._weights.failure else data  # which no model adopts
 
-    def _set_state(self, slot: int, data: Data, flags: int) -> bool:
+    def _set_state(self, slot: int, data: Data | memoryview, flags: int) -> bool:
         address = np.frombuffer(data, np.uint8).ctypes.data
         return bool(_set_state(self.pointer, address, len(data), slot, flags))
 

@@ -9,7 +9,8 @@ from tempfile import TemporaryDirectory
 import llama_cpp
 
 from tenuto.backend import library
-from tenuto.core.errors import NotAModelError, TenutoError, UnsupportedModelError
+from tenuto.core.errors import IsAdapterError, NotAModelError, TenutoError, UnsupportedModelError
+from tenuto.formats.adapter import is_adapter
 from tenuto.formats.header import Header
 from tenuto.formats.repaired_file import without_weights
 
@@ -22,6 +23,8 @@ _ON_THE_HUB = {"glmocr": "ggml-org/GLM-OCR-GGUF", "deepseekocr": "ggml-org/DeepS
 
 def check_is_model(header: Header, name: object) -> None:
     """Refuses the files that are published beside models, or that do another job."""
+    if is_adapter(header):
+        raise IsAdapterError.of(name)
     if other := _what_else(header):
         raise NotAModelError(f"{name} {other}")
 
@@ -30,6 +33,14 @@ def is_reranker(header: Header) -> bool:
     declared = header.get("pooling_type")
     scores = any(tensor.name.startswith("cls.") for tensor in header.tensors)
     return bool(declared == _RANK or (scores and not declared))
+
+
+def check_is_no_reranker(header: Header, name: object) -> None:
+    if is_reranker(header):
+        raise UnsupportedModelError(
+            f"{name} is a reranker, which only scores texts. "
+            "Use it with tenuto.load_reranker or /v1/rerank, or choose another model."
+        )
 
 
 def check_architecture(header: Header, name: object) -> None:
@@ -58,12 +69,7 @@ def unknown_architecture(header: Header, name: object, reason: str) -> TenutoErr
 
 
 def _what_else(header: Header) -> str | None:
-    kind, architecture = header.metadata.get("general.type"), header.architecture
-    if kind == "adapter" or "adapter.type" in header.metadata:
-        return (
-            "is a LoRA adapter, which changes a model and is not one. Tenuto cannot apply "
-            "adapters: use a merged build, or merge it with llama.cpp's `llama-export-lora`."
-        )
+    architecture = header.architecture
     if architecture == "clip":
         return f"is a projector, the part of a model that reads images or sound. {_ITS_MODEL}"
     names = [tensor.name for tensor in header.tensors]
@@ -74,9 +80,7 @@ def _what_else(header: Header) -> str | None:
         return "is a control vector, which Tenuto cannot apply. Use the model that it was made for."
     if not header.tensors:
         return f"holds no weights, only a vocabulary or settings. {_ITS_MODEL}"
-    if is_reranker(header):
-        return (
-            "is a reranker or a classifier, which Tenuto cannot run. To rank texts, compare their "
-            "vectors from an embedding model such as sentence-transformers/all-MiniLM-L6-v2."
-        )
+    labels = next((t.shape[1:] for t in header.tensors if t.name == "cls.output.weight"), ())
+    if is_reranker(header) and labels not in ((), (1,)) and "qwen3" not in architecture:
+        return "is a classifier, which Tenuto cannot run. A reranker gives one score for each text."
     return None

@@ -5,6 +5,7 @@ out the oldest turns once it outgrows the context, so a saved chat is always com
 """
 
 import json
+import os
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import fields
@@ -12,17 +13,20 @@ from typing import Any
 
 from tenuto.cli.answer import Answer, print_speed, say, stream
 from tenuto.cli.editor import unquoted
+from tenuto.cli.inputs import read_image
 from tenuto.cli.options import CASCADE_FIELDS, adjusted
 from tenuto.cli.source import ChatModel
 from tenuto.cli.transcript import ChatState, saved_names
 from tenuto.core import team
 from tenuto.core.errors import SettingsError, TenutoError
 from tenuto.core.events import Result
+from tenuto.core.images import Image
 from tenuto.core.messages import Message
 from tenuto.store.teams import without_credentials
 
 HELP = '''\
 /clear              Forget the conversation; keep the system prompt and the settings
+/image FILE         Send a picture with your next message
 /system [TEXT]      Show or set the system prompt; /system "" removes it
 /set [NAME [VALUE]] Show the settings, or change one; with no value, restore its default
 /set small MODEL    Let a smaller model write what it is sure of; /set cascade off ends that
@@ -44,8 +48,10 @@ class ChatLoop:
         transcript: ChatState,
         think: bool | None = None,
         start: Callable[..., Answer] | None = None,
+        images: tuple[Image, ...] = (),
     ) -> None:
         """`start` is called in place of `model.chat`, if it is given."""
+        self._images = images  # for the next message
         self._model = model
         self._answer = start or model.chat
         self._transcript = transcript
@@ -54,6 +60,7 @@ class ChatLoop:
         self._told: set[str] = set()
         self._commands: dict[str, Callable[[str], None]] = {
             "clear": self._clear,
+            "image": self._image,
             "system": self._system,
             "set": self._set,
             "save": self._save,
@@ -88,7 +95,8 @@ class ChatLoop:
 
     def _ask(self, text: str) -> None:
         transcript = self._transcript
-        messages = (*transcript.messages, Message("user", text))
+        images, self._images = self._images, ()
+        messages = (*transcript.messages, Message("user", text, images=images))
         think: dict[str, Any] = {} if self._think is None else {"think": self._think}
         reply = self._answer(messages, system=transcript.system, **think, **transcript.settings)
         self._last = result = stream(reply, told=self._told)
@@ -100,6 +108,13 @@ class ChatLoop:
     def _clear(self, _: str) -> None:
         self._start(ChatState(self._transcript.system, self._transcript.settings))
         say("Cleared the conversation.")
+
+    def _image(self, path: str) -> None:
+        if not path:
+            raise SettingsError("Name a picture: /image FILE.")
+        as_dragged = path if os.path.lexists(path) else re.sub(r"\\(?=\W)|^['\"]|['\"]$", "", path)
+        self._images += (read_image(as_dragged),)
+        say("It will be sent with your next message.")
 
     def _system(self, text: str) -> None:
         if text:

@@ -1,4 +1,4 @@
-"""What a command reads besides its arguments: piped input, and the schema of `--format`."""
+"""What a command reads besides its arguments: piped input, images, and the schema of `--format`."""
 
 import io
 import os
@@ -9,6 +9,7 @@ from typing import Any
 from tenuto.core import checks
 from tenuto.core.errors import SettingsError
 from tenuto.core.files import encoding_of, expand, read_text
+from tenuto.core.images import Image
 from tenuto.core.pasted import parse_json, unfenced
 from tenuto.core.settings import json_schema
 
@@ -28,6 +29,16 @@ def read_question(words: list[str] | None) -> str:
         "There is no prompt. Give one after the model's name, or pipe it in.\n"
         "A chat needs `tenuto run` on a terminal, and no --json."
     )
+
+
+def read_image(path: str) -> Image:
+    """A mistake in it should not wait for the model to load."""
+    image = Image.of(expand(path), opens_files=True)
+    try:
+        image.size()
+    except SettingsError as error:
+        raise SettingsError(f"{path}: {error}") from None
+    return image
 
 
 def read_format(text: str | None) -> str | dict[str, Any] | None:

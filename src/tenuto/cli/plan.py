@@ -55,10 +55,18 @@ def command(
         subject = find_subject(model, quant, report)
     options = replace(load_options, context=load_options.context or subject.context)
     options = options if described else this_machine.respecting(options)
-    result = planner.plan(subject.header, described or _this_machine(options), options, parallel)
+    result = planner.plan(
+        subject.header,
+        described or _this_machine(options),
+        options,
+        parallel,
+        encoder_bytes=subject.encoder_bytes,
+    )
     if not described and result.forecast.speed.missing_bytes():
         machine = this_machine.with_disk(result.machine, subject.header)
-        result = planner.plan(subject.header, machine, options, parallel)
+        result = planner.plan(
+            subject.header, machine, options, parallel, encoder_bytes=subject.encoder_bytes
+        )
     advice = [*filter(None, [subject.obstacle]), *advise(result)]
     if as_json:
         print(json.dumps(summary.as_json(subject.name, result, advice), indent=2))

@@ -6,11 +6,12 @@ from typing import Annotated, Any
 from typer import Exit
 
 from tenuto.cli import options
-from tenuto.cli.inputs import from_terminal, read_question
+from tenuto.cli.inputs import from_terminal, read_image, read_question
 from tenuto.cli.options import option
 from tenuto.cli.source import Source
 from tenuto.cli.suggesting import what_to_run
 from tenuto.core.errors import SettingsError
+from tenuto.core.messages import Message
 from tenuto.core.options import LoadOptions
 
 Model = Annotated[
@@ -24,6 +25,16 @@ Think = Annotated[
 ]
 PreviewWith = Annotated[
     str | None, option("--preview SMALL", "Show this model's guess at what comes next, dimmed.")
+]
+Images = Annotated[
+    list[str] | None, option("--image FILE", "A picture to ask about. May be repeated.")
+]
+AdapterOption = Annotated[
+    str | None, option("--adapter REF", "A LoRA adapter: a GGUF, or a PEFT folder or repository.")
+]
+ProjectorOption = Annotated[
+    str | None,
+    option("--projector --mmproj FILE", "The model's image encoder, if it lies elsewhere."),
 ]
 Host = Annotated[str | None, option("URL", "Use this Tenuto, Ollama or OpenAI server.")]
 Local = Annotated[bool, option("--local", "Load the model here, even if a server is running.")]
@@ -45,6 +56,9 @@ def command(
     system: options.System = None,
     template: options.Template = None,
     *,
+    image: Images = None,
+    adapter: AdapterOption = None,
+    projector: ProjectorOption = None,
     settings: dict[str, Any],
     think: Think = None,
     team: options.TeamOptions,
@@ -64,7 +78,20 @@ def command(
     if model is None:
         raise SettingsError(f"Name a model to run.\n\n{what_to_run()}")
     preview = preview if can_preview() and not as_json else None
-    source = Source(model, template, load_options, host, local, keep_alive, team, preview, api_key)
+    source = Source(
+        model,
+        template,
+        load_options,
+        host,
+        local,
+        keep_alive,
+        team,
+        preview,
+        api_key,
+        adapter,
+        projector,
+    )
+    images = tuple(map(read_image, image or ()))
     question = None if from_terminal() and not (prompt or as_json) else read_question(prompt)
     with source.open() as loaded, closing(Previewer(loaded, preview, load_options)) as previewer:
         settings |= team.settings(loaded.defaults.cascade)
@@ -73,10 +100,12 @@ def command(
             from tenuto.cli.editor import typed_entries
             from tenuto.cli.transcript import ChatState
 
-            chat = ChatLoop(loaded, ChatState(system, settings), think, previewer.chat)
+            chat = ChatLoop(loaded, ChatState(system, settings), think, previewer.chat, images)
             chat.run(typed_entries())
             return
-        reply = previewer.chat(question, system=system, think=think, **settings)
+        reply = previewer.chat(
+            [Message("user", question, images=images)], system=system, think=think, **settings
+        )
         result = stream(reply, show_text=not as_json)
         if as_json:
             print_json(loaded.name, result)

@@ -33,6 +33,8 @@ class Source:
     team: TeamOptions = field(default_factory=TeamOptions)
     preview: str | None = None
     api_key: str | None = field(default=None, repr=False)
+    adapter: str | None = None
+    projector: str | None = None
 
     def __post_init__(self) -> None:
         if self.preview is not None and self.preview.strip() in ("", *DRAFT_MODES):
@@ -42,7 +44,8 @@ class Source:
         if self.host is not None and self._decides_how_to_load:
             raise SettingsError(
                 "A server decides how it loads its models. "
-                "With --host, leave out --template and all load options but --context."
+                "With --host, leave out --template, --adapter, --projector and all load options "
+                "but --context."
             )
 
     def open(self) -> AbstractContextManager[ChatModel]:
@@ -58,6 +61,7 @@ class Source:
 
     def _here(self) -> "LoadedModel":
         load = partial(load_showing_progress, self.model, self.template, self.options)
+        load = partial(load, adapter=self.adapter, projector=self.projector)
         if self.preview and not (self.team.draft or self.team.small):
             with suppress(UnsupportedModelError):  # with another tokenizer, it can only preview
                 return load(draft=self.preview)
@@ -65,7 +69,8 @@ class Source:
 
     @property
     def _decides_how_to_load(self) -> bool:
-        return self.template is not None or replace(self.options, context=None) != LoadOptions()
+        has_files = (self.template, self.adapter, self.projector) != (None, None, None)
+        return has_files or replace(self.options, context=None) != LoadOptions()
 
     def _at(self, url: str) -> AbstractContextManager[ChatModel]:
         from tenuto.api.remote.connection import Connection
@@ -104,14 +109,14 @@ class Source:
 
 
 def load_showing_progress(
-    model: str, template: str | None, load_options: LoadOptions, **partners: Any
+    model: str, template: str | None, load_options: LoadOptions, **others: Any
 ) -> "LoadedModel":
     from tenuto.api.load import load
     from tenuto.text.template import read_template
 
     with Display(enabled=True) as display:
         source = None if template is None else read_template(template).source
-        return load(model, template=source, progress=display, **vars(load_options), **partners)
+        return load(model, template=source, progress=display, **vars(load_options), **others)
 
 
 def is_name(model: str) -> bool:

@@ -14,7 +14,7 @@ from tenuto.core.settings import Settings
 from tenuto.store.teams import without_credentials
 
 FORMAT = "tenuto-chat"
-VERSION = 1
+VERSION = 2  # only for a chat with images
 
 
 @dataclass
@@ -35,7 +35,7 @@ class ChatState:
                 path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         saved = {
             "format": FORMAT,
-            "version": VERSION,
+            "version": VERSION if any(message.images for message in self.messages) else 1,
             "model": model_name,
             "system": self.system,
             "settings": without_credentials(self.settings),

@@ -53,6 +53,18 @@ class NotAModelError(UnsupportedModelError):
     """A file does another job than writing or embedding text, as a projector does."""
 
 
+class IsAdapterError(NotAModelError):
+    """What was given as a model is a LoRA adapter."""
+
+    @classmethod
+    def of(cls, name: object, base: str = "BASE") -> "IsAdapterError":
+        return cls(
+            f"{name} is a LoRA adapter, which changes a model and is not one. Give it with its "
+            f"base: `tenuto run {base} --adapter ...`, adapter= in Python, or ADAPTER in a "
+            "Modelfile."
+        )
+
+
 class TemplateError(TenutoError):
     """A chat template is invalid, exceeded its limits, or refused the conversation."""
 

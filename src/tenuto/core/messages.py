@@ -1,19 +1,23 @@
 """The messages of a conversation. They are checked once, when they are made."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import nullcontext, suppress
 from dataclasses import asdict, dataclass, field, is_dataclass
 from types import MappingProxyType
 from typing import Any, TypeAlias
 
 from tenuto.core.errors import SettingsError, concerning
+from tenuto.core.images import Image
+
+UNSEEN = "[An image, sound or file was left out here, since this model cannot read it.]"
 
 _ROLE_ALIASES = {"human": "user", "ai": "assistant"}
-_SUBSTANCE = {"content", "tool_calls", "function_call", "refusal", "tool_call_id"}
+_SUBSTANCE = {"content", "tool_calls", "function_call", "refusal", "tool_call_id", "images"}
 _SUBSTANCE |= {"thinking", "reasoning", "reasoning_content"}
 _THINKING_PARTS = ("thinking", "reasoning", "redacted_thinking")
-_MEDIA_PARTS = ("image", "image_url", "input_image", "audio", "input_audio", "file", "input_file")
-_UNSEEN = "[An image, sound or file was left out here, since this model reads only text.]"
+_IMAGE_PARTS = ("image", "image_url", "input_image")
+_MEDIA_PARTS = (*_IMAGE_PARTS, "audio", "input_audio", "file", "input_file", "document")
 _MAX_DEPTH = 64
 
 
@@ -24,6 +28,7 @@ class Message:
     role: str
     content: str
     extra: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    images: tuple[Image, ...] = ()  # given as paths or bytes
 
     def __post_init__(self) -> None:
         if not isinstance(self.role, str) or not self.role.strip():
@@ -33,6 +38,8 @@ class Message:
         object.__setattr__(self, "role", valid_text(_ROLE_ALIASES.get(self.role, self.role)))
         object.__setattr__(self, "content", valid_text(self.content))
         object.__setattr__(self, "extra", MappingProxyType(json_value(self.extra, "A message")))
+        images = (Image.of(image, opens_files=True) for image in _listed(self.images))
+        object.__setattr__(self, "images", tuple(images))
 
     @property
     def can_be_continued(self) -> bool:
@@ -41,7 +48,16 @@ class Message:
 
     def as_dict(self) -> dict[str, Any]:
         """The form that templates see, and that `parse_messages` reads."""
-        return {**self.extra, "role": self.role, "content": self.content}
+        content = list(map(_as_part, self.parts())) if self.images else self.content
+        return {**self.extra, "role": self.role, "content": content}
+
+    def parts(self) -> Iterator[str | Image]:
+        """Its text and its images, in their order."""
+        done = 0
+        for image in self.images:
+            yield from filter(None, (self.content[done : image.at], image))
+            done = max(done, image.at)
+        yield from filter(None, [self.content[done:]])
 
 
 Conversation: TypeAlias = tuple[Message, ...]
@@ -53,13 +69,16 @@ def is_system(message: Message) -> bool:
 
 
 @concerning("messages")
-def parse_messages(messages: Messages) -> Conversation:
-    """A conversation from a list of messages, or from one string, which is the user's."""
+def parse_messages(messages: Messages, *, opens_files: bool = False) -> Conversation:
+    """A conversation from a list of messages, or from one string, which is the user's.
+
+    Only with `opens_files` may an image be a path.
+    """
     if isinstance(messages, str):
         return (Message("user", messages),)
     if isinstance(messages, Mapping | bytes) or not isinstance(messages, Iterable):
         raise SettingsError(f"messages must be a string or a list, not {messages!r:.80}.")
-    parsed = tuple(map(_parse_message, messages))
+    parsed = tuple(_parse_message(message, opens_files) for message in messages)
     if not parsed:
         raise SettingsError("There are no messages. Give at least one.")
     return parsed
@@ -90,24 +109,63 @@ def json_value(value: object, owner: str, depth: int = 0) -> Any:
     raise SettingsError(f"{owner} can hold text, numbers, lists and dicts, not {value!r:.80}.")
 
 
-def _parse_message(message: object) -> Message:
+def _parse_message(message: object, opens_files: bool) -> Message:
     if isinstance(message, Message):
         return message
     if not (isinstance(message, Mapping) and (message.keys() & _SUBSTANCE or _is_silent(message))):
         raise SettingsError(f"A message is a dict with a role and content, not {message!r:.80}.")
     extra = dict(message)
     role, content, images = (extra.pop(key, None) for key in ("role", "content", "images"))
+    parts: list[object] = [_Unread(image) for image in _listed(images)]
     if role in ("tool", "function"):  # the second is OpenAI's former name
-        return Message("tool", _result_text(content) + _UNSEEN * bool(images), extra)
-    if images:
-        raise _only_text("images")
+        return _joined("tool", [*_result_parts(content), *parts], extra, opens_files)
     if call := extra.pop("function_call", None):
         extra["tool_calls"] = extra.get("tool_calls") or [call]
     if isinstance(content, list | tuple):
-        content = "\n".join(_part_text(part) for part in content if not _is_repeated(part, extra))
-    if not content and isinstance(extra.get("refusal"), str):
-        content = extra.pop("refusal")
-    return Message(role, "" if content is None else content, extra)
+        parts += [_part(part) for part in content if not _is_repeated(part, extra)]
+    elif content is not None:
+        parts.append(content)
+    if not any(parts) and isinstance(extra.get("refusal"), str):
+        parts = [extra.pop("refusal")]
+    return _joined(role, parts, extra, opens_files)
+
+
+@dataclass(frozen=True, slots=True)
+class _Unread:
+    """An image, in whatever form it was given."""
+
+    given: object
+
+
+def _joined(role: Any, parts: list[Any], extra: dict[str, Any], opens_files: bool) -> Message:
+    """Texts that follow each other get a line each. Whatever a tool has returned, the
+    conversation must be able to go on."""
+    texts: list[str] = []
+    images, length, after_text = [], 0, False
+    for part in parts:
+        if isinstance(part, _Unread):
+            with suppress(SettingsError) if role == "tool" else nullcontext():
+                images.append(
+                    Image.of(part.given, length, opens_files=opens_files and role != "tool")
+                )
+                after_text = False
+                continue
+            part = UNSEEN
+        if not isinstance(part, str):
+            return Message(role, part)  # which refuses it
+        texts.append("\n" * after_text + valid_text(part))
+        length, after_text = length + len(texts[-1]), True
+    return Message(role, "".join(texts), extra, tuple(images))
+
+
+def _listed(images: Any) -> list[Any]:
+    return list(images) if isinstance(images, list | tuple) else [images] * bool(images)
+
+
+def _as_part(part: str | Image) -> dict[str, Any]:
+    if isinstance(part, str):
+        return {"type": "text", "text": part}
+    return {"type": "image_url", "image_url": {"url": part.url}}
 
 
 def _is_silent(message: Mapping[str, Any]) -> bool:
@@ -115,18 +173,17 @@ def _is_silent(message: Mapping[str, Any]) -> bool:
     return message.get("role") == "assistant" and message.keys() <= {"role", "name"}
 
 
-def _result_text(content: object) -> str:
-    """Whatever a tool has returned, the conversation must be able to go on."""
+def _result_parts(content: object) -> list[object]:
     match content:
         case None:
-            return ""
+            return []
         case str(text) | {"type": "text" | "input_text" | "output_text", "text": str(text)}:
-            return text
+            return [text]
         case {"type": kind} if kind in _MEDIA_PARTS:
-            return _UNSEEN
+            return [_image(content) if kind in _IMAGE_PARTS else UNSEEN]
         case [_, *_] if all(_kind(part) or isinstance(part, str) for part in content):
-            return "\n".join(map(_result_text, content))
-    return json.dumps(json_value(content, "A tool's result"), ensure_ascii=False)
+            return [one for part in content for one in _result_parts(part)]
+    return [json.dumps(json_value(content, "A tool's result"), ensure_ascii=False)]
 
 
 def _is_repeated(part: object, fields: Mapping[str, Any]) -> bool:
@@ -139,16 +196,26 @@ def _kind(part: object) -> object:
     return part.get("type") if isinstance(part, Mapping) else None
 
 
-def _part_text(part: object) -> str:
+def _part(part: object) -> str | _Unread:
     match part:
         case str(text) | {"type": "text" | "input_text" | "output_text", "text": str(text)}:
             return text
         case {"type": "refusal", "refusal": str(text)}:
             return text
+        case {"type": kind} if kind in _IMAGE_PARTS:
+            return _image(part)
         case {"type": str(kind)} if kind != "text":
-            raise _only_text(f"a part of type {kind!r:.40}")
+            raise SettingsError(
+                f"A message holds a part of type {kind!r:.40}, but Tenuto reads only text and "
+                "images. Leave it out."
+            )
     raise SettingsError(f"A content part is {{'type': 'text', 'text': ...}}, not {part!r:.80}.")
 
 
-def _only_text(found: str) -> SettingsError:
-    return SettingsError(f"A message holds {found}, but Tenuto reads only text. Send text alone.")
+def _image(part: Any) -> _Unread:
+    """As OpenAI's and Anthropic's APIs, LangChain and transformers give one."""
+    keys = ("image_url", "source", "image", "url", "data", "base64", "path")
+    for _ in range(2):
+        if isinstance(part, Mapping):
+            part = next((part[key] for key in keys if part.get(key)), None)
+    return _Unread(part)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Protocol, TypeAlias
 
 import numpy as np
@@ -12,6 +13,36 @@ Data: TypeAlias = bytes | bytearray
 
 
 @dataclass(frozen=True, slots=True)
+class Adapter:
+    """A LoRA adapter's GGUF. It changes every cell, so it is part of what the cells hold."""
+
+    sha256: str
+    path: Path = field(compare=False)
+    size_bytes: int = field(compare=False)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Tile:
+    """A part of an image, as the vectors that a model reads in place of tokens."""
+
+    vectors: NDArray[np.float32]
+    places: NDArray[np.int32]  # each one's four coordinates, if the tile is at position 0
+    shifts: NDArray[np.int32]  # what those gain with each position that it is moved
+    positions: int  # that it takes
+    causal: bool  # otherwise its vectors all see each other, and must share a step
+
+
+class Tiles(Protocol):
+    """Those of one prompt, by their starts in it."""
+
+    def at(self, start: int) -> Tile | None:
+        """None until it is encoded."""
+
+    def encode(self, start: int, seconds: float) -> float:
+        """Goes on with it for about that long. Says how many tokens' worth is done."""
+
+
+@dataclass(frozen=True, slots=True)
 class Span:
     """Tokens that continue the `start` tokens of a slot. The last `rows` of them yield logits."""
 
@@ -19,6 +50,9 @@ class Span:
     start: int
     tokens: Sequence[int]
     rows: int = 0
+    adapter: Adapter | None = None  # the same for all spans of a step
+    tile: Tile | None = None  # whose vectors the tokens stand for, from `tile_offset` on
+    tile_offset: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +61,7 @@ class State:
 
     tokens: tuple[int, ...]
     data: Data = field(repr=False)
+    adapter: str = ""  # its SHA-256
 
 
 @dataclass(frozen=True, slots=True, eq=False)

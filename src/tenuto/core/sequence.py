@@ -65,14 +65,14 @@ class Sequence:
     lasting_tokens: int | None = None  # of the prompt, if the next is sure to differ after those
     segments: list[Segment] = field(default_factory=list, init=False)
     tokens: list[int] = field(init=False)  # the prompt's and the answer's, each in its writer's ids
-    largest_token: int = field(init=False)
+    largest_token: int = field(init=False)  # an image's exceed every vocabulary
     root: "Sequence | None" = field(default=None, init=False)  # of a branch: its original
     _data: bytes = field(default=b"", init=False)  # of all the segments
     _committed: int | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
         self.tokens = list(self.prompt)
-        self.largest_token = max(self.prompt, default=0)
+        self.largest_token = max(map(abs, self.prompt), default=0)
 
     @property
     def answer(self) -> list[int]:

@@ -17,6 +17,7 @@ from collections import abc
 from dataclasses import dataclass, field, replace
 from typing import Self, TypeAlias
 
+from tenuto.core.image_tokens import whole
 from tenuto.core.sequence import Sequence
 
 Tokens: TypeAlias = abc.Sequence[int]  # two that are compared must be of one type
@@ -42,6 +43,7 @@ class Owner:
     follows: str | None = None  # the `answered` of the turn before it
     is_draft: bool = False  # it was only read ahead, and its author will send it again, revised
     lasting_tokens: int | None = None  # any beyond these are not worth keeping for long
+    adapter: str = ""  # the SHA-256 of the one that the cells were computed with
     generation: object = field(default_factory=object)
 
     @classmethod
@@ -71,8 +73,26 @@ class Owner:
 
     def reusable(self, reader: "Owner", tokens: Tokens, wanted: Tokens) -> int:
         """How many of this owner's `tokens` the `reader` may have, who wants those in `wanted`."""
-        if reader.salt != self.salt:
+        if (reader.salt, reader.adapter) != (self.salt, self.adapter):
             return 0
+        return whole(tokens, self._shared(reader, tokens, wanted))
+
+    def revised_by(self, reader: "Owner", tokens: Tokens, wanted: Tokens) -> int:
+        """All that a draft has in common with a reader who repeats half of the rest, or else 0.
+
+        That reader must take the draft over, and its other tokens go. So a stranger has one
+        guess at it, and cannot improve on that.
+        """
+        if not (self.is_draft and self.is_same_user(reader)):
+            return 0
+        length, anyway = common_prefix(tokens, wanted), self.reusable(reader, tokens, wanted)
+        return whole(tokens, length) if 2 * length >= len(tokens) + anyway else 0
+
+    def is_same_user(self, other: "Owner") -> bool:
+        """Of the same model."""
+        return (self.salt, self.user, self.adapter) == (other.salt, other.user, other.adapter)
+
+    def _shared(self, reader: "Owner", tokens: Tokens, wanted: Tokens) -> int:
         length = common_prefix(tokens, wanted)
         if reader.user != self.user:
             length = min(length, self.system_tokens, reader.system_tokens)
@@ -82,17 +102,6 @@ class Owner:
         own_ends = (self.system_tokens, self.prompt_tokens, self.all_tokens)
         agreed = [end for end in own_ends if end <= length and reader._ends_at(end)]
         return max([length - (length - start) % BLOCK_TOKENS, *agreed])
-
-    def revised_by(self, reader: "Owner", tokens: Tokens, wanted: Tokens) -> int:
-        """All that a draft has in common with a reader who repeats half of the rest, or else 0.
-
-        That reader must take the draft over, and its other tokens go. So a stranger has one
-        guess at it, and cannot improve on that.
-        """
-        if not (self.is_draft and (self.salt, self.user) == (reader.salt, reader.user)):
-            return 0
-        length, anyway = common_prefix(tokens, wanted), self.reusable(reader, tokens, wanted)
-        return length if 2 * length >= len(tokens) + anyway else 0
 
     def _is_known_to(self, reader: "Owner", length: int) -> bool:
         """Whether `reader` has the salt, is this generation, or is this chat's next turn."""

@@ -4,7 +4,7 @@ from collections.abc import Generator
 from dataclasses import dataclass
 from typing import Protocol, TypeAlias
 
-from tenuto.core.model import Logits, Model
+from tenuto.core.model import Adapter, Logits, Model, Tiles
 from tenuto.core.sequence import Segment, Sequence
 
 
@@ -18,6 +18,8 @@ class Need:
     tentative: int = 0  # of the last tokens, which may yet be taken back
     aside: bool = False  # it only assists another model, so it is no part of reading the prompt
     preview: bytes = b""  # what will probably be committed, to show meanwhile
+    adapter: Adapter | None = None
+    tiles: Tiles | None = None  # of the images among the tokens
 
 
 # Yields what it needs, is sent the logits, and returns what to commit: a segment for each token.

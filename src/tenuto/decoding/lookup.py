@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 LONGEST = 16  # a longer match is no surer
 
+_IMAGE = sys.maxunicode  # stands for each of an image's tokens
+
 
 class Match(NamedTuple):
     token: int
@@ -17,6 +19,8 @@ class Lookup:
 
     def __init__(self, tokens: list[int]) -> None:
         encoding = f"utf-32-{sys.byteorder[0]}e"
+        if min(tokens, default=0) < 0:
+            tokens = [_IMAGE if token < 0 else token for token in tokens]
         self._text = array("I", tokens).tobytes().decode(encoding, "surrogatepass")
 
     def append(self, token: int) -> None:
@@ -30,4 +34,4 @@ class Lookup:
                 break
             end = start + length
             found = Match(ord(text[end]), length)
-        return found
+        return None if found and found.token == _IMAGE else found

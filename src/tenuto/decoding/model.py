@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 
-from tenuto.core.model import Model
+from tenuto.core.model import Adapter, Model, Tiles
 from tenuto.core.sequence import Segment, Sequence
 from tenuto.core.sharing import Owner
 from tenuto.core.vocabulary import Vocabulary
@@ -18,7 +18,7 @@ from tenuto.decoding.pace import Pace
 
 @dataclass(frozen=True, eq=False)
 class DecodingModel:
-    """A model with its vocabulary and statistics. A team's copy changes the last three fields."""
+    """A model with its vocabulary and statistics. A generation's copy sets `name` and the rest."""
 
     model: Model
     vocabulary: Vocabulary
@@ -33,6 +33,8 @@ class DecodingModel:
     name: str = ""  # in its team
     assists: bool = False  # what it writes goes to a larger model first
     own_context: int | None = None  # of the conversation, if that is not the model's usual one
+    adapter: Adapter | None = None
+    tiles: Tiles | None = None
 
     @property
     def context(self) -> int:
@@ -56,7 +58,9 @@ class DecodingModel:
         tokens = [*sequence.tokens, *guesses]
         rows = 1 + len(tokens) - len(sequence.tokens)
         tentative = sequence.tentative + rows - 1
-        return Need(self.model, tokens, rows, tentative, self.assists, preview)
+        return Need(
+            self.model, tokens, rows, tentative, self.assists, preview, self.adapter, self.tiles
+        )
 
     def write(self, logits: sampling.Row, sequence: Sequence) -> Segment:
         """Samples this model's next token from `logits`, within the sequence's grammar."""

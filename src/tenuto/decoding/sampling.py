@@ -67,6 +67,7 @@ def adjusted(logits: Row, sequence: Sequence, end_tokens: Collection[int]) -> Ro
     logits = logits.copy()
     if repeats:  # as in llama.cpp: over the latest tokens, the prompt's included
         recent = np.array(sequence.tokens[-max(settings.repeat_last_n, 0) :])
+        recent = recent[recent >= 0]  # the others stand for images
         seen, penalty = logits[recent], settings.repeat_penalty
         logits[recent] = np.where(seen > 0, seen / penalty, seen * penalty)
     if counts:  # as in OpenAI's API: over the whole answer

@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import count, islice
 
+from tenuto.core.image_tokens import tiles_in, whole
 from tenuto.core.model import Checkpoint, Data, Model, Span, State
 from tenuto.core.sharing import Owner, common_prefix
 from tenuto.engine.prompts.cache import PromptCache
@@ -66,6 +67,7 @@ class Cache:
             return shared if shared >= len(slot.tokens) - min(shared, CHECKPOINT_MARGIN) else 0
 
         slot = max(self._idle, key=lambda slot: (continued(slot), not slot.tokens))
+        state = state if state and state.adapter == owner.adapter else None
         if not (kept := 0 if state else continued(slot)):
             self._keep(slot)
             slot.entry = None
@@ -78,7 +80,9 @@ class Cache:
             else:
                 self._model.rewind(slot.id, 0)
         self._idle.remove(slot)  # only now, since adopting may load the model, and fail
-        self._mark(slot, len(tokens) - CHECKPOINT_MARGIN)
+        self._mark(slot, whole(tokens, len(tokens) - CHECKPOINT_MARGIN))
+        for tile in list(tiles_in(tokens))[-1:]:  # another question about the image starts there
+            self._mark(slot, tile.stop)
         if owner.system_tokens >= LONG_TOKENS:  # an agent's next session starts from there
             self._mark(slot, owner.system_tokens)
         return slot
@@ -205,7 +209,9 @@ class Cache:
             self._record(slot, span.tokens)
 
     def export(self, slot: Slot) -> State | None:
-        return State(tuple(slot.tokens), self._model.export(slot.id)) if slot.tokens else None
+        if not slot.tokens:
+            return None
+        return State(tuple(slot.tokens), self._model.export(slot.id), slot.owner.adapter)
 
     def forget(self, slot: Slot) -> None:
         """For cells that cannot be trusted, after a step has failed."""
@@ -217,6 +223,7 @@ class Cache:
         """Copies an idle slot to the prompt cache. False if it was interrupted."""
         model, prompts, in_pieces = self._model, self.prompts, self._model.capacity.in_pieces
         tokens = slot.tokens[: slot.owner.lasting_tokens]
+        del tokens[whole(tokens, len(tokens)) :]
         if not (prompts and tokens and (in_pieces or tokens == slot.tokens)):
             return True
         points = {point.length: point.data for point in slot.checkpoints}

@@ -115,6 +115,8 @@ class Engine:
                 self._fail(job, error)
         else:
             self._record(runner, plan, results)
+            if waiting := runner.encoding:
+                self._advance(waiting, partial(runner.encode, waiting, after_step=bool(plan)))
         return True
 
     def pause(self, job: Job, reason: Pause) -> None:

@@ -9,7 +9,7 @@ from typing import Protocol
 
 from tenuto.core.errors import EngineError, TenutoError
 from tenuto.core.events import Done, Failed, FinishReason, Preview, Result, Text
-from tenuto.core.model import Logits, Model, Span, State
+from tenuto.core.model import Logits, Span, State
 from tenuto.core.sequence import Segment, Sequence
 from tenuto.core.sharing import Owner
 from tenuto.decoding.decoder import Decoder, Need, Round
@@ -70,7 +70,8 @@ class Job:
         self._texts: list[Text] = []
         self._meter = Meter()
         self._reading = False  # its need is a prompt, or a catch-up after an eviction
-        self._reader: Model | None = None  # of a team, only this one's reading is reported
+        self._reader: object = None  # of a team, only this model's reading is reported
+        self._processed = 0  # as last reported
         self._has_read = False  # in this round
         self._drafted = 0  # likewise
         self._preview = Preview("")
@@ -122,13 +123,21 @@ class Job:
     def found_cached(self, count: int) -> None:
         """The job has new cells, in which `count` of its need's tokens are computed already."""
         need, total = self.need, len(self.need.tokens) - self.need.tentative
-        self._reader = self._reader or (None if need.aside else need.model)
-        if need.model is not self._reader:
+        self._reader = self._reader or (None if need.aside else (need.model, need.adapter))
+        if (need.model, need.adapter) != self._reader:
             return
         self._meter.found_cached(min(count, total))
         self._reading = not self.sequence.segments or total - count > 1
         if self._reading:
-            self.generation.emit(self._meter.progress(total, min(count, total)))
+            self._processed = min(count, total)
+            self.generation.emit(self._meter.progress(total, self._processed))
+
+    def encoded(self, processed: int) -> None:
+        """An image's tokens count as they are encoded, which takes longer than reading them."""
+        self._meter.step(0, reading=True)
+        if self._reading and processed > self._processed:
+            self._processed = processed
+            self.generation.emit(self._meter.progress(len(self.need.tokens), processed))
 
     def advance(self, span: Span, logits: Logits) -> None:
         need, total = self.need, len(self.need.tokens) - self.need.tentative
@@ -136,7 +145,7 @@ class Job:
         read = max(0, processed - span.start) if self._reading else 0
         self._meter.step(read, reading=self._reading or not self.sequence.segments)
         if self._reading:
-            self.generation.emit(self._meter.progress(total, processed))
+            self.generation.emit(self._meter.progress(total, max(processed, self._processed)))
         if span.rows:
             self._has_read |= self._reading or not self.sequence.segments
             self._reading = False

@@ -1,13 +1,16 @@
 """One model's step: who holds cells, what is computed, and the call that computes it."""
 
+from dataclasses import replace
 from time import perf_counter_ns
 
 from tenuto.core import compute_lock
-from tenuto.core.model import Logits, Model, Span, State
+from tenuto.core.image_tokens import whole
+from tenuto.core.model import Logits, Model, Span, State, Tile
 from tenuto.core.sharing import Owner, common_prefix
 from tenuto.decoding.pace import Pace
 from tenuto.decoding.sampling import is_sound
 from tenuto.engine import scheduler
+from tenuto.engine.adapter_turns import AdapterTurns
 from tenuto.engine.cache import Cache, Slot
 from tenuto.engine.job import Job
 from tenuto.engine.prompts.cache import PromptCache
@@ -15,6 +18,7 @@ from tenuto.engine.quarantine import Quarantine
 
 STEP_MS = 500  # how long a pause, a cancel or a progress bar may have to wait
 SHARED_STEP_MS = 120  # how long a stream may have to wait for somebody else's prompt
+_LEAST_ENCODING_MS = 20  # between two steps
 _TWIN_TOKENS = 16  # fewer are not worth waiting a step for
 
 
@@ -34,8 +38,11 @@ class Runner:
         self._recalling: set[Job] = set()  # the prompt cache may have more for them
         self._parked: dict[Job, State | None] = {}  # while another model has the memory
         self._quarantine = Quarantine()
+        self._turns = AdapterTurns()
+        self.encoding: Job | None = None  # the next part of its prompt waits for the image encoder
 
     def release(self, job: Job, *, keep: bool = True) -> None:
+        self.encoding = None if job is self.encoding else self.encoding
         self._parked.pop(job, None)
         self._settled.discard(job)
         self._recalling.discard(job)
@@ -78,17 +85,34 @@ class Runner:
     def plan(self, jobs: list[Job]) -> dict[Job, Span]:
         """The next step for admitted jobs. No other job may hold cells that they need.
 
-        It is empty if they all have more to get from the prompt cache.
+        It is empty if they all wait for the prompt cache or the image encoder.
         """
         jobs = self._after_their_drafts(self._quarantine.isolate(jobs))
         for job in jobs:
             self._align(job)
         self._recall([job for job in jobs if job in self._recalling])
-        jobs = [job for job in jobs if job not in self._recalling]
+        jobs = self._turns.choose([job for job in jobs if job not in self._recalling])
         while True:
-            grants = self._allot(self._without_twins(jobs))
-            if not any(self._borrow(job) for job, count in grants.items() if count):
-                return {job: self._span(job, count) for job, count in grants.items() if count}
+            going = self._without_twins(jobs)
+            waiting = [job for job in going if self._is_at_image(job) and not self._tile(job)]
+            if self.encoding not in waiting:
+                self.encoding = next(iter(waiting), None)
+            grants = self._allot([job for job in going if job not in waiting])
+            granted = [job for job, count in grants.items() if count]
+            if not any(map(self._borrow, granted + waiting)):
+                return {job: self._span(job, grants[job]) for job in granted}
+
+    def encode(self, job: Job, *, after_step: bool) -> None:
+        """Gives the image encoder as much time as the step had, so that the others go on."""
+        tiles, start = job.need.tiles, whole(job.need.tokens, len(self.slots[job].tokens))
+        assert tiles
+        milliseconds = self.step_seconds * 1000 if after_step else SHARED_STEP_MS
+        with compute_lock.held(self.model.rest):
+            self.model.rest()
+            started_ns = perf_counter_ns()
+            done = tiles.encode(start, max(milliseconds, _LEAST_ENCODING_MS) / 1000)
+            self.lead_ns += perf_counter_ns() - started_ns
+        job.encoded(start + int(done))
 
     def forward(self, plan: dict[Job, Span]) -> dict[Job, Logits]:
         """A job that is left out of the result has lost its cells, and will compute them again."""
@@ -121,6 +145,7 @@ class Runner:
             self.cache.release(self.slots.pop(job), keep=False)
         self._settled.clear()
         self._recalling.clear()
+        self.encoding = None
         again = self._quarantine.failed(plan, broken, holders)
         return {job: logits for job, logits in results.items() if job not in again}
 
@@ -140,6 +165,8 @@ class Runner:
         need = job.need
         if need.model is not self.model:
             return len(slot.tokens)
+        if slot.owner.adapter != _adapter(job):
+            return 0
         kept = min(common_prefix(slot.tokens, need.tokens), len(need.tokens) - need.rows)
         stays = job in self._settled or kept == len(need.tokens) - need.rows
         rewinds = kept == len(slot.tokens) or not self.model.capacity.checkpoint_bytes
@@ -152,25 +179,36 @@ class Runner:
     def _missing(self, job: Job) -> int:
         return len(job.need.tokens) - len(self.slots[job].tokens)
 
+    def _is_at_image(self, job: Job) -> bool:
+        return job.need.tokens[len(self.slots[job].tokens)] < 0
+
+    def _tile(self, job: Job) -> Tile | None:
+        tiles, have = job.need.tiles, len(self.slots[job].tokens)
+        return tiles.at(whole(job.need.tokens, have)) if tiles and self._is_at_image(job) else None
+
     def _after_their_drafts(self, jobs: list[Job]) -> list[Job]:
         """Without those that revise a prompt which is still being read ahead: they get its slot."""
         drafts = [job for job in jobs if job.owner.is_draft and job in self.slots]
         going = []
         for job in jobs:
             wanted = job.need.tokens
-            revised = (one.owner.revised_by(job.owner, one.need.tokens, wanted) for one in drafts)
+            alike = (one for one in drafts if one.need.adapter == job.need.adapter)
+            revised = (one.owner.revised_by(job.owner, one.need.tokens, wanted) for one in alike)
             if job in self.slots or not any(revised):
                 going.append(job)
                 drafts += [job] * (job.owner.is_draft and job not in self.slots)
         return going
 
     def _align(self, job: Job) -> None:
+        if job in self.slots and self.slots[job].owner.adapter != _adapter(job):
+            self.release(job)  # a team's writer has changed, and each has a slot of its own
         need, is_new = job.need, job not in self.slots
         if is_new:
             state = self._parked.pop(job, None)
             if self._main:
                 state, job.state = state or job.state, None
-            self.slots[job] = self.cache.acquire(need.tokens, _owner(job), state)
+            owner = replace(_owner(job), adapter=_adapter(job))
+            self.slots[job] = self.cache.acquire(need.tokens, owner, state)
         cached = self.cache.align(self.slots[job], need.tokens, need.rows)
         if need.tentative:
             self.cache.protect(self.slots[job], len(need.tokens) - max(need.tentative, need.rows))
@@ -246,8 +284,20 @@ class Runner:
         end, stop = start + count, self.cache.next_stop(slot)
         if stop and stop <= len(need.tokens) - need.rows:
             end = min(end, stop)
+        if tile := self._tile(job):
+            first = whole(need.tokens, start)
+            end = min(end if tile.causal else len(need.tokens), first + len(tile.vectors))
+            return Span(
+                slot.id, start, need.tokens[start:end], 0, need.adapter, tile, start - first
+            )
+        if need.tiles:
+            end = next((n for n in range(start, end) if need.tokens[n] < 0), end)
         rows = need.rows if end == len(need.tokens) else 0
-        return Span(slot.id, start, need.tokens[start:end], rows)
+        return Span(slot.id, start, need.tokens[start:end], rows, need.adapter)
+
+
+def _adapter(job: Job) -> str:
+    return job.need.adapter.sha256 if job.need.adapter else ""
 
 
 def _owner(job: Job) -> Owner:

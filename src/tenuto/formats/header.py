@@ -100,6 +100,7 @@ class Header:
     # Where the file has each key's type and value, unless a repair has changed it.
     spans: Mapping[str, range] = field(default_factory=dict, compare=False)
     is_repaired: bool = False  # it is not the file's own, which llama.cpp would misread
+    encoder_bytes: int = 0  # of an image encoder that a repair has left out, and that can be run
 
     @property
     def architecture(self) -> str:
@@ -155,6 +156,10 @@ def read_header(path: Path, opened: Mapping[Path, Seekable] = {}) -> Header:
     return header if header.paths[1:] else _repaired(header)
 
 
+def read_unrepaired(path: Path) -> Header:
+    return _read_file(path, {})
+
+
 def shard_names(name: str) -> list[str]:
     """The file names of all the shards of a model, given one. Just `name` if it is no shard."""
     match = _SHARD_NAME.fullmatch(name)
@@ -165,13 +170,17 @@ def shard_names(name: str) -> list[str]:
 
 
 def _repaired(header: Header) -> Header:
+    if "adapter.type" in header.metadata:
+        return header
     tensors = {tensor.name: tensor for tensor in header.tensors}
     build = ollama_builds.Build(dict(header.metadata), dict(header.spans), tensors)
     ollama_builds.repair(build)
     metadata, kept = MappingProxyType(build.metadata), tuple(build.tensors.values())
     if build.metadata == dict(header.metadata) and kept == header.tensors:
         return header
-    return Header(metadata, kept, header.paths, build.spans, is_repaired=True)
+    sees = header.architecture in ollama_builds.SEEING and "v.blk.0.attn_q.weight" in tensors
+    sizes = (t.size_bytes for t in header.tensors if t.name.startswith(ollama_builds.ENCODER))
+    return Header(metadata, kept, header.paths, build.spans, True, sum(sizes) if sees else 0)
 
 
 def _read_shards(path: Path, count: int, opened: Mapping[Path, Seekable]) -> Header:

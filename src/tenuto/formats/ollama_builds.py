@@ -12,6 +12,19 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from tenuto.formats.header import TensorInfo
 
+# Those whose image encoder `ollama_projectors` can take out, and how its tensors' names start.
+SEEING = (
+    "gemma3",
+    "gemma4",
+    "mistral3",
+    "qwen25vl",
+    "qwen35",
+    "qwen35moe",
+    "qwen3vl",
+    "qwen3vlmoe",
+)
+ENCODER = ("v.", "mm.")
+
 # The encoders of images and sound, their projectors, and draft heads in their checkpoint's form.
 _OTHER_PARTS = ("v.", "a.", "s.", "mm.", "mtp.", "model.vision_tower.")
 _TOKENIZER = "tokenizer.ggml."

@@ -5,16 +5,21 @@ import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tenuto import __version__
+from tenuto.core.errors import MemoryLimitError
+from tenuto.core.events import Report, ignore
 from tenuto.core.options import LoadOptions
 from tenuto.engine.engine import Engine
 from tenuto.engine.saving.origin import Origin
 from tenuto.engine.thread import EngineThread
+from tenuto.hosting.images import ImageEncoder
 from tenuto.hosting.partners import Partners
 from tenuto.hosting.prompts import arithmetic_of, prompt_cache_for
 from tenuto.hosting.running import RunningModel
+from tenuto.memory.encoder import projector_file
 from tenuto.memory.planner import Plan
 from tenuto.memory.sizes import trained_context
 from tenuto.store.entry import StoredModel
@@ -45,6 +50,8 @@ class Host:
         self.models: dict[FileKey, RunningModel] = {main.stored.key: main}
         self.auto_drafter: RunningModel | None = None
         self.embedder: Embedder | None = None
+        self._encoders: dict[Path, ImageEncoder] = {}
+        self._encoder_lock = threading.Lock()
 
         engine.add(main.model, main.decoding.pace, prompt_cache_for(main, plan.options))
         self.owned = owned.pop_all()  # closed once the engine has stopped
@@ -78,6 +85,10 @@ class Host:
         failed = any(m.shared.weights.failure for m in self.models.values() if m.shared)
         return self.engine.closed or failed or bool(self.embedder and self.embedder.is_dead)
 
+    @property
+    def has_read_images(self) -> bool:
+        return bool(self._encoders)
+
     def holds(self, context: int) -> bool:
         """Whether all its writers can go on with a conversation of that length."""
         others = (w.holds(trained_context(w.header, context)) for w in self.writers[1:])
@@ -93,6 +104,27 @@ class Host:
         return [
             stored for stored in (*partners.writers, *drafters) if stored.key not in self.models
         ]
+
+    def image_encoder(self, projector: Path, report: Report = ignore) -> ImageEncoder:
+        """It is loaded for the first image, so that text alone costs neither time nor memory."""
+        was_refused = (
+            projector_file(self.entry.projector, self.header) and not self.plan.main.encoder_bytes
+        )
+        if was_refused or not self.main.shared:
+            raise MemoryLimitError(
+                "Memory is too short for this model to read images. Choose a smaller --context, "
+                "or raise --memory-limit."
+            )
+        with self._encoder_lock, self.borrow():
+            if projector not in self._encoders:
+                weights, step_tokens = (
+                    self.main.shared.weights,
+                    self.main.model.capacity.step_tokens,
+                )
+                encoder = ImageEncoder(projector, weights, self.threads, step_tokens, report)
+                self.owned.callback(encoder.close)
+                self._encoders[projector] = encoder
+            return self._encoders[projector]
 
     def origin(self) -> Origin:
         """What a saved generation records of its model. Reads all the weights, the first time."""

@@ -5,10 +5,11 @@ from dataclasses import dataclass, field, replace
 from typing import Unpack
 
 from tenuto.backend.weights_files import WeightsFiles
+from tenuto.core.errors import ModelFileError
 from tenuto.core.events import Report
 from tenuto.core.options import Limits, LoadChanges, LoadOptions
 from tenuto.engine.engine import Engine
-from tenuto.formats.header import read_header
+from tenuto.formats.header import Header, read_header
 from tenuto.hardware.machine import Machine
 from tenuto.hosting.host import Host
 from tenuto.hosting.partners import Partners
@@ -18,6 +19,7 @@ from tenuto.hosting.performance.this_machine import read_this_machine, respectin
 from tenuto.hosting.running import RunningModel, SharedWeights, load_weights, open_pool
 from tenuto.hosting.trials import try_out
 from tenuto.memory import planner
+from tenuto.memory.encoder import encoder_bytes
 from tenuto.memory.planner import Plan
 from tenuto.memory.profile import Profile
 from tenuto.memory.teams import TeamProfile
@@ -35,11 +37,13 @@ class PreparedLoad:
     former: Host | None = None  # `start` closes it, and takes its weights over
     partners: Partners = field(default_factory=Partners)  # that were asked for
     team: TeamProfile | None = None  # what the planner must know of them
+    encoder_bytes: int = 0
 
     def plan(self, **changes: Unpack[LoadChanges]) -> Plan:
         """With `changes`, what it would be with other options. The weights stay where they are."""
         options = replace(self.options, **changes)
-        return planner.plan(self.profile, self.machine, options, self.limits.parallel, self.team)
+        parallel, team = self.limits.parallel, self.team
+        return planner.plan(self.profile, self.machine, options, parallel, team, self.encoder_bytes)
 
     def start(self, plan: Plan, report: Report) -> Host:
         expectation = expect(plan, report)
@@ -85,4 +89,13 @@ def prepare(
         files = WeightsFiles(header.paths)
         profile, machine = try_out(header, options, report)
     stored = StoredModel.of(entry)
-    return PreparedLoad(stored, files, profile, machine, respecting(options), limits, former)
+    load = PreparedLoad(stored, files, profile, machine, respecting(options), limits, former)
+    return replace(load, encoder_bytes=encoder_bytes_of(entry, profile.header))
+
+
+def encoder_bytes_of(entry: ModelEntry, header: Header) -> int:
+    """A projector that cannot be read is no reason to refuse text."""
+    try:
+        return encoder_bytes(read_header(entry.projector) if entry.projector else header)
+    except ModelFileError:
+        return 1  # the first image will tell why

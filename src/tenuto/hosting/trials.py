@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from tenuto.backend import devices, kernels
 from tenuto.backend.probe import ProbeResult, probe
-from tenuto.backend.unsupported import check_is_model
+from tenuto.backend.unsupported import check_is_model, check_is_no_reranker
 from tenuto.core.errors import EngineError, MemoryLimitError, ModelFileError, UnsupportedModelError
 from tenuto.core.events import Notice, Report
 from tenuto.core.options import LoadOptions
@@ -22,6 +22,7 @@ from tenuto.memory.state_size import StateSize
 def try_out(header: Header, options: LoadOptions, report: Report) -> tuple[Profile, Machine]:
     """The planner's inputs. Reports each choice that makes the model slower than one may expect."""
     check_is_model(header, header.paths[0])
+    check_is_no_reranker(header, header.paths[0])
     machine = read_this_machine(_find_devices(options, report))
     if options.threads and options.threads > machine.threads:
         cause = f"{options.threads} threads will share {machine.threads} physical cores"

@@ -1,4 +1,4 @@
-"""A LlamaIndex `LLM` that takes the arguments of its `LlamaCPP`: only the import changes."""
+"""For LlamaIndex: an `LLM` that takes the arguments of its `LlamaCPP`, and a reranker."""
 
 import asyncio
 from collections.abc import Mapping, Sequence
@@ -6,13 +6,16 @@ from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
-from tenuto.api.load import load
+from pydantic import PrivateAttr
+
+from tenuto.api.load import load, load_reranker
 from tenuto.api.model import LoadedModel
 from tenuto.api.reply import Reply
 from tenuto.core.errors import SettingsError
 from tenuto.core.events import Result
 from tenuto.core.options import LimitsChanges, LoadChanges
 from tenuto.core.settings import Settings
+from tenuto.hosting.reranker import Reranker
 
 try:
     from llama_index.core.base.llms import generic_utils
@@ -24,6 +27,7 @@ try:
         CompletionResponse,
         CompletionResponseAsyncGen,
         CompletionResponseGen,
+        ImageBlock,
         LLMMetadata,
         TextBlock,
         ThinkingBlock,
@@ -35,6 +39,8 @@ try:
     )
     from llama_index.core.llms.callbacks import llm_chat_callback, llm_completion_callback
     from llama_index.core.llms.llm import LLM, default_completion_to_prompt
+    from llama_index.core.postprocessor.types import BaseNodePostprocessor
+    from llama_index.core.schema import MetadataMode, NodeWithScore, QueryBundle
     from llama_index.core.utils import get_cache_dir
 except ImportError as error:
     raise ImportError(
@@ -194,9 +200,32 @@ class Tenuto(LLM):
 LlamaCPP = Tenuto
 
 
+class TenutoRerank(BaseNodePostprocessor):
+    """Keeps the `top_n` nodes that a cross-encoder finds best for the query."""
+
+    model: str = "cross-encoder/ms-marco-MiniLM-L6-v2"
+    top_n: int = 2
+    _reranker: Reranker = PrivateAttr()
+
+    def model_post_init(self, context: object) -> None:
+        self._reranker = load_reranker(self.model)
+
+    def close(self) -> None:
+        self._reranker.close()
+
+    def _postprocess_nodes(
+        self, nodes: list[NodeWithScore], query_bundle: QueryBundle | None = None
+    ) -> list[NodeWithScore]:
+        if query_bundle is None:
+            raise SettingsError("A reranker needs the query. Give query_str or query_bundle.")
+        texts = [one.node.get_content(MetadataMode.EMBED) for one in nodes]
+        ranking = self._reranker.rerank(query_bundle.query_str, texts, top_n=self.top_n)
+        return [NodeWithScore(node=nodes[n].node, score=score) for n, score in ranking.results]
+
+
 def load_keywords(model_kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """Translates `model_kwargs` into keywords for `tenuto.load`."""
-    own = {"template", "progress", "draft", "cascade"}
+    own = {"template", "adapter", "projector", "progress", "draft", "cascade"}
     own |= {*LoadChanges.__annotations__, *LimitsChanges.__annotations__}
     keywords: dict[str, Any] = {}
     for name, value in model_kwargs.items():
@@ -242,10 +271,16 @@ def _reference(url: str | None, path: str | Path | None) -> str | Path:
 
 
 def _message(message: ChatMessage) -> dict[str, Any]:
-    if not all(isinstance(block, TextBlock | ThinkingBlock) for block in message.blocks):
-        raise SettingsError("A message holds more than text, and Tenuto reads only that.")
+    parts: list[object] = []
+    for block in message.blocks:
+        if isinstance(block, TextBlock):
+            parts.append(block.text)
+        elif isinstance(block, ImageBlock):
+            parts.append({"type": "image", "image": block.resolve_image().read()})
+        elif not isinstance(block, ThinkingBlock):
+            raise SettingsError("A message holds more than text and images. Leave that out.")
     role = {"model": "assistant", "chatbot": "assistant"}.get(message.role.value)
-    return {"role": role or message.role.value, "content": message.content}
+    return {"role": role or message.role.value, "content": parts}
 
 
 def _whole(reply: Reply) -> CompletionResponse:

@@ -90,7 +90,14 @@ class Plan:
     ) -> "Plan":
         """What if the main model were another build, or had another machine or other options?"""
         options, slots = replace(self.options, **changes), self.main.capacity.slots
-        return plan(header or self.header, machine or self.machine, options, slots)
+        return plan(
+            header or self.header,
+            machine or self.machine,
+            options,
+            slots,
+            None,
+            self.main.encoder_bytes,
+        )
 
 
 forks.in_child(partial(forks.unlock_cached_properties, Plan))
@@ -102,9 +109,26 @@ def plan(
     options: LoadOptions,
     parallel: int = 1,
     team: TeamProfile | None = None,
+    encoder_bytes: int = 0,
 ) -> Plan:
     """For `parallel` conversations at once. What cannot fit gets a Plan too, with a `refusal`."""
     profile = estimate(model, machine, options) if isinstance(model, Header) else model
+    planned = _plan(replace(profile, encoder_bytes=encoder_bytes), machine, options, parallel, team)
+    if not (encoder_bytes and (planned.refusal or planned.in_turn)):
+        return planned
+    blind = _plan(replace(profile, encoder_bytes=0), machine, options, parallel, team)
+    return replace(
+        blind, notices=(*blind.notices, "Memory is too short for this model to read images.")
+    )
+
+
+def _plan(
+    profile: Profile,
+    machine: Machine,
+    options: LoadOptions,
+    parallel: int,
+    team: TeamProfile | None,
+) -> Plan:
     if team:
         profile, team = profile.untrimmed(), team.each(Profile.untrimmed)
     threads = options.threads or machine.threads
@@ -122,7 +146,9 @@ def plan(
             )
         division = divide(main, team, resources, fixed_context=options.context is not None)
         if division.notices and any(model.placement.widens for model in division.models):
-            return plan(profile.narrowed(), machine, options, parallel, team.each(Profile.narrowed))
+            return _plan(
+                profile.narrowed(), machine, options, parallel, team.each(Profile.narrowed)
+            )
     except MemoryLimitError as error:
         context = options.context or trained_context(profile.header, LEAST_CONTEXT)
         main = with_capacity(profile, Capacity(context, context), resources)

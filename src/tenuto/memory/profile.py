@@ -26,6 +26,7 @@ class Profile:
     placement: Placement
     exact: bool  # its logits are bit-identical however they are batched
     batches: bool = True  # several conversations can share a step
+    encoder_bytes: int = 0  # that are set aside for images
 
     def with_its_kernels(self, options: LoadOptions) -> LoadOptions:
         """Where it has fallen back to llama.cpp's kernels, the options now ask for those."""

@@ -2,10 +2,10 @@
 
 import asyncio
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from time import monotonic_ns
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
 import numpy as np
 from fastapi import Request
@@ -14,7 +14,8 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 
 from tenuto.core.errors import SettingsError
-from tenuto.hosting.embedder import Embedder, Embeddings, check_embeds
+from tenuto.hosting.embedder import Embedder, Embeddings
+from tenuto.hosting.encoder import TextEncoder
 from tenuto.server.bodies import LeasingRequest, Whole
 from tenuto.server.catalog import look_up
 from tenuto.server.errors import Json, dumps
@@ -22,6 +23,8 @@ from tenuto.server.service import Service
 from tenuto.server.waiting import in_daemon, while_connected
 
 MAX_INPUTS = 16384
+
+_T = TypeVar("_T")
 
 Inputs = SkipValidation[str | list[str] | list[int] | list[list[int]]]  # the embedder checks it
 
@@ -36,26 +39,42 @@ class EmbeddingRequest(LeasingRequest):
         self, service: Service, request: Request, texts: list[Any]
     ) -> tuple[Embeddings, int]:
         """Also returns the time at which the model was ready. It stops if the client leaves."""
-        if computed := await while_connected(request.receive, self._embed(service, texts)):
-            return computed
-        raise ClientDisconnect
-
-    async def _embed(self, service: Service, texts: list[Any]) -> tuple[Embeddings, int]:
-        entry, header = await asyncio.to_thread(look_up, service.store, self.model)
-        check_embeds(header, entry.name)
         if not texts and self.keep_alive == 0:
+            entry, header = await asyncio.to_thread(look_up, service.store, self.model)
+            Embedder.check(header, entry.name)
             await service.residents.stop(entry)
             return Embeddings(np.empty((0, 0), np.float32), 0, 0), monotonic_ns()
-        with await service.residents.lease(entry, self.keep_alive) as lease:
-            model, loaded, cancel = lease.resident.model, monotonic_ns(), threading.Event()
-            assert isinstance(model, Embedder)
+
+        def work(model: Embedder, cancel: threading.Event) -> tuple[Embeddings, int]:
             most = model.dimensions if self.clamps_dimensions else self.dimensions
-            width, cut = min(self.dimensions, most) or None, self.truncate
-            work = partial(model.embed, texts, truncate=cut, dimensions=width, cancel=cancel)
+            width, cut, loaded = min(self.dimensions, most) or None, self.truncate, monotonic_ns()
+            return model.embed(texts, truncate=cut, dimensions=width, cancel=cancel), loaded
+
+        return await with_encoder(service, request, self, Embedder, work)
+
+
+async def with_encoder(
+    service: Service,
+    request: Request,
+    body: LeasingRequest,
+    kind: type[TextEncoder],
+    work: Callable[..., _T],
+) -> _T:
+    """Calls `work(model, cancel=...)` in a thread. It stops if the client leaves."""
+
+    async def leased() -> _T:
+        entry, header = await asyncio.to_thread(look_up, service.store, body.model)
+        kind.check(header, entry.name)
+        with await service.residents.lease(entry, body.keep_alive) as lease:
+            cancel = threading.Event()
             try:
-                return await in_daemon(work), loaded
+                return await in_daemon(partial(work, lease.resident.model, cancel=cancel))
             finally:
                 cancel.set()
+
+    if result := await while_connected(request.receive, leased()):
+        return result
+    raise ClientDisconnect
 
 
 def as_inputs(value: object) -> list[Any]:

@@ -15,7 +15,8 @@ from tenuto.api.reply import Reply
 from tenuto.core.errors import TenutoError, UnsupportedModelError
 from tenuto.core.events import ignore
 from tenuto.formats.header import Header
-from tenuto.hosting.embedder import Embedder
+from tenuto.hosting.embedder import kind_of
+from tenuto.hosting.encoder import TextEncoder
 from tenuto.hosting.host import Host
 from tenuto.hosting.partners import Find, Partners
 from tenuto.server import shares
@@ -39,7 +40,7 @@ class Resident:
     key: FileKey
     entry: ModelEntry  # the latest that was asked for
     header: Header
-    model: Host | Embedder
+    model: Host | TextEncoder
     context: int  # for a request that names none
     keep_alive: float
     latest_context: int = 0
@@ -83,7 +84,7 @@ class Resident:
         model = self.model
         if self.leaving or model.is_dead:
             return False
-        return isinstance(model, Embedder) or (
+        return isinstance(model, TextEncoder) or (
             model.holds(self.context_for(wanted)) and model.has(partners)
         )
 
@@ -111,7 +112,7 @@ class Lease(AbstractContextManager["Lease"]):
         entry, host = self.entry, self.resident.model
         if not isinstance(host, Host):
             raise UnsupportedModelError(
-                f"{entry.name} is an embedding model, and writes no text. Choose a chat model."
+                f"{entry.name} is {kind_of(host.header)}, and writes no text. Choose a chat model."
             )
 
         def call() -> _T:

@@ -12,7 +12,7 @@ from functools import partial
 from time import monotonic
 from typing import Any
 
-from tenuto.backend.unsupported import check_is_model
+from tenuto.backend.unsupported import check_is_model, is_reranker
 from tenuto.core.checks import INT32_MAX
 from tenuto.core.errors import (
     EngineError,
@@ -23,12 +23,14 @@ from tenuto.core.errors import (
 )
 from tenuto.core.events import Notice, Progress, ignore
 from tenuto.formats.header import Header, read_header
-from tenuto.hosting.embedder import Embedder, embeds, memory_needed
+from tenuto.hosting.embedder import Embedder, kind_of
+from tenuto.hosting.encoder import TextEncoder, memory_needed
 from tenuto.hosting.host import Host
 from tenuto.hosting.loading import load_host
 from tenuto.hosting.partners import Partners
 from tenuto.hosting.performance.this_machine import read_this_machine
 from tenuto.hosting.prepared import prepare
+from tenuto.hosting.reranker import Reranker
 from tenuto.memory.profile import budget_bytes
 from tenuto.memory.sizes import weights_fit
 from tenuto.server import shares
@@ -130,11 +132,12 @@ class Residents:
         check_is_model(header, entry.name)
         if (former := self._find(key)) and (former.model.is_dead or former.unloading):
             await self._evict(former)
-        elif embeds(header):
+        elif kind_of(header):
             needed_bytes = memory_needed(entry, header)
             await self._make_room(None, lambda room: room >= needed_bytes)
-            embedder = partial(Embedder, entry, self._config.options.threads, _log_notice)
-            await uninterrupted(self._admit(key, entry, header, embedder, None))
+            kind, options = Reranker if is_reranker(header) else Embedder, self._config.options
+            encoder = partial(kind, entry, options.threads, _log_notice, options.kernels)
+            await uninterrupted(self._admit(key, entry, header, encoder, None))
         else:
             with self._closed_to_requests(former) if former else nullcontext():
                 await self._load_host(key, entry, header, context, partners, former)
@@ -151,7 +154,7 @@ class Residents:
         """A host that lacks the context or a partner is replaced, and hands its weights on."""
         options = replace(self._config.options, memory_limit=self.budget_bytes)
         old = former.model if former else None
-        assert not isinstance(old, Embedder)
+        assert not isinstance(old, TextEncoder)
         await self._free(former, partial(weights_fit, header))  # for its trial run
         load = await asyncio.to_thread(prepare, entry, options, self._limits, ignore, old)
         pending = await asyncio.to_thread(shares.pending_load, load, context, partners)
@@ -167,7 +170,7 @@ class Residents:
         key: FileKey,
         entry: ModelEntry,
         header: Header,
-        load: Callable[[], Host | Embedder],
+        load: Callable[[], Host | TextEncoder],
         context: int | None,
     ) -> None:
         """Runs `load`, and lists the model in place of any earlier one of the same file."""
@@ -178,7 +181,7 @@ class Residents:
             if former and former in self.all:
                 self._unload(former)
                 self.all.remove(former)
-        if isinstance(model, Embedder):
+        if isinstance(model, TextEncoder):
             context = model.context
         elif context:
             context = shares.default_context(model, context)

@@ -9,13 +9,14 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tenuto.core import checks
-from tenuto.core.errors import SettingsError, StorageError
+from tenuto.core.errors import ModelFileError, SettingsError, StorageError
 from tenuto.core.events import Report
 from tenuto.core.files import atomic_write, delete_old, file_name, writing
 from tenuto.core.units import format_bytes
-from tenuto.formats.header import shard_names
-from tenuto.store.purposes import check_files
-from tenuto.store.weights import PLAIN_FILE_NAME, Recipe
+from tenuto.formats.header import Header, read_header, shard_names
+from tenuto.store.adapters import from_peft, layout_of
+from tenuto.store.purposes import ADAPTER_CONFIG, ADAPTER_WEIGHTS, check_files
+from tenuto.store.weights import ADAPTER_FILE_NAME, PLAIN_FILE_NAME, Recipe
 
 KEEP_SECONDS = 24 * 3600
 RESERVE_BYTES = 2**28  # disk space that an upload must leave free
@@ -63,16 +64,37 @@ class Blobs:
         check_files("The upload", files)
         if any(map(_SAFETENSORS.fullmatch, files)):
             return self._checkpoint_recipe(files, quant)
-        names = sorted(files)
+        projector = next((name for name in files if self._is_projector(files[name])), None)
+        names = sorted(files.keys() - {projector})
         if not names or (names[1:] and names != shard_names(names[0])):
             raise SettingsError(
-                "files must be one GGUF, all of its shards, or a safetensors checkpoint with its "
-                "JSON files. Tenuto cannot use an image projector."
+                "files must be one GGUF or all of its shards, perhaps with a projector, or a "
+                "safetensors checkpoint with its JSON files."
             )
         first = f"model-00001-of-{len(names):05}.gguf" if names[1:] else PLAIN_FILE_NAME
         shards = dict(zip(shard_names(first), map(files.__getitem__, names), strict=True))
-        identity = " ".join(map(_hexadecimal, shards.values()))  # as a registry's, to share a file
-        return Recipe(identity, first, lambda target, *_: self._place(shards, target.parent))
+        recipe = self._as_they_are(shards)
+        if projector is not None:
+            recipe.companions["projector"] = self._as_they_are({PLAIN_FILE_NAME: files[projector]})
+        return recipe
+
+    def adapter_recipe(self, files: Mapping[str, str], base: Header) -> Recipe:
+        """`files` are one GGUF, or PEFT's two."""
+        weights = [name for name in files if name.endswith(".safetensors")]
+        if not weights and len(files) == 1:
+            return self._as_they_are({ADAPTER_FILE_NAME: next(iter(files.values()))})
+        if len(weights) != 1 or ADAPTER_CONFIG not in files:
+            raise SettingsError(
+                f"adapters must be one GGUF, or {ADAPTER_WEIGHTS} and {ADAPTER_CONFIG}."
+            )
+        used = {ADAPTER_CONFIG: files[ADAPTER_CONFIG], ADAPTER_WEIGHTS: files[weights[0]]}
+
+        def make(target: Path, scratch: Path, report: Report) -> None:
+            self._place(used, scratch)
+            from_peft(scratch, target, base, report)
+
+        identity = " ".join((*map(_hexadecimal, used.values()), layout_of(base)))
+        return Recipe(identity, ADAPTER_FILE_NAME, make)
 
     def discard_stored(self, files: Mapping[str, str]) -> None:
         """Deletes the blobs of a stored GGUF, so that removing the model frees its space."""
@@ -84,6 +106,15 @@ class Blobs:
     def sweep(self) -> None:
         """Deletes what nobody has asked for in a day, and what a killed upload has left."""
         delete_old(self._folder.glob("sha256-*"), KEEP_SECONDS)
+
+    def _as_they_are(self, files: Mapping[str, str]) -> Recipe:
+        identity = " ".join(map(_hexadecimal, files.values()))  # as a registry's, to share a file
+        return Recipe(identity, min(files), lambda target, *_: self._place(files, target.parent))
+
+    def _is_projector(self, digest: str) -> bool:
+        with suppress(ModelFileError):
+            return read_header(self._path(digest)).architecture == "clip"
+        return False
 
     def _checkpoint_recipe(self, files: Mapping[str, str], quant: str | None) -> Recipe:
         from tenuto.store import convert

@@ -70,6 +70,26 @@ def choose(paths: Iterable[str], wanted: str | None) -> str | None:
     return next(iter(candidates(builds(paths), wanted)), None)
 
 
+def projectors(paths: Iterable[str]) -> list[str]:
+    """Those named like one, the best first: Q8_0 is the quickest that loses nothing to speak of."""
+
+    def order(path: str) -> tuple[int, str]:
+        best = ("Q8_0", "F16", "BF16", None, "F32", named := quantization_in(path))
+        return best.index(named), path
+
+    return sorted(
+        (p for p in paths if "mmproj" in p.lower() and p[-5:].lower() == ".gguf"), key=order
+    )
+
+
+def family(name: str) -> str:
+    """What the names of one model's builds and projectors have in common."""
+    stem = re.sub(
+        r"(-\d{5}-OF-\d{5})?\.GGUF$|MMPROJ|MODEL|\bUD\b|FP(?=16|32)\d\d", "", name.upper()
+    )
+    return re.sub(r"[\W_]", "", _QUANTIZATION.sub("", stem))
+
+
 def label(path: str) -> str:
     """What a user writes after `org/repo:` to get this build."""
     return quantization_in(path) or path.rpartition("/")[2]

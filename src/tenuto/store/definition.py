@@ -9,7 +9,7 @@ from tenuto.core.events import Notice, Report
 from tenuto.core.messages import parse_messages, valid_text
 from tenuto.core.options import LoadOptions
 from tenuto.core.settings import Settings
-from tenuto.store import ollama
+from tenuto.store import local, ollama
 from tenuto.store.entry import ModelEntry
 from tenuto.text.template import checked
 
@@ -31,6 +31,8 @@ class Definition:
     parameters: Mapping[str, Any] = field(default_factory=dict)
     messages: Sequence[Mapping[str, Any]] | None = None
     license: str | None = None
+    adapter: str | Mapping[str, str] | None = None  # a reference, or uploads' digests by name
+    projector: str | None = None  # a path
 
     def checked(self, report: Report) -> "Definition":
         """A validated copy, with Tenuto's parameter names and none that have no effect."""
@@ -39,7 +41,8 @@ class Definition:
             if not isinstance(text, str | None):
                 raise checks.invalid(name, text, "text")
         messages = self.messages and [m.as_dict() for m in parse_messages(self.messages)]
-        return Definition(
+        return replace(
+            self,
             system=self.system and valid_text(self.system),
             template=_template(self.template, report),
             renderer=self.renderer and valid_text(self.renderer),
@@ -56,6 +59,8 @@ class Definition:
             name=name,
             created=True,
             team_file=None,
+            adapter_source=None,
+            projector=local.projector_at(self.projector) if self.projector else base.projector,
             context=parameters.pop("num_ctx", base.context),
             parameters=parameters,
             system=base.system if self.system is None else self.system or None,

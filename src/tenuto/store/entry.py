@@ -34,6 +34,9 @@ class ModelEntry:
     created: bool = False  # made by the user, so a pull must not replace it
     parent: str | None = None  # the name of the model that it was created from
     team_file: str | None = None  # the path of the file that made a team of it
+    projector: Path | None = None  # the GGUF of its image encoder, unless that is inside `path`
+    adapter: Path | None = None  # a LoRA adapter's GGUF
+    adapter_source: str | None = None  # set if the model was only made for a load of that
 
 
 @dataclass(frozen=True, slots=True)

@@ -36,16 +36,18 @@ from tenuto.core.errors import (
 from tenuto.core.events import Report
 from tenuto.core.files import file_name
 from tenuto.core.urls import public
-from tenuto.formats.header import shard_names
+from tenuto.formats.adapter import is_adapter
+from tenuto.formats.header import Header, shard_names
 from tenuto.store import convert, hub_cache
-from tenuto.store.builds import builds, candidates, label
+from tenuto.store.adapters import from_peft, layout_of
+from tenuto.store.builds import builds, candidates, family, label, projectors
 from tenuto.store.convert.checkpoint import INDEX, weight_files
 from tenuto.store.download import DownloadRecipe, RemoteFile, download
 from tenuto.store.http import DownloadSite
-from tenuto.store.purposes import ADAPTER_CONFIG, OtherPurposeError, check_files
+from tenuto.store.purposes import ADAPTER_CONFIG, ADAPTER_WEIGHTS, OtherPurposeError, check_files
 from tenuto.store.references import HubName, parse_name
 from tenuto.store.remote_header import check_runs, remote_header
-from tenuto.store.weights import PLAIN_FILE_NAME, Recipe
+from tenuto.store.weights import ADAPTER_FILE_NAME, PLAIN_FILE_NAME, Recipe
 
 DEFAULT_ADDRESS = "https://huggingface.co"
 _T = TypeVar("_T")
@@ -84,13 +86,26 @@ class Repository(DownloadSite):
             raise ModelNotFoundError(f"{self._name.repo} has no {self.subject}. Check its name.")
         download(self, wanted, folder, self.report)
 
+    def adapter_recipe(self, base: Header) -> Recipe:
+        self._list_latest()
+        paths = [ADAPTER_CONFIG, ADAPTER_WEIGHTS]
+        if self.files.keys() >= set(paths):
+            files = self.require(paths)
+
+            def make(target: Path, scratch: Path, report: Report) -> None:
+                download(self, files, scratch, report, briefly=True)
+                from_peft(scratch, target, base, report)
+
+            return Recipe(f"{self._identity(paths)} {layout_of(base)}", ADAPTER_FILE_NAME, make)
+        for recipe in map(self._with_header, candidates(self.files, self._name.tag)):
+            if recipe.header and is_adapter(recipe.header):
+                return recipe
+        raise ModelNotFoundError(
+            f"{self._name.repo} has no LoRA adapter, as safetensors or a GGUF. Check its name."
+        )
+
     def recipe(self, wanted: str | None) -> Recipe:
-        commit = self._name.revision
-        if not self._is_offline:
-            revision = None if commit == "main" else unquote(commit)
-            info = self._ask(lambda: self._api.model_info(self._name.repo, revision=revision))
-            commit, self._tags = info.sha or commit, list(map(str, info.tags or ()))
-        self._list_files(commit)
+        self._list_latest()
         if recipe := self._gguf_recipe(wanted):
             return recipe
         if not builds(self.files):
@@ -111,14 +126,15 @@ class Repository(DownloadSite):
         first_refusal = None
         for path in candidates(self.files, wanted):
             paths = shard_names(path)
-            recipe = DownloadRecipe(self, self.require(paths), self._identity(paths))
             try:
-                recipe.header = remote_header(self, recipe.files, self.report)
+                recipe = self._with_header(path)
+                assert recipe.header
                 check_runs(recipe.header, f"{path} of {self._name.repo}")
             except NotAModelError as refusal:
                 first_refusal = first_refusal or refusal
                 self.files = {name: file for name, file in self.files.items() if name not in paths}
             else:
+                recipe.companions |= self._projector(path)
                 return recipe
         names_file = wanted and wanted.lower().endswith(".gguf")
         if first_refusal and (
@@ -126,6 +142,29 @@ class Repository(DownloadSite):
         ):
             raise first_refusal
         return None
+
+    def _projector(self, model: str) -> dict[str, Recipe]:
+        """One that is named after the model comes first, for a repository with several."""
+        own = family(model.rpartition("/")[2])
+        paths = sorted(projectors(self.files), key=lambda p: family(p.rpartition("/")[2]) != own)
+        for recipe in map(self._with_header, paths):
+            if recipe.header and recipe.header.metadata.get("clip.has_vision_encoder"):
+                return {"projector": recipe}
+        return {}
+
+    def _with_header(self, path: str) -> DownloadRecipe:
+        paths = shard_names(path)
+        recipe = DownloadRecipe(self, self.require(paths), self._identity(paths))
+        recipe.header = remote_header(self, recipe.files, self.report)
+        return recipe
+
+    def _list_latest(self) -> None:
+        commit = self._name.revision
+        if not self._is_offline:
+            revision = None if commit == "main" else unquote(commit)
+            info = self._ask(lambda: self._api.model_info(self._name.repo, revision=revision))
+            commit, self._tags = info.sha or commit, list(map(str, info.tags or ()))
+        self._list_files(commit)
 
     def _list_files(self, commit: str, folder: str | None = None) -> None:
         def listed() -> list[tuple[RepoFile, RemoteFile]]:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tenuto.core.errors import TenutoError
 from tenuto.core.files import MALFORMED, expand, read_text
-from tenuto.store.builds import builds, choose, label
+from tenuto.store.builds import builds, choose, label, projectors
 from tenuto.store.entry import ModelEntry
 from tenuto.store.references import ANY_GGUF
 
@@ -18,10 +18,13 @@ def entries() -> Iterator[ModelEntry]:
         with suppress(OSError):
             for folder in sorted(root.glob("*/*/")):
                 files = [path.relative_to(folder).as_posix() for path in folder.rglob(ANY_GGUF)]
+                projector = next((folder / name for name in projectors(files)), None)
                 for file in builds(files):
                     tag = label(file) if choose(files, label(file)) == file else file
                     name = f"{folder.parent.name}/{folder.name}:{tag}"
-                    yield ModelEntry(name, folder / file, source=name, owner="lmstudio")
+                    yield ModelEntry(
+                        name, folder / file, source=name, owner="lmstudio", projector=projector
+                    )
 
 
 def _roots() -> list[Path]:

@@ -5,10 +5,10 @@ import json
 from contextlib import suppress
 from pathlib import Path
 
-from tenuto.core.errors import ModelNotFoundError, NotAModelError, StorageError
-from tenuto.core.files import read_text
+from tenuto.core.errors import ModelNotFoundError, NotAModelError, SettingsError, StorageError
+from tenuto.core.files import StrPath, expand, read_text
 from tenuto.formats.header import read_header
-from tenuto.store.builds import candidates, choose
+from tenuto.store.builds import builds, candidates, choose, family, projectors
 from tenuto.store.entry import ModelEntry
 from tenuto.store.purposes import ADAPTER_CONFIG, check_files
 from tenuto.store.references import name_from_file
@@ -39,7 +39,32 @@ def file_entry(path: Path, quant: str | None = None) -> ModelEntry | None:
                 f"{path} holds no {quant or 'GGUF'} file and no config.json. Give a model's folder."
             )
     path = read_header(path).paths[0]
-    return ModelEntry(name_from_file(path.name), path, source=str(path), owner="user")
+    return ModelEntry(
+        name_from_file(path.name),
+        path,
+        source=str(path),
+        owner="user",
+        projector=_projector_beside(path),
+    )
+
+
+def projector_at(given: StrPath) -> Path:
+    header = read_header(expand(given).absolute())
+    if header.architecture != "clip":
+        raise SettingsError(f"{given} is not a projector. Give the model's mmproj file.")
+    return header.paths[0]
+
+
+def _projector_beside(model: Path) -> Path | None:
+    """In a folder of several models, it must be named after this one."""
+    with suppress(OSError):
+        names = [path.name for path in model.parent.iterdir()]
+        own = family(model.name)
+        is_alone = all(family(name) == own for name in builds(names))
+        for name in projectors(names):
+            if name != model.name and (family(name) == own or (is_alone and not family(name))):
+                return model.with_name(name)
+    return None
 
 
 def _model_among(folder: Path, names: list[str]) -> str | None:

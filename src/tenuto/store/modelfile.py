@@ -7,18 +7,17 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from tenuto.core.errors import SettingsError, UnsupportedModelError
+from tenuto.core.errors import SettingsError
 from tenuto.core.events import Report, ignore
 from tenuto.core.team import DRAFT_MODES
 from tenuto.store import teams
+from tenuto.store.builds import projectors
 from tenuto.store.definition import Definition
 from tenuto.store.entry import ModelEntry
 from tenuto.store.modelfile_syntax import Instruction, instructions, invalid, notice
 from tenuto.store.ollama import SETTING_NAMES
 
-NO_ADAPTERS = "Tenuto cannot apply a LoRA adapter. Merge it into the weights, and use those."
-
-_KNOWN = "FROM, SYSTEM, PARAMETER, TEMPLATE, MESSAGE or LICENSE"
+_KNOWN = "FROM, SYSTEM, PARAMETER, TEMPLATE, ADAPTER, MESSAGE or LICENSE"
 _ROLES = ("system", "user", "assistant", "tool")
 _WORDS = {"draft": DRAFT_MODES, "format": ("json",)}
 _OPTION_NAMES = {setting: option for option, setting in SETTING_NAMES.items()}
@@ -44,6 +43,8 @@ def parse_modelfile(text: str, report: Report = ignore) -> Modelfile:
         parameters=collected.parameters,
         messages=collected.messages or None,
         license="\n".join(collected.licenses) or None,
+        adapter=collected.texts.get("ADAPTER"),
+        projector=collected.texts.get("projector"),
     )
     return Modelfile(collected.texts["FROM"], definition)
 
@@ -70,20 +71,25 @@ class _Collector:
                 if one.key not in _ROLES:
                     self._notify(one, f"{one.key!r:.40} is taken as the role. Did you mean user?")
                 self.messages.append({"role": one.key, "content": one.value})
-            case "FROM" if "FROM" in self.texts:
-                raise invalid(one.line, "there can be only one FROM. Remove the others.")
-            case "FROM" | "SYSTEM" | "TEMPLATE" | "RENDERER":
+            case "FROM" if self._is_projector(one.value):
+                self.texts["projector"] = one.value
+            case "FROM" | "ADAPTER" if one.name in self.texts:
+                raise invalid(one.line, f"there can be only one {one.name}. Remove the others.")
+            case "FROM" | "ADAPTER" | "SYSTEM" | "TEMPLATE" | "RENDERER":
                 self._set_once(one.name, one.line)
                 self.texts[one.name] = one.value
             case "LICENSE":
                 self.licenses.append(one.value)
             case "PARSER" | "REQUIRES":
                 self._notify(one, f"{one.name} concerns Ollama's own code, and is left out.")
-            case "ADAPTER":
-                raise UnsupportedModelError(f"Line {one.line} of the Modelfile: {NO_ADAPTERS}")
             case _:
                 word = one.name.partition("://")[0]  # a URL may hold a password
                 raise invalid(one.line, f"there is no instruction {word!r:.40}. Use {_KNOWN}.")
+
+    def _is_projector(self, reference: str) -> bool:
+        """A second FROM may name one. `ollama show --modelfile` gives it as a blob's path."""
+        is_second_blob = "FROM" in self.texts and "sha256-" in reference
+        return "projector" not in self.texts and (bool(projectors([reference])) or is_second_blob)
 
     def _stops(self, one: Instruction) -> list[str]:
         listed = None if one.quoted else _typed("stop", one.value)

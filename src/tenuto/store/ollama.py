@@ -63,15 +63,21 @@ class Manifest:
         return next((layer for layer in self.layers if layer.kind == kind), None)
 
     def weights(self) -> Layer:
-        if self.layer("adapter"):
+        if sum(layer.kind == "adapter" for layer in self.layers) > 1:
             raise UnsupportedModelError(
-                f"{self.name} needs a LoRA adapter, which Tenuto cannot apply. Use a merged build."
+                f"{self.name} has several LoRA adapters, and Tenuto applies one. Merge them."
             )
         if layer := self.layer("model"):
             return layer
         raise UnsupportedModelError(
             f"{self.name} has no GGUF weights: it is a cloud or an MLX model. Use another tag."
         )
+
+    def companions(self) -> dict[str, Layer]:
+        """Its other GGUF files, by their fields in a `ModelEntry`."""
+        layers = {kind: self.layer(kind) for kind in ("projector", "adapter")}
+        own = self.weights().sha256
+        return {kind: layer for kind, layer in layers.items() if layer and layer.sha256 != own}
 
     def details(self, read: Callable[[Layer], bytes]) -> dict[str, Any]:
         """The layers of text, as fields of a `ModelEntry`."""
@@ -127,6 +133,7 @@ def _read_entry(name: str, manifest_path: Path) -> ModelEntry:
         path = blob(manifest.weights())
         path.stat()
         details = manifest.details(read)
+        details |= {role: blob(layer) for role, layer in manifest.companions().items()}
     except OSError as error:
         raise ModelFileError(
             f"Cannot read Ollama's {name}: {error.filename}: {error.strerror}. Pull it again."
@@ -176,7 +183,7 @@ def _parameters(options: dict[str, Any]) -> dict[str, Any]:
         with suppress(SettingsError):
             Settings().updated(change)
             parameters |= change
-    return {name: value for name, value in parameters.items() if name not in teams.SETTINGS}
+    return teams.without_team(parameters)
 
 
 def _context(options: dict[str, Any]) -> int | None:

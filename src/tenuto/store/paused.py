@@ -35,6 +35,7 @@ class PausedAnswers:
         is_last = bool(self._on_disk) and all(one.path != entry.path for one in others)
         on_disk = sum(
             (is_last and saved.origin.path == str(entry.path))
+            or saved.origin.adapter_path == str(entry.adapter)
             or ((is_last or entry.created) and _leads_to(saved.origin.name, entry))
             or any(_leads_to(partner, entry) for partner in saved.origin.partners)
             or any(_leads_to(partner, entry) for partner in saved.sequence.settings.partners)

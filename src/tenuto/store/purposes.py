@@ -5,17 +5,20 @@ from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from typing import Any
 
-from tenuto.core.errors import TenutoError, UnsupportedModelError
+from tenuto.core.errors import IsAdapterError, TenutoError, UnsupportedModelError
 from tenuto.core.files import MALFORMED
 
 ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
-_CHOOSE = "Tenuto runs models that write text, and embedding models. Choose one of those."
+_CHOOSE = "Tenuto runs models that write text, embedding models and rerankers. Choose one of those."
 _ADAPTER_FILE = re.compile(r"adapter_config\.json|adapter_model\.(?:safetensors|bin)|adapters\..*")
 _WHOLE_WEIGHTS = re.compile(r"(?:model|consolidated|pytorch_model)[^/]*\.(?:safetensors|bin)")
 # By the names that transformers gives to its classes.
 _PURPOSES = {
-    r"ForSequenceClassification|ForRanking|ForRewardModel": "a reranker or a classifier",
+    r"ForSequenceClassification|ForRanking|ForRewardModel": (
+        "a classifier, or a reranker that is not built on BERT or XLM-RoBERTa"
+    ),
     r"ForTokenClassification|ForQuestionAnswering|ForMultipleChoice": "a classifier",
     r"^(?:U?M?T5|LongT5|M?Bart|Marian|Pegasus|M2M100)": "an encoder-decoder model",
     r"^(?:Whisper|Wav2Vec2|Hubert|SpeechT5|Vits)|ForCTC|ForAudio": "a model for sound",
@@ -44,10 +47,7 @@ def check_files(
     is_whole = "config.json" in names and any(map(_WHOLE_WEIGHTS.fullmatch, names))
     if is_whole or not any(map(_ADAPTER_FILE.fullmatch, names)):
         return
-    base = "its base model"
+    base = "BASE"
     with suppress(TenutoError, *MALFORMED):  # a hint must not hide the error
-        base = f"{read_adapter_config()['base_model_name_or_path'][:200]!r}"
-    raise OtherPurposeError(
-        f"{subject} is a LoRA adapter, not a whole model, and Tenuto cannot apply one. Merge it "
-        f"into {base} (in PEFT: merge_and_unload, then save_pretrained), and pull the result."
-    )
+        base = re.findall(r"^[\w./-]{1,200}$", read_adapter_config()["base_model_name_or_path"])[0]
+    raise IsAdapterError.of(subject, base)

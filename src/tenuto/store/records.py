@@ -21,7 +21,9 @@ from tenuto.core.settings import Settings
 from tenuto.core.urls import public
 from tenuto.store.entry import ModelEntry, Owner
 
-VERSION = 1
+VERSION = 2  # only for a model with an adapter, which a reader of 1 would quietly leave out
+
+_FILES = ("path", "projector", "adapter")
 
 
 class NewerRecordError(StorageError):
@@ -85,10 +87,10 @@ class Records:
                 report(Notice(str(error)))
 
     def write(self, entry: ModelEntry) -> None:
-        # Relative to the home where it can be, so that the home can be moved or mounted elsewhere.
-        is_ours = entry.owner == "tenuto" and entry.path.is_relative_to(self._home)
-        path = entry.path.relative_to(self._home) if is_ours else entry.path
-        record = {"version": VERSION, **vars(entry), "path": path.as_posix()}
+        files = {name: self._portable(path) for name in _FILES if (path := getattr(entry, name))}
+        if entry.owner != "tenuto":
+            files["path"] = entry.path.as_posix()
+        record = {"version": VERSION if entry.adapter else 1, **vars(entry), **files}
         with writing(self._folder):
             self._folder.mkdir(parents=True, exist_ok=True)
         with atomic_write(self._path(entry.name)) as file:
@@ -117,6 +119,12 @@ class Records:
         except OSError:
             return True
 
+    def _portable(self, path: Path) -> str:
+        """Relative to the home where it can be, so that the home can be moved."""
+        return (
+            path.relative_to(self._home) if path.is_relative_to(self._home) else path
+        ).as_posix()
+
     def _path(self, name: str) -> Path:
         return self._folder / file_name(f"{quote(name.lower(), safe='')}.json")
 
@@ -141,8 +149,15 @@ class Records:
         messages = parse_messages(record["messages"]) if record.get("messages") else ()
         known["messages"] = tuple(message.as_dict() for message in messages)
         known["path"] = self._home / record["path"]
+        known |= {name: self._home / record[name] for name in _FILES if record.get(name)}
         entry = ModelEntry(**known)
-        places = (entry.name, entry.source, str(entry.path), entry.team_file or "")
+        places = (
+            entry.name,
+            entry.source,
+            str(entry.path),
+            entry.team_file or "",
+            f"{entry.projector}{entry.adapter}",
+        )
         texts: tuple[object, ...] = (
             entry.quant,
             entry.system,
@@ -150,7 +165,7 @@ class Records:
             entry.license,
             entry.parent,
         )
-        texts += (entry.ollama_template, entry.renderer)
+        texts += (entry.ollama_template, entry.renderer, entry.adapter_source)
         if not (
             all(isinstance(place, str) and could_be_path(place) for place in places)
             and all(isinstance(text, str | None) for text in texts)

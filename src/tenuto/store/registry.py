@@ -15,7 +15,7 @@ from tenuto.core.errors import (
     UnknownNameError,
     UnsupportedModelError,
 )
-from tenuto.core.events import Notice, Report
+from tenuto.core.events import Report
 from tenuto.core.files import MALFORMED
 from tenuto.store.download import DownloadRecipe, RemoteFile
 from tenuto.store.http import DownloadSite
@@ -43,17 +43,17 @@ class Registry(DownloadSite):
 
     def recipe(self) -> DownloadRecipe:
         manifest = Manifest.parse(self.subject, self._manifest(self._tag), self._listed_manifest)
-        layer = manifest.weights()
-        if manifest.layer("projector"):
-            self.report(
-                Notice(f"{self.subject} comes with image input, which Tenuto does not use.")
-            )
-        file = RemoteFile(
-            self._blobs + layer.sha256, PLAIN_FILE_NAME, layer.size_bytes, layer.sha256
-        )
-        recipe = DownloadRecipe(self, [file], layer.sha256, **manifest.details(self._read_blob))
-        recipe.header = remote_header(self, recipe.files, self.report)
+        recipe = self._download(manifest.weights(), **manifest.details(self._read_blob))
+        assert recipe.header
         check_runs(recipe.header, self.subject)
+        recipe.companions |= {k: self._download(one) for k, one in manifest.companions().items()}
+        return recipe
+
+    def _download(self, layer: Layer, **details: object) -> DownloadRecipe:
+        url = self._blobs + layer.sha256
+        file = RemoteFile(url, PLAIN_FILE_NAME, layer.size_bytes, layer.sha256)
+        recipe = DownloadRecipe(self, [file], layer.sha256, **details)
+        recipe.header = remote_header(self, recipe.files, self.report)
         return recipe
 
     def _manifest(self, reference: str) -> bytes:

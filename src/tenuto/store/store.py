@@ -6,7 +6,7 @@ when it is needed, because every start of the program passes through this module
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from typing import Any
 from tenuto.core import files
 from tenuto.core.errors import (
     DownloadError,
+    IsAdapterError,
     ModelNotFoundError,
     SettingsError,
     StorageError,
@@ -24,7 +25,10 @@ from tenuto.core.files import StrPath
 from tenuto.core.team import Team
 from tenuto.core.urls import public
 from tenuto.engine.prompts import folder as prompts
+from tenuto.formats.adapter import check_fits, is_adapter
+from tenuto.formats.header import read_header
 from tenuto.store import local, teams
+from tenuto.store.adapters import adapter_recipe
 from tenuto.store.blobs import Blobs
 from tenuto.store.builds import has_quantization
 from tenuto.store.definition import Definition
@@ -38,6 +42,7 @@ from tenuto.store.references import (
     checked_name,
     default_name,
     is_team_file,
+    name_from_file,
     parse_name,
 )
 from tenuto.store.sources import fixed_quantization, recipe_for, source_of
@@ -123,7 +128,7 @@ class Store(Finder):
             if trashed := self.trash.read(str(ref)):
                 if not copied:  # its weights were not kept
                     with self._provide(source_of(trashed), trashed.quant, name, report) as made:
-                        again = replace(trashed, name=name, path=made.path, owner=made.owner)
+                        again = replace(_with_files_of(made, trashed), name=name, owner=made.owner)
                         copied = self._save(again, report)
                 self.trash.delete(trashed.name)
         if not copied:
@@ -144,19 +149,53 @@ class Store(Finder):
         `base` is a model, which is pulled if need be, or the digests in `blobs` of files by name.
         """
         name, definition = self._checked_name(name), definition.checked(report)
-        definition = replace(
-            definition, parameters=self._with_stored_names(definition.parameters, report)
+        main = None if isinstance(base, Mapping) else base
+        parameters = self._with_stored_names(definition.parameters, main, report)
+        definition = replace(definition, parameters=parameters)
+        with self._changing(), ExitStack() as held:
+            entry = definition.applied(
+                held.enter_context(self._base(base, name, quant, report)), name
+            )
+            if definition.adapter:
+                adapter = self._adapter(definition.adapter, entry, report)
+                entry = replace(entry, adapter=held.enter_context(adapter))
+            self._save(entry, report)
+        for uploads in (base, definition.adapter):
+            if isinstance(uploads, Mapping):
+                self.blobs.discard_stored(uploads)
+        return entry
+
+    def adapted(self, base: ModelEntry, ref: StrPath, report: Report = ignore) -> ModelEntry:
+        """`base` with a LoRA adapter. That is stored under a name, so that its file is kept."""
+        reference = self._parse(ref)
+        source, records = public(str(reference)), list(self._records.all())
+        same = (one for one in records if (one.adapter_source, one.path) == (source, base.path))
+        if (stored := next(same, None)) and not isinstance(reference, Path):
+            return replace(base, name=stored.name, adapter=stored.adapter)
+        own = (one for one in records if (one.adapter, one.path) == (reference, base.path))
+        if owner := next(own, None):  # as a saved generation names it
+            return replace(base, name=owner.name, adapter=owner.adapter)
+        wanted = (
+            default_name(reference) if not isinstance(reference, Name) else name_from_file(source)
         )
-        with self._changing():
-            if not isinstance(base, Mapping):
-                return self._derive(name, self._parse(base), definition, quant, report)
-            with self._weights.provide(self.blobs.recipe(base, quant), name, report) as path:
-                if quant and not has_quantization(path, quant):
-                    raise fixed_quantization("A GGUF file")
-                uploaded = ModelEntry(name, path, _UPLOADED, quant=quant)
-                entry = self._save(definition.applied(uploaded, name), report)
-            self.blobs.discard_stored(base)
-            return entry
+        name = stored.name if stored else self._records.free_name(wanted, "")
+        made = replace(Definition().applied(base, name), parent=base.name, adapter_source=source)
+        made = replace(made, parameters=teams.without_team(base.parameters))
+        with (
+            self._changing(),
+            self._weights.hold(base.path, report),
+            self._adapter(ref, made, report) as path,
+        ):
+            if (made := replace(made, adapter=path)) != stored:
+                self._save(made, report)
+        return replace(base, name=name, adapter=path)
+
+    def partner(self, main: ModelEntry, ref: StrPath, report: Report = ignore) -> ModelEntry:
+        """Like `resolve`, for a team's other model. An adapter is applied to the `main` one."""
+        try:
+            return _unless_adapter(self.resolve(ref, report))
+        except IsAdapterError:
+            return self.adapted(main, ref, report)
 
     def remove(self, ref: StrPath, report: Report = ignore, *, force: bool = False) -> None:
         """Forgets a name, and deletes its weights if they are Tenuto's and have no other name.
@@ -253,26 +292,35 @@ class Store(Finder):
                 error.args = (f"{error}{self._suggestion(own_name)}",)
             raise
 
-    def _derive(
-        self, name: str, base: Reference, definition: Definition, quant: str | None, report: Report
-    ) -> ModelEntry:
-        """Creates a model from `base`, which stays unchanged."""
+    @contextmanager
+    def _base(
+        self, given: StrPath | Mapping[str, str], name: str, quant: str | None, report: Report
+    ) -> Iterator[ModelEntry]:
+        """What a model is created from. Its weights cannot be deleted during the block."""
+        if isinstance(given, Mapping):
+            with self._weights.provide_all(self.blobs.recipe(given, quant), name, report) as files:
+                if quant and not has_quantization(files["path"], quant):
+                    raise fixed_quantization("A GGUF file")
+                yield ModelEntry(name, source=_UPLOADED, quant=quant, **files)
+            return
+        base = self._parse(given)
         found = self._resolve_team_file(base, report) if is_team_file(base) else self._locate(base)
         if not found and not quant and isinstance(base, Name):
             found = self._fetch(base, report)
         if found and isinstance(base, Name):
             found = replace(found, parent=found.name)
         if found and (not quant or has_quantization(found.path, quant)):
-            if entry := self._add(definition.applied(found, name), report):
-                return entry
-            raise self.not_here(found.name)
+            with self._weights.hold(found.path, report):
+                if not found.path.exists():
+                    raise self.not_here(found.name)
+                yield found
+            return
         if found and (found.owner != "tenuto" or found.source == _UPLOADED):
             raise fixed_quantization(found.name)
         if not found and self._names_only:
             check_host(base)
         with self._provide(source_of(found, base) if found else base, quant, name, report) as made:
-            entry = replace(found, path=made.path, quant=quant) if found else made
-            return self._save(definition.applied(entry, name), report)
+            yield replace(_with_files_of(made, found), quant=quant) if found else made
 
     @contextmanager
     def _provide(
@@ -281,9 +329,24 @@ class Store(Finder):
         """Downloads or converts a model. Its weights cannot be deleted during the block."""
         with (
             recipe_for(source, quant, report) as recipe,
-            self._weights.provide(recipe, name, report) as path,
+            self._weights.provide_all(recipe, name, report) as files,
         ):
-            yield ModelEntry(name, path, str(source), quant=quant, **recipe.details)
+            yield ModelEntry(name, source=str(source), quant=quant, **recipe.details, **files)
+
+    @contextmanager
+    def _adapter(
+        self, given: StrPath | Mapping[str, str], base: ModelEntry, report: Report
+    ) -> Iterator[Path]:
+        """Likewise an adapter for `base`, which takes the place of any that it has."""
+        header = read_header(base.path)
+        with ExitStack() as held:
+            if isinstance(given, Mapping):
+                recipe = self.blobs.adapter_recipe(given, header)
+            else:
+                recipe = held.enter_context(adapter_recipe(self._parse(given), header, report))
+            path = held.enter_context(self._weights.provide(recipe, base.name, report))
+            check_fits(read_header(path), header)
+            yield path
 
     def _add(self, entry: ModelEntry, report: Report) -> ModelEntry | None:
         """Stores a model whose weights are here. None if they were removed just now."""
@@ -346,16 +409,27 @@ class Store(Finder):
         """The entry for a team file, after pulling and naming each of its models."""
         team = read_team(path)
         main = self._member(team.model, report)
-        return teams.from_file(main, self._with_stored_names(team.settings, report), path)
+        settings = self._with_stored_names(team.settings, team.model, report)
+        return teams.from_file(main, settings, path)
 
-    def _with_stored_names(self, parameters: Mapping[str, Any], report: Report) -> dict[str, Any]:
-        return teams.by_name(parameters, lambda model: self._member(model, report).name)
+    def _with_stored_names(
+        self, parameters: Mapping[str, Any], main: StrPath | None, report: Report
+    ) -> dict[str, Any]:
+        def stored_name(model: str) -> str:
+            try:
+                return self._member(model, report).name
+            except IsAdapterError:
+                if main is None:
+                    raise
+                return self.adapted(self.resolve(main, report), model, report).name
+
+        return teams.by_name(parameters, stored_name)
 
     def _member(self, ref: str, report: Report) -> ModelEntry:
         """Like `resolve`, but a GGUF file that has no stored name is given one."""
         if is_team_file(reference := self._parse(ref)):
             return self._member(read_team(reference).model, report)
-        entry = self.resolve(ref, report)
+        entry = _unless_adapter(self.resolve(ref, report))
         if entry.owner != "user" or isinstance(reference, Name):
             return entry
         pulled = (other for other in self._records.all() if not other.created)
@@ -382,3 +456,15 @@ class Store(Finder):
         return ModelNotFoundError(
             f"{public(str(ref))} is stored as {entry.name}. Run `tenuto rm {entry.name}`."
         )
+
+
+def _with_files_of(made: ModelEntry, entry: ModelEntry) -> ModelEntry:
+    projector, adapter = made.projector or entry.projector, made.adapter or entry.adapter
+    return replace(entry, path=made.path, projector=projector, adapter=adapter)
+
+
+def _unless_adapter(entry: ModelEntry) -> ModelEntry:
+    """Only a user's file can be one: nothing else is stored without a look at its header."""
+    if entry.owner == "user" and is_adapter(read_header(entry.path)):
+        raise IsAdapterError.of(entry.path)
+    return entry

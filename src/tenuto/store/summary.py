@@ -6,6 +6,7 @@ from typing import Any
 
 from tenuto.core.events import ignore
 from tenuto.formats.header import Header
+from tenuto.memory.encoder import projector_file
 from tenuto.store import teams
 from tenuto.store.entry import ModelEntry
 from tenuto.text.choice import template_of
@@ -37,6 +38,8 @@ def describe(entry: ModelEntry, header: Header) -> dict[str, Any]:
         "paths": [str(path) for path in header.paths],
         "context_length": finite(header.get("context_length")),
         "parent": entry.parent,
+        "adapter": entry.adapter and str(entry.adapter),
+        "projector": str(projector_file(entry.projector, header) or "") or None,
         "team_file": entry.team_file,
         "context": entry.context,
         "system": entry.system,

@@ -58,6 +58,10 @@ def needs(parameters: Mapping[str, Any]) -> tuple[str, ...]:
     return (*settings.partners, *([EMBEDDER] if settings.specialists else []))
 
 
+def without_team(parameters: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in parameters.items() if name not in SETTINGS}
+
+
 def is_team(entry: ModelEntry) -> bool:
     return bool(entry.team_file or needs(entry.parameters))
 

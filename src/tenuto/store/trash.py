@@ -34,7 +34,7 @@ class Trash:
 
     def add_replaced(self, former: ModelEntry, entry: ModelEntry, paused: PausedAnswers) -> str:
         """Keeps `former` unless `entry` only updates it. Returns how to restore it, if kept."""
-        frees_weights = former.path != entry.path
+        frees_weights = (former.path, former.adapter) != (entry.path, entry.adapter)
         needed_by = paused.needing(former) if frees_weights else 0
         if _is_update(former, entry):
             if not needed_by and _can_be_fetched(former):
@@ -110,12 +110,16 @@ def digest(entry: ModelEntry) -> str:
 
 def _is_update(former: ModelEntry, entry: ModelEntry) -> bool:
     """Whether both were pulled in the same way from the same source."""
+    if former.adapter_source:
+        return (former.adapter_source, former.path) == (entry.adapter_source, entry.path)
     ways = [(one.source, one.quant, one.template) for one in (former, entry)]
     return ways[0] == ways[1] and not (former.created or entry.created)
 
 
 def _can_be_fetched(entry: ModelEntry) -> bool:
     """Not so an upload, a folder that has changed, or a URL, whose token may have expired."""
+    if entry.adapter and entry.created:
+        return False
     if entry.owner != "tenuto" or parse_name(entry.source):
         return True
     try:

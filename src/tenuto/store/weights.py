@@ -12,7 +12,7 @@ import os
 import shutil
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from filelock import BaseFileLock
 
 PLAIN_FILE_NAME = "model.gguf"  # a name such as Llama-fp16 would be read as its quantization
+PROJECTOR_FILE_NAME = "mmproj.gguf"  # which a conversion writes beside the model
+ADAPTER_FILE_NAME = "adapter.gguf"
 KEEP_PARTIAL_SECONDS = 7 * 24 * 3600
 
 _KEY = "[0-9a-f]" * 32
@@ -43,6 +45,7 @@ class Recipe:
     file_name: str
     make: Callable[[Path, Path, Report], None]
     details: Mapping[str, Any] = field(default_factory=dict)  # fields of its `ModelEntry`
+    companions: dict[str, "Recipe"] = field(default_factory=dict)  # its other files, likewise
 
 
 class StoredWeights:
@@ -66,6 +69,17 @@ class StoredWeights:
             except (StorageError, KeyboardInterrupt):
                 self._spared.add(key)
                 raise
+
+    @contextmanager
+    def provide_all(self, recipe: Recipe, name: str, report: Report) -> Iterator[dict[str, Any]]:
+        """With its companions. Their paths are given as fields of a `ModelEntry`."""
+        with ExitStack() as held:
+            paths = {
+                role: held.enter_context(self.provide(one, name, report))
+                for role, one in {"path": recipe, **recipe.companions}.items()
+            }
+            beside = paths["path"].with_name(PROJECTOR_FILE_NAME)
+            yield {"projector": beside if beside.exists() else None, **paths}
 
     def hold(self, path: Path, report: Report) -> AbstractContextManager[object]:
         """Keeps the file at `path` from being swept during the block, if it is one of ours."""

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import count, groupby
-from typing import Any
+from typing import Any, Literal
 
 from tenuto.core.errors import SettingsError, TemplateError
 from tenuto.core.messages import Conversation, Message, is_system
@@ -48,6 +48,7 @@ class ToolStyle:
     inline: bool = False  # we write earlier calls into their messages' content
     foreign: bool = False  # we also write the offer, and make the results the user's
     padded: bool = False  # what is absent is there, but empty: some templates never check
+    in_parts: Literal["", "images", "all"] = ""  # the messages whose content is a list
 
     def arrangements(
         self, messages: Conversation, offer: ToolOffer | None

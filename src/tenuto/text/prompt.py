@@ -1,7 +1,7 @@
 """From a conversation, or from raw text, to the tokens that a model reads."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -10,12 +10,14 @@ from typing import Any
 
 from tenuto.core import checks
 from tenuto.core.errors import ContextOverflowError, SettingsError, TemplateError
+from tenuto.core.images import check_amount
 from tenuto.core.messages import Conversation, Message, is_system, json_value, valid_text
 from tenuto.core.sequence import Thinking
 from tenuto.core.sharing import common_prefix
 from tenuto.core.vocabulary import Vocabulary
 from tenuto.text.dialects.dialect import Dialect, write_json
 from tenuto.text.history import ToolStyle, tool_styles, uses_tools
+from tenuto.text.images import ImageTags, ImageTokens, image_mark
 from tenuto.text.markers import Markers
 from tenuto.text.markup import EFFORTS, markup_of, thinking_variables
 from tenuto.text.template import RefusalError, Template
@@ -63,6 +65,7 @@ def chat_prompt(
     template_kwargs: Mapping[str, Any] | None = None,
     offer: ToolOffer | None = None,
     think: bool | str | None = None,
+    image_tokens: ImageTokens | None = None,
 ) -> Prompt:
     """The prompt for the next answer, shorter than `context`.
 
@@ -79,13 +82,20 @@ def chat_prompt(
     thinking = _ThinkingRequest(think, template)
     kwargs = json_value(kwargs, "chat_template_kwargs") | thinking.variables
     size, markers = SizeCheck(vocabulary, context), Markers(vocabulary)
-    renderer = partial(_Renderer, template, vocabulary, size, markers, kwargs, offer, thinking)
+    images = ImageTags(kept, image_tokens)
+    if image_tokens and (given := [image for message in kept for image in message.images]):
+        check_amount(given)
+    renderer = partial(
+        _Renderer, template, vocabulary, size, markers, images, kwargs, offer, thinking
+    )
     write = cache(renderer(leave_open=continue_final_message).write)
     if truncate:
         kept = recent_turns(kept, prompt_budget(context, max_tokens), partial(_length, write))
     prompt = replace(write(kept), is_open=continue_final_message)
     if len(prompt.tokens) >= context:
         raise ContextOverflowError(len(prompt.tokens), context)
+    if prompt.tokens[-1] < 0:
+        raise SettingsError("A prompt cannot end with an image. Put some text after it.")
     with suppress(TemplateError):
         opening = (*takewhile(is_system, kept), Message("user", ""))
         tokens = renderer(leave_open=True).write(opening).tokens
@@ -212,6 +222,7 @@ class _Renderer:
     vocabulary: Vocabulary
     size: SizeCheck
     markers: Markers
+    images: ImageTags
     kwargs: Mapping[str, Any]  # further variables for the template
     offer: ToolOffer | None
     think: _ThinkingRequest
@@ -223,19 +234,32 @@ class _Renderer:
         texts = [*(self.think.without_thinking(message.content) for message in messages), *tools]
         calls = (message.extra.get("tool_calls") for message in messages)
         self.size.check(texts, sum(len(made) for made in calls if isinstance(made, list)))
-        for style in tool_styles(markup_of(self.template), messages, self.offer):
-            for arranged, notices in style.arrangements(messages, self.offer):
+        shown, refusals = tuple(map(self.images.put_in, messages)), []
+        for style in self._styles(shown, has_images=any(message.images for message in messages)):
+            for arranged, notices in style.arrangements(shown, self.offer):
                 try:
                     return replace(self._write(arranged, style), messages=messages, notices=notices)
                 except RefusalError as error:
-                    refusal = error
-        raise refusal
+                    refusals.append((not style.in_parts, error))
+        raise max(reversed(refusals), key=lambda refusal: refusal[0])[1]
+
+    def _styles(self, messages: Conversation, *, has_images: bool) -> Iterator[ToolStyle]:
+        """A template that knows images may lay them out in its own way, or read only parts."""
+        styles = tool_styles(markup_of(self.template), messages, self.offer)
+        if has_images and image_mark(self.template):
+            yield replace(styles[0], in_parts="images")
+        yield from styles
+        if image_mark(self.template) is not None:
+            yield from (replace(style, in_parts="all") for style in styles)
 
     def _write(self, messages: Conversation, style: ToolStyle) -> Prompt:
         render = self._render_open if self.leave_open else self._render
         self.size.check([text := render(messages, style)])  # with calls, and any other field
         tagged_text = render(messages, style, tagged=True)
         self._check_nothing_is_lost(messages, style)
+        given = (tag for message in messages for tag in self.images.found_in(message.content))
+        if sorted(given) != sorted(self.images.found_in(text)):
+            raise self.template.refusal("leaves out or repeats an image")
         closing = "" if self.leave_open else self.think.closing(text)
         written = messages[-1].content if self.leave_open else ""
         thinking, prefill = self.think.after(text + closing, written)
@@ -253,13 +277,21 @@ class _Renderer:
         if tagged:
             given = self.markers.tagged(given)
         given["messages"] = list(map(style.finish, given["messages"]))
+        for message in given["messages"] if style.in_parts else ():
+            content = message["content"]
+            if content is not None and (style.in_parts == "all" or self.images.found_in(content)):
+                message["content"] = list(self.images.as_parts(content))
         defaults: dict[str, Any] = {
             "bos_token": self._spelled(self.vocabulary.bos),
             "eos_token": self._spelled(self.vocabulary.eos),
             "add_generation_prompt": not self.leave_open,
             **dict.fromkeys(("tools", "documents"), [] if style.padded else None),
         }
-        return self.template.render(defaults | given)
+        text = self.template.render(defaults | given)
+        mark = image_mark(self.template) if style.in_parts else ""
+        if (unmarked := self.images.without_marks(text, mark) if mark else text) is None:
+            raise self.template.refusal("moves an image")
+        return unmarked
 
     def _spelled(self, token: int | None) -> str:
         return "" if token is None else self.vocabulary.spelling(token)
@@ -296,7 +328,8 @@ class _Renderer:
     def _encode(self, text: str, tagged_text: str) -> tuple[int, ...]:
         if (bos := self._spelled(self.vocabulary.bos)) and text.lstrip().startswith(bos):
             text, tagged_text = text.lstrip(), tagged_text.lstrip()
-        if tokens := _with_bos(self.markers.encode(text, tagged_text), self.vocabulary):
+        encoded = self.images.encode(text, tagged_text, self.markers.encode)
+        if tokens := _with_bos(encoded, self.vocabulary):
             return tokens
         raise self.template.refusal("wrote nothing")
 

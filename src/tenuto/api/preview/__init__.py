@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, wait
+from dataclasses import replace
 from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -44,7 +45,8 @@ def preview(
     if not callable(getattr(small, "chat", None)):
         raise checks.invalid("small", small, "a model from tenuto.load")
     guess = Guess(checks.number("caution", caution, 0, 100))
-    guesser = Guesser(small, parse_messages(messages), system, guess)
+    texts = tuple(replace(one, images=()) for one in parse_messages(messages, opens_files=True))
+    guesser = Guesser(small, texts, system, guess)
     return _previewed(_PolledStream(stream), guesser)
 
 

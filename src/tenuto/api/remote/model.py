@@ -97,7 +97,7 @@ class RemoteModel(AbstractContextManager["RemoteModel"]):
             request["tools"], request["tool_choice"], request["parallel_tool_calls"]
         )
         request = json_value(request | {"tools": offer and offer.tools}, "A request")
-        conversation = [message.as_dict() for message in parse_messages(messages)]
+        conversation = [message.as_dict() for message in parse_messages(messages, opens_files=True)]
         return self._start(request | {"messages": conversation}, settings)
 
     def prepare(self, messages: Messages, **changes: Unpack[ChatChanges]) -> Reply:

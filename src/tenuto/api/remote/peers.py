@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from tenuto.core.events import FinishReason, Text
+from tenuto.core.messages import Message
 
 # What a chunk says: its text, why the answer ended if it has, and some of the fields of `Timings`.
 Piece: TypeAlias = tuple[Text, FinishReason | None, Mapping[str, Any]]
@@ -15,6 +16,12 @@ class Ollama:
     context: int | None
     keep_alive: float | str | None
     path: str = "/api/chat"
+
+    def message(self, message: Message) -> dict[str, Any]:
+        images = [image.url.partition(",")[2] for image in message.images]
+        return message.as_dict() | (
+            {"content": message.content, "images": images} if images else {}
+        )
 
     def fields(self, settings: dict[str, Any], think: bool | str | None) -> dict[str, Any]:
         options = settings | {"num_ctx": self.context}
@@ -38,6 +45,9 @@ class Ollama:
 @dataclass(frozen=True, slots=True)
 class OpenAI:
     path: str
+
+    def message(self, message: Message) -> dict[str, Any]:
+        return message.as_dict()
 
     def fields(self, settings: dict[str, Any], think: bool | str | None) -> dict[str, Any]:
         """Settings that OpenAI lacks go by llama-server's names, which are ours."""

@@ -55,7 +55,9 @@ class ThirdPartyModel:
     ) -> Reply:
         """Settings that are not given are left to the server."""
         opening = [{"role": "system", "content": system}] if system else []
-        conversation = opening + [message.as_dict() for message in parse_messages(messages)]
+        conversation = opening + list(
+            map(self.peer.message, parse_messages(messages, opens_files=True))
+        )
         body = {"model": self.name, "messages": conversation, "stream": True}
         body |= self.peer.fields(_without_team(checked(changes)), think)
         return Reply(_ThirdPartyControl(self, body, changes.get("seed")), partial(showing, False))

@@ -109,7 +109,9 @@ class Pair:
         if (key := (prompt, tuple(tokens))) not in self._scores:
             room = min(len(tokens), self._model.context - len(prompt))
             forced = TokenSequence(prompt, Settings(cache_salt=salt), 0, room)
-            builder = _ForcedBuilder(self._host, forced.settings, self._model.context)
+            builder = _ForcedBuilder(
+                self._host, self._model._entry, forced.settings, self._model.context
+            )
             builder.tokens = tokens
             reply = self._model._submit(builder, forced, Generation())
             self._scores[key] = Score.of(_finished(reply, deadline).logprobs)

@@ -16,6 +16,7 @@ from tenuto.store.convert.config import invalid, text_config
 from tenuto.store.convert.conversion import plan_weights
 from tenuto.store.convert.methods import gather
 from tenuto.store.convert.mixes import DEFAULT_QUANTIZATION, Mix
+from tenuto.store.convert.projector import plan_projector
 
 Shapes: TypeAlias = Mapping[str, tuple[int, ...]]  # the row length last
 
@@ -68,6 +69,15 @@ def header_after_conversion(
     }
     tensors = (TensorInfo(t.name, t.shape[::-1], int(t.kind), t.size_bytes) for t in plan.tensors)
     return Header(metadata, tuple(tensors), ())
+
+
+def projector_after_conversion(
+    config: Mapping[str, Any], stored: Mapping[str, StoredTensor], quant: str | None
+) -> Header | None:
+    if not (plan := plan_projector(config, {}, stored, quant and parse_quantization(quant))):
+        return None
+    tensors = (TensorInfo(t.name, t.shape[::-1], t.kind, t.size_bytes) for t in plan.tensors)
+    return Header(plan.metadata | {"general.architecture": "clip"}, tuple(tensors), ())
 
 
 def estimated_header(

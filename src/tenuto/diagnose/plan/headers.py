@@ -7,8 +7,14 @@ from typing import Any
 
 from tenuto.core.errors import UnsupportedModelError
 from tenuto.core.events import Progress, Report
-from tenuto.diagnose.plan.checkpoints import estimated_header, header_after_conversion
+from tenuto.diagnose.plan.checkpoints import (
+    estimated_header,
+    header_after_conversion,
+    projector_after_conversion,
+)
 from tenuto.formats.header import Header, read_header
+from tenuto.hosting.prepared import encoder_bytes_of
+from tenuto.memory.encoder import encoder_bytes
 from tenuto.store import Store, convert, hub, teams
 from tenuto.store.builds import choose, has_quantization
 from tenuto.store.convert.architectures import is_bert
@@ -28,12 +34,14 @@ class Subject:
     header: Header
     context: int | None = None  # the default that is stored with the model
     obstacle: str | None = None  # why Tenuto cannot run it as it is
+    encoder_bytes: int = 0
 
 
 def find_subject(ref: str, quant: str | None, report: Report) -> Subject:
     reference, entry = parse_reference(ref), Store().find(ref)
     if entry and (not quant or has_quantization(entry.path, quant)):
-        return Subject(entry.name, read_header(teams.main_alone(entry, report).path), entry.context)
+        header = read_header(teams.main_alone(entry, report).path)
+        return Subject(entry.name, header, entry.context, None, encoder_bytes_of(entry, header))
     if is_team_file(reference):
         return find_subject(read_team(reference).model, quant, report)
     if entry and not isinstance(reference, Path):  # another quantization comes from its source
@@ -72,7 +80,9 @@ def _checkpoint(
     obstacle: str | None,
 ) -> Subject:
     make = estimated_header if obstacle or is_bert(config) else header_after_conversion
-    return Subject(name, make(config, stored, quant), None, obstacle)
+    projector = None if obstacle else projector_after_conversion(config, stored, quant)
+    images_bytes = encoder_bytes(projector) if projector else 0
+    return Subject(name, make(config, stored, quant), None, obstacle, images_bytes)
 
 
 def _on_hub(name: HubName, quant: str | None, report: Report) -> Subject:
@@ -102,4 +112,6 @@ def _on_hub(name: HubName, quant: str | None, report: Report) -> Subject:
 
 def _downloadable(recipe: DownloadRecipe, report: Report) -> Subject:
     header = recipe.header or remote_header(recipe.server, recipe.files, report)
-    return Subject(recipe.server.subject, header, recipe.details.get("context"))
+    projector, context = recipe.companions.get("projector"), recipe.details.get("context")
+    own = projector.header if isinstance(projector, DownloadRecipe) else None
+    return Subject(recipe.server.subject, header, context, None, encoder_bytes(own or header))

@@ -43,6 +43,7 @@ def as_json(name: str, plan: Plan, advice: list[str]) -> dict[str, Any]:
         "cells": capacity.cells,
         "placement": plan.main.split.description,
         "memory": {device or "RAM": asdict(usage) for device, usage in forecast.usage.items()},
+        "image_encoder_bytes": plan.main.encoder_bytes,
         "threads": forecast.threads,
         "numa": forecast.numa.policy,
         **(dict.fromkeys(generation) if pooling(header) else generation),
@@ -74,6 +75,10 @@ def as_rows(name: str, plan: Plan) -> list[tuple[str, str]]:
             for part, size_bytes in zip(("weights", "KV", "scratch"), astuple(usage), strict=True)
         )
         rows.append((device or "RAM", f"{format_bytes(usage.total_bytes)} = {parts}"))
+    if encoder_bytes := plan.main.encoder_bytes:
+        rows.append(
+            ("Images", f"{format_bytes(encoder_bytes)} of that scratch, from the first image")
+        )
     rows += [("Placement", plan.main.split.description), ("Threads", _threads(plan))]
     rows.append(("Prompt", format_speed(forecast.prompt_tokens_per_second)))
     rows += [] if pooling(header) else _generation_rows(plan)

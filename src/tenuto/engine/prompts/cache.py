@@ -10,6 +10,7 @@ from functools import partial
 from typing import NamedTuple
 
 from tenuto.core.files import MALFORMED
+from tenuto.core.image_tokens import whole
 from tenuto.core.model import Checkpoint, Data
 from tenuto.core.sharing import Owner
 from tenuto.decoding.pace import Pace
@@ -82,7 +83,7 @@ class PromptCache:
         """None if it is too large to keep, or as quick to read again."""
         most_bytes, length = int(self.copies.folder.limit_bytes * _MOST_SHARE), len(tokens)
         if in_pieces:
-            length = min(length, most_bytes // max(1, self._sizes.cell_bytes))
+            length = whole(tokens, min(length, most_bytes // max(1, self._sizes.cell_bytes)))
         entry = Entry(array("i", tokens[:length]), owner, checkpoints, in_pieces)
         is_small = self._bytes_of(entry, length) <= most_bytes
         return entry if length and is_small and self._pays(entry, 0, length) else None

@@ -8,6 +8,7 @@ from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import NamedTuple, Self
 
+from tenuto.core.image_tokens import whole
 from tenuto.core.model import Data
 from tenuto.core.sharing import Owner, common_prefix
 
@@ -50,9 +51,9 @@ class Entry:
     @cached_property
     def pieces(self) -> list[Piece]:
         size, length = PIECE_TOKENS if self.in_pieces else len(self.tokens), len(self.tokens)
-        stops = [*range(size, length, size), length]
+        stops = sorted({*(whole(self.tokens, n) for n in range(size, length, size)), length} - {0})
         names = self._names(stops, f"{PIECE_TOKENS if self.in_pieces else 'all'}.cells")
-        return list(map(Piece, range(0, length, size), stops, names))
+        return list(map(Piece, (0, *stops), stops, names))
 
     @cached_property
     def checkpoint_names(self) -> dict[int, str]:
@@ -75,11 +76,11 @@ class Entry:
         ours, theirs = self.owner, other.owner
         is_later = ours.prompt_tokens < theirs.prompt_tokens or ours.generation is theirs.generation
         repeated = min(ours.prompt_tokens, len(self.tokens))
-        is_same = (ours.salt, ours.user) == (theirs.salt, theirs.user)
+        is_same = ours.is_same_user(theirs)
         return is_same and is_later and common_prefix(self.tokens, other.tokens) >= repeated
 
     def _names(self, lengths: list[int], suffix: str) -> Iterator[str]:
-        digest = hashlib.sha256(json.dumps(self.owner.salt).encode())
+        digest = hashlib.sha256(json.dumps([self.owner.salt, self.owner.adapter]).encode())
         for start, stop in zip((0, *lengths), lengths, strict=False):
             digest.update(self.tokens[start:stop])
             yield f"{digest.hexdigest()[:40]}.{suffix}"

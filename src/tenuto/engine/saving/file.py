@@ -26,7 +26,7 @@ from tenuto.engine.saving.origin import Origin
 if TYPE_CHECKING:
     from tenuto.engine.saving.record import StateRecord
 
-VERSION = 3  # 2 had no `user`, `trigger`, `system_tokens` or `message_ends`; 1 was never released
+VERSION = 3  # 2 had no images, adapter, `user`, `trigger`, `system_tokens` or `message_ends`
 
 _MAGIC = b"TENUTOGN"
 _HEAD = struct.Struct("<8sIQI")
@@ -63,7 +63,9 @@ class Saved:
                 data = file.read()
         except OSError:
             return None
-        return State(record.tokens, data) if zlib.crc32(data) == record.crc32 else None
+        return (
+            State(record.tokens, data, record.adapter) if zlib.crc32(data) == record.crc32 else None
+        )
 
 
 def write_saved(path: StrPath, origin: Origin, sequence: Sequence, state: State | None) -> None:
@@ -71,7 +73,9 @@ def write_saved(path: StrPath, origin: Origin, sequence: Sequence, state: State 
     from tenuto.engine.saving.record import StateRecord, encode
 
     origin = replace(origin, partners={public(k): v for k, v in origin.partners.items()})
-    summary = StateRecord(state.tokens, len(state.data), zlib.crc32(state.data)) if state else None
+    summary = None
+    if state:
+        summary = StateRecord(state.tokens, len(state.data), zlib.crc32(state.data), state.adapter)
     encoded = encode(origin, sequence, summary)
     with atomic_write(path, private=True) as file:
         file.write(_HEAD.pack(_MAGIC, VERSION, len(encoded), zlib.crc32(encoded)) + encoded)

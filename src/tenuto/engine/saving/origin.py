@@ -17,11 +17,19 @@ class Origin:
     cache_type: CacheType
     build: str  # all else that decides the bits in a KV cell
     partners: Mapping[str, str] = field(default_factory=dict)  # SHA-256s, of all but drafters
+    adapter_path: str = ""
+    adapter_sha256: str = ""
+    projector_path: str = ""
 
     def check_weights(self, now: "Origin") -> None:
         """Raises unless the generation would go on with the weights that began it."""
         if self.sha256 != now.sha256:
             raise _other_weights(self.name, self.sha256, now.path)
+        if self.adapter_sha256 != now.adapter_sha256:
+            which = "another adapter" if self.adapter_sha256 else "no adapter"
+            raise ModelFileError(
+                f"This generation was made with {which}. Restore it with {self.name} as it was."
+            )
         for reference, sha256 in self.partners.items():
             if sha256 != now.partners.get(reference):
                 raise _other_weights("a partner", sha256, reference)

@@ -24,6 +24,7 @@ from tenuto.text.lark import check_grammar
 
 def _checked_origin(origin: Origin) -> Origin:
     texts = (origin.name, origin.path, origin.sha256, origin.build, *origin.partners.values())
+    texts += (origin.adapter_path, origin.adapter_sha256, origin.projector_path)
     if not (2 <= origin.context <= INT32_MAX and all(map(could_be_path, texts))):
         raise ValueError("no model was ever loaded like this")
     return origin
@@ -48,6 +49,7 @@ def _checked_shape(shape: Shape) -> Shape:
 
 Count = Annotated[int, Field(strict=True, ge=0, le=INT32_MAX)]
 Tokens = tuple[Count, ...]
+WithImages = tuple[Annotated[int, Field(strict=True, ge=-INT32_MAX, le=INT32_MAX)], ...]
 PromptTokens = Annotated[Tokens, Field(min_length=1)]
 Name = Annotated[str, AfterValidator(valid_text)]
 Hex = Annotated[bytes, PlainValidator(bytes.fromhex), PlainSerializer(bytes.hex)]
@@ -71,7 +73,7 @@ class SegmentRecord(NamedTuple):
 
 @dataclass(kw_only=True)
 class SequenceRecord:
-    prompt: PromptTokens
+    prompt: Annotated[WithImages, Field(min_length=1)]
     settings: dict[str, Any]
     seed: Annotated[int, Field(strict=True, ge=0, lt=2**64)]
     max_tokens: Count
@@ -91,9 +93,10 @@ class SequenceRecord:
 class StateRecord:
     """Describes the KV state that follows the record in the file."""
 
-    tokens: Tokens
+    tokens: WithImages
     size_bytes: int
     crc32: int
+    adapter: str = ""
 
 
 @dataclass

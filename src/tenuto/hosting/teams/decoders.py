@@ -19,6 +19,7 @@ from tenuto.decoding.routed import RoutedDecoder
 from tenuto.decoding.specialists import SpecialistDecoder
 from tenuto.decoding.topics import Topics
 from tenuto.engine.saving.origin import Origin
+from tenuto.hosting.adapters import adapter_of
 from tenuto.hosting.decoders import DecoderBuilder
 from tenuto.hosting.host import Host
 from tenuto.hosting.partners import Partners
@@ -34,14 +35,22 @@ from tenuto.text.prompt import Prompt, chat_prompt, completion_prompt
 
 class TeamDecoderBuilder(DecoderBuilder):
     def __init__(
-        self, host: Host, settings: Settings, context: int, lead: str, partners: Partners
+        self,
+        host: Host,
+        entry: ModelEntry,
+        settings: Settings,
+        context: int,
+        lead: str,
+        partners: Partners,
     ) -> None:
         """Loads the partners that the host lacks, and embeds the specialists' example texts."""
-        super().__init__(host, settings, context, lead)
+        super().__init__(host, entry, settings, context, lead)
         self._partners = partners
         with host.borrow():
             members.invite(host, partners)
-            self._main = replace(self._writer(host.main, lead), own_context=context)
+            self._main = replace(
+                self._writer(host.main, lead), own_context=context, adapter=self._adapter
+            )
             self._writers = dict(self._named_writers())
             self._drafter = self._find_drafter()
             self._topics: Topics | None = None
@@ -84,7 +93,9 @@ class TeamDecoderBuilder(DecoderBuilder):
 
     def decoder_on(self, sequence: Sequence, host: Host) -> Decoder:
         if host is not self._host:
-            moved = type(self)(host, self._settings, self._context, self._lead, self._partners)
+            moved = type(self)(
+                host, self._entry, self._settings, self._context, self._lead, self._partners
+            )
             return moved.decoder_on(sequence, host)
         with host.borrow():
             decoder = self._decoder(sequence)
@@ -93,11 +104,13 @@ class TeamDecoderBuilder(DecoderBuilder):
 
     def origin_on(self, host: Host) -> Origin:
         """With the hashes of the other models that decide the text."""
-        origin, partners, hashes = host.origin(), self._partners, {}
+        origin, partners, hashes = super().origin_on(host), self._partners, {}
         writers = {stored.key for stored in partners.writers}
         for reference, stored in partners.named.items():
             if stored.key in writers:
-                hashes[reference] = host.models[stored.key].files.sha256()
+                model = host.models[stored.key]
+                adapter = adapter_of(stored.entry, model.header)
+                hashes[reference] = (adapter.sha256 if adapter else "") + model.files.sha256()
             elif stored == partners.embedder and host.embedder:
                 hashes[reference] = host.embedder.files.sha256()
         return replace(origin, partners=hashes)
@@ -155,11 +168,13 @@ class TeamDecoderBuilder(DecoderBuilder):
 
     def _named_writers(self) -> Iterator[tuple[str, DecodingModel]]:
         """Two files may have one name, and then the second goes by its reference."""
-        keys = {self._main.name: self._host.main.stored.key}
+        keys = {self._main.name: (self._host.main.stored.key, self._adapter)}
         for reference, stored in self._partners.named.items():
             if running := self._host.models.get(stored.key):
-                is_own = keys.setdefault(stored.entry.name, stored.key) == stored.key
-                yield reference, self._writer(running, stored.entry.name if is_own else reference)
+                key = stored.key, adapter_of(stored.entry, running.header)
+                is_own = keys.setdefault(stored.entry.name, key) == key
+                writer = self._writer(running, stored.entry.name if is_own else reference)
+                yield reference, replace(writer, adapter=key[1])
 
     def _writer(self, running: RunningModel, name: str) -> DecodingModel:
         """Only a drafter may have fewer cells than its context asks for."""

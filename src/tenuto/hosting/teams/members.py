@@ -12,7 +12,7 @@ from tenuto.core.team import Specialist
 from tenuto.decoding.topics import Topics
 from tenuto.formats.header import read_header
 from tenuto.hardware.machine import Machine
-from tenuto.hosting.embedder import Embedder, embeds
+from tenuto.hosting.embedder import Embedder, kind_of
 from tenuto.hosting.host import Host
 from tenuto.hosting.partners import Partners
 from tenuto.hosting.prompts import prompt_cache_for
@@ -45,9 +45,9 @@ def try_partner(
 ) -> tuple[Profile, Machine]:
     """Partners stay on the CPU. The main model's trial has given the notices."""
     header = read_header(stored.entry.path)
-    if embeds(header):
+    if kind := kind_of(header):
         raise UnsupportedModelError(
-            f"{stored.entry.name} is an embedding model, and writes no text. Choose a chat model."
+            f"{stored.entry.name} is {kind}, and writes no text. Choose a chat model."
         )
     on_cpu = replace(options, gpu_layers=0, tensor_split=None, rpc=())
     return try_out(header, on_cpu, lambda e: report(e) if isinstance(e, Progress) else None)

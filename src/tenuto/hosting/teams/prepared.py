@@ -9,7 +9,7 @@ from tenuto.core.events import Notice, Report
 from tenuto.engine.engine import Engine
 from tenuto.formats.header import read_header
 from tenuto.hardware import numa
-from tenuto.hosting.embedder import memory_needed
+from tenuto.hosting.encoder import memory_needed
 from tenuto.hosting.host import Host
 from tenuto.hosting.partners import distinct
 from tenuto.hosting.performance.expectation import expect, placed

@@ -9,7 +9,9 @@ The whole file is planned and checked before its first byte is written:
     mixes          which type each tensor gets
     selection      which rows of which weight make each tensor
     conversion     all of that as metadata and a list of tensors
-    bert           the same, for an embedding model
+    bert           the same, for an embedding model or a reranker
+    projector      the same, for an image encoder
+    adapter        the same, for a LoRA adapter
     writer         streams a plan to disk, resumably
 """
 
@@ -22,6 +24,7 @@ from tenuto.store.convert.architectures import check_bert, find_architecture, is
 from tenuto.store.convert.checkpoint import POOLING, SIDE_FILES, SafetensorsCheckpoint
 from tenuto.store.convert.methods import PrequantizedError
 from tenuto.store.convert.mixes import parse_quantization
+from tenuto.store.weights import PROJECTOR_FILE_NAME
 
 __all__ = ["SIDE_FILES", "PrequantizedError", "check_config", "convert", "parse_quantization"]
 
@@ -43,6 +46,7 @@ def convert(folder: Path, target: Path, quant: str | None, report: Report) -> No
     # These load libllama, which a caller who only checks a name or a config should not wait for.
     from tenuto.store.convert.bert import make_bert_plan
     from tenuto.store.convert.conversion import make_plan
+    from tenuto.store.convert.projector import make_projector_plan
     from tenuto.store.convert.writer import write
 
     quantization = None if quant is None else parse_quantization(quant)
@@ -57,4 +61,6 @@ def convert(folder: Path, target: Path, quant: str | None, report: Report) -> No
                 f"{plan.mix.name}. {cause}."
             )
         )
+    if projector := make_projector_plan(checkpoint, quantization):
+        write(projector, target.with_name(PROJECTOR_FILE_NAME), report)
     write(plan, target, report)

@@ -20,6 +20,7 @@ from tenuto.store.convert.tensors import Floats, spans
 
 INDEX = "model.safetensors.index.json"
 POOLING = "1_Pooling/config.json"
+PREPROCESSOR = "preprocessor_config.json"
 SIDE_FILES = (
     "config.json",
     "generation_config.json",
@@ -31,7 +32,9 @@ SIDE_FILES = (
     "chat_template.json",
     "modules.json",
     "sentence_bert_config.json",
+    "config_sentence_transformers.json",
     POOLING,
+    PREPROCESSOR,
     INDEX,
 )
 FETCH_AGAIN = "Download the checkpoint again."
@@ -193,7 +196,7 @@ def _list_tensors(path: Path) -> Iterator[StoredTensor]:
         safe_open(path, "numpy")  # checks that the header describes the file exactly
         tensors = parse_header(path, file)
     for tensor in tensors:
-        if tensor.name == "embeddings.position_ids":  # 0, 1, 2 and so on, in older BERT checkpoints
+        if tensor.name.endswith("embeddings.position_ids"):  # 0, 1, 2 and so on
             continue
         if tensor.dtype not in _DTYPES:
             raise _unsupported_type(tensor)

@@ -23,7 +23,7 @@ from tenuto.store.convert.vocabulary import read_vocabulary
 from tenuto.store.convert.weights import Architecture, Weight
 
 _EMBEDDING = Weight("token_embd", "model.embed_tokens", "vocabulary hidden")
-_OUTPUT = Weight("output", "lm_head", "vocabulary hidden")
+OUTPUT = Weight("output", "lm_head", "vocabulary hidden")
 
 _SAMPLING = {
     "temperature": "temp",
@@ -83,8 +83,8 @@ def plan_weights(
         raise ModelFileError(f"The checkpoint lacks layers; a shard may be missing. {FETCH_AGAIN}")
     rope = read_rope(text, architecture.layer_sizes(text, sizes, sizes.layers - 1))
     settings = _common_settings(text, sizes) | rope.settings | architecture.settings(text)
-    tied = text.values.get("tie_word_embeddings") and f"{_OUTPUT.source}.weight" not in sources
-    ends = (_EMBEDDING,) if tied else (_EMBEDDING, _OUTPUT)
+    tied = text.values.get("tie_word_embeddings") and f"{OUTPUT.source}.weight" not in sources
+    ends = (_EMBEDDING,) if tied else (_EMBEDDING, OUTPUT)
     keeps_types = not quantization and any(s.exact_types is not None for s in sources.values())
     name = quantization or ("Q8_0" if keeps_types else DEFAULT_QUANTIZATION)
     mix = Mix(name, architecture.name, settings, ends[-1].name, keeps_types)

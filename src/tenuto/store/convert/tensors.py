@@ -22,9 +22,9 @@ Blocks: TypeAlias = NDArray[np.uint8]  # rows, the blocks of a row, a block's by
 # The parts of a checkpoint that do not write text, and what follows from its config.
 _UNUSED = re.compile(
     r"(model\.)?(visual|vision_tower|audio_tower|embed_vision|embed_audio|multi_modal_projector"
-    r"|mtp)\.|.*\.(inv_freq|input_scale|k_scale|v_scale)$"
+    r"|vision_model|connector|mtp)\.|.*\.(inv_freq|input_scale|k_scale|v_scale)$"
 )
-_TEXT_MODEL = re.compile(r"^(model\.language_model\.|language_model\.model\.)")
+_TEXT_MODEL = re.compile(r"^(model\.(language|text)_model\.|language_model\.model\.)")
 _EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(.*)")
 
 

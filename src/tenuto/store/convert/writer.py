@@ -87,6 +87,9 @@ def _start(plan: Conversion, unfinished: Path, journal: Path) -> _Position:
     journal.unlink(missing_ok=True)
     with closing(GGUFWriter(unfinished, plan.mix.architecture)) as header:
         for key, value in plan.metadata.items():
+            if isinstance(value, bytearray):  # bytes would be taken for text
+                header.add_array(key, bytes(value))
+                continue
             kind = GGUFValueType.UINT32 if type(value) is int else GGUFValueType.get_type(value)
             header.add_key_value(key, value, kind)
         for tensor in plan.tensors:

@@ -97,7 +97,8 @@ def _messages(given: list[Object]) -> list[Object]:
 
 def _split(role: object, content: object) -> Iterator[Object]:
     """A tool's result is a block here, and a message of its own for a template."""
-    texts, thoughts, calls, has_results = [], [], [], False
+    parts: list[object] = []
+    thoughts, calls, has_results = [], [], False
     for block in _blocks(content):
         match block:
             case {"type": "tool_result"}:
@@ -109,11 +110,13 @@ def _split(role: object, content: object) -> Iterator[Object]:
                 thoughts.append(thought)
             case {"type": str(kind)} if kind.endswith(("_thinking", "_tool_use", "_tool_result")):
                 pass  # what only Anthropic's servers have seen or run
+            case {"type": "image"}:
+                parts.append(block)
             case _:
-                texts.append(_text_of(block))
-    if texts or not has_results:
+                parts.append(_text_of(block))
+    if parts or not has_results:
         more = present(thinking="\n".join(thoughts), tool_calls=calls)
-        yield {"role": role, "content": "\n".join(texts), **more}
+        yield {"role": role, "content": parts, **more}
 
 
 def _result(block: Object) -> Object:
@@ -136,5 +139,5 @@ def _text_of(block: object) -> str:
         case {"type": "document", "source": {"type": "text", "data": str(text)}}:
             return text
         case {"type": str(kind)} if kind != "text":
-            raise SettingsError(f"Tenuto reads only text, not a block of type {kind!r:.40}.")
+            raise SettingsError(f"Tenuto cannot read a block of type {kind!r:.40} here.")
     raise SettingsError(f"A block is {{'type': 'text', 'text': ...}}, not {block!r:.80}.")

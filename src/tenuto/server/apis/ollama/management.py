@@ -42,7 +42,6 @@ from tenuto.server.waiting import in_daemon, while_connected
 from tenuto.store import Store
 from tenuto.store.definition import Definition
 from tenuto.store.entry import OTHER_PROGRAMS
-from tenuto.store.modelfile import NO_ADAPTERS
 from tenuto.store.paused import NeededError
 
 MAX_TASKS = 16
@@ -158,7 +157,7 @@ class CreateRequest(PullRequest):
     parameters: dict[str, Any] = {}
     messages: MessageList = []
     license: str | list[str] = ""
-    adapters: dict[str, str] = {}
+    adapters: Annotated[dict[str, str], Field(max_length=1024)] = {}
     draft_files: dict[str, str] = {}
 
     def definition(self) -> Definition:
@@ -170,6 +169,7 @@ class CreateRequest(PullRequest):
             parameters=self.parameters,
             messages=self.messages or None,
             license=text or None,
+            adapter=self.adapters or None,
         )
 
 
@@ -190,8 +190,6 @@ async def pull(body: PullRequest, service: ServiceDep) -> Response:
 
 @router.post("/api/create", responses=LINES)
 async def create(body: CreateRequest, service: ServiceDep) -> Response:
-    if body.adapters:
-        raise UnsupportedModelError(NO_ADAPTERS)
     if body.draft_files:
         raise UnsupportedModelError(
             "Tenuto takes no draft_files. Create a model of them, and give its name as the "

@@ -12,12 +12,14 @@ from pydantic import model_validator
 from starlette.responses import PlainTextResponse, Response
 
 from tenuto import __version__
+from tenuto.backend.unsupported import is_reranker
 from tenuto.core.events import ignore
 from tenuto.engine.prompts import folder
 from tenuto.formats.header import TENSOR_TYPES, Header
-from tenuto.hosting.embedder import embeds
+from tenuto.hosting.embedder import kind_of
 from tenuto.hosting.host import Host
 from tenuto.hosting.running import RunningModel
+from tenuto.memory.encoder import projector_file
 from tenuto.server.bodies import Body, lenient
 from tenuto.server.catalog import look_up, modified_at, readable_models, tagged
 from tenuto.server.errors import Json
@@ -108,9 +110,11 @@ async def loaded_models(service: ServiceDep) -> Response:
 
 def listing(entry: ModelEntry, header: Header) -> dict[str, Any]:
     """A model's entry in /api/tags. This may wait for its template to be rendered."""
-    can = (
-        ["embedding"] if embeds(header) else ["completion", *capabilities(_template(entry, header))]
-    )
+    if kind_of(header):
+        can = ["rerank" if is_reranker(header) else "embedding"]
+    else:
+        can = ["completion", *capabilities(_template(entry, header))]
+        can += ["vision"] * bool(projector_file(entry.projector, header))
     fills_in = any(
         f"tokenizer.ggml.{name}_token_id" in header.metadata for name in ("fim_pre", "prefix")
     )
@@ -126,7 +130,8 @@ def _description(entry: ModelEntry, header: Header) -> dict[str, Any]:
     # The digest hashes no weights, but as in Ollama, copies share it and a change alters it.
     template = entry.template or entry.ollama_template
     added = (entry.system, template, entry.parameters, entry.context, entry.messages)
-    identity = repr((entry.path, size_bytes, modified, added, entry.license))
+    files = filter(None, (entry.projector, entry.adapter))
+    identity = repr((entry.path, size_bytes, modified, added, entry.license, *files))
     return {
         "name": tagged(entry.name),
         "model": tagged(entry.name),
@@ -193,8 +198,9 @@ def _in_use(resident: Resident) -> tuple[int, int]:
 def _held_bytes(host: Host, model: RunningModel) -> int:
     """A KV pool in RAM takes memory only for the cells that are in use."""
     planned = model.planned
+    held_bytes = planned.reserved_bytes - planned.encoder_bytes * (not host.has_read_images)
     if planned.split.devices or not planned.is_lazy:
-        return planned.reserved_bytes
+        return held_bytes
     empty_cells = planned.capacity.cells - host.engine.cells_used(model.model)
     empty_bytes = planned.capacity.copies_bytes - host.engine.copies_bytes_of(model.model)
-    return planned.reserved_bytes - empty_bytes - empty_cells * planned.state.cell_bytes
+    return held_bytes - empty_bytes - empty_cells * planned.state.cell_bytes

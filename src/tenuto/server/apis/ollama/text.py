@@ -91,7 +91,7 @@ class OllamaGenerateReply(OllamaReply):
     def _summary(self) -> Object:
         result, summary = self.transcript.results[0], super()._summary()
         prompt = self.transcript.prompts.get(0)  # None, if an earlier server read it
-        if self.spec.details["raw"] or result.mixed_ids or not prompt:
+        if self.spec.details["raw"] or result.mixed_ids or not prompt or min(prompt) < 0:
             return summary
         return summary | {"context": prompt + result.tokens}
 
@@ -145,8 +145,8 @@ class OllamaGenerateRequest(OllamaRequest):
     def _supported(self) -> Self:
         if self.raw and (self.template or self.system or self.context):
             raise SettingsError("raw mode does not support template, system, or context")
-        if self.images:
-            raise SettingsError("The request holds images, but Tenuto reads only text.")
+        if self.images and (self.raw or self.suffix):
+            raise SettingsError("images need the chat template. Leave out raw and suffix.")
         return self
 
     def details(self) -> dict[str, Any]:
@@ -158,7 +158,8 @@ class OllamaGenerateRequest(OllamaRequest):
         options: dict[str, Any] = self.options_for(model) | {"system": self.system or None}
         if self.template:
             options |= {"template": self.template, "think": self.think}
-        return model.chat(self.prompt, after=self.context, **options, **self.changes())
+        message = {"role": "user", "content": self.prompt, "images": self.images}
+        return model.chat([message], after=self.context, **options, **self.changes())
 
 
 @router.post("/chat", responses=LINES)
@@ -170,7 +171,7 @@ async def chat(body: OllamaChatRequest, service: ServiceDep, request: Request) -
 
 @router.post("/generate", responses=LINES)
 async def generate(body: OllamaGenerateRequest, service: ServiceDep, request: Request) -> Response:
-    if body.prompt or body.suffix:
+    if body.prompt or body.suffix or body.images:
         return await service.answer(body)
     return await _load(body, service, request, {"response": ""})
 

@@ -11,6 +11,7 @@ from starlette.responses import Response
 from tenuto.core.errors import SettingsError
 from tenuto.formats.header import Header
 from tenuto.hosting.embedder import Embeddings
+from tenuto.server.apis import rerank
 from tenuto.server.apis.openai import responses
 from tenuto.server.apis.openai.common import openai_error
 from tenuto.server.apis.openai.completions import ChatCompletionRequest, TextCompletionRequest
@@ -25,7 +26,7 @@ router = APIRouter(prefix="/v1")
 
 API = HttpApi(
     prefixes=("/v1",),
-    routers=(router, responses.router),
+    routers=(router, responses.router, rerank.router),
     error_body=openai_error,
     error_name="OpenAiError",
     fields={

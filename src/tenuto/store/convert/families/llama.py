@@ -67,6 +67,10 @@ SMOLLM3 = Architecture(
     defaults={"tie_word_embeddings": True, "rope_theta": 2e6},
     required={"use_sliding_window": (False,)},
 )
+SMOLVLM = replace(
+    LLAMA,
+    required={"model_type": ("llama",), "use_resampler": (False,), "qk_layer_norms": (False,)},
+)
 PHI3 = Architecture("phi3", same(*COMMON, *_FUSED), _phi3, ("default", "longrope"))
 GRANITE = Architecture("granite", LLAMA.layer, _granite)
 GRANITE_MOE = Architecture(
