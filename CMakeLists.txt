@@ -35,8 +35,8 @@ target_include_directories(conventions INTERFACE csrc)
 target_link_libraries(_native PRIVATE conventions Threads::Threads)
 install(TARGETS _native LIBRARY DESTINATION tenuto)
 
-# There, ggml's DLLs keep to themselves what the kernels attach to. Models run on llama.cpp's.
-if(WIN32)
+# The kernels use GCC's vector extensions. Without them, models run on llama.cpp's.
+if(MSVC)
   return()
 endif()
 
@@ -47,6 +47,14 @@ endif()
 # Without contraction, the source alone decides how each float is rounded: two copies of an inlined
 # loop cannot differ in their last bit.
 target_compile_options(conventions INTERFACE -Wall -Wextra -ffp-contract=off -fno-math-errno)
+
+if(MINGW)
+  # It would need its compiler's DLLs. And GCC cannot align the stack there for wide vectors.
+  target_link_options(_native PRIVATE -static)
+  target_compile_options(conventions INTERFACE $<$<CXX_COMPILER_ID:GNU>:-Wa,-muse-unaligned-vector-move>)
+endif()
+
+option(TENUTO_THIS_PROCESSOR "Of the tuned kernels, build only those that this processor takes" OFF)
 
 # One source file, compiled once for each instruction set. Oldest first: of an inline function that
 # several objects share, the linker keeps the first copy.
@@ -59,18 +67,39 @@ function(add_kernel_set isa)
   set_property(SOURCE csrc/kernels/dispatch.cpp APPEND PROPERTY COMPILE_DEFINITIONS TENUTO_HAS_${isa})
 endfunction()
 
+# The last of these sets whose feature the compiler finds on this processor, or else all of them.
+function(choose_sets result)
+  set(chosen ${ARGN})
+  if(TENUTO_THIS_PROCESSOR)
+    set(feature_avx2 AVX2)
+    set(feature_avxvnni AVXVNNI)
+    set(feature_avx512 AVX512BW)
+    set(feature_avx512vnni AVX512VNNI)
+    execute_process(COMMAND ${CMAKE_CXX_COMPILER} -march=native -dM -E -x c++ /dev/null
+      OUTPUT_VARIABLE macros ERROR_QUIET)
+    foreach(isa IN LISTS ARGN)
+      if(macros MATCHES "__${feature_${isa}}__")
+        set(chosen ${isa})
+      endif()
+    endforeach()
+  endif()
+  set(${result} ${chosen} PARENT_SCOPE)
+endfunction()
+
 include(CheckCXXCompilerFlag)
 add_kernel_set(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx2 -mavx2 -mfma -mf16c)
+  set(avxvnni ${avx2} -mavxvnni)
   set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
-  add_kernel_set(avx2 ${avx2})
+  set(avx512vnni ${avx512} -mavx512vnni)
+  choose_sets(sets avx2 avxvnni avx512 avx512vnni)
   check_cxx_compiler_flag(-mavxvnni KNOWS_AVXVNNI)  # since GCC 11
-  if(KNOWS_AVXVNNI)
-    add_kernel_set(avxvnni ${avx2} -mavxvnni)
-  endif()
-  add_kernel_set(avx512 ${avx512})
-  add_kernel_set(avx512vnni ${avx512} -mavx512vnni)
+  foreach(isa IN LISTS sets)
+    if(KNOWS_AVXVNNI OR NOT isa STREQUAL avxvnni)
+      add_kernel_set(${isa} ${${isa}})
+    endif()
+  endforeach()
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   # GCC's early scheduling unpacks so far ahead that it runs out of registers.
   set(in_order $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)

@@ -8,7 +8,7 @@ BIN := .venv/bin
 NATIVE := $(shell find csrc -name '*.cpp' -o -name '*.h')
 CXX_FILES := $(NATIVE) $(wildcard tests/kernels/*.cpp tests/kernels/*.h)
 
-# Builds only the parts of llama.cpp that Tenuto calls. Add your own flags through CMAKE_ARGS.
+# Builds only the parts of llama.cpp that Tenuto calls, and optimizes only what is hot. Add your own flags through CMAKE_ARGS.
 LEAN := -DGGML_RPC=ON -DCMAKE_PROJECT_llama.cpp_INCLUDE='$(CURDIR)/cmake/llama-lean.cmake'
 LLAMA := $(shell grep -o 'llama-cpp-python==[0-9.]*' pyproject.toml)
 
@@ -18,12 +18,21 @@ FOR_vulkan := -DGGML_VULKAN=ON
 FOR_metal := -DGGML_METAL=ON
 FOR_none := -DGGML_CUDA=OFF
 
-.PHONY: run install test test-emulated test-sanitized lint format
+CHOSEN_GPU = $(shell ls .venv | sed -n 's/^for-//p')
+SEES = $(shell find .venv/lib -path '*/llama_cpp/lib/*mtmd*')
+ALL_KERNELS := $(if $(filter all test%,$(KERNELS) $(MAKECMDGOALS)),.venv/all-kernels,$(wildcard .venv/all-kernels))
+
+.PHONY: run install wheels test test-emulated test-sanitized lint format
 
 run: install
 	$(BIN)/tenuto run "$(MODEL)" "$(PROMPT)"
 
 install: .venv/has-tenuto
+
+# A pair that needs no compiler where it is installed: `pip install dist/*.whl`.
+wheels: .venv/has-pip
+	CMAKE_ARGS="-DCMAKE_PROJECT_llama.cpp_INCLUDE='$(CURDIR)/cmake/llama-portable.cmake'" $(BIN)/pip wheel --no-cache-dir --no-deps --wheel-dir dist $(LLAMA)
+	$(BIN)/pip wheel --no-deps --wheel-dir dist -Cbuild-dir=build/wheel .
 
 test: .venv/has-tenuto .venv/has-test
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
@@ -55,11 +64,18 @@ format: .venv/has-lint
 	$(BIN)/python -m pip install --quiet 'pip>=25.1'
 	@touch $@
 
-.venv/has-tenuto: .venv/has-pip pyproject.toml CMakeLists.txt $(NATIVE) | $(GPU:%=.venv/for-%)
-	@echo "Compiling llama.cpp for this processor takes about 7 minutes on 2 cores, once."
-	CMAKE_ARGS="$(LEAN) $(CMAKE_ARGS)" $(BIN)/pip install $(LLAMA)
-	$(BIN)/pip install --quiet --editable .
+.venv/has-llama: .venv/has-pip pyproject.toml | $(GPU:%=.venv/for-%)
+	@echo "Compiling llama.cpp for this processor takes a few minutes, once."
+	CMAKE_ARGS="$(LEAN) $(FOR_$(CHOSEN_GPU)) $(CMAKE_ARGS)" $(BIN)/pip install --no-cache-dir --no-deps $(if $(SEES),,--force-reinstall) $(LLAMA)
+	@touch $@
+
+# Only this processor's kernels, unless all have been asked for: the tests run each set.
+.venv/has-tenuto: .venv/has-llama CMakeLists.txt $(NATIVE) $(ALL_KERNELS)
+	$(BIN)/pip install --quiet --editable . -Ccmake.define.TENUTO_THIS_PROCESSOR=$(if $(ALL_KERNELS),OFF,ON)
 	$(BIN)/python -m compileall -q src
+	@touch $@
+
+.venv/all-kernels: | .venv/has-pip
 	@touch $@
 
 .venv/for-%: .venv/has-pip

@@ -20,5 +20,5 @@ answer = json.loads(output)
 print(f"{answer['text']!r}, exact: {answer['exact']}")
 if "Paris" not in answer["text"]:
     sys.exit("The answer is wrong.")
-if not answer["exact"] and sys.platform != "win32":
+if not answer["exact"]:
     sys.exit("Tenuto's kernels did not run.")

@@ -44,5 +44,10 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: "3.13"
+      - if: runner.os == 'Windows'
+        shell: bash
+        run: |
+          printf '%s\n' CC=gcc CXX=g++ CMAKE_GENERATOR=Ninja >> "$GITHUB_ENV"
+          echo "CMAKE_ARGS=-DCMAKE_PROJECT_llama.cpp_INCLUDE=$(cygpath -m "$PWD")/cmake/llama-lean.cmake" >> "$GITHUB_ENV"
       - run: python -m pip install .
       - run: python .ci/installed.py

@@ -10,7 +10,7 @@
 namespace tenuto {
 namespace {
 
-#if defined _WIN32
+#if defined _MSC_VER
 // It has no kernel sets.
 #elif defined __x86_64__
 // For the features that not every compiler knows by name.
@@ -20,19 +20,21 @@ struct Cpuid {
   Cpuid(int leaf, int subleaf) { __get_cpuid_count(leaf, subleaf, &eax, &ebx, &ecx, &edx); }
 };
 
-bool runs_avx2() {
+[[maybe_unused]] bool runs_avx2() {
   return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
          Cpuid(1, 0).ecx & bit_F16C;
 }
 
 [[maybe_unused]] bool runs_avxvnni() { return runs_avx2() && Cpuid(7, 1).eax & 1 << 4; }
 
-bool runs_avx512() {
+[[maybe_unused]] bool runs_avx512() {
   return runs_avx2() && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
          __builtin_cpu_supports("avx512vl");
 }
 
-bool runs_avx512vnni() { return runs_avx512() && __builtin_cpu_supports("avx512vnni"); }
+[[maybe_unused]] bool runs_avx512vnni() {
+  return runs_avx512() && __builtin_cpu_supports("avx512vnni");
+}
 #elif defined __aarch64__ && defined __linux__
 bool runs_neon() { return getauxval(AT_HWCAP) & HWCAP_ASIMDDP; }
 [[maybe_unused]] bool runs_i8mm() { return runs_neon() && getauxval(AT_HWCAP2) & 1 << 13; }

@@ -23,7 +23,7 @@ def test_a_build_without_kernels_answers_on_stock_and_says_why(no_kernels, tiny)
     with tenuto.load(tiny(), progress=events.append) as model:
         result = model.complete("a", max_tokens=4, ignore_eos=True).result()
     assert (len(result.tokens), result.exact) == (4, False)
-    assert any("WSL" in event.text for event in events if isinstance(event, tenuto.Notice))
+    assert any("MinGW" in event.text for event in events if isinstance(event, tenuto.Notice))
 
 
 def test_its_plan_has_a_pool_of_one_context_that_is_resident_from_the_start(

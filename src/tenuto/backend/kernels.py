@@ -22,7 +22,7 @@ forks.around(_attaching.acquire, _attaching.release)  # no child gets kernels th
 
 
 def instruction_sets() -> list[str]:
-    """Those that this processor runs, fastest first. A build for Windows has only `none`."""
+    """Those that this processor runs, fastest first. A build by MSVC has only `none`."""
     return _native.instruction_sets() or ["none"]
 
 
@@ -32,7 +32,8 @@ def instruction_set() -> str:
     name = os.environ.get("TENUTO_ISA") or usable[0]
     if name not in usable:
         raise SettingsError(
-            f"TENUTO_ISA is {name!r}, and this processor runs: {', '.join(usable)}."
+            f"TENUTO_ISA is {name!r}, and this processor runs: {', '.join(usable)}. "
+            "`make install KERNELS=all` builds older sets too."
         )
     return name
 
@@ -57,7 +58,7 @@ def packable(header: Header, instruction_set: str, *, widen: bool) -> list[Tenso
 @cache
 def _attach_once() -> str | None:
     if not _native.instruction_sets():
-        return "on Windows they need WSL"
+        return "MSVC cannot compile them: install Tenuto's wheels, or build it with MinGW"
     if llama_cpp.__version__ != library.PINNED_VERSION:
         return f"llama-cpp-python is {llama_cpp.__version__}, not {library.PINNED_VERSION}"
     try:

@@ -56,7 +56,7 @@ def of_build(build: Build, vector: str | None, options: LoadOptions) -> Iterator
     if stock:
         repair = f"Reinstall it: {build_command()}"
         if build.best_kernels == "none":
-            repair = "Install Tenuto under WSL."
+            repair = "Install Tenuto's wheels, or build it with MinGW."
         yield Finding(
             "kernels",
             "Tenuto's kernels are not in use",
