@@ -5,7 +5,7 @@ import pytest
 from prompt_toolkit.application import create_app_session
 from prompt_toolkit.input import create_pipe_input
 
-from support.parrot import Parrot
+from support.parrot import Parrot, as_current
 from tenuto.cli.chat import ChatLoop
 from tenuto.cli.editor import typed_entries
 from tenuto.cli.transcript import ChatState
@@ -14,7 +14,7 @@ from tenuto.cli.transcript import ChatState
 def chat(*entries):
     """The requests that the model gets: the messages' text, and the options."""
     model = Parrot()
-    ChatLoop(model, ChatState()).run(entries)
+    ChatLoop(as_current(model), ChatState()).run(entries)
     return model.requests
 
 

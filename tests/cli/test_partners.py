@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from support.parrot import Parrot
+from support.parrot import Parrot, as_current
 from support.piped import piped_reply, result_of
 from support.servers import FileServer
 from support.serving import Running
@@ -144,8 +144,8 @@ def test_the_previewer_is_the_draft_if_it_can_be(line, loaded, asked, run):
 def test_a_chat_sets_shows_saves_and_loads_them(commands, settings, capsys):
     model = Parrot()
     model.defaults = TEAM
-    ChatLoop(model, ChatState()).run([*commands, "/set", "/save mine"])
-    ChatLoop(model, ChatState()).run(["/load mine", "a"])
+    ChatLoop(as_current(model), ChatState()).run([*commands, "/set", "/save mine"])
+    ChatLoop(as_current(model), ChatState()).run(["/load mine", "a"])
     assert model.requests[0][1] == {"system": None, **settings}
     assert "\ncascade = " in capsys.readouterr().err
 

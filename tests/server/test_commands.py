@@ -8,6 +8,7 @@ import sys
 import pytest
 
 import tenuto
+from support.parrot import as_current
 from support.servers import FileServer, closed_address
 from support.serving import eventually
 from tenuto.api.remote import probe
@@ -107,7 +108,9 @@ def test_every_kind_of_host_follows_a_schema_and_refuses_clearly(host, command, 
 def test_a_chat_with_a_foreign_server_and_its_cancelling(server, puppet, capsys):
     model = ThirdPartyModel(Connection(server.url), OpenAI("/v1/chat/completions"), "tiny")
     puppet.says("Hello there.")
-    ChatLoop(model, transcript := ChatState()).run(["a", "/set max_tokens 2", "b", "/stats"])
+    ChatLoop(as_current(model), transcript := ChatState()).run(
+        ["a", "/set max_tokens 2", "b", "/stats"]
+    )
     assert [message.content for message in transcript.messages] == ["a", "Hello there.", "b", "He"]
     assert server.url in capsys.readouterr().err
     puppet.allow(3)

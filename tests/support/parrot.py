@@ -1,6 +1,7 @@
 """A stand-in for a loaded model, for tests of what the terminal does with its answers."""
 
 from contextlib import AbstractContextManager
+from types import SimpleNamespace
 
 from tenuto.core.errors import ContextOverflowError, EngineError
 from tenuto.core.events import Done, Failed, Notice, Result, Text, Timings
@@ -22,6 +23,11 @@ class Parrot:
             raise ContextOverflowError(200, self.context)
         self.requests.append(([message.content for message in messages], options))
         return ParrotReply(messages[-1].content.split(" "))
+
+
+def as_current(model):
+    """For a `ChatLoop`."""
+    return SimpleNamespace(model=model, chat=model.chat, source=SimpleNamespace(host=None))
 
 
 class ParrotReply(AbstractContextManager):

@@ -22,6 +22,7 @@ COMMANDS = (
     "run", "serve", "launch", "pull", "list", "show", "cp", "create", "rm", "ps", "stop",
     "cache", "plan", "doctor", "bench", "calibrate", "speak", "worker",
 )  # fmt: skip
+_OLLAMAS = {"ls": "list", "start": "serve"}
 
 
 def make_app(names: Sequence[str] = COMMANDS) -> typer.Typer:
@@ -39,7 +40,9 @@ def make_app(names: Sequence[str] = COMMANDS) -> typer.Typer:
 
 def overview(
     context: typer.Context,
-    version: Annotated[bool, typer.Option("--version", help="Show the version and exit.")] = False,
+    version: Annotated[
+        bool, typer.Option("--version", "-v", help="Show the version and exit.")
+    ] = False,
 ) -> None:
     """Run language models on your own machine. To start: tenuto run smollm2:360m"""
     if version:
@@ -57,6 +60,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     if arguments is None:
         arguments = sys.argv[1:]
         _own_process()
+    arguments = _as_ours(arguments)
     # Typer builds a validator for every option of every command that it knows.
     app = make_app([name for name in arguments[:1] if name in COMMANDS] or COMMANDS)
     try:
@@ -77,6 +81,16 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         _drop_unwritable_output()
         status = 1 if isinstance(error, BrokenPipeError) else _fail(f"{error}.")
     sys.exit(status or 0)
+
+
+def _as_ours(arguments: Sequence[str]) -> list[str]:
+    """Ollama's other spellings."""
+    match arguments:
+        case ["help", *command]:
+            return [*_as_ours(command[:1]), "--help"]
+        case [command, *rest]:
+            return [_OLLAMAS.get(command, command), *rest]
+    return []
 
 
 def _own_process() -> None:

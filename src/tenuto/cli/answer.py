@@ -9,7 +9,7 @@ import typer
 
 from tenuto.api.display import Display, printable
 from tenuto.cli.screen import Screen, can_preview, write
-from tenuto.core.events import Event, Failed, Notice, Preview, PromptProgress, Result, Text
+from tenuto.core.events import Event, Failed, Notice, Preview, PromptProgress, Result, Text, Timings
 
 
 class Answer(Protocol):
@@ -25,8 +25,8 @@ class Answer(Protocol):
 class _View:
     """Thinking is not the answer: it goes to standard error, dimmed, and ends its own line."""
 
-    def __init__(self, display: Display, told: set[str]) -> None:
-        self.shown = ""
+    def __init__(self, display: Display, told: set[str], shows_thinking: bool) -> None:
+        self.shown, self._shows_thinking = "", shows_thinking
         self._display, self._told = display, told
         self._screen, self._preview = Screen(), Preview("")
         self._thinking = False
@@ -47,7 +47,7 @@ class _View:
                 self._screen.show(preview=text)
             case Text(text):
                 self._display.clear()
-                if event.thinking:
+                if event.thinking and self._shows_thinking:
                     self._think(event.thinking)
                 if text:
                     self._end_thinking()
@@ -71,10 +71,16 @@ class _View:
             self._thinking = False
 
 
-def stream(reply: Answer, *, show_text: bool = True, told: set[str] | None = None) -> Result:
+def stream(
+    reply: Answer,
+    *,
+    show_text: bool = True,
+    show_thinking: bool = True,
+    told: set[str] | None = None,
+) -> Result:
     """Follows `reply` to its end, or cancels it at Ctrl-C. Notices in `told` are not repeated."""
     with Display(enabled=True) as display:
-        view = _View(display, set() if told is None else told)
+        view = _View(display, set() if told is None else told, show_thinking)
         try:
             for event in reply.events():
                 if isinstance(event, Failed):
@@ -100,7 +106,7 @@ def print_json(model_name: str, result: Result) -> None:
     print(json.dumps({"model": model_name, **fields}))
 
 
-def print_speed(result: Result) -> None:
+def print_speed(result: Result, *, verbose: bool = False) -> None:
     timings, written = result.timings, result.tokens_by_model
     endings = {"length": "Cut off by --max-tokens or --context. ", "cancelled": "Stopped. "}
     line = endings.get(result.finish_reason, "")
@@ -117,6 +123,23 @@ def print_speed(result: Result) -> None:
     if timings.draft_n:
         line += f"; {timings.draft_n_accepted} of {timings.draft_n} tokens guessed ahead were right"
     typer.secho(line, dim=True, err=True)
+    if verbose:
+        say(_as_ollama_words_it(timings))
+
+
+def _as_ollama_words_it(timings: Timings) -> str:
+    """Scripts look for these labels. The load is not part of an answer's time here."""
+    rows = {
+        "total duration": f"{(timings.prompt_ms + timings.predicted_ms) / 1000:.3f}s",
+        "prompt eval count": f"{timings.cache_n + timings.prompt_n} token(s)",
+        "prompt eval cached": f"{timings.cache_n} token(s)",
+        "prompt eval duration": f"{timings.prompt_ms / 1000:.3f}s",
+        "prompt eval rate": f"{timings.prompt_per_second:.2f} tokens/s",
+        "eval count": f"{timings.predicted_n} token(s)",
+        "eval duration": f"{timings.predicted_ms / 1000:.3f}s",
+        "eval rate": f"{timings.predicted_per_second:.2f} tokens/s",
+    }
+    return "\n".join(f"{label + ':':<22}{value}" for label, value in rows.items())
 
 
 def say(text: str) -> None:

@@ -8,15 +8,17 @@ import json
 import os
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import fields
+from dataclasses import dataclass, fields
 from typing import Any
 
-from tenuto.cli.answer import Answer, print_speed, say, stream
+from tenuto.cli import show
+from tenuto.cli.answer import print_speed, say, stream
+from tenuto.cli.current import CurrentModel
 from tenuto.cli.editor import unquoted
 from tenuto.cli.inputs import read_image
 from tenuto.cli.options import CASCADE_FIELDS, adjusted
 from tenuto.cli.source import ChatModel
-from tenuto.cli.transcript import ChatState, saved_names
+from tenuto.cli.transcript import ChatState, means_a_chat, saved_names
 from tenuto.core import team
 from tenuto.core.errors import SettingsError, TenutoError
 from tenuto.core.events import Result
@@ -31,8 +33,12 @@ HELP = '''\
 /set [NAME [VALUE]] Show the settings, or change one; with no value, restore its default
 /set small MODEL    Let a smaller model write what it is sure of; /set cascade off ends that
 /set [no]think      Let a model that can think do so first, or not
+/set verbose|quiet  Show all the timings after each answer, or one line
+/set [no]history    Keep what you type for next time, or not
 /save NAME          Save the chat under a name, or to a path; /save! replaces another chat
 /load [NAME]        Go on with a saved chat, or list them
+/load MODEL         Go on with another model
+/show PART          Show the model's info, system, parameters, template, modelfile or license
 /stats              Show the model, the context in use and the last answer's speed
 /bye                Leave (or Ctrl-D)
 
@@ -41,19 +47,29 @@ Ctrl-C stops an answer. For several lines, press Alt-Enter, or put them between 
 _COMMAND = re.compile(r"/([a-z?]+!?)(?:\s+(.*))?", re.DOTALL)
 
 
+_PARTS = ("info", "system", "parameters", "template", "modelfile", "license")
+
+
+@dataclass
+class Showing:
+    """What is shown or kept besides the answers."""
+
+    verbose: bool = False
+    thinking: bool = True
+    history: bool = True
+
+
 class ChatLoop:
     def __init__(
         self,
-        model: ChatModel,
+        current: CurrentModel,
         transcript: ChatState,
         think: bool | None = None,
-        start: Callable[..., Answer] | None = None,
         images: tuple[Image, ...] = (),
+        showing: Showing | None = None,
     ) -> None:
-        """`start` is called in place of `model.chat`, if it is given."""
+        self._current, self._showing = current, showing or Showing()
         self._images = images  # for the next message
-        self._model = model
-        self._answer = start or model.chat
         self._transcript = transcript
         self._think = think
         self._last: Result | None = None
@@ -66,10 +82,15 @@ class ChatLoop:
             "save": self._save,
             "save!": lambda name: self._save(name, force=True),
             "load": self._load,
+            "show": self._show,
             "stats": self._stats,
             "help": lambda _: say(HELP),
             "?": lambda _: say(HELP),
         }
+
+    @property
+    def _model(self) -> ChatModel:
+        return self._current.model
 
     def run(self, entries: Iterable[str]) -> None:
         """Handles what the user enters. Neither an error nor Ctrl-C ends the chat."""
@@ -98,11 +119,13 @@ class ChatLoop:
         images, self._images = self._images, ()
         messages = (*transcript.messages, Message("user", text, images=images))
         think: dict[str, Any] = {} if self._think is None else {"think": self._think}
-        reply = self._answer(messages, system=transcript.system, **think, **transcript.settings)
-        self._last = result = stream(reply, told=self._told)
+        reply = self._current.chat(
+            messages, system=transcript.system, **think, **transcript.settings
+        )
+        self._last = result = stream(reply, show_thinking=self._showing.thinking, told=self._told)
         if result.text or result.finish_reason != "cancelled":
             transcript.messages = (*messages, Message("assistant", result.text))
-        print_speed(result)
+        print_speed(result, verbose=self._showing.verbose)
         say("")
 
     def _clear(self, _: str) -> None:
@@ -133,6 +156,14 @@ class ChatLoop:
             self._think = name == "think" and value != "false"
             say(f"think = {json.dumps(self._think)}")
             return
+        if name in ("verbose", "quiet"):
+            self._showing.verbose = name == "verbose"
+            say(f"verbose = {json.dumps(self._showing.verbose)}")
+            return
+        if name in ("history", "nohistory"):
+            self._showing.history = name == "history"
+            say(f"history = {json.dumps(self._showing.history)}")
+            return
         name = {"num_predict": "max_tokens"}.get(name, name.replace("-", "_"))
         changes = self._transcript.settings
         if name in CASCADE_FIELDS:
@@ -162,10 +193,38 @@ class ChatLoop:
         if not name:
             say("\n".join(saved_names()) or "There are no saved chats. /save NAME makes one.")
             return
+        if not means_a_chat(name):
+            self._load_model(name)
+            return
         self._start(ChatState.load(name))
         say(f"Loaded {len(self._transcript.messages)} messages.")
         for message in self._transcript.messages[-2:]:
             say(f"{message.role}: {message.content}")
+
+    def _load_model(self, name: str) -> None:
+        """A mistyped name starts no download."""
+        from tenuto.store import Store
+
+        if not (self._current.source.host or Store().find(name)):
+            raise SettingsError(
+                f"There is no saved chat or model {name!r}. /load lists the chats, and "
+                "`tenuto list` the models."
+            )
+        self._current.change_to(name)
+        self._start(self._transcript)
+        kept = " The conversation goes on, unless you /clear it." * bool(self._transcript.messages)
+        say(f"Chatting with {self._model.name}.{kept}")
+
+    def _show(self, part: str) -> None:
+        if part not in _PARTS:
+            raise SettingsError(f"Say what to /show: {', '.join(_PARTS)}.")
+        if part in ("system", "parameters"):  # as they are in this chat
+            self._commands["system" if part == "system" else "set"]("")
+        elif self._current.source.host:
+            self._stats("")
+        else:
+            flags = {"license_only" if part == "license" else part: True} if part != "info" else {}
+            show.command(self._current.source.model, **flags)
 
     def _stats(self, _: str) -> None:
         model, last, used, left_out = self._model, self._last, 0, ""

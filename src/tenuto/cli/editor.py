@@ -1,7 +1,8 @@
 """The chat's input line: editing, history and entries of several lines."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from pathlib import Path
 
 from prompt_toolkit import PromptSession
 from prompt_toolkit.history import FileHistory, History, InMemoryHistory
@@ -16,14 +17,14 @@ from tenuto.core.urls import all_public
 _QUOTES = '"""'
 
 
-def typed_entries() -> Iterator[str]:
+def typed_entries(keeps_history: Callable[[], bool] = lambda: True) -> Iterator[str]:
     """What the user enters, until Ctrl-D."""
     session: PromptSession[str] = PromptSession(
         ">>> ",
         multiline=True,
         prompt_continuation=lambda _width, _line, wrapped: "" if wrapped else "... ",
         key_bindings=_keys(),
-        history=_history(),
+        history=_history(keeps_history),
         output=create_output(always_prefer_tty=True),
     )
     while True:
@@ -62,14 +63,20 @@ def _keys() -> KeyBindings:
 
 
 class _BestEffortHistory(FileHistory):
+    def __init__(self, path: Path, is_wanted: Callable[[], bool]) -> None:
+        super().__init__(path)
+        self._is_wanted = is_wanted
+
     def store_string(self, string: str) -> None:
-        if string.lstrip().startswith("/set"):  # it may name a model by a URL
+        if not self._is_wanted():
+            return
+        if string.lstrip().startswith(("/set", "/load")):  # it may name a model by a URL
             string = all_public(string)
         with suppress(OSError):  # a full disk must not end the chat
             super().store_string(valid_text(string))
 
 
-def _history() -> History:
+def _history(is_wanted: Callable[[], bool]) -> History:
     path = home() / "history"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -78,4 +85,4 @@ def _history() -> History:
     except OSError as error:
         say(f"What you type is not kept for next time: cannot use {path} ({error.strerror}).")
         return InMemoryHistory()
-    return _BestEffortHistory(path)
+    return _BestEffortHistory(path, is_wanted)

@@ -1,6 +1,5 @@
 """`tenuto run`: one answer, or a chat."""
 
-from contextlib import closing
 from typing import Annotated, Any
 
 from typer import Exit
@@ -23,6 +22,8 @@ Model = Annotated[
 Think = Annotated[
     bool | None, option("--think/--no-think", "Whether a model that can think does so first.")
 ]
+HideThinking = Annotated[bool, option("--hidethinking", "Let it think, but do not show that.")]
+Verbose = Annotated[bool, option("--verbose", "Show all the timings after each answer.")]
 PreviewWith = Annotated[
     str | None, option("--preview SMALL", "Show this model's guess at what comes next, dimmed.")
 ]
@@ -61,6 +62,8 @@ def command(
     projector: ProjectorOption = None,
     settings: dict[str, Any],
     think: Think = None,
+    hide_thinking: HideThinking = False,
+    verbose: Verbose = False,
     team: options.TeamOptions,
     preview: PreviewWith = None,
     host: Host = None,
@@ -72,7 +75,7 @@ def command(
 ) -> None:
     """Answer a prompt, or chat if there is none."""
     from tenuto.cli.answer import print_json, print_speed, stream
-    from tenuto.cli.previewer import Previewer
+    from tenuto.cli.current import CurrentModel
     from tenuto.cli.screen import can_preview
 
     if model is None:
@@ -93,23 +96,23 @@ def command(
     )
     images = tuple(map(read_image, image or ()))
     question = None if from_terminal() and not (prompt or as_json) else read_question(prompt)
-    with source.open() as loaded, closing(Previewer(loaded, preview, load_options)) as previewer:
-        settings |= team.settings(loaded.defaults.cascade)
+    with CurrentModel(source) as current:
+        settings |= team.settings(current.model.defaults.cascade)
         if question is None:
-            from tenuto.cli.chat import ChatLoop
+            from tenuto.cli.chat import ChatLoop, Showing
             from tenuto.cli.editor import typed_entries
             from tenuto.cli.transcript import ChatState
 
-            chat = ChatLoop(loaded, ChatState(system, settings), think, previewer.chat, images)
-            chat.run(typed_entries())
+            showing = Showing(verbose, thinking=not hide_thinking)
+            chat = ChatLoop(current, ChatState(system, settings), think, images, showing)
+            chat.run(typed_entries(lambda: showing.history))
             return
-        reply = previewer.chat(
-            [Message("user", question, images=images)], system=system, think=think, **settings
-        )
-        result = stream(reply, show_text=not as_json)
+        messages = [Message("user", question, images=images)]
+        reply = current.chat(messages, system=system, think=think, **settings)
+        result = stream(reply, show_text=not as_json, show_thinking=not hide_thinking)
         if as_json:
-            print_json(loaded.name, result)
+            print_json(current.model.name, result)
         else:
-            print_speed(result)
+            print_speed(result, verbose=verbose)
     if result.finish_reason == "cancelled":
         raise Exit(130)

@@ -88,6 +88,13 @@ class ChatState:
             raise StorageError(f"{path} is damaged: {error} Mend it, or load another.") from error
 
 
+def means_a_chat(name: str) -> bool:
+    """And not a model, which /load takes too."""
+    path = _path(name)
+    is_model = path.suffix.lower() in (".gguf", ".toml") or os.path.isdir(path)  # noqa: PTH112
+    return name.strip("'\"").lower().endswith(".json") or (os.path.lexists(path) and not is_model)
+
+
 def saved_names() -> list[str]:
     return sorted(path.stem for path in _folder().glob("*.json"))
 
