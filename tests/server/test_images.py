@@ -4,16 +4,19 @@ import base64
 import io
 
 import anthropic
+import numpy as np
 import ollama
 import openai
 import pytest
 from llama_index.core.llms import ChatMessage, ImageBlock, TextBlock
+from PIL import Image
 
 import tenuto
 from support.servers import FileServer
 from support.sighted import picture, saved
 from tenuto.cli import main
 from tenuto.integrations.llamaindex import Tenuto
+from tenuto.server.config import MAX_BODY_BYTES
 from tenuto.store import Store
 
 PNG = saved(picture())
@@ -118,3 +121,15 @@ def test_the_server_fetches_no_url_and_opens_no_path(server, expected, tmp_path)
                 reply = server.post(route, model="eyes", max_tokens=1, **body)
                 assert (reply.status_code, "base64" in reply.text) == (400, True), reply.text
         assert site.requests == []
+
+
+def test_a_phones_photos_may_exceed_the_limit_of_other_json(server, expected):
+    noise = np.random.default_rng(0).integers(0, 256, (1500, 1500, 3), np.uint8)
+    large = base64.b64encode(saved(Image.fromarray(noise), compress_level=0)).decode()
+    assert len(large) > MAX_BODY_BYTES
+    ask = {"model": "eyes", "options": {"num_predict": 1}}
+    assert server.post("/api/chat", **ask, messages=user("What?", images=[large])).is_success
+    for text, images in ((" " * len(large), [large]), ("What?", [large] * 9)):
+        assert (
+            server.post("/api/chat", **ask, messages=user(text, images=images)).status_code == 413
+        )

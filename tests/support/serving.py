@@ -17,7 +17,8 @@ class Running:
     """`url`; `http`, an httpx client for it; and `service`, for a look inside."""
 
     def __init__(self, **config):
-        self._server = Server(Config(port=0, **config))
+        self._server = Server(Config(**{"port": 0} | config))
+        self.port = self._server.address.port
         self.url, self.service = self._server.address.url, self._server.service
         self.http = httpx.Client(base_url=self.url, timeout=60, trust_env=False)
         self._thread = threading.Thread(target=self._server.serve_forever, daemon=True)
@@ -31,8 +32,11 @@ class Running:
         self.stop()
         self.http.close()
 
-    def stop(self):
+    def begin_to_stop(self):
         self._server.should_exit = True
+
+    def stop(self):
+        self.begin_to_stop()
         self._thread.join(60)
         assert not self._thread.is_alive()
 

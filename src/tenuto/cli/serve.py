@@ -1,7 +1,6 @@
-"""`tenuto serve`: Ollama's and OpenAI's APIs."""
+"""`tenuto serve`: Ollama's, OpenAI's and Anthropic's APIs."""
 
 import gc
-import logging
 from types import SimpleNamespace
 
 from tenuto.cli.options import OptionGroup, row, with_load_options
@@ -19,16 +18,22 @@ _FLAGS = (
     row("--allow-origin URL", list[str], "Web pages that may call it. May hold * and repeat."),
     row("--allow-host NAME", list[str], "A name that it is called by, as behind a proxy."),
     row("--grace SECONDS", float, "At a shutdown, answers go to disk after so long. Default: 8."),
+    row("--preload MODEL", list[str], "Load it at the start, and keep it. May be repeated."),
+    row("--replicas N", str, "Serve from so many processes, or auto. Needs the extra `ray`."),
+    row("--ray-address ADDRESS", str, "Put the replicas on this Ray cluster, not on this machine."),
+    row("--log-level LEVEL", str, "debug, info (the default), warning or error."),
+    row("--log-format FORMAT", str, "text (the default) or json."),
 )
 
 
 @with_load_options
 @OptionGroup("flags", SimpleNamespace, _FLAGS)
 def command(load_options: LoadOptions, flags: SimpleNamespace) -> None:
-    """Serve Ollama's and OpenAI's APIs. --memory-limit is for all models together."""
+    """Serve Ollama's, OpenAI's and Anthropic's APIs. --memory-limit is for all models together."""
     from tenuto.hardware import heap
     from tenuto.server.config import Config, changed
     from tenuto.server.durations import parse_duration
+    from tenuto.server.logs import start_logging
     from tenuto.server.run import Server
 
     config, kept = Config.from_environment(), flags.keep_alive
@@ -47,11 +52,13 @@ def command(load_options: LoadOptions, flags: SimpleNamespace) -> None:
         max_models=flags.max_models,
         keep_alive=None if kept is None else parse_duration(kept, "--keep-alive"),
         grace_seconds=flags.grace,
+        preload=flags.preload and tuple(flags.preload),
+        replicas=int(count) if (count := flags.replicas) and count.isdecimal() else count,
+        ray_address=flags.ray_address,
+        log_level=flags.log_level and flags.log_level.lower(),
+        log_format=flags.log_format and flags.log_format.lower(),
     )
     heap.limit_retention()
     gc.set_threshold(2000)  # as in Python 3.13: `main`'s would leave garbage for many minutes
-    server = Server(config)
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    for name in ("tenuto.server", "tenuto.paused"):
-        logging.getLogger(name).setLevel(logging.INFO)
-    server.serve_forever()
+    start_logging(config)
+    Server(config).serve_forever()

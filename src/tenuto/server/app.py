@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cache, partial
+from typing import Any
 
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
@@ -10,6 +11,7 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tenuto import __version__
 from tenuto.core.errors import ContextOverflowError, SettingsError, TenutoError
@@ -18,6 +20,7 @@ from tenuto.server.apis import APIS, api_for, error_response
 from tenuto.server.errors import HttpError, Json, expected
 from tenuto.server.guard import Guard
 from tenuto.server.middleware import ID_HEADER, Admission, Entrance
+from tenuto.server.page import helpers
 from tenuto.server.replies import Object
 from tenuto.server.service import Service
 from tenuto.text.template import RefusalError
@@ -28,7 +31,19 @@ _COMMON_FIELDS = {
 }
 
 
-def create_app(service: Service) -> FastAPI:
+def create_routes(service: Service) -> ASGIApp:
+    """Without the guard, and without Starlette's own reply to a bug."""
+    app = _routes(service)
+    whole: Any = app.build_middleware_stack()
+
+    async def routes(scope: Scope, receive: Receive, send: Send) -> None:
+        scope["app"] = app
+        await whole.app(scope, receive, send)
+
+    return routes
+
+
+def _routes(service: Service) -> FastAPI:
     app = FastAPI(
         title="Tenuto",
         version=__version__,
@@ -38,13 +53,18 @@ def create_app(service: Service) -> FastAPI:
     )
     app.state.service = service
     api_routers = [router for api in APIS for router in api.routers]
-    for router in (*api_routers, health.router, page.router):
+    for router in (*api_routers, health.router, page.router, helpers.router):
         app.include_router(router)
     app.openapi = cache(partial(_with_replies, app.openapi))  # type: ignore[method-assign]
     for kind in (TenutoError, RequestValidationError, HTTPException):
         app.add_exception_handler(kind, _refuse)
     app.add_exception_handler(ClientDisconnect, lambda *_: Response(status_code=499))
-    guard = Guard(service.config)
+    return app
+
+
+def create_app(service: Service) -> FastAPI:
+    app, guard = _routes(service), Guard(service.config)
+    app.add_middleware(lambda app: service.around(app))
     app.add_middleware(Admission, guard)  # the last that is added sees a request first
     app.add_middleware(
         CORSMiddleware,

@@ -12,11 +12,13 @@ from tenuto.core.options import Limits, LoadOptions
 from tenuto.server.durations import parse_duration
 
 MAX_HEAD_BYTES = 2**20
-MAX_BODY_BYTES = 8 * 2**20
+MAX_BODY_BYTES = 8 * 2**20  # apart from its images
+MAX_IMAGES_BYTES = 64 * 2**20  # of a body, in base64
 MAX_MESSAGES = 4096
 MAX_VALUES = 100_000  # in a request's JSON, apart from token ids
 MAX_CHOICES = 64
 MAX_TOKENIZE_CHARS = 2**20  # no context bounds this work, and it cannot be stopped
+LOG_LEVELS = ("debug", "info", "warning", "error")
 
 _T = TypeVar("_T")
 
@@ -35,11 +37,24 @@ class Config:
     heartbeat_seconds: float = 3  # httpx gives up after five
     stall_seconds: float = 120  # a step that takes longer is taken for a hang
     grace_seconds: float = 8  # for answers to end at a shutdown; Docker kills after ten
+    preload: tuple[str, ...] = ()  # models that are loaded at the start, and kept
+    replicas: int | str | None = None  # a number, or "auto"; None: this process has the models
+    ray_address: str | None = None
+    log_level: str = "info"
+    log_format: str = "text"
 
     def __post_init__(self) -> None:
         checks.integer("port", self.port, 0, 65535)
         checks.integer("max_models", self.max_models, 1)
         checks.number("grace", self.grace_seconds, 0, 86400)
+        if self.replicas not in (None, "auto"):
+            checks.integer("--replicas", self.replicas, 1, 1000)
+        if self.ray_address and self.replicas is None:
+            raise SettingsError("--ray-address needs --replicas, a number or auto.")
+        if self.log_level not in LOG_LEVELS:
+            raise checks.invalid("--log-level", self.log_level, "debug, info, warning or error")
+        if self.log_format not in ("text", "json"):
+            raise checks.invalid("--log-format", self.log_format, "text or json")
         if self.api_key is not None and not self.api_key.strip():
             raise SettingsError("The API key is empty. Give one, or leave it out to ask for none.")
 
@@ -68,6 +83,9 @@ class Config:
             limits=changed(Limits(), parallel=count("NUM_PARALLEL"), max_queue=count("MAX_QUEUE")),
             max_models=count("MAX_LOADED_MODELS"),
             keep_alive=parse_duration(kept, "OLLAMA_KEEP_ALIVE") if kept else None,
+            preload=tuple(environment.get("TENUTO_PRELOAD", "").replace(",", " ").split()),
+            log_level=environment.get("TENUTO_LOG_LEVEL", "").strip().lower() or None,
+            log_format=environment.get("TENUTO_LOG_FORMAT", "").strip().lower() or None,
         )
 
 

@@ -55,6 +55,12 @@ class HttpError(TenutoError):
         self.status = status
 
 
+class StoppedError(errors.LimitError):
+    """The server has put an answer on disk, since it shuts down."""
+
+    was_running = False
+
+
 def no_such_model(name: str) -> errors.ModelNotFoundError:
     return errors.ModelNotFoundError(f"model '{name:.200}' not found")  # Ollama's very words
 

@@ -14,12 +14,13 @@ from tenuto.server.service import Service, ServiceDep
 router = APIRouter()
 
 
-@router.get("/health", responses={503: {"description": "Stalled or stopping", "model": dict}})
+@router.get("/health", responses={503: {"description": "Not ready", "model": dict}})
 async def health(service: ServiceDep) -> Response:
-    """503 while a step hangs, and while the server shuts down."""
+    """503 while models are preloaded, while a step hangs, and while the server shuts down."""
     step_seconds = max((resident.step_seconds for resident in service.residents.all), default=0)
     stalled = any(r.hangs(service.config.stall_seconds) for r in service.residents.all)
     status = "stalled" if stalled else "stopping" if service.requests.stopping else "ok"
+    status = "loading" if status == "ok" and service.is_preloading else status
     body = {"status": status, "step_seconds": round(step_seconds, 3), **_counts(service)}
     return Json(body | {"models": len(service.residents.all)}, 200 if status == "ok" else 503)
 

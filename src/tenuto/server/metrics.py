@@ -1,5 +1,6 @@
 """What the server has done, for Prometheus and for the log. Neither is ever given a user's text."""
 
+from dataclasses import asdict
 from functools import partial
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
@@ -8,6 +9,11 @@ from tenuto.server.errors import as_text, log, reason_of, without_values
 from tenuto.server.requests.tracked import TrackedRequest
 
 _SECONDS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 180)
+_ANSWER = (
+    "%(request_id)s %(model)s: %(finish_reason)s after %(predicted_n)d tokens at "
+    "%(predicted_per_second).1f/s; prompt: %(prompt_n)d at %(prompt_per_second).0f/s, "
+    "%(cache_n)d cached"
+)
 
 
 class Metrics:
@@ -47,13 +53,5 @@ class Metrics:
             self._guesses.labels(model, "accepted").inc(timings.draft_n_accepted)
             self._seconds.labels(model, "read").inc(timings.prompt_ms / 1000)
             self._seconds.labels(model, "written").inc(timings.predicted_ms / 1000)
-            log.info(
-                "%s: %s after %d tokens at %.1f/s; prompt: %d at %.0f/s, %d cached",
-                subject,
-                result.finish_reason,
-                timings.predicted_n,
-                timings.predicted_per_second,
-                timings.prompt_n,
-                timings.prompt_per_second,
-                timings.cache_n,
-            )
+            fields = {"request_id": request.request_id, "model": as_text(model)}
+            log.info(_ANSWER, fields | {"finish_reason": result.finish_reason} | asdict(timings))

@@ -15,8 +15,9 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from tenuto.core.images import MAX_IMAGES
 from tenuto.server.apis import error_response
-from tenuto.server.config import MAX_BODY_BYTES
+from tenuto.server.config import MAX_BODY_BYTES, MAX_IMAGES_BYTES
 from tenuto.server.errors import FAILURE, HttpError, expected, log, reason_of, request_id
 from tenuto.server.guard import Guard
 
@@ -26,8 +27,14 @@ _CLIENT_LEFT = 499  # before any reply; the number is nginx's
 _MAY_BE_AN_ID = re.compile(r"[\w.~:-]{16,}")  # a generation's, even in a path that has no route
 _ORIGIN = re.compile(r"^https?://[^/]*", re.IGNORECASE)  # a client that expects a proxy sends it
 _API = re.compile(r"/+(api|v1)/+(.*?)/?", re.DOTALL)
+_SEVERAL_A_SECOND = "/api/page/markdown"
 _GZIP = 16 + zlib.MAX_WBITS
-_TOO_LARGE = f"The request is larger than {MAX_BODY_BYTES // 2**20} MiB. Send less at a time."
+_IMAGE = re.compile(rb'[",](?:\\?/9j\\?/|iVBORw|R0lGOD|UklGR)')  # how each format starts in base64
+_MOST_BYTES = MAX_BODY_BYTES + MAX_IMAGES_BYTES
+_TOO_LARGE = (
+    f"The request is larger than {MAX_BODY_BYTES // 2**20} MiB and {MAX_IMAGES_BYTES // 2**20} MiB "
+    "of images. Send less at a time."
+)
 _NOT_GZIP = "The body is not the gzip that its Content-Encoding says. Leave that header out."
 
 
@@ -60,9 +67,7 @@ class Entrance:
                 await error_response(scope, failure)(scope, receive, watching)
         finally:
             self._requests.labels(getattr(scope.get("route"), "path", "other"), status).inc()
-            line = f"{own_id} {_request(scope)} {status} {monotonic() - began:.3f} s"
-            reason = f": {scope[FAILURE]}" if FAILURE in scope else ""
-            log.log(logging.ERROR if status >= 500 else logging.INFO, "%s%s", line, reason)
+            _log_request(own_id, scope, status, monotonic() - began)
 
 
 class Admission:
@@ -90,31 +95,48 @@ def _plain(path: str) -> str:
     return found.expand(r"/\1/\2") if (found := _API.fullmatch(path)) else path
 
 
-def _request(scope: Scope) -> str:
+def _log_request(own_id: str, scope: Scope, status: int, seconds: float) -> None:
     """Without its query, in which some clients send a key."""
     client, _ = scope.get("client") or ("-", 0)
     path = quote(_MAY_BE_AN_ID.sub("*", scope["path"])[:200], safe="/:*", errors="replace")
-    return f"{client} {scope['method']:.20} {path}"
+    fields = {"request_id": own_id, "client": client, "method": scope["method"][:20], "path": path}
+    fields |= {"status": status, "seconds": round(seconds, 3)}
+    line = "%(request_id)s %(client)s %(method)s %(path)s %(status)d %(seconds).3f s"
+    if FAILURE in scope:
+        line, fields["reason"] = f"{line}: %(reason)s", scope[FAILURE]
+    usual = logging.DEBUG if (path, status) == (_SEVERAL_A_SECOND, 200) else logging.INFO
+    log.log(logging.ERROR if status >= 500 else usual, line, fields)
 
 
 def _json_body(headers: MutableHeaders, receive: Receive) -> Receive:
     """Any body but a blob is JSON, plain or in gzip, and is limited in size either way."""
     headers["content-type"] = "application/json"  # Ollama's own `curl -d` calls it a form
-    if int(headers.get("content-length", 0)) > MAX_BODY_BYTES:
+    if int(headers.get("content-length", 0)) > _MOST_BYTES:
         raise HttpError(413, _TOO_LARGE)
     zipped = headers.get("content-encoding", "").lower() in ("gzip", "x-gzip")
-    return _limited(_unzipped(_limited(receive)) if zipped else receive)
+    return _limited(_unzipped(receive) if zipped else receive)
 
 
 def _limited(receive: Receive) -> Receive:
-    """For a body that does not declare its length."""
-    size_bytes = 0
+    """An image is one long string, which costs the parser far less than as much other JSON."""
+    size_bytes = images_bytes = 0
+    in_image, end_of_last = False, b""
 
     async def counting() -> Message:
-        nonlocal size_bytes
+        nonlocal size_bytes, images_bytes, in_image, end_of_last
         message = await receive()
-        size_bytes += len(message.get("body", b""))
-        if size_bytes > MAX_BODY_BYTES:
+        size_bytes += len(body := message.get("body", b""))
+        data, at = end_of_last + body, 0
+        for _ in range(2 * MAX_IMAGES + 1):
+            if in_image:
+                in_image = (end := data.find(b'"', at)) < 0
+                end = len(data) if in_image else end
+                images_bytes, at = images_bytes + end - at, end
+            if in_image or not (start := _IMAGE.search(data, at)):
+                break
+            in_image, at = True, start.end()
+        end_of_last = data[max(at, len(data) - 8) :]
+        if size_bytes > MAX_BODY_BYTES + min(images_bytes, MAX_IMAGES_BYTES):
             raise HTTPException(413, _TOO_LARGE)
         return message
 
@@ -123,12 +145,15 @@ def _limited(receive: Receive) -> Receive:
 
 def _unzipped(receive: Receive) -> Receive:
     """No piece is unpacked further than it takes to see that it is too large."""
-    unpacker = zlib.decompressobj(_GZIP)
+    unpacker, packed_bytes = zlib.decompressobj(_GZIP), 0
 
     async def unpacking() -> Message:
+        nonlocal packed_bytes
         message = await receive()
+        if (packed_bytes := packed_bytes + len(message.get("body", b""))) > _MOST_BYTES:
+            raise HTTPException(413, _TOO_LARGE)
         try:
-            body = unpacker.decompress(message.get("body", b""), MAX_BODY_BYTES + 1)
+            body = unpacker.decompress(message.get("body", b""), _MOST_BYTES + 1)
         except zlib.error as error:
             raise HTTPException(400, _NOT_GZIP) from error
         return {**message, "body": body}

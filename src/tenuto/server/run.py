@@ -1,5 +1,6 @@
 """Listens, serves, and shuts down."""
 
+import asyncio
 import errno
 import signal
 import socket
@@ -19,6 +20,7 @@ from tenuto.server.app import create_app
 from tenuto.server.config import MAX_HEAD_BYTES, Config
 from tenuto.server.errors import log
 from tenuto.server.service import Service
+from tenuto.store import Store
 from tenuto.text.sandbox import SANDBOX
 
 _NOT_HTTP = f"Send plain HTTP/1.1, with at most {MAX_HEAD_BYTES // 2**20} MiB of headers."
@@ -41,9 +43,16 @@ class Server(uvicorn.Server):
     """It has its port from the start. `serve_forever` ends at a signal, or at `should_exit`."""
 
     def __init__(self, config: Config) -> None:
+        for name in config.preload:
+            if not Store(names_only=True).find(name):
+                raise SettingsError(f"Cannot preload {name}. First run `tenuto pull {name}`.")
+        self._failure: BaseException | None = None
         self._listener = _listen(config)
         self.address = Address(config.host, self._listener.getsockname()[1])
-        self.service = Service(config)
+        with ExitStack() as owned:
+            owned.enter_context(self._listener)
+            self.service = _service(config, self.address.port, owned)
+            self._owned = owned.pop_all()
         settings = uvicorn.Config(
             create_app(self.service),
             http=_Http,
@@ -65,7 +74,21 @@ class Server(uvicorn.Server):
         log.info("Chat at %s/ui", self.address.url)
         if not (self.address.is_loopback or self.service.config.api_key):
             log.warning("Anyone who can reach this port can use and delete models. See --api-key.")
-        self.run([self._listener])
+        with self._owned:
+            self.run([self._listener])
+        if self._failure:
+            raise self._failure
+
+    async def main_loop(self) -> None:
+        """A model that cannot be preloaded ends the server, so that its supervisor knows."""
+
+        def check(task: "asyncio.Task[None]") -> None:
+            if not task.cancelled() and task.exception():
+                self._failure, self.should_exit = task.exception(), True
+
+        (preloading := asyncio.create_task(self.service.preload())).add_done_callback(check)
+        await super().main_loop()
+        preloading.cancel()
 
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
@@ -84,9 +107,21 @@ class Server(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         log.info("Shutting down. Answers that do not end soon are paused on disk.")
-        await self.service.requests.drain(lambda: self.force_exit)
+        await self.service.drain(lambda: self.force_exit)
         await super().shutdown(sockets)
         await self.service.residents.close()
+
+
+def _service(config: Config, port: int, owned: ExitStack) -> Service:
+    if config.replicas is None:
+        return Service(config)
+    from tenuto.server.replicas import fleet
+
+    log.info("Starting the replicas")
+    replicas = owned.enter_context(fleet.running(config, port))
+    from tenuto.server.replicas.front import Front
+
+    return Front(config, replicas)
 
 
 def _listen(config: Config) -> socket.socket:

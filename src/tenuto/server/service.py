@@ -1,11 +1,13 @@
 """An API describes itself in an `HttpApi`, and is given the `Service`."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, TypeVar, cast
 
 from fastapi import APIRouter, Depends, Request
 from starlette.responses import Response
+from starlette.types import ASGIApp
 
 from tenuto.api.model import LoadedModel
 from tenuto.core.errors import TenutoError
@@ -45,7 +47,25 @@ class Service:
         self.residents = Residents(config, self.store)
         self.metrics = Metrics()
         self.requests = RequestTracker(config, self.residents, self.metrics.record)
+        self.is_preloading = bool(config.preload)
         self._own: dict[type, object] = {}
+
+    async def preload(self) -> None:
+        for name in self.config.preload:
+            with await self.residents.lease_by_name(name, {}, math.inf, None):
+                pass
+        self.is_preloading = False
+
+    def around(self, routes: ASGIApp) -> ASGIApp:
+        """For a service that answers some requests otherwise than by its routes."""
+        return routes
+
+    async def paused_models(self) -> list[str]:
+        requests = await self.requests.unfinished()
+        return [request.spec.model for request in requests if request.state == "paused"]
+
+    async def drain(self, hurry: Callable[[], bool]) -> None:
+        await self.requests.drain(hurry)
 
     async def answer(self, body: GenerationRequest) -> Response:
         """Starts the generations of a request, and returns what will deliver them."""

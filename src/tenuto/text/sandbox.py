@@ -1,4 +1,4 @@
-"""Renders untrusted templates within limits, in one small process that all threads share."""
+"""Renders untrusted templates or Markdown within limits, in a small process that threads share."""
 
 import atexit
 import json
@@ -30,8 +30,8 @@ class Sandbox:
 
     _process: subprocess.Popen[str] | None
 
-    def __init__(self, share_of_time: float = 1) -> None:
-        self._share_of_time = share_of_time
+    def __init__(self, share_of_time: float = 1, program: str = "sandbox_worker.py") -> None:
+        self._share_of_time, self._program = share_of_time, Path(__file__).with_name(program)
         self._forget()
         forks.in_child(self._forget)
         atexit.register(self._stop)
@@ -43,8 +43,11 @@ class Sandbox:
 
     def render(self, source: str, variables: Mapping[str, Any] | None) -> tuple[str, str]:
         """`rendered` and the text, or `refused` or `failed` and what the template did wrong."""
-        max_chars = 4 * len(json.dumps(variables)) + SPARE_CHARS
-        request = json.dumps([source, variables, max_chars, CPU_SECONDS * self._share_of_time])
+        return self.call(source, variables, 4 * len(json.dumps(variables)) + SPARE_CHARS)
+
+    def call(self, *arguments: object) -> tuple[str, Any]:
+        """The program's outcome and its result, or `failed` and why."""
+        request = json.dumps([*arguments, CPU_SECONDS * self._share_of_time])
         with self._lock:
             process = self._running()
             try:
@@ -62,7 +65,7 @@ class Sandbox:
     def _running(self) -> subprocess.Popen[str]:
         if self._process is None or self._process.poll() is not None:
             self._stop()
-            self._process = _start()
+            self._process = _start(self._program)
         return self._process
 
     def _stop(self) -> None:
@@ -76,8 +79,7 @@ class Sandbox:
         self._process = None
 
 
-def _start() -> subprocess.Popen[str]:
-    program = Path(__file__).with_name("sandbox_worker.py")
+def _start(program: Path) -> subprocess.Popen[str]:
     try:
         return subprocess.Popen(
             [sys.executable, "-S", "-P", program, str(MEMORY_BYTES)],
@@ -104,3 +106,4 @@ def _exchange(process: subprocess.Popen[str], request: str) -> str:
 SANDBOX = Sandbox()
 # For a template that comes with a request. A slow one must not hold up the models' own.
 FOR_REQUESTS = Sandbox(share_of_time=0.1)
+FOR_MARKDOWN = Sandbox(share_of_time=0.4, program="markdown.py")

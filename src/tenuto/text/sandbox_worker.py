@@ -111,15 +111,15 @@ def end_after(cpu_seconds: float) -> None:
         faulthandler.cancel_dump_traceback_later()
 
 
-def serve(memory_bytes: int) -> None:
-    confine(memory_bytes)
+def serve(work: Callable[..., object]) -> None:
+    confine(int(sys.argv[1]))
     for line in sys.stdin:
-        source, variables, max_chars, cpu_seconds = json.loads(line)
+        *arguments, cpu_seconds = json.loads(line)
         end_after(cpu_seconds)
-        outcome = answer(source, variables, max_chars)
+        outcome = work(*arguments)
         end_after(0)
         print(json.dumps(outcome), flush=True)
 
 
 if __name__ == "__main__":
-    serve(int(sys.argv[1]))
+    serve(answer)

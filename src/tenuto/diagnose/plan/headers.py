@@ -20,7 +20,14 @@ from tenuto.store.builds import choose, has_quantization
 from tenuto.store.convert.architectures import is_bert
 from tenuto.store.convert.checkpoint import SafetensorsCheckpoint, StoredTensor, parse_header
 from tenuto.store.download import DownloadRecipe
-from tenuto.store.references import HubName, is_team_file, parse_name, parse_reference
+from tenuto.store.references import (
+    HubName,
+    check_host,
+    is_team_file,
+    only_name,
+    parse_name,
+    parse_reference,
+)
 from tenuto.store.remote_header import RemoteStart, remote_header
 from tenuto.store.sources import fixed_quantization, recipe_for
 from tenuto.store.team_file import read_team
@@ -37,8 +44,14 @@ class Subject:
     encoder_bytes: int = 0
 
 
-def find_subject(ref: str, quant: str | None, report: Report) -> Subject:
-    reference, entry = parse_reference(ref), Store().find(ref)
+def find_subject(
+    ref: str, quant: str | None, report: Report, *, names_only: bool = False
+) -> Subject:
+    """`names_only` is for a stranger's reference, as in `Store`."""
+    reference = only_name(ref) if names_only else parse_reference(ref)
+    entry = Store(names_only=names_only).find(ref)
+    if names_only and not entry:
+        check_host(reference)
     if entry and (not quant or has_quantization(entry.path, quant)):
         header = read_header(teams.main_alone(entry, report).path)
         return Subject(entry.name, header, entry.context, None, encoder_bytes_of(entry, header))

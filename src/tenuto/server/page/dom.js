@@ -34,3 +34,35 @@ export function kept(storage, name) {
     write: (value) => attempt((store) => store.setItem(name, JSON.stringify(value))),
   };
 }
+
+/** Makes a button copy what `text()` gives. Without TLS, a browser has only the older way. */
+export function copier(button, text) {
+  const label = button.textContent;
+  button.type = "button";
+  button.addEventListener("click", async () => {
+    const copying = navigator.clipboard?.writeText(text()) ?? copyByCommand(text());
+    button.textContent = await copying.then(() => "Copied", () => "The browser did not allow it");
+    announce(button.textContent);
+    setTimeout(() => (button.textContent = label), 2000);
+  });
+  return button;
+}
+
+async function copyByCommand(text) {
+  const fill = (event) => {
+    event.clipboardData.setData("text/plain", text);
+    event.preventDefault();
+  };
+  document.addEventListener("copy", fill, { once: true });
+  if (!document.execCommand("copy")) throw new Error();
+}
+
+export const fromTemplate = (id) => $(id).content.firstElementChild.cloneNode(true);
+
+/** The second click of a double one would hit whatever has taken the button's place. */
+export function onSingleClick(target, action) {
+  target.addEventListener("click", (event) => {
+    event.preventDefault();
+    if (event.detail < 2) action();
+  });
+}

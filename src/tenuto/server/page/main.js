@@ -1,17 +1,20 @@
 // Starts the page, and keeps what it knows of the server fresh.
 
 import { get, hasKey, useKey } from "./api.js";
-import { setReady, watchChat } from "./chat.js";
+import { serverIsBack, setReady, watchChat } from "./chat.js";
+import { watchChats } from "./chats.js";
 import { $, say } from "./dom.js";
 import { showMemory } from "./memory.js";
-import { hasModel, offerModels, watchSettings } from "./settings.js";
+import { markFetched, watchModels } from "./models.js";
+import { choose, hasModel, offerModels, watchSettings } from "./settings.js";
 import { watchTokens } from "./tip.js";
 
-const WAITING_MS = 3000; // for a model, or for the server to come back
+const WAITING_MS = 2000; // for a model, or for the server to come back
 const IDLE_MS = 15000; // each request is a line in the server's log
 
 let timer;
 let latest = 0;
+let wasAway = false;
 
 async function refresh() {
   clearTimeout(timer);
@@ -24,12 +27,23 @@ async function refresh() {
   say($("#trouble"), error && !locked ? error.message : "");
   if (!error) {
     offerModels(tags.models, ps.models);
+    markFetched(tags.models);
     showMemory(ps);
   }
   $("#empty").hidden = Boolean(error) || hasModel();
   setReady(hasModel() && !locked);
-  if (locked || document.hidden) return;
-  timer = setTimeout(refresh, hasModel() && !error ? IDLE_MS : WAITING_MS);
+  const isBack = wasAway && !error;
+  wasAway = Boolean(error);
+  if (!locked && !document.hidden) timer = setTimeout(refresh, hasModel() && !error ? IDLE_MS : WAITING_MS);
+  if (isBack) serverIsBack();
+}
+
+/** After a lost connection it waits, or a server that keeps refusing would be asked without end. */
+function refreshAfter(isLost) {
+  if (!isLost) return refresh();
+  [wasAway, latest] = [true, latest + 1];
+  clearTimeout(timer);
+  timer = setTimeout(refresh, WAITING_MS);
 }
 
 function showLock(locked) {
@@ -47,8 +61,13 @@ $("#locked").addEventListener("submit", (event) => {
   refresh();
 });
 document.addEventListener("visibilitychange", () => document.hidden || refresh());
+for (const button of document.querySelectorAll("dialog .close")) {
+  button.addEventListener("click", () => button.closest("dialog").close());
+}
 
 watchSettings();
 watchTokens($("#scroller"));
-watchChat(refresh);
+watchChat(refreshAfter);
+watchChats();
+watchModels((name) => refresh().then(() => choose(name)));
 refresh();

@@ -1,154 +1,159 @@
 // A question and its answer, as the page shows them.
 
-import { $, announce, element, say } from "./dom.js";
+import { $, copier, element, fromTemplate, onSingleClick, say } from "./dom.js";
 import { count, percent, shortName, speed } from "./format.js";
+import { ENDS } from "./generation.js";
+import { MarkdownView } from "./markdown.js";
 import { Pace } from "./pace.js";
+import { thumbnail } from "./pictures.js";
 import { explain } from "./tip.js";
-import { Aligner, probability } from "./tokens.js";
+import { probability } from "./tokens.js";
 import { nameplate, painted, placeOf } from "./writers.js";
 
-const FENCE = /^ *```/gm;
-
-export class Turn {
-  root = $("#turn").content.firstElementChild.cloneNode(true);
-  content = "";
-  #aligner = new Aligner();
+export class TurnView {
+  root = fromTemplate("#turn");
+  #turn;
+  #markdown;
+  #preview = this.#part(".preview");
   #pace = new Pace();
-  #written = new Map(); // tokens, by model
-  #model;
-  #state;
   #progress = null;
-  #last = null; // the chunk that is done
+  #thought = { pieces: null, shown: 0 };
 
-  constructor(question, model) {
-    this.question = question;
-    this.#model = model;
-    placeOf(model);
-    this.#part(".question").textContent = question;
-    this.#part(".copy").addEventListener("click", () => this.#copy());
-    this.become("loading");
+  /** `actions` has `ask(turn, question)`, for a sibling, and `step(turn, by)`, to show one. */
+  constructor(turn, actions) {
+    this.#turn = turn;
+    placeOf(turn.request.model);
+    const span = (text, piece) => this.#span(text, piece);
+    this.#markdown = new MarkdownView(this.#part(".content"), this.#preview, span);
+    say(this.#part(".question"), turn.question);
+    this.#part(".pictures").append(...turn.images.map(thumbnail));
+    copier(this.#part(".copy"), () => turn.answer.content);
+    onSingleClick(this.#part(".again"), () => actions.ask(turn, turn.question));
+    this.#part(".earlier").addEventListener("click", () => actions.step(turn, -1));
+    this.#part(".later").addEventListener("click", () => actions.step(turn, 1));
+    this.#watchEditing((question) => actions.ask(turn, question));
+    this.update();
   }
 
-  receive(chunk) {
-    const { message, logprobs: tokens = [], prompt_progress: progress } = chunk;
-    if (progress) this.#read(progress);
-    if (tokens.length) this.#count(tokens);
-    if (message.thinking) this.#think(message.thinking);
-    if (message.content) this.#write(message.content);
-    if (chunk.done) this.#last = chunk;
-    if (chunk.tokens_by_model) this.#written = new Map(Object.entries(chunk.tokens_by_model));
-    this.#part(".preview").textContent = chunk.preview ?? "";
+  /** Among its siblings, from 0. */
+  showPlace(index, total) {
+    this.#part(".versions").hidden = total < 2;
+    this.#part(".versions span").textContent = `${index + 1} of ${total}`;
+    this.#part(".earlier").disabled = index === 0;
+    this.#part(".later").disabled = index === total - 1;
+  }
+
+  receive({ logprobs: tokens = [], prompt_progress: progress, preview = "" }) {
+    if (progress) {
+      this.#progress = progress;
+      this.#pace.skip();
+      Object.assign(this.#part("progress"), { max: progress.total, value: progress.processed });
+    }
+    if (tokens.length) this.#pace.add(tokens.length);
+    this.#preview.textContent = preview;
+    this.update();
+  }
+
+  update() {
+    const { state, content, pieces, error } = this.#turn.answer;
+    const ended = ENDS.includes(state);
+    if (state !== this.root.dataset.state) this.#pace.setPaused(state !== "running");
+    this.root.dataset.state = state;
+    if (ended || state === "interrupted") this.#preview.textContent = "";
+    this.#showThinking(pieces.thinking, Boolean(content) || ended);
+    this.#markdown.show(pieces.content, ended);
+    this.#part(".copy").hidden = !(ended && content);
+    this.#part(".again").hidden = !ended;
+    say(this.#part(".error"), error ?? "");
     this.#showLegend();
-    this.#showStatus();
-  }
-
-  /** `state` is a Generation's. */
-  become(state) {
-    this.#state = this.root.dataset.state = state;
-    this.#pace.setPaused(state === "paused");
-    this.#showStatus();
-  }
-
-  end(error) {
-    this.#part(".preview").textContent = "";
-    this.#part(".copy").hidden = !(this.content && navigator.clipboard);
-    this.#part(".again").hidden = false;
-    say(this.#part(".error"), error?.message ?? "");
-    if (!error) announce(this.#state === "done" ? this.content : "Stopped");
+    this.#part("progress").hidden = !(state === "running" && this.#progress && !this.#tokens);
+    this.#part(".status").textContent = this.#facts().filter(Boolean).join(" · ");
   }
 
   #part(selector) {
     return $(selector, this.root);
   }
 
-  #read(progress) {
-    this.#progress = progress;
-    this.#pace.skip();
-    Object.assign(this.#part("progress"), { max: progress.total, value: progress.processed });
+  get #tokens() {
+    return Object.values(this.#turn.answer.written).reduce((sum, n) => sum + n, 0);
   }
 
-  #count(tokens) {
-    this.#pace.add(tokens.length);
-    for (const token of tokens) {
-      const model = token.model ?? this.#model;
-      this.#aligner.add(token);
-      this.#written.set(model, (this.#written.get(model) ?? 0) + 1);
+  #watchEditing(ask) {
+    const [form, box] = [this.#part(".editor"), this.#part(".editor textarea")];
+    const show = (editing) => {
+      [form.hidden, this.#part(".asked").hidden] = [!editing, editing];
+      (editing ? box : this.#part(".edit")).focus();
+    };
+    this.#part(".edit").addEventListener("click", () => {
+      box.value ||= this.#turn.question;
+      show(true);
+    });
+    this.#part(".leave").addEventListener("click", () => show(false));
+    form.addEventListener("submit", (event) => {
+      event.preventDefault();
+      if (box.value.trim() && ask(box.value)) show(false);
+    });
+    box.addEventListener("keydown", (event) => {
+      if (event.key === "Escape") show(false);
+      if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+      event.preventDefault();
+      form.requestSubmit();
+    });
+  }
+
+  #showThinking(pieces, isOver) {
+    const [box, thought] = [this.#part(".thinking"), this.#thought];
+    if (pieces !== thought.pieces) {
+      $(".text", box).replaceChildren();
+      Object.assign(thought, { pieces, shown: 0 });
     }
+    for (const piece of pieces.slice(thought.shown)) $(".text", box).append(this.#span(piece.text, piece));
+    if (box.hidden || isOver !== thought.isOver) box.open = !isOver;
+    Object.assign(thought, { shown: pieces.length, isOver });
+    box.hidden = !pieces.length;
   }
 
-  #think(text) {
-    const thinking = this.#part(".thinking");
-    if (thinking.hidden) Object.assign(thinking, { hidden: false, open: true });
-    const spans = this.#aligner.split(text, "thinking").map((piece) => this.#span(piece));
-    $(".text", thinking).append(...spans);
-  }
-
-  #write(text) {
-    if (!this.content) this.#part(".thinking").open = false;
-    for (const piece of this.#aligner.split(text, "content")) {
-      const [span, wasCode] = [this.#span(piece), inCode(this.content)];
-      this.content += piece.text;
-      span.classList.toggle("code", wasCode || inCode(this.content));
-      this.#part(".content").append(span);
-    }
-  }
-
-  #span({ text, tokens }) {
+  #span(text, { tokens }) {
     if (!tokens.length) return element("span", "", text);
-    const teamMember = tokens.at(-1).model;
+    const [teamMember, { model }] = [tokens.at(-1).model, this.#turn.request];
     const span = element("span", teamMember ? "token writer" : "token", text);
     span.style.setProperty("--doubt", (1 - probability(tokens)).toFixed(2));
-    explain(span, tokens, this.#model);
-    return painted(span, teamMember ?? this.#model);
+    explain(span, tokens, model);
+    return painted(span, teamMember ?? model);
   }
 
   #showLegend() {
-    const total = [...this.#written.values()].reduce((sum, n) => sum + n, 0);
-    if (!total) return;
-    const shares = [...this.#written].sort(([a], [b]) => placeOf(a) - placeOf(b));
+    if (!this.#tokens) return;
+    const shares = Object.entries(this.#turn.answer.written).sort(([a], [b]) => placeOf(a) - placeOf(b));
     const items = shares.map(([model, n]) =>
-      element("li", "", nameplate(model), shares.length > 1 ? ` ${percent(n / total)}` : ""),
+      element("li", "", nameplate(model), shares.length > 1 ? ` ${percent(n / this.#tokens)}` : ""),
     );
     const scale = element("li", "scale", "sure", element("i", ""), "unsure");
     scale.ariaHidden = true;
     this.#part(".legend").replaceChildren(...items, painted(scale, shares[0][0]));
   }
 
-  #showStatus() {
-    const reading = this.#state === "running" && this.#progress && !this.#pace.tokens;
-    this.#part("progress").hidden = !reading;
-    this.#part(".status").textContent = this.#facts().filter(Boolean).join(" · ");
-  }
-
   #facts() {
-    const { tokens, perSecond } = this.#pace;
+    const [{ answer, request }, tokens, { perSecond }] = [this.#turn, this.#tokens, this.#pace];
     const sofar = [tokens && count(tokens, "token"), perSecond && speed(perSecond)];
-    switch (this.#state) {
+    switch (answer.state) {
       case "loading":
-        return [`Loading ${shortName(this.#model)}`];
+        return [`Loading ${shortName(request.model)}`];
       case "running":
         return tokens ? sofar : [readingFact(this.#progress)];
       case "paused":
         return ["Paused", ...sofar];
+      case "interrupted":
+        return ["Interrupted, and can be resumed", sofar[0]];
       case "done":
-        return finalFacts(this.#last);
+        return finalFacts(answer.last);
       case "cancelled":
         return ["Stopped", ...sofar];
       default:
         return [];
     }
   }
-
-  async #copy() {
-    const button = this.#part(".copy");
-    const copying = navigator.clipboard.writeText(this.content);
-    button.textContent = await copying.then(() => "Copied", () => "The browser did not allow it");
-    announce(button.textContent);
-    setTimeout(() => (button.textContent = "Copy"), 2000);
-  }
 }
-
-const inCode = (text) => (text.match(FENCE) ?? []).length % 2 === 1;
 
 function readingFact(progress) {
   if (!progress) return "Reading the prompt";

@@ -3,19 +3,33 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Self
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from tenuto.core.errors import TenutoError
 from tenuto.core.events import Done, Failed, Preview, PromptProgress, Text
-from tenuto.server.errors import FAILURE, Json, reason_of
+from tenuto.server.errors import FAILURE, Json, StoppedError, reason_of
 from tenuto.server.replies import ReplyFormat
 from tenuto.server.requests.tracked import TrackedRequest
 from tenuto.server.requests.transcript import Entry
 from tenuto.server.waiting import while_connected
 
-_SEND_SECONDS = 120  # a client whose buffers stay full for so long is taken to have left
+SEND_SECONDS = 120  # a client whose buffers stay full for so long is taken to have left
+DELIVERY = "tenuto.delivery"  # the key in a request's scope for its `TranscriptResponse`
+
+
+@dataclass(frozen=True, slots=True)
+class Place:
+    """How far a reply had come when its server put the answer on disk. Another can go on there."""
+
+    generation_id: str
+    was_running: bool
+    stream: bool
+    offset: int | None
+    entries: int | None  # None if not even its opening was sent
 
 
 class TranscriptResponse(Response):
@@ -33,8 +47,23 @@ class TranscriptResponse(Response):
         )
         self._to_skip = [offset or 0] * request.spec.choices
         self._headers_sent = {"x-generation-id": request.spec.id, "cache-control": "no-cache"}
+        self._sent_before: int | None = None
+        self.stopped_at: Place | None = None  # set just before the client is told of that
+
+    @classmethod
+    def going_on(cls, request: TrackedRequest, heartbeat_seconds: float, place: Place) -> Self:
+        response = cls(request, heartbeat_seconds, place.stream, place.offset)
+        response._sent_before = place.entries
+        return response
+
+    def last_words(self, error: TenutoError) -> bytes:
+        """What would end its stream with that error."""
+        return (
+            type(self._reply)(self._request.spec, self._request.transcript).failure(error).encode()
+        )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope[DELIVERY] = self
         with self._request.reading():
             sending = (
                 self._send_stream(send) if self._stream else self._send_whole(scope, receive, send)
@@ -47,6 +76,7 @@ class TranscriptResponse(Response):
         transcript = self._request.transcript
         while not transcript.ended:
             await self._wait(self._heartbeat_seconds)
+        self._note_place()
         if transcript.error:
             raise transcript.error
         await Json(self._reply.whole(), headers=self._headers_sent)(scope, receive, send)
@@ -60,15 +90,16 @@ class TranscriptResponse(Response):
         with suppress(TimeoutError):
             async for text in self._texts():
                 if data := text.encode(errors="replace"):
-                    async with asyncio.timeout(_SEND_SECONDS):
+                    async with asyncio.timeout(SEND_SECONDS):
                         await send({"type": "http.response.body", "body": data, "more_body": True})
             await send({"type": "http.response.body"})
 
     async def _texts(self) -> AsyncIterator[str]:
         """The stream's text, with a heartbeat whenever there has been nothing else to send."""
-        reply, transcript, read = self._reply, self._request.transcript, 0
+        reply, transcript, read = self._reply, self._request.transcript, self._sent_before or 0
         clock = asyncio.get_running_loop().time
-        yield reply.opening()
+        opening = reply.opening() + "".join(map(self._format, transcript.entries[:read]))
+        yield opening if self._sent_before is None else ""
         due = clock() + self._heartbeat_seconds
         while read < len(transcript.entries) or not transcript.ended:
             if read == len(transcript.entries) and reply.previews == self._previews():
@@ -83,7 +114,15 @@ class TranscriptResponse(Response):
             if not latest:
                 await asyncio.sleep(0)  # a reader who is far behind must not hold up the others
         reply.previews = [""] * len(reply.previews)
+        self._note_place()
         yield reply.failure(transcript.error) if transcript.error else reply.ending()
+
+    def _note_place(self) -> None:
+        request = self._request
+        if isinstance(error := request.transcript.error, StoppedError):
+            sent = sum(not isinstance(event, Failed) for _, event in request.transcript.entries)
+            how = self._stream, self._offset, sent if self._stream else None
+            self.stopped_at = Place(request.spec.id, error.was_running, *how)
 
     async def _wait(self, seconds: float) -> None:
         if not await self._request.transcript.changed.wait(seconds):

@@ -84,6 +84,10 @@ class TrackedRequest:
     def on_disk(self) -> bool:
         return self._task is None and not self.transcript.ended
 
+    @property
+    def has_readers(self) -> bool:
+        return self._readers > 0
+
     @contextmanager
     def reading(self) -> Iterator[None]:
         """For one connection. When the last one closes, the request is cancelled, unless it is

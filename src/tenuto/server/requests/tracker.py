@@ -11,7 +11,7 @@ from tenuto.core.errors import EngineError, LimitError, TenutoError
 from tenuto.engine.saving.paused_store import KEEP_DAYS
 from tenuto.server.bodies import GenerationRequest
 from tenuto.server.config import Config
-from tenuto.server.errors import HttpError, log, reason_of
+from tenuto.server.errors import HttpError, StoppedError, log, reason_of
 from tenuto.server.requests import paused
 from tenuto.server.requests.tracked import TrackedRequest
 from tenuto.server.requests.transcript import NATIVE_FORMAT, RequestSpec
@@ -78,6 +78,11 @@ class RequestTracker:
             raise HttpError(404, _UNKNOWN)
         return request
 
+    def has(self, generation_id: str) -> bool:
+        """In memory, and not only on disk."""
+        request = self._by_id.get(generation_id)
+        return request is not None and (not request.on_disk or request.has_readers)
+
     def without_record(self, generation_id: str) -> TrackedRequest:
         """To cancel a request whose record is damaged. A reader may still hold the real one."""
         blank = self._new(RequestSpec(generation_id, "", NATIVE_FORMAT))
@@ -115,6 +120,7 @@ class RequestTracker:
         await asyncio.gather(*map(self._save_or_fail, list(self._by_id.values())))
 
     async def _save_or_fail(self, request: TrackedRequest) -> None:
+        was_running = request.state != "paused"
         if request.lease and not self._hangs(request):
             try:
                 await request.release(shutting_down=True)
@@ -122,9 +128,8 @@ class RequestTracker:
                 log.error("%s is lost: %s", request.request_id, reason_of(error))
         if not request.transcript.ended:
             resume = f"It is paused on disk: POST /api/generations/{request.spec.id}/resume."
-            request.fail(
-                LimitError(f"{_STOPPING} {resume if request.files else 'Ask again later.'}")
-            )
+            (stopped := StoppedError(f"{_STOPPING} {resume}")).was_running = was_running
+            request.fail(stopped if request.files else LimitError(f"{_STOPPING} Ask again later."))
 
     def _work_changed(self, request: TrackedRequest, working: bool) -> None:
         (self.working.add if working else self.working.discard)(request)

@@ -272,8 +272,7 @@ async def upload_blob(digest: Digest, request: Request, service: ServiceDep) -> 
 
 async def _store(service: Service) -> Store:
     """The server's store, told which models its paused answers need."""
-    requests = await service.requests.unfinished()
-    names = [request.spec.model for request in requests if request.state == "paused"]
+    names = await service.paused_models()
     return Store(service.store.home, names_only=True, paused_on_server=lambda: names)
 
 

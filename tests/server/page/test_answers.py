@@ -1,98 +1,25 @@
-"""The page at /ui, in headless Chromium. Each test waits for what it expects, never for a time."""
+"""One answer on the page: who wrote it, and steering it."""
 
 import math
-import os
 import re
-import shutil
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
+from support.browser import MARKUP, STORY, ask, reach, states, write_until
 from support.checkpoints import write_bert
 from support.serving import HELLO, eventually
 from tenuto.backend.llama import LlamaModel
 from tenuto.core import team
 from tenuto.core.errors import EngineError
-from tenuto.core.events import Preview, Text
+from tenuto.core.events import Preview
 from tenuto.core.units import format_bytes
 from tenuto.server.config import Config
 from tenuto.server.errors import HttpError
 from tenuto.server.guard import Guard
 from tenuto.store import Store
 
-PATIENCE_MS = 60_000
-QUIET = ["--disable-gpu", "--disable-quic"]  # Playwright turns off background networking itself
-MARKUP = "<img src=x onerror=alert(1)><b>&amp;"
 THINKER = "{% for m in messages %}{{ m.content.split('</think>')[-1] }}{% endfor %}"
-STORY = "Jackdaws love my big sphinx of quartz."
-
-expect.set_options(timeout=PATIENCE_MS)
-
-
-@pytest.fixture(scope="module")
-def browser(tmp_path_factory):
-    path = shutil.which("chromium") or shutil.which("chromium-browser")
-    if not path:
-        give_up = pytest.fail if os.environ.get("CI") else pytest.skip
-        give_up("The page's tests need `chromium` on PATH. On Debian: apt install chromium")
-    environment = os.environ | {"HOME": str(tmp_path_factory.mktemp("browser"))}
-    with sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=path, args=QUIET, env=environment)
-
-
-@pytest.fixture
-def visit(browser):
-    """`visit(server)` is its page, which must neither throw nor break its security policy."""
-    faults, contexts = [], []
-
-    def note(message):  # a refused request is logged too, and the page deals with those
-        if message.type == "error" and not message.text.startswith("Failed to load resource"):
-            faults.append(message.text)
-
-    def opened(server, **device):
-        contexts.append(context := browser.new_context(reduced_motion="reduce", **device))
-        context.set_default_timeout(PATIENCE_MS)
-        page = context.new_page()
-        page.on("pageerror", lambda error: faults.append(error))
-        page.on("console", note)
-        page.goto(f"{server.url}/ui")
-        return page
-
-    yield opened
-    for context in contexts:
-        context.close()
-    assert not faults
-
-
-def ask(page, question):
-    """The body of the request that it makes."""
-    expect(page.locator("#send")).to_be_enabled()
-    page.locator("#message").fill(question)
-    with page.expect_request("**/api/chat") as sent:
-        page.keyboard.press("Enter")
-    return sent.value.post_data_json
-
-
-def reach(page, state):
-    """The last turn, once it is in that state."""
-    turn = page.locator(".turn").last
-    expect(turn).to_have_attribute("data-state", state)
-    return turn
-
-
-def states(server):
-    return [listed["state"] for listed in server.http.get("/api/generations").json()["generations"]]
-
-
-def write_until(text, server, puppet):
-    """The server's one generation, held where it has said `text`."""
-    puppet.wait_until_held()
-    (tracked,) = server.service.requests.working
-    generation = tracked.controls[0].generation
-    while text != "".join(event.text for event in generation.since(0) if isinstance(event, Text)):
-        puppet.allow(1)
-        puppet.wait_until_held()
-    return generation
 
 
 def test_its_files_need_no_key_and_nothing_else_is_served(serve):
@@ -124,10 +51,10 @@ def test_it_may_call_its_own_server_but_not_under_a_strangers_name(listening):
 
 def test_a_chat_shows_exactly_what_was_said_and_explains_each_token(visit, server, puppet, tiny):
     Store().pull(tiny(), name="thinker", template=THINKER)
-    thought, answer = "think <é>", f"<{MARKUP}\n\n  🎉 \ufeff京\u2028```\nend "
+    thought, answer = "think <é>", f"<{MARKUP[:-1]}\n🎉 \ufeff京\u2028``` end"
     puppet.says(f"<think>\n{thought}\n</think>\n\n{answer}")
     page = visit(server)
-    page.get_by_label("Model", exact=True).select_option("thinker")
+    page.get_by_label("Model", exact=True).select_option("thinker:latest")
     page.get_by_label("System prompt").fill("Be brief.")
     page.get_by_label("Temperature").fill("0")
     page.get_by_label("Seed").fill("7")
@@ -158,7 +85,7 @@ def test_a_chat_shows_exactly_what_was_said_and_explains_each_token(visit, serve
     turn.locator("summary").focus()
     for key in ("Tab", "End", "ArrowLeft"):
         page.keyboard.press(key)
-    expect(tip.locator(".chosen td").first).to_have_text("d")
+    expect(tip.locator(".chosen td").first).to_have_text("n")
     expect(page.get_by_role("status")).to_contain_text("sure")
     page.keyboard.press("Escape")
     expect(tip).to_be_hidden()
@@ -204,7 +131,7 @@ def test_preview_pause_resume_stop_and_a_new_chat(visit, server, puppet):
         page.clock.fast_forward(1000)
         write_until("Jack", server, puppet).emit(Preview(MARKUP))
         expect(turn.locator(".preview")).to_have_text(MARKUP)
-        expect(turn.locator(".content")).to_have_text("Jack")
+        expect(turn.locator(".content")).to_have_text(f"Jack{MARKUP}")
         expect(turn.locator(".status")).to_contain_text(re.compile(r"4 tokens · [0-4]\.\d tokens"))
         page.get_by_role("button", name="Pause").click()
         eventually(lambda: states(server) == ["paused"])
@@ -224,16 +151,18 @@ def test_preview_pause_resume_stop_and_a_new_chat(visit, server, puppet):
     assert len(begin("Three")["messages"]) == 5
     page.get_by_role("button", name="New chat").click()
     expect(page.locator(".turn")).to_have_count(0)
-    eventually(lambda: not states(server))
+    page.go_back()
+    page.get_by_role("button", name="Resume").click()
+    assert reach(page, "done").locator(".answer").text_content() == STORY
 
 
 def test_a_cascade_marks_each_token_with_its_writer(visit, server, puppet, tiny):
     Store().pull(tiny(kind="Q8_0"), name="large")
     puppet.says(STORY)
     page = visit(server)
-    page.get_by_label("Model", exact=True).select_option("large")
-    expect(page.locator("#small option")).to_have_text(["None", "tiny"])
-    page.get_by_label("Small model").select_option("tiny")
+    page.get_by_label("Model", exact=True).select_option("large:latest")
+    expect(page.locator("#small option")).to_have_text(["None", re.compile(r"tiny \(\d+ KB\)")])
+    page.get_by_label("Small model").select_option("tiny:latest")
     page.get_by_label("Threshold").fill("0.01")
     body = ask(page, "Hi")
     assert body["cascade"] == {"small": "tiny:latest", "threshold": 0.01}
@@ -264,16 +193,16 @@ def test_a_newcomer_on_a_phone_is_led_past_each_obstacle(
     Store().pull(write_bert(tmp_path / "bert").folder)
     puppet.says(STORY)
     server = serve(api_key="sécret")
-    page = visit(server, viewport={"width": 360, "height": 640}, is_mobile=True, has_touch=True)
+    page = visit(server, on_phone=True)
     for key, reply in (("wrong", "refused that key"), ("sécret", "no chat model yet")):
         page.get_by_label("API key").fill(key)
-        page.get_by_role("button", name="Unlock").tap()
+        page.get_by_role("button", name="Unlock").click()
         expect(page.get_by_text(reply)).to_be_visible()
     expect(page.locator("#send")).to_be_disabled()
 
     Store().pull(tiny(), name="late")
     page.dispatch_event("html", "visibilitychange")
-    expect(page.locator("#model option")).to_have_text(["late"])
+    expect(page.locator("#model option")).to_contain_text(["late"])
 
     def fail(*_):
         raise EngineError(MARKUP)
@@ -282,16 +211,20 @@ def test_a_newcomer_on_a_phone_is_led_past_each_obstacle(
         broken.setattr(LlamaModel, "forward", fail)
         ask(page, "Hi")
         expect(reach(page, "failed").get_by_role("alert")).to_contain_text(MARKUP)
-    page.get_by_role("button", name="Try again").tap()
-    reach(page, "done").locator(".token").last.tap()
+    page.get_by_role("button", name="Try again").click()
+    reach(page, "done").locator(".token").last.click()
     expect(page.locator("#tip .chosen td").first).to_have_text(".")
     box = page.locator("#tip").bounding_box()
     assert 0 <= box["x"] <= 360 - box["width"]
     assert page.evaluate("document.documentElement.scrollWidth") == 360
 
-    page.get_by_role("button", name="Settings").tap()
+    page.get_by_role("button", name="Settings").click()
     expect(page.locator("#loaded")).to_contain_text("late")
-    page.get_by_role("button", name="Done").tap()
+    page.get_by_role("button", name="Done").click()
     server.stop()
     ask(page, "Hello?")
-    expect(reach(page, "failed").get_by_role("alert")).to_contain_text("cannot be reached")
+    expect(page.locator("#refusal")).to_contain_text("cannot be reached")
+    expect(page.locator("#message")).to_have_value("Hello?")
+    if page.evaluate("matchMedia('(pointer: coarse)').matches"):
+        boxes = [button.bounding_box() for button in page.locator("button:visible").all()]
+        assert min(min(box["width"], box["height"]) for box in boxes) >= 44
