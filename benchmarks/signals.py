@@ -16,7 +16,7 @@ import tasks
 import tenuto
 from tenuto.core.model import Span
 from tenuto.core.settings import MAX_TOP_LOGPROBS
-from tenuto.decoding.lookup import Lookup
+from tenuto.decoding.drafters.lookup import as_text, find
 
 BAD_SHARE = 0.1
 HANDED_OVER = 0.25
@@ -47,7 +47,7 @@ def proposals(small: tenuto.LoadedModel, answer: dict) -> np.ndarray:
             odds = np.exp(logits - logits.max())
             odds /= odds.sum()
             token, (second, first) = int(odds.argmax()), np.partition(odds, -2)[-2:]
-            match = Lookup(tokens[:end]).match()
+            match = find(text := as_text(tokens[:end]), text)
             seconded = np.log1p(match.length) * (1 if match.token == token else -1) if match else 0
             digit, entropy = small.detokenize([token]).isdigit(), -odds @ np.log(odds + 1e-30)
             top = dict(answer["top"][end - len(prompt)])

@@ -64,8 +64,8 @@ def ways(small: str) -> dict[str, dict]:
 
 
 def timed(model: tenuto.LoadedModel, problem: tasks.Problem, way: str, settings: dict) -> dict:
-    """Each way has a cache of its own, since it would find another's answer there."""
-    salted = {"cache_salt": way, "stop": problem.stop}
+    """Each run has a salt of its own, or it would find another's answer, or guess from that."""
+    salted = {"cache_salt": f"{way} {problem.name}", "stop": problem.stop}
     began = perf_counter()
     model.chat(problem.messages, draft="off", max_tokens=1, **salted).result()
     read = perf_counter()
@@ -128,6 +128,7 @@ def main() -> None:
         arguments.large, draft=arguments.small, context=2048, prompt_cache="off"
     ) as model:
         model.chat("Count to twenty.", max_tokens=24).result()
+        pace = model._host.main.decoding.pace
         for title, problems in problem_sets(arguments.data).items():
             if (
                 title in arguments.sets
@@ -136,6 +137,7 @@ def main() -> None:
             ):
                 rows = measure(model, problems[arguments.skip :][: arguments.prompts], settings)
                 report(title, rows)
+                print(f"  a step of 4 tokens costs {pace.seconds(4) / pace.seconds(1):.2f} of 1")
                 together += rows if title.startswith("MT-Bench") else []
                 if arguments.log:
                     with arguments.log.open("a") as log:

@@ -12,7 +12,7 @@ from hypothesis import HealthCheck, settings
 from support.machines import laptop, write_shape
 from support.servers import closed_address
 from tenuto.decoding import draft_budget
-from tenuto.decoding.speculative import SpeculativeDecoder
+from tenuto.decoding.drafters.small_model import SmallModel
 from tenuto.formats.header import read_header
 from tenuto.hosting.performance import this_machine
 
@@ -76,7 +76,7 @@ def guesses(monkeypatch):
     every guess pays, and a step takes up to four."""
     monkeypatch.setattr(draft_budget, "MAX_GUESSES", 4)
     monkeypatch.setattr(draft_budget, "_MARGIN", 0)
-    monkeypatch.setattr(SpeculativeDecoder, "_should_use_drafter", lambda *_: True)
+    monkeypatch.setattr(SmallModel, "_is_worth_reading", lambda *_: True)
 
 
 @pytest.fixture(scope="session")

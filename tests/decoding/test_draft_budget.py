@@ -7,7 +7,7 @@ import pytest
 
 from support.pairs import pace
 from tenuto.decoding.draft_budget import DraftBudget
-from tenuto.decoding.lookup import LONGEST, Lookup
+from tenuto.decoding.drafters.lookup import LONGEST, as_text, find
 from tenuto.decoding.pace import Pace
 
 
@@ -29,9 +29,9 @@ def test_lookup_finds_the_latest_of_the_longest_matches():
             for end in range(length, len(tokens))
             if tokens[end - length : end] == tokens[-length:]
         ]
-        lookup = Lookup(tokens[:-1])
-        lookup.append(tokens[-1])
-        assert lookup.match() == ((tokens[max(matches)[1]], max(matches)[0]) if matches else None)
+        assert find(text := as_text(tokens), text) == (
+            (tokens[max(matches)[1]], max(matches)[0]) if matches else None
+        )
 
 
 def test_surer_guesses_reach_further():
@@ -69,6 +69,50 @@ def test_the_pace_learns_what_steps_cost_through_noise_and_interruptions(weights
         learnt.record([tokens], math.hypot(weights, token * tokens) * noise)
     for tokens in (1, 4, 16):
         assert learnt.seconds(tokens) == pytest.approx(math.hypot(weights, token * tokens), rel=0.1)
+
+
+def gain(step, chance, drafting, seed):
+    """Over plain decoding, for five answers on a host whose short steps cost `step(tokens)`."""
+    learnt, seeded, seconds, written = Pace(), random.Random(seed), 0, 0
+    for answer in range(1, 6):
+        learnt.record([200], 200 * 0.15)
+        while written < 200 * answer:
+            budget = DraftBudget(learnt, 99)
+            while budget.take(chance, drafting):
+                budget.spend(drafting)
+            count = len(budget.reaches)
+            noisy = step(1 + count) * seeded.uniform(0.9, 1.1)
+            learnt.record([1 + count], noisy, has_guesses=count > 0)
+            seconds += step(1 + count) + count * drafting
+            written += 1 + next((n for n in range(count) if seeded.random() > chance), count)
+    return written / seconds
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("chance", [0.4, 0.67, 0.9])
+@pytest.mark.parametrize("drafting", [0, 0.2])
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda n: 1 + 0.6 * (n - 1),  # four tokens cost 2.8 single steps
+        lambda n: 1 + (n > 1) * (1.4 + 0.1 * n),  # as here, all at the second
+        lambda n: n,
+        lambda n: math.hypot(0.97, 0.25 * n),
+    ],
+    ids=["steep", "jump", "no gain", "good"],
+)
+def test_guessing_never_costs_and_gets_most_of_what_there_is(step, drafting, chance, seed):
+    best = max(
+        (1 - chance ** (n + 1)) / (1 - chance) / (step(n + 1) + n * drafting) for n in range(9)
+    )
+    assert gain(step, chance, drafting, seed) >= max(0.97, 0.75 * best)
+
+
+def test_a_model_that_must_go_back_takes_only_surer_guesses():
+    def takes(chance, rewinds):
+        return DraftBudget(pace(1), 9, rewinds=rewinds).take(chance)
+
+    assert takes(0.2, True) and takes(0.9, False) and not takes(0.2, False)
 
 
 def test_a_preview_has_only_whole_and_likely_words():

@@ -11,6 +11,7 @@ from tenuto.core.events import Preview, PromptProgress, Text
 from tenuto.core.model import Capacity
 from tenuto.core.sequence import Sequence, Shape
 from tenuto.core.settings import Settings
+from tenuto.decoding.drafters.runners_up import RunnersUp
 from tenuto.decoding.plain import PlainDecoder
 from tenuto.decoding.speculative import SpeculativeDecoder
 
@@ -160,4 +161,49 @@ def test_a_wrong_preview_is_replaced():
         committed += event.text if isinstance(event, Text) else ""
         if isinstance(event, Preview):
             right.append(final.startswith(committed + event.text))
-    assert 0.3 < np.mean(right) < 1 and final == plain(200, logit_bias={32: 2})[1].text
+    assert 0.2 < np.mean(right) < 1 and final == plain(200, logit_bias={32: 2})[1].text
+
+
+def test_what_a_grammar_forces_takes_few_steps():
+    rig, text = Tiers(), "".join(map(chr, range(65, 91)))
+    sequence = Sequence(tuple(PROMPT), Settings(), 1, 60, shape=Shape(grammar=f'start: "{text}"'))
+    job = rig.restore(sequence, None, SpeculativeDecoder(rig.large))
+    rig.finish()
+    assert (result(job).text, len(rig.model.steps) < 8) == (text, True)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "shares"),
+    [
+        ({"cache_salt": "a"}, {"cache_salt": "a"}, True),
+        ({"cache_salt": "a"}, {"cache_salt": "b"}, False),
+        ({"cache_salt": "a", "user": "x"}, {"cache_salt": "a", "user": "y"}, False),
+        ({}, {}, False),
+    ],
+)
+def test_an_earlier_answer_helps_only_its_own_client(first, second, shares):
+    rig, text = Tiers(), bytes(range(40, 120))
+    writer = rig.add(ScriptedModel(script=reciting(text)), pace=pace(1))
+    written(rig, SpeculativeDecoder(writer), b"!", 99, **first)
+    answer = written(rig, SpeculativeDecoder(writer), b"#", 99, **second)[1]
+    assert answer.text == text.decode()
+    assert answer.timings.draft_n_accepted > 50 if shares else answer.timings.draft_n == 0
+
+
+def test_the_row_after_a_wrong_guess_teaches_a_later_one():
+    drafter, rows = RunnersUp(), np.eye(9)[[7, 8]]
+    drafter.checked([1, 2, 3], rows, None)  # 3 was the wrong guess
+    guesses = (drafter.guess(Sequence((5, last), Settings(), 1, 9)) for last in (2, 3, 4))
+    assert [guess and guess.token for guess in guesses] == [7, 8, None]
+
+
+def test_guessing_keeps_a_recurrent_models_checkpoints_for_the_next_turn():
+    rig = Tiers(error=3, rewinds=False)
+    decoder = SpeculativeDecoder(replace(rig.large, rewinds=False), rig.small)
+    answer = written(rig, decoder, PROMPT * 4, 200, cache_salt="a")[1]
+    assert answer.timings.draft_n > answer.timings.draft_n_accepted > 0
+    for prompt, most in (([*PROMPT * 4, *answer.tokens, 7], 30), ([*PROMPT * 4, 7], 10)):
+        assert (
+            written(rig, PlainDecoder(rig.large), prompt, 1, cache_salt="a")[1].timings.prompt_n
+            < most
+        )

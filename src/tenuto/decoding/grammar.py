@@ -107,6 +107,15 @@ class _WholeMask:
         self._check()
         return self._indexed.without_endless_digits(allowed, answer)
 
+    def allowed_after_guesses(self, answer: list[int]) -> Allowed | None:
+        """None if the grammar would not have taken those, which must not reach the matcher."""
+        kept = common_prefix(answer, self._answer)
+        self._move_to(answer[:kept])
+        is_open = not self._matcher.is_stopped
+        if not (is_open and (kept == len(answer) or self._matcher.accepts(answer[kept:]))):
+            return None
+        return self.allowed(answer)
+
     def is_complete(self, answer: list[int]) -> bool:
         """Whether nothing can follow `answer`."""
         self._move_to(answer)
@@ -157,6 +166,16 @@ class _CallMask:
             self._states.append(self._after(self._states[-1], token))
         state = self._states[-1]
         return None if state.call_start is None else self._call.allowed(self._call_tokens(state))
+
+    def allowed_after_guesses(self, answer: list[int]) -> Allowed | None:
+        """None outside a call, and if the call's grammar would not have taken those."""
+        kept = common_prefix(answer, self._answer)
+        allowed = self.allowed(answer[:kept])
+        for end in range(kept, len(answer)):
+            if allowed is not None and not allowed[answer[end]]:
+                return None
+            allowed = self.allowed(answer[: end + 1])
+        return allowed
 
     def is_complete(self, answer: list[int]) -> bool:
         return False

@@ -12,6 +12,7 @@ from tenuto.core.vocabulary import Vocabulary
 from tenuto.decoding import sampling
 from tenuto.decoding.decoder import Need
 from tenuto.decoding.draft_budget import AcceptanceRates, DraftBudget
+from tenuto.decoding.drafters.earlier import EarlierAnswers
 from tenuto.decoding.grammar import Grammars
 from tenuto.decoding.pace import Pace
 
@@ -28,6 +29,7 @@ class DecodingModel:
     fingerprint: Hashable = None  # equal for those whose token ids mean the same
     pace: Pace = field(default_factory=Pace)
     acceptance: AcceptanceRates = field(default_factory=AcceptanceRates)  # of guesses at its tokens
+    earlier: EarlierAnswers = field(default_factory=EarlierAnswers)
     # The last prompt that it drafted for, which its cache may still hold.
     last_read: deque[tuple[Owner, list[int]]] = field(default_factory=partial(deque, maxlen=1))
     name: str = ""  # in its team
@@ -48,7 +50,8 @@ class DecodingModel:
     def budget(self, sequence: Sequence) -> DraftBudget:
         capacity = self.model.capacity
         rows = min(sequence.tokens_left, capacity.step_rows, capacity.step_tokens)
-        return DraftBudget(self.pace, min(rows - 1, self.context - len(sequence.tokens)))
+        most = min(rows - 1, self.context - len(sequence.tokens))
+        return DraftBudget(self.pace, most, rewinds=self.rewinds)
 
     def spell(self, token: int, sequence: Sequence) -> bytes:
         return sequence.shape.spellings.get(token, "").encode() or self.vocabulary.piece(token)

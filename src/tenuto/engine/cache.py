@@ -31,6 +31,8 @@ class Slot:
     cells: list[int] = field(default_factory=list)  # each token's, numbered to count shared ones
     checkpoints: list[Checkpoint] = field(default_factory=list)  # shortest first
     marks: set[int] = field(default_factory=set)  # lengths at which to take one
+    sure: int | None = None  # a length beyond which its tokens may yet be taken back
+    fallback: Checkpoint | None = None  # at that length, and only for as long as that is so
     entry: Entry | None = None  # in the prompt cache, which it came from or was last copied to
     on_disk: int = 0  # how many of its tokens need not be written again for a while
 
@@ -89,6 +91,7 @@ class Cache:
 
     def release(self, slot: Slot, *, keep: bool = True) -> None:
         """Without `keep` its tokens go, and if nobody is left, so does the pool's memory."""
+        self._settle(slot)
         self._idle.append(slot)
         capacity = self._model.capacity
         if not keep:
@@ -104,10 +107,15 @@ class Cache:
         self._evict_down_to(0)
         self._model.shrink()
 
-    def protect(self, slot: Slot, length: int) -> None:
-        """Says that the slot may be cut back to `length` soon. A window always survives that."""
-        if not self._model.capacity.window:
-            self._mark(slot, length)
+    def protect(self, slot: Slot, length: int | None) -> None:
+        """Says that the slot may be cut back to `length` soon. A window always survives that.
+
+        The checkpoint for it pushes none of the lasting ones out, and none of those pushes it out.
+        """
+        capacity = self._model.capacity
+        slot.sure = length if capacity.checkpoint_bytes and not capacity.window else None
+        if slot.sure is None:
+            slot.fallback = None
 
     def align(self, slot: Slot, tokens: list[int], rows: int) -> int:
         """Cuts the slot to a start of `tokens` that leaves at least `rows`. Returns its length."""
@@ -198,7 +206,8 @@ class Cache:
 
     def next_stop(self, slot: Slot) -> int | None:
         """A length that the slot's next span should not go beyond, for a checkpoint's sake."""
-        return min((mark for mark in slot.marks if mark > len(slot.tokens)), default=None)
+        marks = (*slot.marks, slot.sure or 0)
+        return min((mark for mark in marks if mark > len(slot.tokens)), default=None)
 
     def extend(self, work: Sequence[tuple[Slot, Span]]) -> None:
         """Makes room for the spans of a step, and records them as computed."""
@@ -206,9 +215,14 @@ class Cache:
         for slot, span in work:
             if span.start in slot.marks:
                 self._take_checkpoint(slot)
+            if span.start == slot.sure and not (
+                slot.fallback and slot.fallback.length == slot.sure
+            ):
+                slot.fallback = Checkpoint(span.start, self._model.checkpoint(slot.id))
             self._record(slot, span.tokens)
 
     def export(self, slot: Slot) -> State | None:
+        self._settle(slot)
         if not slot.tokens:
             return None
         return State(tuple(slot.tokens), self._model.export(slot.id), slot.owner.adapter)
@@ -216,6 +230,12 @@ class Cache:
     def forget(self, slot: Slot) -> None:
         """For cells that cannot be trusted, after a step has failed."""
         self._cut(slot, 0)
+
+    def _settle(self, slot: Slot) -> None:
+        """A state that may hold a wrong guess would be of no use to anyone without its fallback."""
+        if slot.fallback:
+            self._cut(slot, slot.fallback.length)
+        slot.sure = slot.fallback = None
 
     def _keep(
         self, slot: Slot, *, to_disk: bool = False, interrupted: Callable[[], bool] = bool
@@ -272,7 +292,11 @@ class Cache:
         slot.on_disk = min(slot.on_disk, length)
         slot.entry = slot.entry if length else None
         direct = self._model.can_rewind(slot.id, length)
-        kept = self._model.rewind(slot.id, length, _checkpoint_within(slot, length))
+        point = _checkpoint_within(slot, length)
+        if slot.fallback and (point.length if point else 0) < slot.fallback.length <= length:
+            point = slot.fallback
+        kept = self._model.rewind(slot.id, length, point)
+        slot.fallback = slot.fallback if slot.fallback and slot.fallback.length <= kept else None
         slot.checkpoints = [point for point in slot.checkpoints if point.length <= kept]
 
         shared = kept if direct else max(0, kept - self._model.capacity.window)

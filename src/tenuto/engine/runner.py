@@ -131,7 +131,8 @@ class Runner:
         self.tokens_computed += sum(lengths)
         self.step_seconds = elapsed_ns / 1e9
         self.lead_ns += elapsed_ns
-        self._pace.record(lengths, self.step_seconds)
+        has_guesses = any(span.rows > 1 for span in plan.values())
+        self._pace.record(lengths, self.step_seconds, has_guesses=has_guesses)
         return self._screened(plan, dict(zip(plan, logits, strict=True)))
 
     def _screened(self, plan: dict[Job, Span], results: dict[Job, Logits]) -> dict[Job, Logits]:
@@ -210,8 +211,8 @@ class Runner:
             owner = replace(_owner(job), adapter=_adapter(job))
             self.slots[job] = self.cache.acquire(need.tokens, owner, state)
         cached = self.cache.align(self.slots[job], need.tokens, need.rows)
-        if need.tentative:
-            self.cache.protect(self.slots[job], len(need.tokens) - max(need.tentative, need.rows))
+        sure = len(need.tokens) - max(need.tentative, need.rows)
+        self.cache.protect(self.slots[job], sure if need.tentative else None)
         if is_new and not self._borrow(job):
             job.found_cached(cached)
         if is_new and self.cache.prompts:

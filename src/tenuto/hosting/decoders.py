@@ -91,9 +91,11 @@ class DecoderBuilder:
 
     def _solo(self, writer: DecodingModel, drafter: DecodingModel | None = None) -> PlainDecoder:
         """The decoder of one writer. With draft="auto" it guesses only where that can change
-        nothing, and a wrong guess costs little."""
-        mode = self._settings.draft
-        if mode == "off" or (mode == "auto" and not (writer.exact and writer.rewinds)):
+        nothing, and a wrong guess can be taken back."""
+        mode, goes_back = self._settings.draft, writer.model.capacity.checkpoint_bytes > 0
+        if mode == "off" or (
+            mode == "auto" and not (writer.exact and (writer.rewinds or goes_back))
+        ):
             return PlainDecoder(writer)
         return SpeculativeDecoder(writer, drafter)
 
