@@ -16,7 +16,7 @@ QUESTION = [{"role": "user", "content": "Write a story about a lighthouse."}]
 
 async def at_once(server, names):
     """The answers, and their tokens per second together."""
-    options = {"seed": 1, "num_predict": 100}
+    options = {"seed": 1, "num_predict": 100, "ignore_eos": True}
     bodies = [
         {"model": n, "messages": QUESTION, "options": options, "stream": False} for n in names
     ]
@@ -34,11 +34,13 @@ def main():
     parser.add_argument("adapters", nargs="+")
     arguments = parser.parse_args()
     with served({"base": arguments.base}) as server:
+        asyncio.run(at_once(server, ["base"]))  # which loads it
+        base_speed = asyncio.run(at_once(server, ["base"] * (1 + len(arguments.adapters))))[1]
+        before = server.megabytes()
+    with served({"base": arguments.base}) as server:
         store = Store(server.home)
         names = ["base", *(store.adapted(store.find("base"), a).name for a in arguments.adapters)]
-        for _ in range(2):  # the first loads the model
-            base_speed = asyncio.run(at_once(server, ["base"] * len(names)))[1]
-        before = server.megabytes()
+        asyncio.run(at_once(server, ["base"]))
         together, speed = asyncio.run(at_once(server, names))
         after = server.megabytes()
         alone = [asyncio.run(at_once(server, [name])) for name in names]

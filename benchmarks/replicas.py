@@ -9,10 +9,11 @@ import argparse
 import asyncio
 import json
 import time
-from collections import defaultdict
-from contextlib import ExitStack
+from collections import Counter, defaultdict
+from contextlib import ExitStack, suppress
 from statistics import median
 
+import psutil
 from served import served
 
 SETUPS = {
@@ -54,12 +55,23 @@ async def crowd(servers, visitors, salt):
     return visits, 2 * TOKENS * visitors / (time.perf_counter() - started)
 
 
+def cpu_seconds():
+    """Of all the processes here, idle servers' too, by what they are."""
+    seconds = Counter(clients=sum(psutil.Process().cpu_times()[:2]))
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            line = " ".join(process.cmdline())
+            kind = "fronts" if "--replicas" in line else "Ray" if "ray" in line else "models"
+            seconds["models" if "ServeReplica" in line else kind] += sum(process.cpu_times()[:2])
+    return seconds
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
-    speeds, visits = defaultdict(list), defaultdict(list)
+    speeds, visits, spent = defaultdict(list), defaultdict(list), defaultdict(Counter)
     with ExitStack() as running:
         common = {"threads": 1, "preload": "m", "memory_limit": "3GB"}
         setups = {
@@ -74,7 +86,9 @@ def main():
         for salt in range(arguments.rounds):
             for name, servers in setups.items():
                 visitors = _AT_ONCE * (2 if name.startswith("two") else 1)
+                before = cpu_seconds()
                 done, speed = asyncio.run(crowd(servers, visitors, salt))
+                spent[name] += cpu_seconds() - before
                 speeds[name].append(speed)
                 visits[name] += [(n, *one) for n, one in enumerate(done)]
         memory = {name: sum(one.megabytes() for one in servers) for name, servers in setups.items()}
@@ -86,6 +100,10 @@ def main():
             f"{name}: {median(own):.0f} tokens/s, {memory[name]:.0f} MB. Of {len(visits[name])} "
             f"visitors, {same} got the same answers and {cached} found their cache."
         )
+        total = spent[name].total()
+        cores = total / sum(2 * TOKENS * len(visits[name]) / len(own) / speed for speed in own)
+        shares = (f"{kind} {part / total:.0%}" for kind, part in spent[name].items())
+        print(f"  {cores:.2f} cores:", ", ".join(shares))
     for many, one in (
         ("two replicas", "one replica"),
         ("two servers", "one server"),

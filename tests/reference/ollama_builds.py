@@ -1,4 +1,5 @@
 """Has a running Ollama convert the checkpoints of `record.py`, and compares the greedy answers.
+For those of `record_images.py`, it compares the logprobs after a picture.
 
     PYTHONPATH=tests python tests/reference/ollama_builds.py FOLDER [NAME ...]
 
@@ -19,8 +20,9 @@ import ollama
 from safetensors.numpy import save_file
 
 import tenuto
-from support.checkpoints import SPECIAL_TOKENS, Checkpoint
+from support.checkpoints import CHAT_TEMPLATE, SPECIAL_TOKENS, Checkpoint
 from support.recorded import PROMPT, TOKENS
+from support.sighted import picture, question
 from tenuto.store.convert.checkpoint import SafetensorsCheckpoint
 
 
@@ -84,7 +86,8 @@ def in_mxfp4(name, values):
 
 def with_every_token(checkpoint):
     tokenizer = json.loads((checkpoint.folder / "tokenizer.json").read_bytes())
-    tokenizer["model"]["vocab"] |= {f"spare{i}": i for i in range(265, 288)}
+    first_spare = tokenizer["added_tokens"][-1]["id"] + 1
+    tokenizer["model"]["vocab"] |= {f"spare{i}": i for i in range(first_spare, 288)}
     tokenizer["model"]["merges"] = ["l l"]  # none that the prompt has
     checkpoint.edit("tokenizer.json", **tokenizer)
 
@@ -99,7 +102,7 @@ def with_gemmas_tokenizer(checkpoint):
     checkpoint.edit("tokenizer.json", model=model, pre_tokenizer=None)
     if "Gemma4" not in checkpoint.config["architectures"][0]:
         tokens[262:265] = SPECIAL_TOKENS
-        pieces = (_piece(text, 6 if text.startswith("<0x") else 1) for text in tokens)
+        pieces = (_piece(text, {"<0": 6, "<|": 3}.get(text[:2], 1)) for text in tokens)
         (checkpoint.folder / "tokenizer.model").write_bytes(b"".join(pieces))
 
 
@@ -125,12 +128,25 @@ def attempt(answer):
         return f"fails: {error!s:.200}"
 
 
+def compare_seen(name, record):
+    with tenuto.load(name, template=CHAT_TEMPLATE, progress=False) as model:
+        messages = question(picture(record["size"]))
+        result = model.chat(messages, max_tokens=1, top_logprobs=20, cache_salt=name).result()
+    top = {one.token: one.logprob for one in result.logprobs[0].top}
+    error = max(abs(top.get(token, 0) - expected) for token, expected in record["logprobs"])
+    tokens = result.timings.prompt_n + result.timings.cache_n
+    return f"{tokens} tokens for transformers' {record['tokens']}, logprobs within {error:.4f}"
+
+
 def compare(source):
     client, name = ollama.Client(), source.name
     with tempfile.TemporaryDirectory() as scratch:
         as_published(folder := shutil.copytree(source, Path(scratch, name)))
         if failure := attempt(lambda: create(client, name, folder)):
             return f"Ollama's converter {failure}"
+
+    if (source / "seen.txt").exists():
+        return attempt(lambda: compare_seen(name, json.loads((source / "seen.txt").read_bytes())))
 
     def ours():
         with tenuto.load(name, progress=False) as model:
@@ -150,6 +166,6 @@ def compare(source):
 
 if __name__ == "__main__":
     root, *names = sys.argv[1:]
-    for answer in sorted(Path(root).glob("*/answer.txt")):
+    for answer in sorted(Path(root).glob("*/*.txt")):
         if answer.parent.name in names or not names:
             print(f"{answer.parent.name}: {compare(answer.parent)}", flush=True)

@@ -83,7 +83,11 @@ KINDS = {
     "qwen35": (changed(CONVERTED["qwen35"], image_token_id=IMAGE), (128, 96), qwen),
     "qwen3vl": (changed(ONLY_FOR_OLLAMA["qwen3vl"], image_token_id=IMAGE), (128, 96), qwen),
     "mistral3": (
-        changed(ONLY_FOR_OLLAMA["mistral3"], {"image_size": 112}, image_token_index=IMAGE),
+        changed(
+            ONLY_FOR_OLLAMA["mistral3"],
+            {"image_size": 112, "hidden_act": "silu"},
+            image_token_index=IMAGE,
+        ),
         (112, 84),
         mistral3,
     ),

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import secrets
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -85,6 +86,12 @@ def test_they_answer_as_one_server_and_second_turns_find_their_cache(fleet, sing
     assert min(cached) > 70
     written = [x for x in fleet.http.get("/metrics").text.split("\n") if 'kind="written"' in x]
     assert len([line for line in written if line.startswith("tenuto_tokens_total")]) == 2
+
+
+def test_the_replicas_log_comes_out_of_the_front(fleet, caplog):
+    own = fleet.post("/api/chat", **body(0), stream=False).headers["x-request-id"]
+    fleet.http.get("/health")  # which brings any lines that were late
+    assert any(re.match(rf"{own} tiny: \w+ after \d+ tokens", line) for line in caplog.messages)
 
 
 def test_the_guard_the_errors_and_the_whole_servers_routes(fleet, single):

@@ -10,7 +10,7 @@ from support.recorded import DATA, write_with_shapes
 
 FAMILIES = ("smolvlm", "gemma3", "qwen35")  # tiles, tokens that see ahead, and M-RoPE
 MARKERS = ("\n\n", "<fake_token_around_image>", "<global-img>", "<row_1_col_1>", "<row_1_col_2>")
-BEFORE, AFTER = "Look at ", " and say what it is."
+BEFORE, AFTER = "Look at ", " and describe it."
 
 
 def picture(size=(128, 96), seed=0):

@@ -130,6 +130,7 @@ def _start_here(config: Config, folder: str) -> Config:
     dashboard process is not started: even with reports off, that asks for clouds' metadata."""
     os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # which means loopback, on any system
     os.environ |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+    os.environ |= {"RAY_enable_metrics_collection": "0", "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5"}
     import ray
 
     cores, is_auto = default_threads(), config.replicas == "auto"

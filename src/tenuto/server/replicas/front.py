@@ -76,7 +76,9 @@ class Front(Service):
         stopping = asyncio.create_task(self._fleet.ask_all("stop", hurry=False, seconds=patience))
         while not (stopping.done() or hurry()):
             await asyncio.wait([stopping], timeout=0.05)
-        await self._fleet.ask_all("stop", hurry=True, seconds=60)
+        last = await self._fleet.ask_all("stop", hurry=True, seconds=60)
+        for news in (*(stopping.result() if stopping.done() else ()), *last):
+            _heard(news)
 
     async def _answer(self, call: Call, scope: Scope, receive: Receive, send: Send) -> None:
         route = scope["method"], scope["path"]

@@ -30,7 +30,8 @@ from tenuto.server.service import Service
 
 LOST = LimitError("The replica that was answering has gone. Ask again.")
 
-_BETWEEN_NEWS_SECONDS = 0.1  # a message through Ray costs as much as a small model's token
+# A message through Ray costs as much as a small model's token, so a busy replica gathers chunks.
+_NEWS_PER_SECOND, _LONGEST_GAP_SECONDS = 30, 0.5
 _LOOK_SECONDS = 0.1
 
 
@@ -73,9 +74,10 @@ class Replica:
         if any(r.hangs(self._service.config.stall_seconds) for r in self._service.residents.all):
             raise RuntimeError("A step hangs.")
 
-    async def stop(self, *, hurry: bool) -> None:
+    async def stop(self, *, hurry: bool) -> News:
         """With the front: answers end as they do when a single server shuts down."""
         await self._service.requests.drain(lambda: hurry)
+        return News(self._tag, records=self._records.taken())
 
     async def holds(self, name: str) -> tuple[str, bool | None]:
         """Whether a generation or a stored response is here. None: it will take none."""
@@ -114,6 +116,8 @@ class Replica:
         try:
             while await has_news.wait() and not work.done():
                 has_news.clear()
+                if "status" not in waiting[-1] and not waiting[-1].get("more_body"):
+                    continue  # the front stops listening at the reply's end, so that goes last
                 news = News(self._tag, waiting.copy(), self._records.taken())
                 waiting.clear()
                 has_begun = news.messages[0]["type"] == "http.response.start"
@@ -121,7 +125,8 @@ class Replica:
                     news.last_words = scope[DELIVERY].last_words(LOST)
                 yield news
                 if not has_begun:
-                    await asyncio.wait([work], timeout=_BETWEEN_NEWS_SECONDS)
+                    gap = len(self._service.requests.working) / _NEWS_PER_SECOND
+                    await asyncio.wait([work], timeout=min(gap, _LONGEST_GAP_SECONDS))
             await asyncio.sleep(0.002)  # for the line that the log gets at an answer's end
             last = News(self._tag, waiting, self._records.taken(), is_last=True, moved=moved())
             last.route = getattr(scope.get("route"), "path", "")
