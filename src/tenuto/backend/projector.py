@@ -37,7 +37,7 @@ class Chunk(NamedTuple):
     causal: bool = True
 
 
-class _Position(ctypes.Structure):
+class _DecoderPlace(ctypes.Structure):
     _fields_ = tuple((name, c_uint32) for name in ("t", "x", "y", "z"))
 
 
@@ -166,7 +166,7 @@ def _describe(context: int, handle: int) -> Chunk:
 
 def _places(handle: int, length: int, start: int) -> Any:
     image = _binding().mtmd_input_chunk_get_tokens_image(handle)
-    place = _function("image_tokens_get_decoder_pos", _Position, c_void_p, c_int, c_size_t)
+    place = _function("image_tokens_get_decoder_pos", _DecoderPlace, c_void_p, c_int, c_size_t)
     found = (place(image, start, row) for row in range(length))
     return np.array([(one.t, one.y, one.x, one.z) for one in found], np.int32)
 

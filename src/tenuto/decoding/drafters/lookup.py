@@ -13,7 +13,7 @@ LONGEST = 16  # a longer match is no surer
 _NO_TEXT = sys.maxunicode  # stands for each of an image's tokens
 
 
-class Match(NamedTuple):
+class Repeat(NamedTuple):
     token: int
     length: int  # of the ending that was found
 
@@ -37,18 +37,18 @@ def as_text(tokens: list[int]) -> str:
     return array("I", tokens).tobytes().decode(f"utf-32-{sys.byteorder[0]}e", "surrogatepass")
 
 
-def find(latest: str, text: str) -> Match | None:
+def find(latest: str, text: str) -> Repeat | None:
     """What followed the longest ending of `latest` that is in `text`, when it last was."""
     found, end = None, len(text) - 1
     for length in range(1, min(LONGEST, len(latest), end) + 1):
         if (start := text.rfind(latest[-length:], 0, end)) < 0:
             break
         end = start + length
-        found = Match(ord(text[end]), length)
+        found = Repeat(ord(text[end]), length)
     return None if found and found.token == _NO_TEXT else found
 
 
-def as_guess(match: Match | None, source: str, sequence: Sequence) -> Guess | None:
+def as_guess(match: Repeat | None, source: str, sequence: Sequence) -> Guess | None:
     if not match:
         return None
     kind = GuessKind((source, is_greedy(sequence), match.length), match.length / (match.length + 3))

@@ -23,7 +23,7 @@ from tenuto.server.durations import parse_duration
 from tenuto.server.errors import FAILURE, HttpError, reason_of
 from tenuto.server.replicas import merging
 from tenuto.server.replicas.fleet import Fleet
-from tenuto.server.replicas.messages import Call, News
+from tenuto.server.replicas.messages import News, Relayed
 from tenuto.server.replicas.places import Places, conversation_keys
 from tenuto.server.replicas.replica import LOST
 from tenuto.server.requests.delivery import SEND_SECONDS
@@ -51,7 +51,7 @@ class Front(Service):
             if _OWN.fullmatch(scope["path"]):
                 return await routes(scope, receive, send)
             try:
-                call = Call.of(scope, await Request(scope, receive).body())
+                call = Relayed.of(scope, await Request(scope, receive).body())
                 await while_connected(receive, self._answer(call, scope, receive, send))
             except HTTPException as error:
                 await error_response(scope, HttpError(error.status_code, error.detail))(
@@ -67,7 +67,7 @@ class Front(Service):
 
     async def paused_models(self) -> list[str]:
         scope = {"type": "http", "method": "GET", "path": "/api/generations", "query_string": b""}
-        bodies = await self._from_all(Call(scope | {"headers": []}, b"", "-"))
+        bodies = await self._from_all(Relayed(scope | {"headers": []}, b"", "-"))
         listed = json.loads(bytes(merging.generations(bodies).body))["generations"]
         return [one["model"] for one in listed if one["state"] == "paused"]
 
@@ -80,7 +80,7 @@ class Front(Service):
         for news in (*(stopping.result() if stopping.done() else ()), *last):
             _heard(news)
 
-    async def _answer(self, call: Call, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _answer(self, call: Relayed, scope: Scope, receive: Receive, send: Send) -> None:
         route = scope["method"], scope["path"]
         if merge := merging.MERGED.get(route):
             scope["route"], bodies = SimpleNamespace(path=scope["path"]), await self._from_all(call)
@@ -105,7 +105,7 @@ class Front(Service):
             return (await self._places.holder(chosen))[0]  # which refuses it, if it is still in use
         return None
 
-    async def _from_all(self, call: Call) -> merging.Bodies:
+    async def _from_all(self, call: Relayed) -> merging.Bodies:
         bodies = {}
         for reply in await self._fleet.ask_all("whole", call):
             messages = [message for news in reply for message in _heard(news).messages]
@@ -124,7 +124,7 @@ class _Exchange:
         self._scope, self._send = scope, send
         self._has_begun, self._last_words = False, b""
 
-    async def run(self, call: Call, replica: str | None) -> None:
+    async def run(self, call: Relayed, replica: str | None) -> None:
         with suppress(ConnectionError):
             for _ in range(_MOST_MOVES):
                 last = await self._relay(call, replica)
@@ -141,7 +141,7 @@ class _Exchange:
         self._scope[FAILURE] = reason_of(LOST)
         await self._send({"type": "http.response.body", "body": self._last_words})
 
-    async def _relay(self, call: Call, replica: str | None) -> News:
+    async def _relay(self, call: Relayed, replica: str | None) -> News:
         """Returns the last news. Raises ConnectionError if the rest of the reply is lost."""
         stream = self._fleet.call("stream", call, replica)
         try:

@@ -13,7 +13,7 @@ _KEPT = ("type", "http_version", "method", "scheme", "path", "query_string")
 
 
 @dataclass(frozen=True)
-class Call:
+class Relayed:
     """An HTTP request. With a `place`, it only goes on with an answer that has moved."""
 
     scope: dict[str, Any]
@@ -22,7 +22,7 @@ class Call:
     place: Place | None = None
 
     @classmethod
-    def of(cls, scope: Scope, body: bytes) -> "Call":
+    def of(cls, scope: Scope, body: bytes) -> "Relayed":
         """It has passed the guard, so a replica needs none of its headers, such as the key."""
         headers = [(b"content-type", b"application/json")]
         return cls(

@@ -24,7 +24,7 @@ from tenuto.server.app import create_routes
 from tenuto.server.config import Config
 from tenuto.server.errors import FAILURE, expected, request_id
 from tenuto.server.logs import LOGGERS
-from tenuto.server.replicas.messages import Call, News
+from tenuto.server.replicas.messages import News, Relayed
 from tenuto.server.requests.delivery import DELIVERY, Place, TranscriptResponse
 from tenuto.server.service import Service
 
@@ -85,10 +85,10 @@ class Replica:
         is_here = bool(is_stored) or self._service.requests.has(name)
         return self._tag, None if self._hands_on else is_here
 
-    async def whole(self, call: Call) -> list[News]:
+    async def whole(self, call: Relayed) -> list[News]:
         return [news async for news in self.stream(call)]
 
-    async def stream(self, call: Call) -> AsyncIterator[News]:
+    async def stream(self, call: Relayed) -> AsyncIterator[News]:
         """Ray cancels this when the client has left."""
         scope: Scope = dict(call.scope)
         waiting: list[Message] = []
@@ -137,7 +137,7 @@ class Replica:
         finally:
             has_left.set()
 
-    async def _answer(self, call: Call, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _answer(self, call: Relayed, scope: Scope, receive: Receive, send: Send) -> None:
         request_id.set(call.request_id)
         try:
             if call.place:

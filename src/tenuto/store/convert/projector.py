@@ -43,7 +43,7 @@ _QWEN = {
 }
 
 
-class _Encoder(NamedTuple):
+class _Family(NamedTuple):
     kind: str  # mtmd's name
     renames: Mapping[str, str]
     settings: Callable[[CheckpointConfig, CheckpointConfig, Mapping[str, Any]], Metadata]
@@ -85,11 +85,11 @@ def _qwen(_: CheckpointConfig, own: CheckpointConfig, __: object) -> Metadata:
 
 
 _ENCODERS = {
-    "idefics3": _Encoder("idefics3", _SIGLIP, _smolvlm),
-    "smolvlm": _Encoder("idefics3", _SIGLIP, _smolvlm),
-    "gemma3": _Encoder("gemma3", _SIGLIP, _gemma3),
-    "qwen3_5": _Encoder("qwen3vl_merger", _QWEN, _qwen),
-    "qwen3_5_moe": _Encoder("qwen3vl_merger", _QWEN, _qwen),
+    "idefics3": _Family("idefics3", _SIGLIP, _smolvlm),
+    "smolvlm": _Family("idefics3", _SIGLIP, _smolvlm),
+    "gemma3": _Family("gemma3", _SIGLIP, _gemma3),
+    "qwen3_5": _Family("qwen3vl_merger", _QWEN, _qwen),
+    "qwen3_5_moe": _Family("qwen3vl_merger", _QWEN, _qwen),
 }
 
 
@@ -148,7 +148,7 @@ def plan_projector(
     return Conversion(mix, metadata, tensors, [])
 
 
-def _renamed(name: str, encoder: _Encoder) -> str:
+def _renamed(name: str, encoder: _Family) -> str:
     name = _PARTS.sub(r"\1", name, count=1)
     for pattern, new in encoder.renames.items():
         name = re.sub(pattern, new, name)
