@@ -56,11 +56,11 @@ def test_a_draft_changes_no_bit(tiny, architecture):
     [
         ("llama", "auto", True),
         ("gemma2", "auto", True),
-        ("qwen3next", "auto", False),
+        ("qwen3next", "auto", True),
         ("llama", "stock", False),
     ],
 )
-def test_auto_guesses_only_where_that_is_exact_and_cheap(tiny, architecture, kernels, on):
+def test_auto_guesses_only_where_that_is_exact(tiny, architecture, kernels, on):
     with tenuto.load(tiny(architecture), kernels=kernels) as model:
         answer = model.complete("aaaa", logit_bias={102: 99}, **LONG).result()
     assert (answer.timings.draft_n > 0, answer.tokens_by_model) == (on, {})

@@ -20,6 +20,8 @@ from tenuto.core.events import Preview, Text
 from tenuto.core.options import LoadOptions
 from tenuto.core.team import Cascade, Specialist, Team
 from tenuto.decoding import draft_budget
+from tenuto.decoding.drafters.lookup import Lookup
+from tenuto.decoding.drafters.runners_up import RunnersUp
 from tenuto.integrations.llamaindex import Tenuto
 from tenuto.store import Store
 
@@ -138,7 +140,9 @@ def test_a_drafts_guess_is_shown_before_the_main_model_has_read_the_prompt(serve
         assert stream.get_final_response().output_text == "One, two, three."
 
 
-def test_sentences_that_one_step_wrote_still_come_one_at_a_time(server, puppet, eager):
+def test_sentences_that_one_step_wrote_still_come_one_at_a_time(server, puppet, eager, monkeypatch):
+    for drafter in (Lookup, RunnersUp):  # only the small model knows the puppet's lines
+        monkeypatch.setattr(drafter, "guess", lambda *_: None)
     sentences = ["Go. ", "Run. ", "Hop. ", "Sit."]
     puppet.says("".join(sentences))
     options = {"draft": "small", "generation_id": ID, "pause_after_chunk": True}

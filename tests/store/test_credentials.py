@@ -132,7 +132,7 @@ def test_an_old_record_loses_them(url, store, home, use):
 def test_a_chat_keeps_none_of_a_models(home):
     url = "https://box.example/x.gguf"
     ChatState(settings={"draft": signed(url), "cascade": {"small": [signed(url)]}}).save("a", "m")
-    _history().store_string(f"/set small {signed(url)}")
+    _history(lambda: True).store_string(f"/set small {signed(url)}")
     assert "SECRET" not in stored_text(home)
     assert ChatState.load("a").settings == {"draft": url, "cascade": {"small": [url]}}
 

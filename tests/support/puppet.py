@@ -28,7 +28,11 @@ class Puppet:
 
     def says(self, text):
         tokens = [len(SPECIAL) + byte for byte in text.encode()] + [SPECIAL.index("</s>")]
-        self._monkeypatch.setattr(sampling, "choose", lambda _, s, *__: tokens[len(s.answer)])
+
+        def choose(logits, sequence, *_):
+            return tokens[min(len(sequence.answer), len(tokens) - 1)]  # guesses may run past it
+
+        self._monkeypatch.setattr(sampling, "choose", choose)
 
     def allow(self, steps):
         """So many more may end, and the one after them hangs."""

@@ -29,6 +29,8 @@ class SpeculativeDecoder(PlainDecoder):
         earlier = Earlier(writer.earlier, writer.adapter and writer.adapter.sha256)
         self.drafters: list[Drafter] = [Forced(writer), Lookup(), earlier, RunnersUp()]
         self.drafters += [SmallModel(writer, small)] if small else []
+        # What the prompt repeats at an answer's start is the template, or an earlier answer.
+        self._first_preview = self.drafters[-1:] if small else self.drafters
         self._must_catch_up = False
 
     def round(self, sequence: Sequence) -> Round:
@@ -65,9 +67,10 @@ class SpeculativeDecoder(PlainDecoder):
         if not (sequence.segments or to_show) or self._must_catch_up:
             return []  # and nothing may delay the first token
         branch, places = sequence.branch(), list[list[Guess]]()
-        for drafter in self.drafters:
+        drafters = self._first_preview if to_show else self.drafters
+        for drafter in drafters:
             drafter.begin(sequence, budget)
-        while guesses := (yield from self._at_one_place(branch, budget)):
+        while guesses := (yield from self._at_one_place(drafters, branch, budget)):
             places.append(guesses)
             if not budget.take(self._chance(guesses[0]), to_show=to_show):
                 break
@@ -75,14 +78,15 @@ class SpeculativeDecoder(PlainDecoder):
         return places
 
     def _at_one_place(
-        self, branch: Sequence, budget: DraftBudget
+        self, drafters: list[Drafter], branch: Sequence, budget: DraftBudget
     ) -> Generator[Need, Logits, list[Guess]]:
+        """Empty where the answer most likely ends: no logits are needed after that."""
         guesses, vocabulary = list[Guess](), self.writer.vocabulary
-        for drafter in self.drafters:
+        for drafter in drafters:
             guess = yield from drafter.draft(branch, budget, guesses[0] if guesses else None)
-            if guess and guess.token < vocabulary.size and guess.token not in vocabulary.end_tokens:
+            if guess and guess.token < vocabulary.size:
                 guesses = sorted([guess, *guesses], key=self._chance, reverse=True)
-        return guesses
+        return [] if guesses and guesses[0].token in vocabulary.end_tokens else guesses
 
     def _chance(self, guess: Guess) -> float:
         return self.writer.acceptance.chance(guess.kinds[0])
