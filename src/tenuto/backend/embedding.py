@@ -131,10 +131,8 @@ def _trial(path: str, context: int, instruction_set: str | None) -> Iterator[boo
     weights = Weights(read_header(Path(path)), Placement(instruction_set))
     tokenizer, shape = EmbeddingTokenizer(weights), StepSize.of(weights.header, context)
     text = [*tokenizer.opening, *tokenizer.encode("A tést, 試.")[:4], *tokenizer.closing]
-    text, model = (
-        text[: min(shape.step_tokens // 2, context)],
-        EmbeddingModel(weights, shape, threads=1),
-    )
+    text = text[: min(shape.step_tokens // 2, context)]
+    model = EmbeddingModel(weights, shape, threads=1)
     alone, together, ours = model.step([text]), model.step([text[::-2], text]), weights.accelerator
     if ours and ours.misread:
         raise UnsupportedModelError(f"This architecture cannot use a packed {ours.misread}.")

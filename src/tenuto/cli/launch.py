@@ -91,10 +91,8 @@ def _own_server() -> Iterator[None]:
     """For as long as the block lasts. It has no terminal, which belongs to the agent."""
     from tenuto.api.remote.probe import running_server
 
-    words, nowhere = (
-        [sys.executable, "-m", "tenuto", "serve", "--keep-alive=-1"],
-        subprocess.DEVNULL,
-    )
+    words = [sys.executable, "-m", "tenuto", "serve", "--keep-alive=-1"]
+    nowhere = subprocess.DEVNULL
     endings = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
     with subprocess.Popen(words, stdin=nowhere, stderr=nowhere, start_new_session=True) as server:
         handlers = {one: signal.signal(one, lambda n, _: sys.exit(128 + n)) for one in endings}

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -55,18 +56,16 @@ def command(
         subject = find_subject(model, quant, report)
     options = replace(load_options, context=load_options.context or subject.context)
     options = options if described else this_machine.respecting(options)
-    result = planner.plan(
+    plan_on = partial(
+        planner.plan,
         subject.header,
-        described or _this_machine(options),
-        options,
-        parallel,
+        options=options,
+        parallel=parallel,
         encoder_bytes=subject.encoder_bytes,
     )
+    result = plan_on(described or _this_machine(options))
     if not described and result.forecast.speed.missing_bytes():
-        machine = this_machine.with_disk(result.machine, subject.header)
-        result = planner.plan(
-            subject.header, machine, options, parallel, encoder_bytes=subject.encoder_bytes
-        )
+        result = plan_on(this_machine.with_disk(result.machine, subject.header))
     advice = [*filter(None, [subject.obstacle]), *advise(result)]
     if as_json:
         print(json.dumps(summary.as_json(subject.name, result, advice), indent=2))

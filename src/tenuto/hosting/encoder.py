@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import chain
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -104,17 +105,19 @@ class TextEncoder:
         cancel: threading.Event | None,
     ) -> tuple[Iterator[tuple[Window, Vectors]], int]:
         """For all windows of each text, or with `truncate` its first; and how many that cuts."""
-        windows: Iterable[Window] = (window for windows in each for window in windows)
-        windows, truncated = (windows, 0) if truncate is None else self._firsts(each, truncate)
+        if truncate is None:
+            return self._computed(chain.from_iterable(each), cancel), 0
+        firsts, truncated = self._firsts(each, truncate)
+        return self._computed(firsts, cancel), truncated
 
-        def outputs() -> Iterator[tuple[Window, Vectors]]:
-            try:
-                for group in _groups(windows, self._shape.step_tokens):
-                    yield from zip(group, self._compute(group, cancel), strict=True)
-            finally:
-                library.release_threads()
-
-        return outputs(), truncated
+    def _computed(
+        self, windows: Iterable[Window], cancel: threading.Event | None
+    ) -> Iterator[tuple[Window, Vectors]]:
+        try:
+            for group in _groups(windows, self._shape.step_tokens):
+                yield from zip(group, self._compute(group, cancel), strict=True)
+        finally:
+            library.release_threads()
 
     def _firsts(self, each: Iterable[Iterator[Window]], cut: bool) -> tuple[list[Window], int]:
         firsts, truncated = [], 0

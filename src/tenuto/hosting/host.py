@@ -117,10 +117,8 @@ class Host:
             )
         with self._encoder_lock, self.borrow():
             if projector not in self._encoders:
-                weights, step_tokens = (
-                    self.main.shared.weights,
-                    self.main.model.capacity.step_tokens,
-                )
+                weights = self.main.shared.weights
+                step_tokens = self.main.model.capacity.step_tokens
                 encoder = ImageEncoder(projector, weights, self.threads, step_tokens, report)
                 self.owned.callback(encoder.close)
                 self._encoders[projector] = encoder

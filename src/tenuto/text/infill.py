@@ -17,10 +17,10 @@ def infill_prompt(
     context: int,
 ) -> Prompt:
     """`files` are others that may help, by name. Markers in any of the texts stay text."""
-    texts = [prefix, suffix, *files, *files.values()] if isinstance(files, Mapping) else [None]
-    if not all(isinstance(text, str) for text in texts):
+    texts = [prefix, suffix, *files, *files.values()] if isinstance(files, Mapping) else []
+    if not (texts and all(isinstance(text, str) for text in texts)):
         raise SettingsError("suffix needs a prompt of text, and files a dict of names and texts.")
-    SizeCheck(vocabulary, context).check([prefix, suffix, *files, *files.values()])
+    SizeCheck(vocabulary, context).check(texts)
 
     def after(token: int | None, text: str) -> list[int]:
         rest = vocabulary.encode_continuation(valid_text(text))

@@ -89,11 +89,8 @@ class ResponsesRequest(OpenAiRequest):
         return super().chat_options() | own
 
     def count(self, model: LoadedModel) -> int:
-        options = {
-            k: v
-            for k, v in self.chat_options().items()
-            if k.startswith(("tools", "tool_", "chat_"))
-        }
+        given = self.chat_options()
+        options = {name: given[name] for name in ("tools", "tool_choice", "chat_template_kwargs")}
         messages = plain_roles(_messages(self.items))
         return model.count_tokens(
             messages, system=self.instructions, think=self.think(model), **options
