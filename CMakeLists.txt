@@ -23,6 +23,7 @@ nanobind_add_module(_native NOMINSIZE
   csrc/bridge/products.cpp
   csrc/bridge/recurrent.cpp
   csrc/bridge/rows.cpp
+  csrc/bridge/trail.cpp
   csrc/kernels/codebooks.cpp
   csrc/kernels/dispatch.cpp
   csrc/kernels/layout.cpp

@@ -9,7 +9,7 @@ import math
 import os
 from collections.abc import Callable
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 
@@ -211,6 +211,14 @@ SHAPES = {
         tied=True,
     ),
 }
+_HEAD = SHAPES["hybrid"].layer(3) | {"nextn.eh_proj": (2048, 4096)}
+_HEAD |= {f"nextn.{name}": (2048,) for name in ("enorm", "hnorm", "shared_head_norm")}
+SHAPES["hybrid-head"] = replace(
+    SHAPES["hybrid"],
+    layers=25,
+    keys=SHAPES["hybrid"].keys | {"nextn_predict_layers": 1},
+    layer=lambda index: _HEAD if index == 24 else SHAPES["hybrid"].layer(index),
+)
 
 
 def write_shape(name, path, layers=None, *, sparse=False):

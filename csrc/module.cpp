@@ -42,6 +42,16 @@ std::vector<int32_t> tuned_types(const Accelerator& self) {
   return types;
 }
 
+void cut_output(Accelerator& self, const nb::bytes& blocks, int64_t block_tokens) {
+  std::vector<Range>& runs = self.shortlist;
+  runs.clear();
+  for (int64_t i = 0, count = blocks.size(); i < count; i++) {
+    if (!blocks.c_str()[i]) continue;
+    if (runs.empty() || runs.back().end < i * block_tokens) runs.push_back({i * block_tokens, 0});
+    runs.back().end = (i + 1) * block_tokens;
+  }
+}
+
 using Nodes = std::map<int, std::vector<int>>;
 
 Topology topology_of(const Nodes& nodes) {
@@ -61,6 +71,17 @@ NB_MODULE(_native, module) {
   module.def("borrowed_buffer_type", [] { return uintptr_t(borrowed_buffer_type()); });
   module.def("abi_facts", ggml::abi_facts);
 
+  nb::class_<Trail>(module, "Trail")
+      .def(nb::init<>())
+      .def("clear", &Trail::clear)
+      .def("replay", [](Trail& self, Accelerator& accelerator, nb::bytearray state, int64_t tokens,
+                        int32_t position) {
+        const auto data = static_cast<std::byte*>(state.data());
+        const size_t size = state.size();
+        const nb::gil_scoped_release others_run;
+        self.replay(accelerator, data, size, tokens, position);
+      });
+
   nb::class_<Accelerator>(module, "Accelerator")
       .def(
           "__init__",
@@ -73,6 +94,8 @@ NB_MODULE(_native, module) {
       .def_prop_ro("instruction_set", [](const Accelerator& self) { return self.kernels.name; })
       .def_prop_ro("tuned_types", tuned_types)
       .def_prop_ro("scratch_bytes", [](const Accelerator& self) { return self.scratch.bytes(); })
+      .def("cut_output", cut_output)
+      .def_rw("trail", &Accelerator::trail, nb::for_setter(nb::arg().none()))
       .def_ro("declined", &Accelerator::declined)
       .def_ro("misread", &Accelerator::misread);
 

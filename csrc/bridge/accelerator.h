@@ -11,6 +11,7 @@
 
 #include "bridge/ggml.h"
 #include "bridge/pager.h"
+#include "bridge/trail.h"
 
 namespace tenuto {
 
@@ -33,6 +34,8 @@ struct Accelerator {
   Scratch scratch;
   Products products;                       // the latest, whose lists' memory serves the next
   const ggml::Tensor* in_place = nullptr;  // a delta net that is to find its states in the cache
+  Trail* trail = nullptr;                  // which records the steps for now
+  std::vector<Range> shortlist;            // the tokens that get logits for now; empty for all
 
   // Found while computing; each is a node's name, or empty.
   std::string declined;  // runs on stock code whose result depends on the batch

@@ -10,25 +10,17 @@ Functions api;
 
 namespace {
 
-const std::map<std::string, Op> kOps{{"MUL", Op::Mul},
-                                     {"CONCAT", Op::Concat},
-                                     {"GLU", Op::Gate},
-                                     {"UNARY", Op::Unary},
-                                     {"RMS_NORM", Op::RmsNorm},
-                                     {"SSM_CONV", Op::Convolution},
-                                     {"GATED_DELTA_NET", Op::DeltaNet},
-                                     {"MUL_MAT", Op::MulMat},
-                                     {"MUL_MAT_ID", Op::MulMatId},
-                                     {"CPY", Op::Copy},
-                                     {"CONT", Op::Contiguous},
-                                     {"RESHAPE", Op::Reshape},
-                                     {"VIEW", Op::View},
-                                     {"PERMUTE", Op::Permute},
-                                     {"TRANSPOSE", Op::Transpose},
-                                     {"GET_ROWS", Op::GetRows},
-                                     {"SET_ROWS", Op::SetRows},
-                                     {"SOFT_MAX", Op::SoftMax},
-                                     {"FLASH_ATTN_EXT", Op::FlashAttention}};
+const std::map<std::string, Op> kOps{
+    {"MUL", Op::Mul},          {"CONCAT", Op::Concat},
+    {"GLU", Op::Gate},         {"UNARY", Op::Unary},
+    {"RMS_NORM", Op::RmsNorm}, {"SSM_CONV", Op::Convolution},
+    {"SSM_SCAN", Op::Scan},    {"GATED_DELTA_NET", Op::DeltaNet},
+    {"MUL_MAT", Op::MulMat},   {"MUL_MAT_ID", Op::MulMatId},
+    {"CPY", Op::Copy},         {"CONT", Op::Contiguous},
+    {"RESHAPE", Op::Reshape},  {"VIEW", Op::View},
+    {"PERMUTE", Op::Permute},  {"TRANSPOSE", Op::Transpose},
+    {"GET_ROWS", Op::GetRows}, {"SET_ROWS", Op::SetRows},
+    {"SOFT_MAX", Op::SoftMax}, {"FLASH_ATTN_EXT", Op::FlashAttention}};
 
 const std::set<std::string> kIndependent{
     "add",      "add_id",    "argsort",  "clamp", "concat",   "cont",     "cpy",  "div",

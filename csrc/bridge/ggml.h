@@ -34,6 +34,7 @@ enum class Op : int32_t {
   SoftMax = 43,
   FlashAttention = 71,
   Convolution = 73,
+  Scan = 74,
   DeltaNet = 83,
   Unary = 89,
   Gate = 98,

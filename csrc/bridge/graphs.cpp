@@ -81,6 +81,7 @@ void note_misreading(Accelerator& accelerator, const Tensor& node, bool ours) {
 
 int compute_all(Accelerator& accelerator, const std::vector<Tensor*>& nodes) {
   for (size_t at = 0; at < nodes.size();) {
+    if (accelerator.trail) accelerator.trail->note(*nodes[at]);
     const size_t ours = compute_with_our_kernels(accelerator, {&nodes[at], nodes.size() - at});
     for (size_t i = 0; i < ours; i++) note_misreading(accelerator, *nodes[at++], true);
     if (ours) continue;
@@ -109,6 +110,10 @@ void order_graph(ggml::Graph& graph) {
   }
 }
 
+int compute_node(Accelerator& accelerator, Tensor* node) {
+  return compute_all(accelerator, {node});
+}
+
 int compute_graph(Accelerator& accelerator, const ggml::Graph& graph, int threads) try {
   std::vector<Tensor*> nodes;
   nodes.reserve(graph.node_count);
@@ -123,6 +128,7 @@ int compute_graph(Accelerator& accelerator, const ggml::Graph& graph, int thread
   const Topology::Visit first_node(accelerator.team.topology(), 0);
   accelerator.team.resize(threads);
   accelerator.in_place = nullptr;
+  if (accelerator.trail) accelerator.trail->begin_step();
   return compute_all(accelerator, nodes);
 } catch (const std::bad_alloc&) {
   return ggml::kAllocationFailed;

@@ -16,4 +16,7 @@ void order_graph(ggml::Graph&);
 // Returns ggml's status.
 int compute_graph(Accelerator&, const ggml::Graph&, int threads);
 
+// With as many threads as the latest graph had.
+int compute_node(Accelerator&, ggml::Tensor*);
+
 }  // namespace tenuto

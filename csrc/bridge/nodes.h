@@ -28,6 +28,9 @@ size_t compute_gate(Accelerator&, Upcoming);         // GLU, and GELU by itself
 size_t compute_concat(Accelerator&, Upcoming);       // CONCAT of rows
 size_t compute_short_copy(Accelerator&, Upcoming);   // CPY of very short rows
 
+// Into the states that it reads. False if it is not of a form that we know.
+bool compute_delta_net_in_place(Accelerator&, const ggml::Tensor&);
+
 // Whether `compute_products` can do the two in one go.
 bool share_inputs(const ggml::Tensor& product, const ggml::Tensor& other);
 

@@ -1,4 +1,5 @@
 // Matrix products, dense and of experts.
+#include <cmath>
 #include <optional>
 #include <utility>
 
@@ -76,6 +77,11 @@ void list_experts(Products& products, const Tensor& node) {
   });
 }
 
+bool gives_logits(const Tensor& weights) {
+  return !std::strcmp(weights.name, "output.weight") ||
+         !std::strcmp(weights.name, "token_embd.weight");
+}
+
 // It waits for no other node, and no other node's result is given its memory.
 bool is_lasting(const Tensor& weights) {
   return weights.op == ggml::Op::None && weights.buffer &&
@@ -104,6 +110,10 @@ size_t compute_products(Accelerator& accelerator, Upcoming nodes) {
     products.weights.push_back(*weights);
   }
   if (products.weights.empty()) return 0;
+  if (!accelerator.shortlist.empty() && gives_logits(*node.src[0])) {
+    std::fill_n(products.weights[0].out, value_count(node), -INFINITY);
+    products.weights[0].only = &accelerator.shortlist;
+  }
 
   for (int64_t k = 0; k < in.ne[3]; k++)
     for (int64_t j = 0; j < in.ne[2]; j++)

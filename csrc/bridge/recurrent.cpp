@@ -58,6 +58,21 @@ Rows decays_of(const Tensor& logarithms, Scratch& scratch) {
   return decays;
 }
 
+DeltaNet delta_net_of(const Tensor& node, Scratch& scratch) {
+  const Tensor &values = *node.src[2], &decays = *node.src[3];
+  DeltaNet op{};
+  op.width = values.ne[0], op.heads = values.ne[1], op.key_heads = node.src[1]->ne[1];
+  op.tokens = values.ne[2], op.sequences = values.ne[3], op.snapshots = node.op_params[0];
+  op.queries = rows_of(node.src[0]), op.keys = rows_of(node.src[1]), op.values = rows_of(&values);
+  op.decays = decays_of(decays, scratch), op.decays_per_head = decays.ne[0] == 1;
+  op.betas = rows_of(node.src[4]);
+  const size_t row = op.width * sizeof(float), square = op.width * row, state = op.heads * square;
+  op.out = {node.data, {row, op.heads * row, op.tokens * op.heads * row}};
+  op.states = {node.src[5]->data, {square, state, 0}};
+  op.new_states = {new_states_of(node), {square, state, op.sequences * state}};
+  return op;
+}
+
 }  // namespace
 
 size_t skip_state_copy(Accelerator& accelerator, Upcoming nodes) {
@@ -76,23 +91,22 @@ size_t skip_state_copy(Accelerator& accelerator, Upcoming nodes) {
 }
 
 size_t compute_delta_net(Accelerator& accelerator, Upcoming nodes) {
-  const Tensor &node = nodes[0], &values = *node.src[2], &decays = *node.src[3];
+  const Tensor& node = nodes[0];
   if (!is_known_delta_net(node, accelerator.kernels.lanes)) return 0;
-  DeltaNet op{};
-  op.width = values.ne[0], op.heads = values.ne[1], op.key_heads = node.src[1]->ne[1];
-  op.tokens = values.ne[2], op.sequences = values.ne[3], op.snapshots = node.op_params[0];
-  op.queries = rows_of(node.src[0]), op.keys = rows_of(node.src[1]), op.values = rows_of(&values);
-  op.decays = decays_of(decays, accelerator.scratch), op.decays_per_head = decays.ne[0] == 1;
-  op.betas = rows_of(node.src[4]);
-  const size_t row = op.width * sizeof(float), square = op.width * row, state = op.heads * square;
-  op.out = {node.data, {row, op.heads * row, op.tokens * op.heads * row}};
-  op.states = {node.src[5]->data, {square, state, 0}};
-  op.new_states = {new_states_of(node), {square, state, op.sequences * state}};
+  DeltaNet op = delta_net_of(node, accelerator.scratch);
 
   const bool in_place = accelerator.in_place == &node;
   if (in_place) op.states.data = op.new_states.data = nodes[1].data, accelerator.in_place = nullptr;
   accelerator.kernels.delta_net(op, accelerator.team);
   return 1 + in_place;
+}
+
+bool compute_delta_net_in_place(Accelerator& accelerator, const Tensor& node) {
+  if (!is_known_delta_net(node, accelerator.kernels.lanes)) return false;
+  DeltaNet op = delta_net_of(node, accelerator.scratch);
+  op.new_states.data = op.states.data;
+  accelerator.kernels.delta_net(op, accelerator.team);
+  return true;
 }
 
 size_t compute_convolution(Accelerator& accelerator, Upcoming nodes) {

@@ -21,7 +21,7 @@ struct LastInputs {
 struct Band {
   const Weights* weights;
   const std::byte* encoded;
-  Range rows;
+  Range shard, rows;  // those that a node owns, and the band's own among them
   int64_t pairs, first_unit;
 };
 
@@ -90,7 +90,7 @@ void multiply(const Products& products, const Band& band, const Products::Group&
     const Packing packing{weights.format->layout, products.lanes, weights.rows, products.depth,
                           weights.matrices[0] * weights.matrices[1]};
     const int64_t matrix = group.matrix[1] * weights.matrices[0] + group.matrix[0];
-    piece.weights += packing.offset(band.rows, matrix, rows.begin);
+    piece.weights += packing.offset(band.shard, matrix, rows.begin);
   }
   auto& last = *reinterpret_cast<LastInputs*>(scratch);
   const bool same_inputs = last.encoded == piece.inputs && last.columns == piece.columns;
@@ -122,11 +122,19 @@ void Products::compute(Team& team, std::byte* scratch) const {
   int64_t units = 0;
   for (int node = 0; node < team.topology().size(); node++)
     for (size_t w = 0; w < weights.size(); w++) {
-      const Range rows = team.topology().part(node, weights[w].rows, pair);
-      const int64_t pairs = (rows.size() + pair - 1) / pair;
-      if (pairs)
-        bands.push_back({&weights[w], scratch + inputs_offset(*this, w), rows, pairs, units});
-      units += pairs * group_count;
+      const Range shard = team.topology().part(node, weights[w].rows, pair);
+      const auto add = [&](Range wanted) {
+        const Range rows{std::max(wanted.begin, shard.begin), std::min(wanted.end, shard.end)};
+        if (rows.size() <= 0) return;
+        const int64_t pairs = (rows.size() + pair - 1) / pair;
+        bands.push_back(
+            {&weights[w], scratch + inputs_offset(*this, w), shard, rows, pairs, units});
+        units += pairs * group_count;
+      };
+      if (const auto* only = weights[w].only)
+        std::for_each(only->begin(), only->end(), add);
+      else
+        add(shard);
     }
 
   std::byte* const own = scratch + inputs_offset(*this, weights.size());

@@ -23,6 +23,7 @@ struct Products {
     Rows data;           // [row, matrix, outer matrix]; if they are packed, the strides are 0
     int64_t rows, matrices[2];
     float* out;
+    const std::vector<Range>* only;  // if set, the rows to compute, in whole pairs of panels
   };
   struct Group {
     int64_t matrix[2];

@@ -20,8 +20,20 @@ def borrowed_buffer_type() -> int:
 def abi_facts() -> dict[str, int]:
     """C expressions over ggml's headers, and the values that the bridge takes them to have."""
 
+class Trail:
+    """What some steps of one sequence fed into its recurrent state."""
+
+    def clear(self) -> None: ...
+    def replay(
+        self, accelerator: Accelerator, state: bytearray, tokens: int, position: int, /
+    ) -> None:
+        """Takes libllama's copy of the state before those steps past their first `tokens`, of which
+        the last is at `position`. Raises RuntimeError for a state of another kind."""
+
 class Accelerator:
     """Inside its `with` block, what this thread has ggml load and compute is ours."""
+
+    trail: Trail | None  # records the steps. The caller keeps it alive.
 
     def __init__(
         self, instruction_set: str, mapped: bool = False, nodes: Mapping[int, Sequence[int]] = {}
@@ -31,6 +43,10 @@ class Accelerator:
 
     def __enter__(self) -> None: ...
     def __exit__(self, *exception: object) -> None: ...
+    def cut_output(self, blocks: bytes, block_tokens: int, /) -> None:
+        """From now on, the tokens of a block whose byte is 0 get minus infinity, at no cost. With
+        no bytes, all get their logits. `block_tokens` is a multiple of 32."""
+
     @property
     def instruction_set(self) -> str: ...
     @property

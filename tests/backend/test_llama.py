@@ -180,3 +180,19 @@ def test_an_unused_pool_is_not_resident(tiny):
     before = psutil.Process().memory_info().rss
     with loaded(tiny(), cells=2**19):  # 512 MiB
         assert psutil.Process().memory_info().rss - before < 2**28
+
+
+@pytest.mark.parametrize("instruction_set", SETS)
+@pytest.mark.parametrize("mapped", [False, True])
+def test_a_shortlist_gives_its_tokens_the_same_logits_and_the_others_none(
+    tiny, instruction_set, mapped
+):
+    blocks = bytes([1, 1, 0, 1, 0, 0, 1, 0, 1])
+    with loaded(tiny(), Placement(instruction_set, mapped)) as model:
+        whole = model.forward([Span(0, 0, TOKENS, 2)])[0].copy()
+        cut = model.forward([Span(1, 0, TOKENS, 2, shortlist=blocks)])[0].copy()
+        model.rewind(1, 0)
+        shared = model.forward([Span(1, 0, TOKENS, 2, shortlist=blocks), Span(2, 0, [7], 1)])[0]
+        assert_array_equal(shared, whole)
+    listed = np.repeat(list(blocks), 32)[: whole.shape[1]]
+    assert_array_equal(cut, np.where(listed, whole, -np.inf))

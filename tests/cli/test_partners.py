@@ -9,7 +9,7 @@ from support.parrot import Parrot, as_current
 from support.piped import piped_reply, result_of
 from support.servers import FileServer
 from support.serving import Running
-from tenuto import Cascade, Done, Settings, Text, UnsupportedModelError
+from tenuto import Cascade, Done, Settings, Text
 from tenuto.cli import main
 from tenuto.cli.answer import print_json, print_speed
 from tenuto.cli.chat import ChatLoop
@@ -26,7 +26,7 @@ def cascade(*arguments, **keywords):
 
 
 class Model:
-    """The model "team" has a cascade, and the model "alien" another tokenizer."""
+    """The model "team" has a cascade."""
 
     system = None
 
@@ -49,8 +49,6 @@ class Model:
         return piped_reply(Text("Yes", (0,)), Done(result_of("Yes")))[0]
 
     def _partners(self, keywords):
-        if keywords.get("draft") == "alien":
-            raise UnsupportedModelError("Another tokenizer.")
         return {k: v for k, v in keywords.items() if k in ("draft", "cascade", "preview")}
 
 
@@ -122,7 +120,6 @@ def test_a_running_server_gets_only_names(options, where, run, monkeypatch):
         ("big --preview a", ["big"], {"draft": "a", "preview": True}),
         ("big --preview a --small a", ["big"], {"cascade": cascade("a"), "preview": True}),
         ("big --preview a --draft off", ["big", "a"], {"draft": "off"}),
-        ("big --preview alien", ["big", "alien"], {}),
     ],
 )
 def test_the_previewer_is_the_draft_if_it_can_be(line, loaded, asked, run):

@@ -109,10 +109,10 @@ def test_guessing_never_costs_and_gets_most_of_what_there_is(step, drafting, cha
 
 
 def test_a_model_that_must_go_back_takes_only_surer_guesses():
-    def takes(chance, rewinds):
-        return DraftBudget(pace(1), 9, rewinds=rewinds).take(chance)
+    def takes(chance, going_back):
+        return DraftBudget(pace(1), 9, going_back).take(chance)
 
-    assert takes(0.2, True) and takes(0.9, False) and not takes(0.2, False)
+    assert takes(0.2, 0) and takes(0.9, 1.2) and not takes(0.2, 1.2)
 
 
 def test_a_preview_has_only_whole_and_likely_words():

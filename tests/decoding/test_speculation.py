@@ -199,7 +199,7 @@ def test_the_row_after_a_wrong_guess_teaches_a_later_one():
 
 def test_guessing_keeps_a_recurrent_models_checkpoints_for_the_next_turn():
     rig = Tiers(error=3, rewinds=False)
-    decoder = SpeculativeDecoder(replace(rig.large, rewinds=False), rig.small)
+    decoder = SpeculativeDecoder(replace(rig.large, recurrent=True), rig.small)
     answer = written(rig, decoder, PROMPT * 4, 200, cache_salt="a")[1]
     assert answer.timings.draft_n > answer.timings.draft_n_accepted > 0
     for prompt, most in (([*PROMPT * 4, *answer.tokens, 7], 30), ([*PROMPT * 4, 7], 10)):

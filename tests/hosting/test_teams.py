@@ -15,8 +15,7 @@ from support.tiny import ARCHITECTURES, write_tiny
 from tenuto.backend.weights import Weights
 from tenuto.core.team import EMBEDDER
 from tenuto.decoding.topics import Topics
-from tenuto.hosting import partners
-from tenuto.store import Store
+from tenuto.store import Store, drafters
 
 LONG = {"max_tokens": 40, "ignore_eos": True, "seed": 7, "logprobs": True}
 EAGER = {"threshold": 0.005, "plausibility": 0.3}  # random weights are sure of nothing
@@ -66,9 +65,10 @@ def test_auto_guesses_only_where_that_is_exact(tiny, architecture, kernels, on):
     assert (answer.timings.draft_n > 0, answer.tokens_by_model) == (on, {})
 
 
-def test_auto_finds_a_smaller_model_of_the_family(tiny, monkeypatch):
-    monkeypatch.setattr(partners, "_DRAFT_SHARE", 2)
-    for name, path in (("a-stranger", tiny("gemma2")), ("kin", tiny())):
+def test_auto_finds_a_smaller_model_of_the_family(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(drafters, "_FAMILY_SHARE", 2)
+    stranger = write_tiny(tmp_path / "other.gguf", keys={"tokenizer.ggml.eos_token_id": 9})
+    for name, path in (("a-stranger", stranger), ("kin", tiny())):
         Store().pull(path, name=name)
     for draft, expected in ((None, ["kin"]), ("ngram", [])):
         with tenuto.load(tiny(kind="F16"), draft=draft) as model:
@@ -219,10 +219,10 @@ def test_a_preview_without_a_smaller_model_says_so(pair):
 
 
 def test_a_draft_that_is_refused_is_not_loaded(tiny, tmp_path):
-    foreign = write_tiny(tmp_path / "foreign.gguf", keys={"tokenizer.ggml.eos_token_id": 9})
+    broken = write_tiny(tmp_path / "broken.gguf", edit=lambda weights: weights.popitem())
     with tenuto.load(tiny(), threads=1) as model:
-        with pytest.raises(tenuto.UnsupportedModelError, match="another tokenizer"):
-            model.chat("Hi", draft=foreign)
+        with pytest.raises(tenuto.ModelFileError, match="Cannot load"):
+            model.chat("Hi", draft=broken)
         assert model._host.partner_models == []
 
 
@@ -231,8 +231,6 @@ def test_another_tokenizer_and_template(smollm2, tiny, kept_home, monkeypatch):
     Store().pull(Store(kept_home).resolve(EMBEDDER).path, name=EMBEDDER)
     monkeypatch.setattr(Topics, "__init__", lambda *_: None)
     monkeypatch.setattr(Topics, "choose", lambda _, __, text, ___: None if text else 0)
-    with pytest.raises(tenuto.UnsupportedModelError, match="another tokenizer"):
-        tenuto.load(tiny(), draft=smollm2)
     team = tenuto.Team(tiny(), specialists=[{"model": smollm2, "topic": "math"}])
     with tenuto.load(team) as model:
         asked = "Write three sentences about cats."

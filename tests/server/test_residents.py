@@ -141,15 +141,14 @@ def test_a_model_whose_memory_would_not_help_stays(serve, three, tmp_path):
 
 
 def test_what_is_refused_is_not_loaded_and_unloads_nothing(serve, three, loads, tmp_path):
-    foreign = write_tiny(tmp_path / "foreign.gguf", keys={"tokenizer.ggml.eos_token_id": 9})
     broken = write_tiny(tmp_path / "broken.gguf", edit=lambda weights: weights.popitem())
     adapter = write_tiny(tmp_path / "adapter.gguf", keys={"general.type": "adapter"})
-    for path in (foreign, broken, adapter):
+    for path in (broken, adapter):
         Store().pull(path, name=path.stem)
     server = serve(max_models=1)
     chat(server, "a")
     for model, more, words in [
-        ("a", {"draft": "foreign"}, "another tokenizer"),
+        ("a", {"draft": "broken"}, "Cannot load"),
         ("broken", {}, "Cannot load broken"),
         ("adapter", {}, "adapter is a LoRA adapter"),
     ]:

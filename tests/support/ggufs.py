@@ -36,3 +36,19 @@ def gguf_files(name, quant="Q8_0", **options):
 
 def gguf_bytes(quant="Q8_0", **options):
     return gguf_files("model.gguf", quant, **options)["model.gguf"]
+
+
+def copy_with(path, target, keeps):
+    """A copy with the tensors whose names `keeps` accepts."""
+    reader = gguf.GGUFReader(path)
+    writer = gguf.GGUFWriter(target, reader.get_field("general.architecture").contents())
+    for name, field in reader.fields.items():
+        if not name.startswith("GGUF.") and name != "general.architecture":
+            writer.add_key_value(name, field.contents(), *field.types[:2])
+    for tensor in filter(lambda tensor: keeps(tensor.name), reader.tensors):
+        writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return target

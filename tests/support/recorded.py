@@ -49,3 +49,20 @@ def write_recorded(folder, name):
     """The checkpoint, and transformers' logits for the letters that may follow `TOKENS`."""
     record = json.loads((FOLDER / f"{name}.json").read_bytes())
     return write_with_shapes(folder, record["config"], record["shapes"]), record["logits"]
+
+
+def convert_with_head(folder, name, quant="F32"):
+    """A model's file, that of its head, and the head's logits after each of the last `TOKENS`."""
+    from tenuto.core.events import ignore
+    from tenuto.store.convert import convert
+
+    def made(file_name, config, shapes):
+        checkpoint = write_with_shapes(folder / f"{file_name}-checkpoint", config, shapes)
+        convert(checkpoint.folder, path := folder / f"{file_name}.gguf", quant, ignore)
+        return path
+
+    base, head = (json.loads((at / f"{name}.json").read_bytes()) for at in (FOLDER, DATA / "heads"))
+    is_beside = "config" in head
+    model = made(name, base["config"], base["shapes"] | ({} if is_beside else head["shapes"]))
+    own = made(f"{name}-assistant", head["config"], head["shapes"]) if is_beside else model
+    return model, own, head["logits"]

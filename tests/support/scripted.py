@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tenuto.core.model import Capacity
+from tenuto.core.model import Capacity, Checkpoint
 from tenuto.core.options import Limits
 from tenuto.core.sequence import Sequence
 from tenuto.core.settings import Settings
@@ -78,6 +78,9 @@ class ScriptedModel:
 
     def checkpoint(self, slot):
         return self._digest(self.cells[slot])
+
+    def fallback(self, slot, length):
+        return Checkpoint(length, self.checkpoint(slot))
 
     def fork(self, source, target):
         assert not self.cells[target]

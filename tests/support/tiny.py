@@ -61,13 +61,40 @@ ARCHITECTURES = {
         [_NEXT | _DELTA_NET, _NEXT | _ATTENTION | _GATED],
     ),
 }
+_MAMBA = {
+    "attn_norm": (WIDTH,),
+    "ssm_in": (2 * 128 + 2 * 32 + 4, WIDTH),
+    "ssm_conv1d": (128 + 2 * 32, 4),
+    "ssm_conv1d.bias": (128 + 2 * 32,),
+    "ssm_dt.bias": (4,),
+    "ssm_a": (4, 1),
+    "ssm_d": (4, 1),
+    "ssm_norm": (128,),
+    "ssm_out": (WIDTH, 128),
+}
+_SHORT_CONVOLUTION = {
+    "attn_norm": (WIDTH,),
+    "shortconv.conv": (WIDTH, 3),
+    "shortconv.in_proj": (3 * WIDTH, WIDTH),
+    "shortconv.out_proj": (WIDTH, WIDTH),
+}
+OTHER_STATES = {  # recurrent too, for the tests of going back
+    "mamba2": (ARCHITECTURES["qwen3next"][0] | {"ssm.group_count": 1}, [_MAMBA] * LAYERS),
+    "lfm2": (
+        {"shortconv.l_cache": 3, "attention.head_count_kv": [0, KV_HEADS]},
+        [
+            _SHORT_CONVOLUTION | _NORM | _DENSE,
+            _ATTENTION | _NORM | _DENSE | {"attn_q_norm": (HEAD,), "attn_k_norm": (HEAD,)},
+        ],
+    ),
+}
 
 
 def write_tiny(
     path, architecture="llama", *, kind="Q4_0", keys=None, edit=None, seed=0, template=CHAT_TEMPLATE
 ):
     """`keys` add to the metadata. `edit` may change the dict of float weights."""
-    own_keys, layers = ARCHITECTURES.get(architecture, ARCHITECTURES["llama"])
+    own_keys, layers = (ARCHITECTURES | OTHER_STATES).get(architecture, ARCHITECTURES["llama"])
     metadata = {
         "context_length": 512,
         "embedding_length": WIDTH,
@@ -81,10 +108,13 @@ def write_tiny(
 
     writer = gguf.GGUFWriter(path, architecture)
     adders = {int: writer.add_uint32, float: writer.add_float32, str: writer.add_string}
+    adders[list] = writer.add_array
     for key, value in metadata.items():
         adders[type(value)](key, value)
     _add_tokenizer(writer, template)
     weights = _random_weights(layers, np.random.default_rng(seed))
+    if architecture == "lfm2":
+        weights["token_embd_norm.weight"] = weights.pop("output_norm.weight")
     if edit:
         edit(weights)
     for name, values in weights.items():
@@ -117,7 +147,7 @@ def _random_weights(layers, random):
             values += 1
         if name.endswith("ssm_a"):
             values = -abs(values) / 8
-        weights[name if name.endswith(("bias", "ssm_a")) else f"{name}.weight"] = values
+        weights[name if name.endswith(("bias", "ssm_a", "ssm_d")) else f"{name}.weight"] = values
     return weights
 
 

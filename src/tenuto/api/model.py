@@ -246,7 +246,7 @@ class LoadedModel(AbstractContextManager["LoadedModel"]):
             return b"".join(pieces).decode(errors="replace")
 
     def _check_defaults(self) -> None:
-        """Raises now what the first request would, as for a drafter with another tokenizer."""
+        """Raises now what the first request would."""
         self._builder(self.defaults, self._lead)
 
     def _introduced(self, given: tuple[Message, ...], system: str | None) -> tuple[Message, ...]:

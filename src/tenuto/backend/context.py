@@ -1,7 +1,7 @@
 """A libllama context, and the one place that calls `llama_decode`."""
 
 from collections.abc import Sequence
-from ctypes import POINTER, c_float, c_int32
+from ctypes import POINTER, c_float, c_int32, c_void_p
 from time import perf_counter
 from typing import Any
 
@@ -12,7 +12,9 @@ from numpy.typing import NDArray
 from tenuto.backend import library
 from tenuto.backend.weights import Weights
 from tenuto.core.errors import EngineError, MemoryLimitError, UnsupportedModelError
-from tenuto.core.model import Span
+from tenuto.core.model import SHORTLIST_BLOCK, Logits, Span
+
+_get_logits = library.function("llama_get_logits", c_void_p, c_void_p)
 
 
 def default_params(threads: int, step_tokens: int) -> llama_cpp.llama_context_params:
@@ -44,7 +46,7 @@ class LlamaContext:
             if any(map(library.lacks_memory, errors)):
                 raise MemoryLimitError(f"{cause} {if_too_large}")
             raise UnsupportedModelError(f"{cause} {if_unsupported}")
-        self.pointer = pointer
+        self.pointer, self.params = pointer, params
         self.decode_seconds = 0.0  # spent in llama_decode itself, so far
         self._weights = weights
         self._step_tokens: int = params.n_batch
@@ -59,10 +61,12 @@ class LlamaContext:
         spans: Sequence[Span],
         vectors: NDArray[np.float32] | None = None,
         places: NDArray[np.int32] | None = None,
+        states: NDArray[np.float32] | None = None,
     ) -> None:
         """Computes one step, and returns when it is done. Its outputs stay in libllama.
 
         `vectors` are read in place of the tokens, and `places` are their [coordinate, row].
+        `states` are what a head reads beside the tokens.
         """
         self._weights.check()
         self._fill_batch(spans)
@@ -71,6 +75,11 @@ class LlamaContext:
             batch = llama_cpp.llama_batch.from_buffer_copy(batch)
             batch.token, batch.embd = None, vectors.ctypes.data_as(POINTER(c_float))
             batch.pos = batch.pos if places is None else places.ctypes.data_as(POINTER(c_int32))
+        if states is not None:
+            batch = llama_cpp.llama_batch.from_buffer_copy(batch)
+            batch.embd = states.ctypes.data_as(POINTER(c_float))
+        if ours := self._weights.accelerator:  # a shared step would mix two clients' lists
+            ours.cut_output(b"" if spans[1:] else spans[0].shortlist, SHORTLIST_BLOCK)
         with self._weights.scope, library.logged_errors() as errors:
             started = perf_counter()
             status = llama_cpp.llama_decode(self.pointer, batch)
@@ -81,6 +90,15 @@ class LlamaContext:
         self._weights.check()
         if status:
             raise EngineError(f"llama.cpp could not compute a step: {' '.join(errors) or status}.")
+
+    def logits(self, rows: int) -> Logits:
+        """A view of libllama's own buffer."""
+        size = self._weights.vocabulary.size
+        if not rows:
+            return np.empty((0, size), np.float32)
+        # This is a plain address, since casting a typed pointer would leave a reference cycle.
+        values = (c_float * (rows * size)).from_address(_get_logits(self.pointer))
+        return np.frombuffer(memoryview(values), np.float32).reshape(rows, size)
 
     def _fill_batch(self, spans: Sequence[Span]) -> None:
         batch, count = self._batch, 0

@@ -1,8 +1,8 @@
 """Implements the engine's `Model` protocol on libllama."""
 
-import ctypes
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import ExitStack, closing, nullcontext
 from ctypes import c_int, c_size_t, c_void_p
 from dataclasses import replace
 
@@ -12,11 +12,14 @@ import numpy as np
 from tenuto.backend import library
 from tenuto.backend.adapters import Adapters
 from tenuto.backend.context import LlamaContext, default_params
+from tenuto.backend.fallbacks import Fallbacks
+from tenuto.backend.head import HeadContext
 from tenuto.backend.positions import Positions
 from tenuto.backend.weights import Weights
 from tenuto.backend.windows import window_cache
 from tenuto.core.model import Capacity, Checkpoint, Data, Logits, Span, Tile
 from tenuto.core.options import CacheType
+from tenuto.formats.header import Header
 from tenuto.hardware import heap
 
 _CACHE_TYPES = {
@@ -26,7 +29,6 @@ _CACHE_TYPES = {
 }
 _WHOLE, _PARTIAL = 0, 1  # llama_state_seq_flags
 
-_get_logits = library.function("llama_get_logits", c_void_p, c_void_p)
 _state_size = library.function("llama_state_seq_get_size_ext", c_size_t, c_void_p, c_int, c_int)
 _COPY_STATE = (c_size_t, c_void_p, c_void_p, c_size_t, c_int, c_int)
 _get_state = library.function("llama_state_seq_get_data_ext", *_COPY_STATE)
@@ -42,6 +44,7 @@ class LlamaModel(LlamaContext):
         capacity: Capacity,
         threads: int,
         cache_type: CacheType = "f16",
+        head: Header | None = None,
         *,
         flash_attention: bool = True,
         op_offload: bool = False,
@@ -56,6 +59,9 @@ class LlamaModel(LlamaContext):
         if capacity.window_cells:  # libllama gives those layers one window for each sequence
             params.swa_full = False
             params.n_seq_max *= -(-capacity.window_cells // capacity.window)
+        params.n_seq_max = max(
+            params.n_seq_max, capacity.slots + bool(head and not weights.is_recurrent)
+        )
         params.n_outputs_max = max(capacity.step_rows, params.n_seq_max)
         other = "fewer --gpu-layers" if weights.on_devices else "a lower --memory-limit"
         super().__init__(
@@ -68,10 +74,16 @@ class LlamaModel(LlamaContext):
         self.windows = window_cache(self._memory) if self._memory else None
         self._adapters = Adapters(weights, self.pointer)
         self._positions = defaultdict[int, Positions](Positions)  # by slot
+        ours = weights.accelerator
+        self._fallbacks = Fallbacks(ours) if ours and capacity.replays else None
+        with ExitStack() as owned:
+            owned.callback(self._adapters.close)
+            owned.callback(super().close)
+            self.head = head and self._open_head(head, owned)
+            self._owned = owned.pop_all()
 
     def close(self) -> None:
-        super().close()
-        self._adapters.close()
+        self._owned.close()
 
     def forward(self, spans: Sequence[Span]) -> list[Logits]:
         self._adapters.use(spans[0].adapter)
@@ -79,9 +91,12 @@ class LlamaModel(LlamaContext):
             if span.tile:
                 self._read_tile(span, span.tile)
         if texts := [span for span in spans if not span.tile]:
-            self.decode([self._placed(span) for span in texts])
+            with self._fallbacks.recording(spans) if self._fallbacks else nullcontext():
+                self.decode(placed := [self._placed(span) for span in texts])
+            if self.head:
+                self.head.note(texts, [span.start for span in placed])
             self._note_read(texts)
-        logits, results = self._logits(sum(span.rows for span in spans)), []
+        logits, results = self.logits(sum(span.rows for span in spans)), []
         for span in spans:
             results.append(logits[: span.rows])
             logits = logits[span.rows :]
@@ -95,8 +110,13 @@ class LlamaModel(LlamaContext):
         return 0 <= oldest <= (0 if remembered is None else max(0, length - remembered))
 
     def rewind(self, slot: int, length: int, checkpoint: Checkpoint | None = None) -> int:
+        if self.head:
+            self.head.writers.pop(slot, None)
         if length and self.can_rewind(slot, length) and self._remove(slot, length):
             return length
+        if self._fallbacks:
+            shift = self._positions[slot].of(length) - length
+            self._fallbacks.advance(slot, checkpoint, length, shift)
         if (
             checkpoint
             and self._set_state(slot, checkpoint.data, _PARTIAL)
@@ -108,6 +128,13 @@ class LlamaModel(LlamaContext):
 
     def checkpoint(self, slot: int) -> Data:
         return self._get_state(slot, _PARTIAL)
+
+    def fallback(self, slot: int, length: int) -> Checkpoint:
+        if not (self._fallbacks and length):
+            return Checkpoint(length, self.checkpoint(slot))
+        fallback = self._fallbacks.new(slot, length, _state_size(self.pointer, slot, _PARTIAL))
+        self._get_state(slot, _PARTIAL, fallback.data)
+        return fallback
 
     def fork(self, source: int, target: int) -> None:
         llama_cpp.llama_memory_seq_cp(self._memory, source, target, -1, -1)
@@ -143,10 +170,18 @@ class LlamaModel(LlamaContext):
 
     def shrink(self) -> None:
         llama_cpp.llama_memory_clear(self._memory, True)
+        if self._fallbacks:
+            self._fallbacks.trim()
         heap.trim()
 
     def rest(self) -> None:
         library.release_threads()
+
+    def _open_head(self, header: Header, owned: ExitStack) -> HeadContext:
+        weights = self._weights
+        if header.paths != weights.header.paths:
+            weights = owned.enter_context(closing(weights.beside(header)))
+        return owned.enter_context(closing(HeadContext(weights, self)))
 
     def _placed(self, span: Span) -> Span:
         positions = self._positions[span.slot]
@@ -177,21 +212,11 @@ class LlamaModel(LlamaContext):
             self._positions[slot] = positions.cut(start)
         return bool(is_done)
 
-    def _get_state(self, slot: int, flags: int) -> Data:
-        data = bytearray(_state_size(self.pointer, slot, flags))
+    def _get_state(self, slot: int, flags: int, into: bytearray | None = None) -> Data:
+        data = into or bytearray(_state_size(self.pointer, slot, flags))
         _get_state(self.pointer, np.frombuffer(data, np.uint8).ctypes.data, len(data), slot, flags)
         return b"" if self._weights.failure else data  # which no model adopts
 
     def _set_state(self, slot: int, data: Data | memoryview, flags: int) -> bool:
         address = np.frombuffer(data, np.uint8).ctypes.data
         return bool(_set_state(self.pointer, address, len(data), slot, flags))
-
-    def _logits(self, rows: int) -> Logits:
-        """A view of libllama's own buffer."""
-        size = self._weights.vocabulary.size
-        if not rows:
-            return np.empty((0, size), np.float32)
-        # This is a plain address, since casting a typed pointer would leave a reference cycle.
-        address = _get_logits(self.pointer)
-        values = ctypes.cast(address, ctypes.POINTER(ctypes.c_float * (rows * size))).contents
-        return np.frombuffer(memoryview(values), np.float32).reshape(rows, size)

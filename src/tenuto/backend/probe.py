@@ -62,11 +62,12 @@ def made_up_tokens(count: int, vocabulary_size: int, variant: int = 0) -> list[i
 
 
 def try_model(weights: Weights, threads: int, cache_type: CacheType) -> Iterator[ProbeResult]:
-    """Computes a few tokens at once, again in pieces, and again beside a neighbour. Some graphs
-    end the process at that last step, and so there is a verdict before it, too."""
+    """Computes a few tokens at once, again in pieces, again beside a neighbour, and again with a
+    wrong guess. Some graphs end the process at the last two, so there is a verdict before each."""
     _check_writes_text(weights)
     tokens = made_up_tokens(_TOKENS, weights.vocabulary.size)
-    with closing(LlamaModel(weights, Capacity(256, 256, 4), threads, cache_type)) as model:
+    capacity = Capacity(256, 256, 4, replays=weights.is_recurrent and not weights.window)
+    with closing(LlamaModel(weights, capacity, threads, cache_type)) as model:
         whole = model.forward([Span(0, 0, tokens, 1)])[0].copy()
         _check_sound(weights, whole)
 
@@ -90,12 +91,30 @@ def try_model(weights: Weights, threads: int, cache_type: CacheType) -> Iterator
             window=weights.window,
             windowed_share=share,
             trims=bool(model.windows and weights.window),
+            replays=False,
         )
         alone = ProbeResult(exact, batches=False, state=state)
         yield alone
 
         together = model.forward([Span(2, 0, tokens, 1), Span(3, 0, tokens[-3:], 1)])[0]
-        yield replace(alone, exact=exact and is_exact(together), batches=True)
+        yield (found := replace(alone, exact=exact and is_exact(together), batches=True))
+
+        if found.exact and capacity.replays and _replays(model, tokens):
+            yield replace(found, state=replace(state, replays=True))
+
+
+def _replays(model: LlamaModel, tokens: list[int]) -> bool:
+    """Whether a wrong guess can be taken back, so that the state is as if it had not been made."""
+    model.rewind(0, 0)
+    model.forward([Span(0, 0, tokens[:5])])
+    fallback = model.fallback(0, 5)
+    model.forward([Span(0, 5, tokens[5:] + tokens[:2], 1)])
+    try:
+        kept = model.rewind(0, len(tokens), fallback)
+    except RuntimeError:
+        return False
+    # Its start names the slot.
+    return kept == len(tokens) and model.checkpoint(0)[8:] == model.checkpoint(1)[8:]
 
 
 def _check_sound(weights: Weights, logits: Logits) -> None:

@@ -11,11 +11,13 @@ import llama_cpp
 from tenuto.backend import library
 from tenuto.core.errors import IsAdapterError, NotAModelError, TenutoError, UnsupportedModelError
 from tenuto.formats.adapter import is_adapter
+from tenuto.formats.head import has_head
 from tenuto.formats.header import Header
 from tenuto.formats.repaired_file import without_weights
 
 _RANK = 4  # enum llama_pooling_type
 _ITS_MODEL = "Use the main model's own file, which is usually the largest in the same repository."
+_AS_DRAFT = " That can be loaded with this one as its --draft."
 _DRAFT_HEADS = ("eagle3", "dflash", "gemma4-assistant")
 # Ollama's builds of these cannot be repaired by their header alone.
 _ON_THE_HUB = {"glmocr": "ggml-org/GLM-OCR-GGUF", "deepseekocr": "ggml-org/DeepSeek-OCR-GGUF"}
@@ -75,7 +77,8 @@ def _what_else(header: Header) -> str | None:
     names = [tensor.name for tensor in header.tensors]
     has_only_head = any(".nextn." in n for n in names) and not any("blk.0." in n for n in names)
     if architecture in _DRAFT_HEADS or has_only_head:
-        return f"is a draft head ({architecture}), which runs only inside a model. {_ITS_MODEL}"
+        way_out = _ITS_MODEL + _AS_DRAFT * has_head(header)
+        return f"is a draft head ({architecture}), which runs only inside a model. {way_out}"
     if architecture == "controlvector":
         return "is a control vector, which Tenuto cannot apply. Use the model that it was made for."
     if not header.tensors:

@@ -3,6 +3,7 @@
 import ctypes
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import partial
 
 import llama_cpp
@@ -42,12 +43,13 @@ class Weights:
         placement: Placement,
         report: Report = ignore,
         nodes: Sequence[Node] = (),
+        accelerator: _native.Accelerator | None = None,
     ) -> None:
         """On our kernels, each of several NUMA `nodes` holds and computes a share of the rows."""
-        self.header = header
+        self.header, self._placement = header, placement
         self._mapped = WeightsFiles(header.paths) if placement.reads_file else None
-        self.accelerator = None
-        if placement.instruction_set:
+        self.accelerator = accelerator
+        if placement.instruction_set and not accelerator:
             if problem := kernels.attach():
                 raise UnsupportedModelError(f"Tenuto's kernels cannot be used: {problem}.")
             cpus = {node.number: sorted(node.cpus) for node in nodes}
@@ -77,6 +79,11 @@ class Weights:
         self._mapped = None
         for relay in self._relays:
             relay.users.discard(self)
+
+    def beside(self, head: Header) -> "Weights":
+        """The weights of a head's own file. They share the threads and the packing of these."""
+        placement = replace(self._placement, with_head=True, widens=False)
+        return Weights(head, placement, accelerator=self.accelerator)
 
     @property
     def failure(self) -> str:
@@ -109,6 +116,7 @@ class Weights:
         params.devices, params.n_gpu_layers = ctypes.addressof(handles), sum(counts)
         params.tensor_split, params.tensor_buft_overrides = shares, ctypes.addressof(exceptions)
         params.use_extra_bufts = not (placement.instruction_set or placement.mapped)
+        params.load_mtp = placement.with_head
         params.no_host = True  # pinned memory only serves copies to a GPU, and we make none
         if not placement.reads_file:
             params.load_mode = llama_cpp.LLAMA_LOAD_MODE_NONE  # a mapping would be a second copy

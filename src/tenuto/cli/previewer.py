@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from tenuto.cli.answer import Answer
 from tenuto.cli.source import ChatModel, is_name, load_showing_progress
-from tenuto.core.errors import ModelNotFoundError, UnsupportedModelError
+from tenuto.core.errors import ModelNotFoundError
 from tenuto.core.events import Event, Result
 from tenuto.core.messages import Messages
 from tenuto.core.options import LoadOptions
@@ -44,8 +44,7 @@ class Previewer:
         if not self._name or arguments.pop("preview", None) is False:
             return start(**arguments)
         if self._may_draft and (changes := self._as_draft(arguments)):
-            # Another tokenizer, or a server that lacks it.
-            with suppress(UnsupportedModelError, ModelNotFoundError):
+            with suppress(ModelNotFoundError):  # on a server that lacks it
                 return start(**arguments | changes)
             self._may_draft = False
         system = self._model.system if system is None else system

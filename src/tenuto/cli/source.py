@@ -1,7 +1,7 @@
 """Where `tenuto run` gets its model: from the server that is named, one that runs, or a file."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from tenuto.api.display import Display
 from tenuto.cli.options import TeamOptions
 from tenuto.core import checks
-from tenuto.core.errors import SettingsError, TenutoError, UnsupportedModelError
+from tenuto.core.errors import SettingsError, TenutoError
 from tenuto.core.options import LoadOptions
 from tenuto.core.settings import Settings
 from tenuto.core.team import DRAFT_MODES
@@ -63,8 +63,7 @@ class Source:
         load = partial(load_showing_progress, self.model, self.template, self.options)
         load = partial(load, adapter=self.adapter, projector=self.projector)
         if self.preview and not (self.team.draft or self.team.small):
-            with suppress(UnsupportedModelError):  # with another tokenizer, it can only preview
-                return load(draft=self.preview)
+            return load(draft=self.preview)
         return load(**self.team.to_load)
 
     @property

@@ -9,7 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 Logits: TypeAlias = NDArray[np.float32]  # [row, token]
+Vectors: TypeAlias = NDArray[np.float32]
 Data: TypeAlias = bytes | bytearray
+
+SHORTLIST_BLOCK = 32  # tokens for each byte of a shortlist
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +45,18 @@ class Tiles(Protocol):
         """Goes on with it for about that long. Says how many tokens' worth is done."""
 
 
+class Head(Protocol):
+    """One generation's use of its model's MTP head, which learns from the spans that carry it."""
+
+    @property
+    def seconds(self) -> float:
+        """That a guess takes."""
+
+    def guess(self, tokens: list[int], sure: int, shortlist: bytes) -> Vectors | None:
+        """Logits for the token after `tokens`, of which the first `sure` are committed. It goes
+        place by place from there, and gives None if it has missed one."""
+
+
 @dataclass(frozen=True, slots=True)
 class Span:
     """Tokens that continue the `start` tokens of a slot. The last `rows` of them yield logits."""
@@ -53,6 +68,8 @@ class Span:
     adapter: Adapter | None = None  # the same for all spans of a step
     tile: Tile | None = None  # whose vectors the tokens stand for, from `tile_offset` on
     tile_offset: int = 0
+    head: Head | None = None
+    shortlist: bytes = b""  # for a guess: a block of tokens whose byte is 0 may get minus infinity
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,7 +81,7 @@ class State:
     adapter: str = ""  # its SHA-256
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(eq=False)
 class Checkpoint:
     """The part of a slot that later tokens overwrite, as it was after `length` tokens."""
 
@@ -82,6 +99,7 @@ class Capacity:
     checkpoint_bytes: int = 0  # for all checkpoints; none for a model that can always rewind
     window: int = 0  # cells that going back to a checkpoint copies, and so no longer shares
     window_cells: int = 0  # that a slot keeps in its sliding-window layers; 0 for all
+    replays: bool = False  # a recurrent state goes back to any token after a fallback
     paged: bool = False  # each step waits for the disk, so a long one costs little more
     in_pieces: bool = False  # any run of a slot's cells can be copied out, and added again
     copies_bytes: int = 0  # of RAM, for conversations that have left their slots
@@ -102,6 +120,9 @@ class Model(Protocol):
         """Keeps a slot's first `length` tokens, else the checkpoint's, else none. Says how many."""
 
     def checkpoint(self, slot: int) -> Data: ...
+
+    def fallback(self, slot: int, length: int) -> Checkpoint:
+        """A checkpoint for this slot alone, which `rewind` may move forward, to keep more."""
 
     def fork(self, source: int, target: int) -> None:
         """Makes the empty slot `target` a copy of `source`. They share their cells."""

@@ -4,7 +4,7 @@ from collections.abc import Generator
 from dataclasses import dataclass
 from typing import Protocol, TypeAlias
 
-from tenuto.core.model import Adapter, Logits, Model, Tiles
+from tenuto.core.model import Adapter, Head, Logits, Model, Tiles
 from tenuto.core.sequence import Segment, Sequence
 
 
@@ -20,6 +20,8 @@ class Need:
     preview: bytes = b""  # what will probably be committed, to show meanwhile
     adapter: Adapter | None = None
     tiles: Tiles | None = None  # of the images among the tokens
+    head: Head | None = None
+    shortlist: bytes = b""  # as in a Span
 
 
 # Yields what it needs, is sent the logits, and returns what to commit: a segment for each token.

@@ -12,7 +12,6 @@ SHOWN_CHANCE = 0.4  # below this, a guess is left out of the preview
 _WINDOW = 32  # how many recent guesses of a kind its acceptance rate averages over
 _PRIOR_WEIGHT = 6
 _MARGIN = 1.2  # a guess must be worth more than it costs, since both are estimates
-_COPY_STEPS = 0.1  # of a single step, for a copy of a recurrent state
 _WHOLE_WORDS = re.compile(rb".*\S(?=\s)", re.DOTALL)
 
 
@@ -47,9 +46,10 @@ class DraftBudget:
     """Decides which guesses one round checks. It takes a guess if that raises the tokens per
     second of all generations in the step together. A fuller step has less to gain."""
 
-    def __init__(self, pace: Pace, most: int, *, rewinds: bool = True) -> None:
+    def __init__(self, pace: Pace, most: int, going_back: float = 0) -> None:
+        """`going_back` is what a wrong guess costs beyond its check, in single steps."""
         self.reaches: list[float] = []  # for each guess, the chance that all up to it are accepted
-        self._pace, self._rewinds = pace, rewinds
+        self._pace, self._going_back = pace, going_back
         self._most = 0 if pace.needs_a_plain_step else min(most, MAX_GUESSES)
         self._step_tokens = pace.others + 1
         self._expected_tokens = float(self._step_tokens)
@@ -66,7 +66,8 @@ class DraftBudget:
             self._pace.seconds(alone) / alone,
         )
         checking_seconds = self._pace.seconds(self._step_tokens + 1) - step_seconds
-        cost = checking_seconds + seconds + (0 if self._rewinds else self._going_back(chance))
+        going_back_seconds = self._reach(1 - chance) * self._going_back * self._pace.seconds(1)
+        cost = checking_seconds + seconds + going_back_seconds
         return self._reach(chance) * token_seconds - _MARGIN * cost
 
     def spend(self, seconds: float) -> None:
@@ -87,14 +88,6 @@ class DraftBudget:
         count = sum(reach >= SHOWN_CHANCE for reach in self.reaches)
         words = _WHOLE_WORDS.match(b"".join(pieces[:count]) + b"".join(pieces[count:])[:1])
         return words[0] if words else b""
-
-    def _going_back(self, chance: float) -> float:
-        """A recurrent state is copied before the first guess. If this one is the first that is
-        wrong, it is copied back, and the tokens up to here are computed again."""
-        pace, alone = self._pace, self._pace.others + 1
-        copying = _COPY_STEPS * pace.seconds(1)
-        again = pace.seconds(self._step_tokens + 1) - pace.seconds(alone)
-        return self._reach(1 - chance) * (copying + again) + (0 if self.reaches else copying)
 
     def _reach(self, chance: float) -> float:
         return chance * (self.reaches[-1] if self.reaches else 1)

@@ -1,11 +1,11 @@
 """One model, as decoders use it."""
 
 from collections import deque
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 
-from tenuto.core.model import Adapter, Model, Tiles
+from tenuto.core.model import Adapter, Head, Model, Tiles
 from tenuto.core.sequence import Segment, Sequence
 from tenuto.core.sharing import Owner
 from tenuto.core.vocabulary import Vocabulary
@@ -16,6 +16,8 @@ from tenuto.decoding.drafters.earlier import EarlierAnswers
 from tenuto.decoding.grammar import Grammars
 from tenuto.decoding.pace import Pace
 
+_REPLAYING, _COMPUTING_AGAIN = 0.1, 1.2  # single steps, to take a recurrent state back
+
 
 @dataclass(frozen=True, eq=False)
 class DecodingModel:
@@ -25,18 +27,20 @@ class DecodingModel:
     vocabulary: Vocabulary
     grammars: Grammars
     exact: bool = True
-    rewinds: bool = True  # taking back a few tokens costs nothing
+    recurrent: bool = False
     fingerprint: Hashable = None  # equal for those whose token ids mean the same
     pace: Pace = field(default_factory=Pace)
     acceptance: AcceptanceRates = field(default_factory=AcceptanceRates)  # of guesses at its tokens
     earlier: EarlierAnswers = field(default_factory=EarlierAnswers)
     # The last prompt that it drafted for, which its cache may still hold.
     last_read: deque[tuple[Owner, list[int]]] = field(default_factory=partial(deque, maxlen=1))
+    open_head: Callable[[], Head] | None = None
     name: str = ""  # in its team
     assists: bool = False  # what it writes goes to a larger model first
     own_context: int | None = None  # of the conversation, if that is not the model's usual one
     adapter: Adapter | None = None
     tiles: Tiles | None = None
+    head: Head | None = None
 
     @property
     def context(self) -> int:
@@ -51,7 +55,11 @@ class DecodingModel:
         capacity = self.model.capacity
         rows = min(sequence.tokens_left, capacity.step_rows, capacity.step_tokens)
         most = min(rows - 1, self.context - len(sequence.tokens))
-        return DraftBudget(self.pace, most, rewinds=self.rewinds)
+        if not self.recurrent:
+            return DraftBudget(self.pace, most)
+        # libllama reads the weights again for each different length of span in a recurrent step.
+        most = 0 if self.pace.others else most
+        return DraftBudget(self.pace, most, _REPLAYING if capacity.replays else _COMPUTING_AGAIN)
 
     def spell(self, token: int, sequence: Sequence) -> bytes:
         return sequence.shape.spellings.get(token, "").encode() or self.vocabulary.piece(token)
@@ -61,9 +69,8 @@ class DecodingModel:
         tokens = [*sequence.tokens, *guesses]
         rows = 1 + len(tokens) - len(sequence.tokens)
         tentative = sequence.tentative + rows - 1
-        return Need(
-            self.model, tokens, rows, tentative, self.assists, preview, self.adapter, self.tiles
-        )
+        own = self.adapter, self.tiles, self.head
+        return Need(self.model, tokens, rows, tentative, self.assists, preview, *own)
 
     def write(self, logits: sampling.Row, sequence: Sequence) -> Segment:
         """Samples this model's next token from `logits`, within the sequence's grammar."""

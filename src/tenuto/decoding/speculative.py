@@ -12,11 +12,7 @@ from tenuto.core.sequence import Segment, Sequence
 from tenuto.decoding.decoder import Need, Round
 from tenuto.decoding.draft_budget import DraftBudget
 from tenuto.decoding.drafters.drafter import Drafter, Guess
-from tenuto.decoding.drafters.earlier import Earlier
-from tenuto.decoding.drafters.forced import Forced
-from tenuto.decoding.drafters.lookup import Lookup
-from tenuto.decoding.drafters.runners_up import RunnersUp
-from tenuto.decoding.drafters.small_model import SmallModel
+from tenuto.decoding.drafters.mix import drafters_for
 from tenuto.decoding.model import DecodingModel
 from tenuto.decoding.plain import PlainDecoder
 
@@ -26,12 +22,9 @@ class SpeculativeDecoder(PlainDecoder):
 
     def __init__(self, writer: DecodingModel, small: DecodingModel | None = None) -> None:
         super().__init__(writer)
-        earlier = Earlier(writer.earlier, writer.adapter and writer.adapter.sha256)
-        self.drafters: list[Drafter] = [Forced(writer), Lookup(), earlier, RunnersUp()]
-        self.drafters += [SmallModel(writer, small)] if small else []
+        self.drafters = drafters_for(writer, small)
         # What the prompt repeats at an answer's start is the template, or an earlier answer.
-        self._first_preview = self.drafters[-1:] if small else self.drafters
-        self._must_catch_up = False
+        self._first_preview = [one for one in self.drafters if one.previews] or self.drafters
 
     def round(self, sequence: Sequence) -> Round:
         writer, budget = self.writer, self.writer.budget(sequence)
@@ -50,21 +43,15 @@ class SpeculativeDecoder(PlainDecoder):
                 break
         for drafter in self.drafters:
             drafter.checked(need.tokens, logits, branch)
-        segments = branch.segments[len(sequence.segments) :]
-        self._must_catch_up = len(segments) < len(logits) and not writer.rewinds
-        return segments
+        return branch.segments[len(sequence.segments) :]
 
     def _guess(
         self, sequence: Sequence, budget: DraftBudget
     ) -> Generator[Need, Logits, list[list[Guess]]]:
         """All the guesses for each place, the likeliest first. The budget may have refused the
-        last place. Its outcome still updates the rates.
-
-        After a wrong guess, a recurrent model goes back to where that round began. With no new
-        guess to save its state for, one step then takes it to the next token.
-        """
+        last place. Its outcome still updates the rates."""
         to_show = sequence.settings.preview and not sequence.segments  # the prompt takes long
-        if not (sequence.segments or to_show) or self._must_catch_up:
+        if not (sequence.segments or to_show):
             return []  # and nothing may delay the first token
         branch, places = sequence.branch(), list[list[Guess]]()
         drafters = self._first_preview if to_show else self.drafters

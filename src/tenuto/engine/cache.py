@@ -215,10 +215,10 @@ class Cache:
         for slot, span in work:
             if span.start in slot.marks:
                 self._take_checkpoint(slot)
-            if span.start == slot.sure and not (
-                slot.fallback and slot.fallback.length == slot.sure
-            ):
-                slot.fallback = Checkpoint(span.start, self._model.checkpoint(slot.id))
+            has_fallback = slot.fallback and slot.fallback.length == slot.sure
+            if span.start == slot.sure and not has_fallback:
+                slot.fallback = None  # its memory serves the next
+                slot.fallback = self._model.fallback(slot.id, span.start)
             self._record(slot, span.tokens)
 
     def export(self, slot: Slot) -> State | None:

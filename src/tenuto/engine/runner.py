@@ -1,6 +1,7 @@
 """One model's step: who holds cells, what is computed, and the call that computes it."""
 
 from dataclasses import replace
+from functools import partial
 from time import perf_counter_ns
 
 from tenuto.core import compute_lock
@@ -294,7 +295,8 @@ class Runner:
         if need.tiles:
             end = next((n for n in range(start, end) if need.tokens[n] < 0), end)
         rows = need.rows if end == len(need.tokens) else 0
-        return Span(slot.id, start, need.tokens[start:end], rows, need.adapter)
+        span = partial(Span, head=need.head, shortlist=need.shortlist)
+        return span(slot.id, start, need.tokens[start:end], rows, need.adapter)
 
 
 def _adapter(job: Job) -> str:

@@ -91,13 +91,14 @@ class DecoderBuilder:
 
     def _solo(self, writer: DecodingModel, drafter: DecodingModel | None = None) -> PlainDecoder:
         """The decoder of one writer. With draft="auto" it guesses only where that can change
-        nothing, and a wrong guess can be taken back."""
-        mode, goes_back = self._settings.draft, writer.model.capacity.checkpoint_bytes > 0
-        if mode == "off" or (
-            mode == "auto" and not (writer.exact and (writer.rewinds or goes_back))
-        ):
+        nothing."""
+        mode = self._settings.draft
+        if mode == "off" or (mode == "auto" and not writer.exact):
             return PlainDecoder(writer)
-        return SpeculativeDecoder(writer, drafter)
+        if mode == "ngram":
+            return SpeculativeDecoder(writer)
+        head = writer.open_head() if writer.open_head else None
+        return SpeculativeDecoder(replace(writer, head=head), drafter)
 
     def _vocabulary_sizes(self) -> Mapping[str, int]:
         return {self._lead: self._host.vocabulary.size}

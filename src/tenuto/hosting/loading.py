@@ -2,17 +2,22 @@
 
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 
+from tenuto.backend.head_trial import try_head
+from tenuto.core.errors import TenutoError, UnsupportedModelError
 from tenuto.core.events import Notice, Report, ignore
 from tenuto.core.options import Limits, LoadOptions
+from tenuto.formats.head import head_fits, is_only_head
+from tenuto.formats.header import Header, read_header
 from tenuto.hosting.host import Host
-from tenuto.hosting.partners import Partners, auto_drafter
+from tenuto.hosting.partners import Partners
 from tenuto.hosting.performance.expectation import measured_for
 from tenuto.hosting.prepared import PreparedLoad, prepare
 from tenuto.hosting.teams.prepared import prepare_team
-from tenuto.store import ModelEntry
+from tenuto.store import ModelEntry, Store, drafters
+from tenuto.store.entry import StoredModel
 
 
 def load_host(
@@ -34,11 +39,41 @@ def load_host(
 
 
 def with_partners(load: PreparedLoad, partners: Partners, report: Report) -> PreparedLoad:
-    """A team's load, if any other model is named, or a drafter is wanted and found."""
-    load, profile = replace(load, partners=partners), load.profile
-    may_draft = partners.auto and profile.exact and profile.state.rewinds
-    found = auto_drafter(profile.header) if may_draft else None
-    return prepare_team(load, found, report) if found or partners.names_models else load
+    """With a draft head, or as a team's load, if one is named, or is wanted and found."""
+    profile = load.profile
+    headers = {stored: read_header(stored.entry.path) for stored in partners.drafters}
+    small = [stored for stored, header in headers.items() if not is_only_head(header)]
+    head = next(filter(is_only_head, headers.values()), None)
+    may_draft = partners.auto and profile.exact and profile.state.rewinds and not head
+    choice = drafters.present(profile.header, Store()) if may_draft else None
+    found = None
+    if head:
+        _check_head(load, head, report)
+    elif choice and choice.path:
+        with suppress(TenutoError):  # nobody named it
+            if choice.kind == "head":
+                head = _check_head(load, read_header(choice.path), report)
+            else:
+                found = StoredModel.of(ModelEntry(choice.name, choice.path, choice.name))
+    load = replace(load, partners=partners, profile=profile.with_head(head))
+    is_team = small or found or partners.writers or partners.embedder
+    return prepare_team(load, small, found, report) if is_team else load
+
+
+def _check_head(load: PreparedLoad, head: Header, report: Report) -> Header:
+    header, placement = load.profile.header, load.profile.placement
+    if not head_fits(head, header):
+        raise UnsupportedModelError(
+            f"{head.paths[0]} is the draft head of another model than {load.stored.entry.name}. "
+            "`tenuto pull MODEL --draft` fetches one that fits."
+        )
+    if not placement.instruction_set or placement.layout or placement.mapped:
+        raise UnsupportedModelError(
+            "A draft head runs only on Tenuto's kernels, with all of its model in RAM. "
+            "Choose --device cpu, or --draft ngram."
+        )
+    try_head(header, head, placement.instruction_set, load.options.cache_type, report)
+    return head
 
 
 @contextmanager

@@ -5,17 +5,9 @@ from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 from tenuto.core import team
-from tenuto.core.errors import TenutoError
 from tenuto.core.files import expand
 from tenuto.core.settings import Settings
-from tenuto.formats.header import Header, read_header
-from tenuto.store import Store
 from tenuto.store.entry import StoredModel
-
-_DRAFT_SHARE = 6  # a drafter that is not this many times smaller seldom repays its own steps
-_MOST_PADDING = 512  # by which the vocabularies of one family differ
-_FAMILY = ("general.architecture", "tokenizer.ggml.pre", "tokenizer.ggml.eos_token_id")
-
 
 Find: TypeAlias = Callable[[str], StoredModel]
 
@@ -78,23 +70,6 @@ def anchored(settings: Settings) -> Settings:
         cascade=cascade and replace(cascade, small=tuple(map(anchor, cascade.small))),
         specialists=tuple(replace(one, model=anchor(one.model)) for one in settings.specialists),
     )
-
-
-def auto_drafter(header: Header) -> StoredModel | None:
-    """The smallest model on this machine that looks like one of the same family."""
-    size = header.metadata.get("tokenizer.ggml.tokens", 0)
-    for entry in Store().smaller_than(header.size_bytes // _DRAFT_SHARE):
-        try:
-            model, other = StoredModel.of(entry), read_header(entry.path)
-        except TenutoError:
-            continue
-        if (
-            all(other.metadata.get(key) == header.metadata.get(key) for key in _FAMILY)
-            and abs(other.metadata.get("tokenizer.ggml.tokens", 0) - size) <= _MOST_PADDING
-            and not other.get("pooling_type")
-        ):
-            return model
-    return None
 
 
 def distinct(

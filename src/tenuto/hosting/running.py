@@ -62,8 +62,9 @@ class RunningModel:
             vocabulary,
             Grammars(vocabulary),
             planned.exact,
-            planned.state.rewinds,
+            recurrent=bool(planned.state.slot_bytes),
             pace=_pace(planned.header),
+            open_head=model.head.open if isinstance(model, LlamaModel) and model.head else None,
         )
 
     def holds(self, context: int) -> bool:
@@ -93,7 +94,7 @@ def load_weights(
 
 def open_pool(weights: Weights, planned: PlannedModel, plan: Plan) -> "closing[LlamaModel]":
     threads, cache_type = plan.forecast.threads, plan.options.cache_type
-    return closing(LlamaModel(weights, planned.capacity, threads, cache_type))
+    return closing(LlamaModel(weights, planned.capacity, threads, cache_type, planned.head))
 
 
 def _pace(header: Header) -> Pace:

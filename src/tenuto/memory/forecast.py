@@ -117,4 +117,4 @@ def _in_ram(
     kv_bytes = state_bytes(model, capacity) + min(checkpoints_bytes, capacity.checkpoint_bytes)
     kv_bytes += capacity.copies_bytes
     own_bytes = _PROCESS_BYTES + _TOKEN_BYTES * vocabulary
-    return MemoryUse(share.weights_bytes, kv_bytes, step_bytes + own_bytes + model.encoder_bytes)
+    return MemoryUse(share.weights_bytes, kv_bytes, step_bytes + own_bytes + model.set_aside_bytes)

@@ -118,6 +118,7 @@ class Placement:
     layout: Layout | None = None  # if any of the model is not on the CPU
     keeps_shared: bool = False  # though mapped, all but the experts are packed and stay in memory
     widens: bool = False  # IQ weights are packed too, which makes them larger
+    with_head: bool = False  # the file's MTP head is loaded too
 
     @property
     def reads_file(self) -> bool:

@@ -10,7 +10,7 @@ from typing import Unpack
 from tenuto.core import forks
 from tenuto.core.errors import MemoryLimitError
 from tenuto.core.model import Capacity
-from tenuto.core.options import LoadChanges, LoadOptions
+from tenuto.core.options import MAX_PARALLEL, LoadChanges, LoadOptions
 from tenuto.formats.header import Header
 from tenuto.hardware.machine import Machine
 from tenuto.memory.forecast import Forecast, forecast
@@ -113,6 +113,12 @@ def plan(
 ) -> Plan:
     """For `parallel` conversations at once. What cannot fit gets a Plan too, with a `refusal`."""
     profile = estimate(model, machine, options) if isinstance(model, Header) else model
+    if profile.head:  # which only saves time, so it may cost nothing else
+        plain = plan(profile.with_head(None), machine, options, parallel, team, encoder_bytes)
+        headed = replace(profile, encoder_bytes=plain.main.encoder_bytes)
+        planned = _plan(headed, machine, options, parallel, team)
+        has_room = not (planned.refusal or planned.in_turn) and planned.notices == plain.notices
+        return planned if has_room and parallel < MAX_PARALLEL else plain
     planned = _plan(replace(profile, encoder_bytes=encoder_bytes), machine, options, parallel, team)
     if not (encoder_bytes and (planned.refusal or planned.in_turn)):
         return planned

@@ -46,7 +46,7 @@ class PlannedModel(Profile):
         cells = context + _CELL_PADDING
         own_bytes = cells * self.state.cell_bytes + self.state.slot_bytes
         fixed_bytes = self.split.shares[None].weights_bytes + 2 * sizes.scratch_bytes(self.header)
-        fixed_bytes += self.attention.total_bytes(cells) + self.encoder_bytes
+        fixed_bytes += self.attention.total_bytes(cells) + self.set_aside_bytes
         return fixed_bytes + own_bytes * (2 if self.state.needs_checkpoints else 1)
 
 
@@ -81,7 +81,7 @@ def with_capacity(profile: Profile, capacity: Capacity, resources: Resources) ->
     attention = _attention(profile, resources.threads)
     pool_bytes = state_bytes(profile, capacity)
     pool_bytes += attention.total_bytes(capacity.cells) + capacity.checkpoint_bytes
-    pool_bytes += capacity.copies_bytes + profile.encoder_bytes
+    pool_bytes += capacity.copies_bytes + profile.set_aside_bytes
     total_bytes = cpu.weights_bytes + sizes.scratch_bytes(header) + pool_bytes
     reserved_bytes = min(resources.budget_bytes, total_bytes)
     known = {field.name: getattr(profile, field.name) for field in fields(Profile)}
@@ -118,7 +118,7 @@ def _fit_in_ram(profile: Profile, context: int | None, resources: Resources) -> 
     if not sizes.weights_fit(header, budget_bytes):  # the file's cached pages get half
         weights_bytes = min(weights_bytes, budget_bytes // 2)
     spare_bytes = budget_bytes - weights_bytes - sizes.scratch_bytes(header) - attention.fixed_bytes
-    spare_bytes -= profile.encoder_bytes
+    spare_bytes -= profile.set_aside_bytes
     checkpoint_bytes = max(1, spare_bytes // 8) if profile.state.needs_checkpoints else 0
     spare_bytes -= checkpoint_bytes
 
@@ -164,6 +164,7 @@ def _fit_in_ram(profile: Profile, context: int | None, resources: Resources) -> 
         checkpoint_bytes=checkpoint_bytes,
         window=profile.state.window,
         window_cells=profile.state.window_cells(slots),
+        replays=profile.state.replays and profile.exact,
         paged=profile.placement.mapped,
         in_pieces=profile.batches and not checkpoint_bytes and slots < MAX_PARALLEL,
         copies_bytes=copies_bytes,

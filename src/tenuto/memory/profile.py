@@ -27,6 +27,19 @@ class Profile:
     exact: bool  # its logits are bit-identical however they are batched
     batches: bool = True  # several conversations can share a step
     encoder_bytes: int = 0  # that are set aside for images
+    head: Header | None = None  # the file with its MTP head, which may be its own
+
+    @property
+    def set_aside_bytes(self) -> int:
+        """For images, and for the head."""
+        if not self.head:
+            return self.encoder_bytes
+        weights_bytes = 0 if self.placement.with_head else self.head.size_bytes
+        return self.encoder_bytes + weights_bytes + sizes.scratch_bytes(self.header) // 4
+
+    def with_head(self, head: Header | None) -> Self:
+        is_inside = head is not None and head.paths == self.header.paths
+        return replace(self, head=head, placement=replace(self.placement, with_head=is_inside))
 
     def with_its_kernels(self, options: LoadOptions) -> LoadOptions:
         """Where it has fallen back to llama.cpp's kernels, the options now ask for those."""

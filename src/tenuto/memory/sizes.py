@@ -36,6 +36,13 @@ def without_experts(header: Header) -> Header:
     return replace(header, tensors=shared)
 
 
+def active_bytes(header: Header) -> int:
+    """Of the weights that one token reads."""
+    shared_bytes = without_experts(header).size_bytes
+    used = largest(header, "expert_used_count") / max(largest(header, "expert_count"), 1)
+    return shared_bytes + int((header.size_bytes - shared_bytes) * min(used or 1, 1))
+
+
 def shared_weights_fit(header: Header, budget_bytes: int) -> bool:
     """Whether all but the experts fit in half the budget, so that only experts need be paged."""
     shared = without_experts(header)

@@ -30,6 +30,7 @@ class StateSize:
     window: int = 0
     windowed_share: float = 0  # of the layers
     trims: bool = False  # those layers can keep just their window, and a margin to go back into
+    replays: bool = False  # our kernels can take its recurrent state back to any recent token
 
     def seen_cells(self, depth: float) -> float:
         """How many cells a layer attends to on average, for a token that follows `depth` others."""
@@ -53,8 +54,9 @@ class StateSize:
 
     @property
     def rewinds(self) -> bool:
-        """Whether the last few tokens can always be taken back. A sliding window still has them."""
-        return not self.slot_bytes
+        """Whether the last few tokens can be taken back without computing others again. A sliding
+        window still has them."""
+        return self.replays or not self.slot_bytes
 
 
 def estimate_state(header: Header, cache_type: CacheType) -> StateSize:
@@ -73,6 +75,7 @@ def estimate_state(header: Header, cache_type: CacheType) -> StateSize:
         window=window,
         windowed_share=_windowed_share(header) if window else 0,
         trims=bool(window and not recurrent),
+        replays=bool(recurrent and not window and not count(header, "wkv.head_size")),
     )
 
 

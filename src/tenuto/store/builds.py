@@ -19,6 +19,7 @@ _QUANTIZATION = re.compile(
 _COMPANION = re.compile(
     r"mmproj|(?:^|/)(?:(?:mtp|eagle3|dflash|dspark)-|imatrix)|imatrix\.gguf$", re.IGNORECASE
 )
+_HEAD = re.compile(r"(?:^|/)mtp-|-assistant", re.IGNORECASE)
 
 
 def quantization_in(text: str) -> str | None:
@@ -80,6 +81,11 @@ def projectors(paths: Iterable[str]) -> list[str]:
     return sorted(
         (p for p in paths if "mmproj" in p.lower() and p[-5:].lower() == ".gguf"), key=order
     )
+
+
+def heads(paths: Iterable[str]) -> list[str]:
+    """Those named like a draft head, the best first."""
+    return [path for path in candidates(paths, None) if _HEAD.search(path)]
 
 
 def family(name: str) -> str:

@@ -37,10 +37,11 @@ from tenuto.core.events import Report
 from tenuto.core.files import file_name
 from tenuto.core.urls import public
 from tenuto.formats.adapter import is_adapter
+from tenuto.formats.head import head_fits, is_only_head
 from tenuto.formats.header import Header, shard_names
 from tenuto.store import convert, hub_cache
 from tenuto.store.adapters import from_peft, layout_of
-from tenuto.store.builds import builds, candidates, family, label, projectors
+from tenuto.store.builds import builds, candidates, family, heads, label, projectors
 from tenuto.store.convert.checkpoint import INDEX, weight_files
 from tenuto.store.download import DownloadRecipe, RemoteFile, download
 from tenuto.store.http import DownloadSite
@@ -121,14 +122,28 @@ class Repository(DownloadSite):
             raise ModelNotFoundError(f"{self._name.repo} has no {wanted}. It has: {available}.")
         raise self._unsupported(_NO_WEIGHTS)
 
+    def head_for(self, model: Header) -> HubName | None:
+        """A file with a draft head that fits the model."""
+        self._list_latest()
+        for path in heads(self.files):
+            if (
+                (head := self._with_header(path).header)
+                and is_only_head(head)
+                and head_fits(head, model)
+            ):
+                return replace(self._name, tag=path, alias=None)
+        return None
+
     def _gguf_recipe(self, wanted: str | None) -> Recipe | None:
         """Draft heads and projectors lie beside a model, and only their headers tell them apart."""
-        first_refusal = None
+        first_refusal, names_file = None, wanted and wanted.lower().endswith(".gguf")
         for path in candidates(self.files, wanted):
             paths = shard_names(path)
             try:
                 recipe = self._with_header(path)
                 assert recipe.header
+                if names_file and is_only_head(recipe.header):
+                    return recipe
                 check_runs(recipe.header, f"{path} of {self._name.repo}")
             except NotAModelError as refusal:
                 first_refusal = first_refusal or refusal
@@ -136,7 +151,6 @@ class Repository(DownloadSite):
             else:
                 recipe.companions |= self._projector(path)
                 return recipe
-        names_file = wanted and wanted.lower().endswith(".gguf")
         if first_refusal and (
             names_file or not (builds(self.files) or "config.json" in self.files)
         ):

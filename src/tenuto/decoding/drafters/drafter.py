@@ -20,6 +20,8 @@ Guessing: TypeAlias = Generator[Need, Logits, Guess | None]
 class Drafter:
     """For one generation. One that needs no model only defines `guess`."""
 
+    previews = False  # it can guess an answer's start, before the writer has read the prompt
+
     def begin(self, sequence: Sequence, budget: DraftBudget) -> None:
         """A round starts."""
 

@@ -21,9 +21,12 @@ class Repeat(NamedTuple):
 class Lookup(Drafter):
     def __init__(self) -> None:
         self._text = ""
+        self._committed = 0  # of its characters
 
     def begin(self, sequence: Sequence, budget: DraftBudget) -> None:
-        self._text = as_text(sequence.tokens)
+        kept = min(self._committed, len(self._text))
+        self._text = self._text[:kept] + as_text(sequence.tokens[kept:])
+        self._committed = len(sequence.tokens) - sequence.tentative
 
     def guess(self, branch: Sequence) -> Guess | None:
         self._text += as_text(branch.tokens[len(self._text) :])

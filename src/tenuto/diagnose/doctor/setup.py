@@ -1,6 +1,7 @@
 """What costs speed before anything runs: limits, the build, idle hardware, and the model's file."""
 
 import ctypes
+import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Self, Unpack
@@ -9,6 +10,7 @@ from tenuto.backend import kernels, library
 from tenuto.backend.devices import build_command
 from tenuto.core.options import LoadChanges, LoadOptions
 from tenuto.core.units import format_bytes
+from tenuto.diagnose.guessing import outlook
 from tenuto.hardware.device import Device
 from tenuto.hardware.gpus import Card
 from tenuto.hardware.machine import Machine
@@ -121,6 +123,13 @@ def of_gpus(
     automatic = LoadChanges(device="auto", gpu_layers=None, tensor_split=None)
     gain = _gain(plan, replace(plan.machine, devices=freed), **automatic) if plan else None
     yield Finding("gpu", "A GPU is not used", evidence, fix, gain)
+
+
+def of_guessing(plan: Plan, name: str) -> Iterator[Finding]:
+    if (found := outlook(plan)) and not found.is_here:
+        evidence = f"It would write the same text {found}."
+        fix = f"tenuto pull {shlex.quote(name)} --draft"
+        yield Finding("drafter", "No small model guesses for it", evidence, fix, found.prose_gain)
 
 
 def of_model(plan: Plan) -> Iterator[Finding]:

@@ -1,10 +1,12 @@
 """A plan, worded for people and for programs."""
 
+import shlex
 from dataclasses import asdict, astuple
 from typing import Any
 
 from tenuto.backend.embedding import pooling
 from tenuto.core.units import format_bytes
+from tenuto.diagnose.guessing import outlook
 from tenuto.hosting.performance.advice import format_speed
 from tenuto.memory import speed
 from tenuto.memory.forecast import SHORT_DEPTH
@@ -48,6 +50,7 @@ def as_json(name: str, plan: Plan, advice: list[str]) -> dict[str, Any]:
         "numa": forecast.numa.policy,
         **(dict.fromkeys(generation) if pooling(header) else generation),
         "prompt_tokens_per_second": round(forecast.prompt_tokens_per_second, 3),
+        "guessing": asdict(found) if (found := outlook(plan)) else None,
         "assumed": _assumptions(plan),
         "advice": advice,
     }
@@ -82,6 +85,9 @@ def as_rows(name: str, plan: Plan) -> list[tuple[str, str]]:
     rows += [("Placement", plan.main.split.description), ("Threads", _threads(plan))]
     rows.append(("Prompt", format_speed(forecast.prompt_tokens_per_second)))
     rows += [] if pooling(header) else _generation_rows(plan)
+    if found := outlook(plan):
+        command = f": tenuto pull {shlex.quote(name)} --draft" * (not found.is_here)
+        rows.append(("Guessing", f"{found}{command}"))
     return rows + [("Assumed", text) for text in _assumptions(plan)]
 
 

@@ -25,7 +25,7 @@ from tenuto.hosting.host import Host
 from tenuto.hosting.partners import Partners
 from tenuto.hosting.running import RunningModel
 from tenuto.hosting.teams import members
-from tenuto.hosting.teams.fingerprint import check_can_draft, fingerprint_of
+from tenuto.hosting.teams.fingerprint import fingerprint_of
 from tenuto.memory.sizes import trained_context
 from tenuto.store import ModelEntry
 from tenuto.store.entry import StoredModel
@@ -155,13 +155,8 @@ class TeamDecoderBuilder(DecoderBuilder):
     def _alone(self, writer: DecodingModel, drafter: DecodingModel | None = None) -> PlainDecoder:
         """One writer, with the team's drafter if that suits it."""
         drafter = self._drafter or drafter
-        fits = (
-            drafter
-            and drafter.fingerprint == writer.fingerprint
-            and drafter.model is not writer.model
-        )
-        wanted = self._settings.draft != "ngram" and not self._host.plan.in_turn
-        return self._solo(writer, drafter if fits and wanted else None)
+        fits = drafter and drafter.model is not writer.model and not self._host.plan.in_turn
+        return self._solo(writer, drafter if fits else None)
 
     def _handed(self, decoder: PlainDecoder) -> Handover:
         return Handover(decoder, self._fingerprints)
@@ -188,7 +183,6 @@ class TeamDecoderBuilder(DecoderBuilder):
             return replace(self._writer(auto_drafter, auto_drafter.name), assists=True)
         if draft not in self._settings.partners or not (writer := self._writers.get(draft)):
             return None
-        check_can_draft(writer.name, writer.fingerprint, self._main.fingerprint)
         return replace(writer, assists=True)
 
     def _text(self, tokens: Iterable[int], errors: str) -> str:

@@ -67,6 +67,9 @@ class _OnDemandModel:
     def checkpoint(self, slot: int) -> Data:
         return self._loaded.checkpoint(slot)
 
+    def fallback(self, slot: int, length: int) -> Checkpoint:
+        return self._loaded.fallback(slot, length)
+
     def fork(self, source: int, target: int) -> None:
         self._loaded.fork(source, target)
 

@@ -17,7 +17,6 @@ from tenuto.hosting.host import Host
 from tenuto.hosting.partners import Partners
 from tenuto.hosting.prompts import prompt_cache_for
 from tenuto.hosting.running import RunningModel, SharedWeights, load_weights, open_pool
-from tenuto.hosting.teams.fingerprint import check_can_draft, fingerprint_of, read_fingerprint
 from tenuto.hosting.teams.in_turn import loaded_in_turn
 from tenuto.hosting.trials import try_out
 from tenuto.memory import planner
@@ -87,9 +86,6 @@ def invite(host: Host, partners: Partners) -> None:
             )
         for stored in host.missing(partners):
             profile, machine = try_partner(stored, host.options, ignore)
-            if stored in partners.drafters:
-                own, of_main = read_fingerprint(profile.header), fingerprint_of(host.vocabulary)
-                check_can_draft(stored.entry.name, own, of_main)
             context = trained_context(profile.header, host.plan.context)
             options, parallel = replace(host.options, context=context), host.engine.limits.parallel
             plan = planner.plan(profile, machine, options, parallel).checked()

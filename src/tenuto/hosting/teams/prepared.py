@@ -15,7 +15,6 @@ from tenuto.hosting.partners import distinct
 from tenuto.hosting.performance.expectation import expect, placed
 from tenuto.hosting.prepared import PreparedLoad
 from tenuto.hosting.teams import members
-from tenuto.hosting.teams.fingerprint import check_can_draft, read_fingerprint
 from tenuto.hosting.teams.in_turn import OneAtATime, loaded_in_turn
 from tenuto.memory.planner import Plan
 from tenuto.memory.profile import Profile
@@ -56,25 +55,23 @@ class PreparedTeam(PreparedLoad):
             return Host(plan, main, engine, owned, self.partners)
 
 
-def prepare_team(load: PreparedLoad, found: StoredModel | None, report: Report) -> PreparedTeam:
+def prepare_team(
+    load: PreparedLoad, drafters: list[StoredModel], found: StoredModel | None, report: Report
+) -> PreparedTeam:
     """Runs the partners' trials, on the main model's kernels. `found` is a drafter that nobody
     named, so it is dropped without a word if it does not suit."""
     partners, options = load.partners, load.profile.with_its_kernels(load.options)
 
-    def drafter(stored: StoredModel) -> Profile:
-        profile, _ = members.try_partner(stored, options, report)
-        own, of_main = map(read_fingerprint, (profile.header, load.profile.header))
-        check_can_draft(stored.entry.name, own, of_main)
-        return profile
+    def tried(stored: StoredModel) -> Profile:
+        return members.try_partner(stored, options, report)[0]
 
-    others = distinct(partners.writers, but=[load.stored])
-    writers = {stored: members.try_partner(stored, options, report)[0] for stored in others}
-    drafters = {s: drafter(s) for s in distinct(partners.drafters, but=[load.stored, *writers])}
-    for stored in distinct([found] if found else [], but=[load.stored, *writers, *drafters]):
+    writers = {stored: tried(stored) for stored in distinct(partners.writers, but=[load.stored])}
+    profiles = {stored: tried(stored) for stored in distinct(drafters, but=[load.stored, *writers])}
+    for stored in distinct([found] if found else [], but=[load.stored, *writers, *profiles]):
         with suppress(TenutoError):
-            drafters[stored] = drafter(stored)
+            profiles[stored] = tried(stored)
     entry = partners.embedder and partners.embedder.entry
     embedder_bytes = memory_needed(entry, read_header(entry.path)) if entry else 0
-    team = TeamProfile([*writers.values()], [*drafters.values()], embedder_bytes)
+    team = TeamProfile([*writers.values()], [*profiles.values()], embedder_bytes)
     load = replace(load, team=team)
-    return PreparedTeam(**vars(load), profiles=writers | drafters, auto_drafter=found)
+    return PreparedTeam(**vars(load), profiles=writers | profiles, auto_drafter=found)

@@ -31,6 +31,7 @@ _ARCHITECTURES = {  # by transformers' classes, without their endings
     "Qwen3_5Moe": qwen.QWEN35_MOE,
     "Gemma3": gemma.GEMMA3,
     "Gemma4": gemma.GEMMA4,
+    "Gemma4Assistant": gemma.GEMMA4_ASSISTANT,
     "GptOss": gpt_oss.GPT_OSS,
 }
 _FAMILIES = (

@@ -73,6 +73,7 @@ class Sizes:
     expert: int  # the width of one
     shared_expert: int
     layer_input: int  # of an embedding that each layer has for itself
+    backbone: int  # the width of the model that an assistant guesses for
     # A delta net's:
     key_heads: int
     value_heads: int
@@ -125,6 +126,7 @@ class Sizes:
             expert=config.count(expert, feed_forward),
             shared_expert=config.count_or_zero("shared_expert_intermediate_size"),
             layer_input=config.count_or_zero("hidden_size_per_layer_input"),
+            backbone=config.count_or_zero("backbone_hidden_size"),
             key_heads=config.count_or_zero("linear_num_key_heads"),
             value_heads=config.count_or_zero("linear_num_value_heads"),
             state=config.count_or_zero("linear_key_head_dim"),

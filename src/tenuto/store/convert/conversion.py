@@ -14,6 +14,7 @@ from tenuto.core.errors import ModelFileError, UnsupportedModelError
 from tenuto.store.convert.architectures import find_architecture
 from tenuto.store.convert.checkpoint import FETCH_AGAIN, SafetensorsCheckpoint, StoredTensor
 from tenuto.store.convert.config import CheckpointConfig, Metadata, Sizes
+from tenuto.store.convert.head import head_tensors, with_head
 from tenuto.store.convert.methods import gather
 from tenuto.store.convert.mixes import DEFAULT_QUANTIZATION, Mix
 from tenuto.store.convert.rope import read_rope
@@ -79,6 +80,7 @@ def plan_weights(
     """All but the tokenizer. Unless the checkpoint `is_here`, this reads none of its tensors."""
     architecture, text = find_architecture(config)
     sources, sizes = gather(stored, config, is_here=is_here), Sizes.of(text)
+    of_head = {name: sources.pop(name) for name in list(sources) if name.startswith("mtp.")}
     if sizes.layers > len(sources):
         raise ModelFileError(f"The checkpoint lacks layers; a shard may be missing. {FETCH_AGAIN}")
     rope = read_rope(text, architecture.layer_sizes(text, sizes, sizes.layers - 1))
@@ -95,6 +97,8 @@ def plan_weights(
         *_layers(architecture, text, sources, mix),
     ]
     _check_all_used(sources, weights, architecture.name)
+    if head := head_tensors(architecture, of_head, mix, sizes):
+        weights, settings = weights + head, with_head(settings)
     factors = [
         Tensor(f"{role}.weight", values.shape, GGMLQuantizationType.F32, values)
         for role, values in rope.factors.items()

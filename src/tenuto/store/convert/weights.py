@@ -50,6 +50,7 @@ class Architecture:
     defaults: Mapping[str, Any] = field(default_factory=dict)  # for keys that config.json omits
     required: Mapping[str, tuple[object, ...]] = field(default_factory=dict)  # those that will do
     tokenizer: Metadata = field(default_factory=dict)  # what its files do not say
+    head: Sequence[Weight] = ()  # the layer of an MTP head, which a checkpoint may have
 
 
 def unsupported_variant(name: str, feature: str) -> UnsupportedModelError:

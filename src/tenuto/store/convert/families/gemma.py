@@ -134,6 +134,13 @@ def _gemma4_settings(config: CheckpointConfig) -> Metadata:
     return settings | (expert_settings(config) if config.values.get("enable_moe_block") else {})
 
 
+def _assistant_settings(config: CheckpointConfig) -> Metadata:
+    return _gemma4_settings(config) | {
+        "embedding_length_out": config.count("backbone_hidden_size"),
+        "nextn_predict_layers": config.count("num_hidden_layers"),
+    }
+
+
 GEMMA3 = Architecture(
     "gemma3",
     same(*(replace(norm, change=plus_one) for norm in (*_NORMS, K_NORM)), Q, K, V, OUTPUT, *MLP),
@@ -170,4 +177,15 @@ GEMMA4 = replace(
     layer_sizes=_gemma4_sizes,
     defaults={"tie_word_embeddings": True},
     tokenizer={"add_space_prefix": False, "model": "gemma4"},
+)
+GEMMA4_ASSISTANT = replace(
+    GEMMA4,
+    name="gemma4-assistant",
+    layer=same(*_NORMS, Q, OUTPUT, *MLP, _LAYER_SCALE),
+    settings=_assistant_settings,
+    outer=(
+        FINAL_NORM,
+        Weight("nextn.pre_projection", "pre_projection", "hidden 2*backbone"),
+        Weight("nextn.post_projection", "post_projection", "backbone hidden"),
+    ),
 )

@@ -151,13 +151,18 @@ QWEN3_NEXT = Architecture(
     outer=(replace(FINAL_NORM, change=plus_one),),
     defaults={"partial_rotary_factor": 0.25},
     required=_ALL_SPARSE,
+    head=(*_NORMS, *_GATED_ATTENTION, *_WITH_SHARED_EXPERT),
 )
 QWEN35 = replace(
     QWEN3_NEXT,
     name="qwen35",
     layer=partial(_hybrid_layer, _TILED_DELTA_NET, MLP),
     settings=_qwen35_settings,
+    head=(*_NORMS, *_GATED_ATTENTION, *MLP),
 )
 QWEN35_MOE = replace(
-    QWEN35, name="qwen35moe", layer=partial(_hybrid_layer, _TILED_DELTA_NET, _WITH_SHARED_EXPERT)
+    QWEN35,
+    name="qwen35moe",
+    layer=partial(_hybrid_layer, _TILED_DELTA_NET, _WITH_SHARED_EXPERT),
+    head=QWEN3_NEXT.head,
 )
