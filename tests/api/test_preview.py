@@ -86,6 +86,13 @@ def test_a_doubt_is_waited_out_if_it_is_near_and_risked_if_it_is_far():
     assert guessing("", ("Red", 0.1), " it", (" is", 0.05), ".").show() == "Red it"
 
 
+def test_a_preview_ends_where_it_is_unlikely_as_a_whole():
+    sure = [" a"] * 8
+    assert (
+        guessing("It", *sure, (" b", 0.6), (" c", 0.6), (" d", 0.6), ".").show().endswith("a b c")
+    )
+
+
 def test_a_guess_is_kept_while_it_is_confirmed_in_any_pieces():
     guess = guessing("", *SKY, "")
     for piece, left in [("Th", "e sky is blue."), ("e sky ", "is blue."), ("is blue.", "")]:

@@ -8,7 +8,8 @@ import re
 from os.path import commonprefix
 
 CAUTION = 5.0
-LEAST_CHANCE = 0.01
+EVEN_CAUTION = 12  # at which a preview must be as likely right as wrong
+OPENING_TOKENS = 2  # shown before the answer begins, however doubtful
 MAX_SHOWN_TOKENS = 20
 RESERVE_TOKENS = 4  # beyond those shown, to follow at once when a doubtful one is confirmed
 
@@ -91,14 +92,19 @@ class Guess:
 
         The preview ends where its expected time on screen, counted in the main model's tokens,
         falls below `caution` times the risk of being wrong. So a doubtful token is not shown if
-        the main model is about to decide it. Before the first token, any risk is taken.
+        the main model is about to decide it. It also ends where it is too unlikely as a whole:
+        such words are on screen for long, but seldom stay.
         """
         chance, standing = 1.0, 0.0 if self._committed else self._caution
+        least, free = (
+            self._caution / (self._caution + EVEN_CAUTION),
+            0 if self._committed else OPENING_TOKENS,
+        )
         for count, (_, probability) in enumerate(self._tokens):
             standing += chance
             chance *= probability
-            too_risky = chance < LEAST_CHANCE or standing < self._caution * (1 - chance)
-            if too_risky or count == MAX_SHOWN_TOKENS:
+            too_risky = chance < least or standing < self._caution * (1 - chance)
+            if (too_risky and count >= free) or count == MAX_SHOWN_TOKENS:
                 return count
         return len(self._tokens)
 
