@@ -1,6 +1,6 @@
 """How much of a large model's accuracy a cascade keeps, beside each model alone and beside chance.
 
-    python benchmarks/cascade.py DATA LARGE SMALL --answers FILE
+    python benchmarks/cascade.py DATA LARGE SMALL --answers FILE [--choosing] [--teams NAME ...]
 
 Answers are greedy, and are written in batches, which changes none of them. They are kept in FILE,
 so that a stopped run goes on. speculation.py times the same teams, one answer at a time.
@@ -13,6 +13,7 @@ import zlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import cascade_rules
 import numpy as np
 import tasks
 
@@ -32,41 +33,49 @@ def teams(small: str) -> dict[str, dict]:
     return {
         "large": {"cascade": False, "draft": "off"},
         "cascade": {"cascade": tenuto.Cascade(small)},
-        "lenient": {"cascade": tenuto.Cascade(small, plausibility=0.01)},
+        "lenient": {"cascade": tenuto.Cascade(small, plausibility=0.1)},
+        "strict": {"cascade": tenuto.Cascade(small, plausibility=0.5)},
+        "deferred": {"cascade": cascade_rules.Deferred(small, threshold=0.01, plausibility=0.05)},
+        "long": {"cascade": cascade_rules.Stretches(small, threshold=0.01, plausibility=0.05)},
         "random": {"cascade": tenuto.Cascade(small, route=at_random)},
         "small": {"cascade": tenuto.Cascade(small, threshold=0)},
     }
 
 
-def problem_sets(data: Path) -> dict[str, list[tasks.Problem]]:
-    return {
-        "GSM8K": tasks.gsm8k(data / "gsm8k-train-600.jsonl", SHOTS)[tasks.CALIBRATION :],
-        "HumanEval": tasks.humaneval(data / "humaneval-even.jsonl"),
-    }
+def problem_sets(data: Path, *, choosing: bool = False) -> dict[str, list[tasks.Problem]]:
+    """A rule is chosen on some problems, and reported on the others."""
+    gsm8k = tasks.gsm8k(data / "gsm8k-train-600.jsonl", SHOTS)
+    if choosing:
+        return {"GSM8K": gsm8k[SHOTS : tasks.CALIBRATION]}
+    humaneval = tasks.humaneval(data / "humaneval-even.jsonl")
+    return {"GSM8K": gsm8k[tasks.CALIBRATION :], "HumanEval": humaneval}
 
 
-def read_answers(path: Path) -> dict[tuple[str, str], dict]:
-    return {(one["team"], one["name"]): one for one in tasks.records(path)} if path.exists() else {}
+def read_answers(path: Path, small: str) -> dict[tuple[str, str], dict]:
+    records = tasks.records(path) if path.exists() else []
+    ours = (one for one in records if one["small"] == small or one["team"] == "large")
+    return {(one["team"], one["name"]): one for one in ours}
 
 
 def answer(model: tenuto.LoadedModel, problem: tasks.Problem, team: str, small: str) -> dict:
     settings = {"temperature": 0, "max_tokens": tasks.MAX_TOKENS, "stop": problem.stop}
-    result = model.chat(problem.messages, **settings, **teams(small)[team]).result()
-    made = {"text": result.text, "by_model": result.tokens_by_model}
+    result = model.chat(problem.messages, cache_salt="-", **settings, **teams(small)[team]).result()
+    made = {"text": result.text, "by_model": result.tokens_by_model, "small": small}
     return {"team": team, "name": problem.name, "right": problem.is_right(result.text), **made}
 
 
-def answer_all(large: str, small: str, problems: list[tasks.Problem], path: Path) -> None:
+def answer_all(arguments: argparse.Namespace, problems: list[tasks.Problem]) -> None:
     """A problem's teams follow each other, so that its prompt is read once."""
-    known = read_answers(path)
+    small, known = arguments.small, read_answers(arguments.answers, arguments.small)
+    pair = tenuto.Team([small, arguments.large])
     with (
-        tenuto.load(tenuto.Team([small, large]), context=1024, prompt_cache="off") as model,
-        path.open("a", buffering=1) as file,
+        tenuto.load(pair, context=1024, parallel=STREAMS, prompt_cache="off") as model,
+        arguments.answers.open("a", buffering=1) as file,
         ThreadPoolExecutor(STREAMS) as pool,
     ):
 
         def work(problem: tasks.Problem) -> None:
-            for team in teams(small):
+            for team in ("large", *arguments.teams, "small"):
                 if (team, problem.name) not in known:
                     file.write(json.dumps(answer(model, problem, team, small)) + "\n")
 
@@ -112,12 +121,14 @@ def main() -> None:
     parser.add_argument("large")
     parser.add_argument("small", help="a stored name")
     parser.add_argument("--answers", type=Path, required=True)
+    parser.add_argument("--teams", nargs="*", default=["cascade"], choices=list(teams("small")))
+    parser.add_argument("--choosing", action="store_true", help="on GSM8K's first problems")
     parser.add_argument("--report", action="store_true", help="only on the answers so far")
     arguments = parser.parse_args()
-    for title, problems in problem_sets(arguments.data).items():
+    for title, problems in problem_sets(arguments.data, choosing=arguments.choosing).items():
         if not arguments.report:
-            answer_all(arguments.large, arguments.small, problems, arguments.answers)
-        report(title, problems, read_answers(arguments.answers), arguments.small)
+            answer_all(arguments, problems)
+        report(title, problems, read_answers(arguments.answers, arguments.small), arguments.small)
 
 
 if __name__ == "__main__":
