@@ -2,6 +2,7 @@
 
 import pytest
 
+from tenuto.backend import kernels
 from tenuto.backend.probe import try_model
 from tenuto.backend.weights import Weights
 from tenuto.formats.header import Header, TensorInfo, read_header
@@ -31,13 +32,13 @@ def attending(count):
 )
 def test_the_estimate_is_the_trials_verdict(tiny, architecture, cache_type):
     model = read_header(tiny(architecture))
-    weights = Weights(model, Placement())
+    weights = Weights(model, Placement(kernels.instruction_set()))
     *_, verdict = try_model(weights, 1, cache_type)
     weights.close()
     estimate, found = estimate_state(model, cache_type), verdict.state
     assert 0 <= found.cell_bytes - estimate.cell_bytes <= 24  # a saved cell has its position too
     assert estimate.slot_bytes == pytest.approx(found.slot_bytes, rel=0.01)
-    assert (estimate.window, estimate.rewinds) == (found.window, found.rewinds)
+    assert (estimate.window, estimate.replays) == (found.window, found.replays)
     assert estimate.trims == found.trims == (architecture == "gemma2")
     assert estimate.windowed_share == pytest.approx(found.windowed_share, abs=0.01)
 
