@@ -63,8 +63,6 @@ class Control:
 
     def pause(self, reason: Pause) -> "Future[None]":
         """Done when nothing is being computed for this generation any more."""
-        if reason is Pause.USER:
-            self.generation.pause_asked = True
         engine = self._host.engine
         return engine.call(partial(engine.pause, self._job, reason))
 
@@ -95,8 +93,6 @@ class Control:
             self._file.origin()
 
     def lift(self, *reasons: Pause) -> "Future[bool]":
-        if Pause.USER in reasons:
-            self.generation.pause_asked = False
         engine = self._host.engine
         return engine.call(partial(engine.resume, self._job, frozenset(reasons)))
 

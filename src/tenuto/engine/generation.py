@@ -19,9 +19,6 @@ class Generation:
 
     def __init__(self) -> None:
         self.final_state: GenerationState | None = None
-        # The user's latest command was a pause. It shows at once, though the engine obeys it only
-        # between steps. It also shows after the final event, which a reader may not have reached.
-        self.pause_asked = False
         self._events: list[Event] = []
         self._lock = threading.Lock()
         self._waiting: dict[Wake, int] = {}  # for which index

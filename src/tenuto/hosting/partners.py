@@ -22,10 +22,6 @@ class Partners:
     auto: bool = False  # a smaller model of the family is wanted too, if there is one
     named: Mapping[str, StoredModel] = field(default_factory=dict)  # all of them, by reference
 
-    @property
-    def names_models(self) -> bool:
-        return bool(self.writers or self.drafters or self.embedder)
-
     def __or__(self, other: "Partners") -> "Partners":
         writers = distinct((*self.writers, *other.writers))
         drafters = distinct((*self.drafters, *other.drafters), but=writers)

@@ -43,6 +43,7 @@ from tenuto.store import Store
 from tenuto.store.entry import FileKey, ModelEntry, StoredModel
 
 _UNLOAD_SECONDS = 30
+_NEVER = 10**9  # seconds
 
 
 class Residents:
@@ -50,7 +51,8 @@ class Residents:
         self.budget_bytes = budget_bytes(read_this_machine(), config.options)
         self.all: list[Resident] = []
         self._config, self._store = config, store
-        self._limits = replace(config.limits, max_paused=INT32_MAX)  # RequestTracker limits it
+        # The server counts paused requests, and tells an engine when one is to leave memory.
+        self._limits = replace(config.limits, max_paused=INT32_MAX, pause_memory_seconds=_NEVER)
         self._loading: FileKey | None = None
         self._changed = Signal()
 
@@ -87,7 +89,7 @@ class Residents:
                     self._loading = None
             resident.entry, resident.latest_context = entry, resident.context_for(context)
             resident.keep_alive = resident.keep_alive if keep_alive is None else keep_alive
-            return Lease(resident, find, self._limits.pause_memory_seconds, self._settle)
+            return Lease(resident, find, self._config.limits.pause_memory_seconds, self._settle)
         except (EngineError, MemoryLimitError, ModelFileError, UnsupportedModelError) as error:
             log.error("%r", str(error))
             raise type(error)(str(error).replace(str(entry.path), entry.name)) from error
