@@ -2,7 +2,7 @@
 
 import hashlib
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -37,26 +37,29 @@ def adapter_recipe(reference: Reference, base: Header, report: Report) -> Iterat
         )
 
 
-def from_peft(folder: Path, target: Path, base: Header, report: Report) -> None:
-    from tenuto.store.convert.adapter import convert_adapter
+def peft_recipe(
+    identity: str, base: Header, files: Path | Callable[[Path, Report], None]
+) -> Recipe:
+    """Converts PEFT's two `files`: those in a folder, or those that a function puts into one."""
 
-    convert_adapter(folder, target, base, report)
+    def make(target: Path, scratch: Path, report: Report) -> None:
+        from tenuto.store.convert.adapter import convert_adapter
 
+        if callable(files):
+            files(scratch, report)
+        convert_adapter(scratch if callable(files) else files, target, base, report)
 
-def layout_of(base: Header) -> str:
-    """All that a conversion for this base depends on. Its quantizations agree in that."""
+    # All of the base that a conversion depends on. Its quantizations agree in that.
     prefix = f"{base.architecture}."
     sizes = sorted((key, value) for key, value in base.metadata.items() if key.startswith(prefix))
-    return hashlib.sha256(repr(sizes).encode()).hexdigest()
+    layout = hashlib.sha256(repr(sizes).encode()).hexdigest()
+    return Recipe(f"{identity} {layout}", ADAPTER_FILE_NAME, make)
 
 
 def _on_this_machine(path: Path, base: Header) -> Recipe:
     folder = path.parent if path.name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS) else path
     if (folder / ADAPTER_CONFIG).is_file():
-        identity = f"{str(folder)!r} {local.fingerprint(folder)} {layout_of(base)}"
-        return Recipe(
-            identity, ADAPTER_FILE_NAME, lambda to, _, report: from_peft(folder, to, base, report)
-        )
+        return peft_recipe(f"{str(folder)!r} {local.fingerprint(folder)}", base, folder)
     if not path.exists():
         raise ModelNotFoundError(f"There is no adapter {path}. Check the path.")
     files = sorted(path.glob("*.gguf")) if path.is_dir() else [path]
@@ -67,8 +70,4 @@ def _on_this_machine(path: Path, base: Header) -> Recipe:
     check_fits(read_header(files[0]), base)
     with files[0].open("rb") as file:
         identity = hashlib.file_digest(file, "sha256").hexdigest()
-
-    def copy(target: Path, scratch: Path, report: Report) -> None:
-        shutil.copyfile(files[0], target)
-
-    return Recipe(identity, ADAPTER_FILE_NAME, copy)
+    return Recipe(identity, ADAPTER_FILE_NAME, lambda target, *_: shutil.copyfile(files[0], target))

@@ -14,7 +14,7 @@ from tenuto.core.events import Report
 from tenuto.core.files import atomic_write, delete_old, file_name, writing
 from tenuto.core.units import format_bytes
 from tenuto.formats.header import Header, read_header, shard_names
-from tenuto.store.adapters import from_peft, layout_of
+from tenuto.store.adapters import peft_recipe
 from tenuto.store.purposes import ADAPTER_CONFIG, ADAPTER_WEIGHTS, check_files
 from tenuto.store.weights import ADAPTER_FILE_NAME, PLAIN_FILE_NAME, Recipe
 
@@ -88,13 +88,8 @@ class Blobs:
                 f"adapters must be one GGUF, or {ADAPTER_WEIGHTS} and {ADAPTER_CONFIG}."
             )
         used = {ADAPTER_CONFIG: files[ADAPTER_CONFIG], ADAPTER_WEIGHTS: files[weights[0]]}
-
-        def make(target: Path, scratch: Path, report: Report) -> None:
-            self._place(used, scratch)
-            from_peft(scratch, target, base, report)
-
-        identity = " ".join((*map(_hexadecimal, used.values()), layout_of(base)))
-        return Recipe(identity, ADAPTER_FILE_NAME, make)
+        identity = " ".join(map(_hexadecimal, used.values()))
+        return peft_recipe(identity, base, lambda folder, _: self._place(used, folder))
 
     def discard_stored(self, files: Mapping[str, str]) -> None:
         """Deletes the blobs of a stored GGUF, so that removing the model frees its space."""

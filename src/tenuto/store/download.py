@@ -25,6 +25,7 @@ _PROGRESS_STEP_BYTES = 2**20
 class RemoteFile:
     url: str = field(repr=False)  # it may hold credentials
     name: str  # within the folder that it goes to
+    identity: str  # equal only for files with the same bytes
     size_bytes: int | None = None
     sha256: str | None = None
     cached: Path | None = None  # another program's copy
@@ -37,14 +38,16 @@ class DownloadRecipe(Recipe):
 
     header: Header | None = None  # if that has been read already
 
-    def __init__(
-        self, server: DownloadSite, files: Sequence[RemoteFile], identity: str, **details: Any
-    ) -> None:
-        super().__init__(identity, files[0].name, self._download, details)
+    def __init__(self, server: DownloadSite, files: Sequence[RemoteFile], **details: Any) -> None:
+        super().__init__(identity_of(files), files[0].name, self._download, details)
         self.server, self.files = server, files
 
     def _download(self, target: Path, scratch: Path, report: Report) -> None:
         download(self.server, self.files, target.parent, report)
+
+
+def identity_of(files: Sequence[RemoteFile]) -> str:
+    return " ".join(file.identity for file in files)
 
 
 def download(
@@ -78,7 +81,7 @@ def download(
             target.parent.mkdir(exist_ok=True)
             if not _take_cached(file, target, briefly):
                 _fetch(server, file, folder, on_progress)
-        finished_bytes += (folder / file.name).stat().st_size
+        finished_bytes += target.stat().st_size
     report(Progress(task, finished_bytes, finished_bytes))
 
 

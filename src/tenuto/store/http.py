@@ -92,8 +92,15 @@ class DownloadSite:
 
     def read(self, url: str, headers: Mapping[str, str] = {}) -> bytes:
         def attempt() -> bytes:
+            body = bytearray()
             with self.stream(url, headers) as reply:
-                return self._body(reply)
+                for chunk in reply.iter_bytes():
+                    body += chunk
+                    if len(body) > _MAX_REPLY_BYTES:
+                        raise DownloadError(
+                            f"The answer about {self.subject} has no end. Check the server."
+                        )
+            return bytes(body)
 
         return self.retrying(attempt)
 
@@ -142,16 +149,6 @@ class DownloadSite:
             return self._client.send(request, stream=True)
         finally:
             _requesting.reset(before)
-
-    def _body(self, reply: httpx.Response) -> bytes:
-        body = bytearray()
-        for chunk in reply.iter_bytes():
-            body += chunk
-            if len(body) > _MAX_REPLY_BYTES:
-                raise DownloadError(
-                    f"The answer about {self.subject} has no end. Check the server."
-                )
-        return bytes(body)
 
     def _refusal(self, host: str, reply: httpx.Response) -> TenutoError:
         """The error for a failed request. A subclass words those that it knows better."""

@@ -40,15 +40,15 @@ from tenuto.formats.adapter import is_adapter
 from tenuto.formats.head import head_fits, is_only_head
 from tenuto.formats.header import Header, shard_names
 from tenuto.store import convert, hub_cache
-from tenuto.store.adapters import from_peft, layout_of
+from tenuto.store.adapters import peft_recipe
 from tenuto.store.builds import builds, candidates, family, heads, label, projectors
 from tenuto.store.convert.checkpoint import INDEX, weight_files
-from tenuto.store.download import DownloadRecipe, RemoteFile, download
+from tenuto.store.download import DownloadRecipe, RemoteFile, download, identity_of
 from tenuto.store.http import DownloadSite
 from tenuto.store.purposes import ADAPTER_CONFIG, ADAPTER_WEIGHTS, OtherPurposeError, check_files
 from tenuto.store.references import HubName, parse_name
 from tenuto.store.remote_header import check_runs, remote_header
-from tenuto.store.weights import ADAPTER_FILE_NAME, PLAIN_FILE_NAME, Recipe
+from tenuto.store.weights import PLAIN_FILE_NAME, Recipe
 
 DEFAULT_ADDRESS = "https://huggingface.co"
 _T = TypeVar("_T")
@@ -70,12 +70,8 @@ class Repository(DownloadSite):
         headers = {"Authorization": f"Bearer {token}"} if token else {}
         super().__init__(subject, report, headers=headers)
         self._name, self._address, self._api = name, address, HfApi(address, token or False)
-        self._is_offline = os.environ.get("HF_HUB_OFFLINE", "").lower() in (
-            "1",
-            "true",
-            "yes",
-            "on",
-        )
+        offline = os.environ.get("HF_HUB_OFFLINE", "")
+        self._is_offline = offline.upper() in constants.ENV_VARS_TRUE_VALUES
         self.files: dict[str, RemoteFile] = {}
         self._tags: list[str] = []
 
@@ -92,14 +88,10 @@ class Repository(DownloadSite):
         paths = [ADAPTER_CONFIG, ADAPTER_WEIGHTS]
         if self.files.keys() >= set(paths):
             files = self.require(paths)
-
-            def make(target: Path, scratch: Path, report: Report) -> None:
-                download(self, files, scratch, report, briefly=True)
-                from_peft(scratch, target, base, report)
-
-            return Recipe(f"{self._identity(paths)} {layout_of(base)}", ADAPTER_FILE_NAME, make)
-        for recipe in map(self._with_header, candidates(self.files, self._name.tag)):
-            if recipe.header and is_adapter(recipe.header):
+            fetch = partial(download, self, files, briefly=True)
+            return peft_recipe(identity_of(files), base, fetch)
+        for recipe, header in map(self._with_header, candidates(self.files, self._name.tag)):
+            if is_adapter(header):
                 return recipe
         raise ModelNotFoundError(
             f"{self._name.repo} has no LoRA adapter, as safetensors or a GGUF. Check its name."
@@ -126,11 +118,8 @@ class Repository(DownloadSite):
         """A file with a draft head that fits the model."""
         self._list_latest()
         for path in heads(self.files):
-            if (
-                (head := self._with_header(path).header)
-                and is_only_head(head)
-                and head_fits(head, model)
-            ):
+            _, head = self._with_header(path)
+            if is_only_head(head) and head_fits(head, model):
                 return replace(self._name, tag=path, alias=None)
         return None
 
@@ -140,11 +129,10 @@ class Repository(DownloadSite):
         for path in candidates(self.files, wanted):
             paths = shard_names(path)
             try:
-                recipe = self._with_header(path)
-                assert recipe.header
-                if names_file and is_only_head(recipe.header):
+                recipe, header = self._with_header(path)
+                if names_file and is_only_head(header):
                     return recipe
-                check_runs(recipe.header, f"{path} of {self._name.repo}")
+                check_runs(header, f"{path} of {self._name.repo}")
             except NotAModelError as refusal:
                 first_refusal = first_refusal or refusal
                 self.files = {name: file for name, file in self.files.items() if name not in paths}
@@ -161,16 +149,15 @@ class Repository(DownloadSite):
         """One that is named after the model comes first, for a repository with several."""
         own = family(model.rpartition("/")[2])
         paths = sorted(projectors(self.files), key=lambda p: family(p.rpartition("/")[2]) != own)
-        for recipe in map(self._with_header, paths):
-            if recipe.header and recipe.header.metadata.get("clip.has_vision_encoder"):
+        for recipe, header in map(self._with_header, paths):
+            if header.metadata.get("clip.has_vision_encoder"):
                 return {"projector": recipe}
         return {}
 
-    def _with_header(self, path: str) -> DownloadRecipe:
-        paths = shard_names(path)
-        recipe = DownloadRecipe(self, self.require(paths), self._identity(paths))
+    def _with_header(self, path: str) -> tuple[DownloadRecipe, Header]:
+        recipe = DownloadRecipe(self, self.require(shard_names(path)))
         recipe.header = remote_header(self, recipe.files, self.report)
-        return recipe
+        return recipe, recipe.header
 
     def _list_latest(self) -> None:
         commit = self._name.revision
@@ -181,22 +168,20 @@ class Repository(DownloadSite):
         self._list_files(commit)
 
     def _list_files(self, commit: str, folder: str | None = None) -> None:
-        def listed() -> list[tuple[RepoFile, RemoteFile]]:
+        def listed() -> dict[str, RemoteFile]:
             tree = self._api.list_repo_tree(
                 self._name.repo, folder, recursive=True, revision=commit
             )
             items = (item for item in tree if isinstance(item, RepoFile) and _is_plain(item.path))
-            return [(item, self._remote_file(commit, item)) for item in items]
+            return {item.path: self._remote_file(commit, item) for item in items}
 
-        found = self._in_cache(commit) if self._is_offline else self._ask(listed)
-        self.files = {item.path: file for item, file in found}
-        self._versions = {item.path: item.blob_id or commit for item, _ in found}
+        self.files = self._in_cache(commit) if self._is_offline else self._ask(listed)
 
-    def _in_cache(self, revision: str) -> list[tuple[RepoFile, RemoteFile]]:
-        found = []
+    def _in_cache(self, revision: str) -> dict[str, RemoteFile]:
+        found = {}
         for path, blob in hub_cache.files(self._name.repo, unquote(revision)).items():
             item = RepoFile(path=path, size=blob.stat().st_size, oid=blob.name)  # type: ignore[no-untyped-call]
-            found.append((item, replace(self._remote_file(revision, item), cached=blob)))
+            found[path] = replace(self._remote_file(revision, item), cached=blob)
         if not found:
             raise DownloadError(
                 f"{self.subject} has to be downloaded, and HF_HUB_OFFLINE is set. Unset it."
@@ -210,19 +195,17 @@ class Repository(DownloadSite):
         cached = hub_cache.find(repo, commit, path, sha256, item.size)
         needs_xet = item.size > constants.MAX_HTTP_DOWNLOAD_SIZE
         fetch = partial(self._through_xet, commit, path) if needs_xet else None
-        return RemoteFile(url, file_name(path.rpartition("/")[2]), item.size, sha256, cached, fetch)
+        name, version = file_name(path.rpartition("/")[2]), sha256 or item.blob_id or commit
+        return RemoteFile(url, name, f"{path} {version}", item.size, sha256, cached, fetch)
 
     def _through_xet(
         self, commit: str, path: str, target: Path, on_progress: Callable[[int], None]
     ) -> None:
         with TemporaryDirectory(dir=target.parent) as folder:
-            options: dict[str, Any] = {
-                "local_dir": folder,
-                "tqdm_class": _progress_bar(on_progress),
-            }
             fetch = partial(self._api.hf_hub_download, self._name.repo, path, revision=commit)
+            bar = _progress_bar(on_progress)
             try:
-                Path(self._ask(lambda: fetch(**options))).replace(target)
+                Path(self._ask(lambda: fetch(local_dir=folder, tqdm_class=bar))).replace(target)
             except RuntimeError as error:  # as Xet's client reports every failure
                 raise DownloadError(
                     f"The download of {self.subject} broke off ({error!s:.200}). Try again."
@@ -258,7 +241,7 @@ class Repository(DownloadSite):
             download(self, files, scratch, report, briefly=True)
             convert.convert(scratch, target, quant, report)
 
-        return Recipe(f"{self._identity(paths)} {quant}", PLAIN_FILE_NAME, make)
+        return Recipe(f"{identity_of(files)} {quant}", PLAIN_FILE_NAME, make)
 
     def _check_config(self) -> None:
         config = self.read_json("config.json")
@@ -292,11 +275,6 @@ class Repository(DownloadSite):
                     "Choose another quantization or repository."
                 )
         return [self.files[path] for path in paths]
-
-    def _identity(self, paths: list[str]) -> str:
-        return " ".join(
-            f"{path} {self.files[path].sha256 or self._versions[path]}" for path in paths
-        )
 
     def _unsupported(self, problem: str, prequantized: bool = False) -> UnsupportedModelError:
         otherwise = " Use a GGUF build of the model, or its unquantized safetensors."

@@ -48,9 +48,7 @@ class Manifest:
         try:
             manifest = json.loads(data)
             if listed := manifest.get("manifests"):
-                chosen = max(
-                    listed, key=lambda one: (_is_gguf(one), one.get("runner") == "llamacpp")
-                )
+                chosen = max(listed, key=_suitability)
                 manifest = json.loads(read_listed(_layer({"size": 0, **chosen})))
             layers = [_layer(layer) for layer in manifest["layers"] or ()]
             if config := manifest.get("config"):
@@ -161,8 +159,8 @@ def _chosen_in_app() -> list[str]:
     return []
 
 
-def _is_gguf(listed: dict[str, Any]) -> bool:
-    return bool(listed.get("format", "gguf") == "gguf")
+def _suitability(listed: dict[str, Any]) -> tuple[bool, bool]:
+    return listed.get("format", "gguf") == "gguf", listed.get("runner") == "llamacpp"
 
 
 def _layer(layer: dict[str, Any]) -> Layer:

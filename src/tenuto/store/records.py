@@ -24,6 +24,10 @@ from tenuto.store.entry import ModelEntry, Owner
 VERSION = 2  # only for a model with an adapter, which a reader of 1 would quietly leave out
 
 _FILES = ("path", "projector", "adapter")
+_TEXTS = (
+    "quant", "system", "template", "license", "parent", "ollama_template", "renderer",
+    "adapter_source",
+)  # fmt: skip
 
 
 class NewerRecordError(StorageError):
@@ -151,24 +155,11 @@ class Records:
         known["path"] = self._home / record["path"]
         known |= {name: self._home / record[name] for name in _FILES if record.get(name)}
         entry = ModelEntry(**known)
-        places = (
-            entry.name,
-            entry.source,
-            str(entry.path),
-            entry.team_file or "",
-            f"{entry.projector}{entry.adapter}",
-        )
-        texts: tuple[object, ...] = (
-            entry.quant,
-            entry.system,
-            entry.template,
-            entry.license,
-            entry.parent,
-        )
-        texts += (entry.ollama_template, entry.renderer, entry.adapter_source)
+        files = (str(getattr(entry, name)) for name in _FILES)
+        places = (entry.name, entry.source, entry.team_file or "", *files)
         if not (
             all(isinstance(place, str) and could_be_path(place) for place in places)
-            and all(isinstance(text, str | None) for text in texts)
+            and all(isinstance(getattr(entry, name), str | None) for name in _TEXTS)
             and entry.owner in get_args(Owner)
         ):
             raise ValueError("a field has the wrong kind of value")

@@ -51,8 +51,8 @@ class Registry(DownloadSite):
 
     def _download(self, layer: Layer, **details: object) -> DownloadRecipe:
         url = self._blobs + layer.sha256
-        file = RemoteFile(url, PLAIN_FILE_NAME, layer.size_bytes, layer.sha256)
-        recipe = DownloadRecipe(self, [file], layer.sha256, **details)
+        file = RemoteFile(url, PLAIN_FILE_NAME, layer.sha256, layer.size_bytes, layer.sha256)
+        recipe = DownloadRecipe(self, [file], **details)
         recipe.header = remote_header(self, recipe.files, self.report)
         return recipe
 

@@ -18,11 +18,10 @@ class UrlSite(DownloadSite):
         super().__init__(url.file_name)
 
     def recipe(self) -> DownloadRecipe:
-        files, versions = zip(*map(self._probe, shard_names(self._url.file_name)), strict=True)
-        return DownloadRecipe(self, files, " ".join(versions))
+        return DownloadRecipe(self, list(map(self._probe, shard_names(self._url.file_name))))
 
-    def _probe(self, name: str) -> tuple[RemoteFile, str]:
-        """A shard's size, and a version text that keeps a resumed download from mixing versions."""
+    def _probe(self, name: str) -> RemoteFile:
+        """A shard. Its version is part of its identity, so a resumed download never mixes two."""
         ending = len("-00001-of-00002.gguf")
         url = self._url.url.replace(self._url.file_name[-ending:], name[-ending:])
         with self.stream(url, {"Range": "bytes=0-0"}) as reply:  # a signed URL may refuse HEAD
@@ -32,8 +31,8 @@ class UrlSite(DownloadSite):
         else:
             size = "" if "Content-Encoding" in headers else headers.get("Content-Length", "")
         version = headers.get("ETag") or headers.get("Last-Modified")
-        file = RemoteFile(url, name, int(size) if size.isdecimal() else None)
-        return file, f"{public(url)} {size} {version}"
+        size_bytes = int(size) if size.isdecimal() else None
+        return RemoteFile(url, name, f"{public(url)} {size} {version}", size_bytes)
 
     def _refusal(self, host: str, reply: httpx.Response) -> TenutoError:
         if reply.status_code in (httpx.codes.UNAUTHORIZED, httpx.codes.FORBIDDEN):

@@ -43,7 +43,7 @@ class Recipe:
 
     identity: str  # equal only for recipes that make the same bytes
     file_name: str
-    make: Callable[[Path, Path, Report], None]
+    make: Callable[[Path, Path, Report], object]
     details: Mapping[str, Any] = field(default_factory=dict)  # fields of its `ModelEntry`
     companions: dict[str, "Recipe"] = field(default_factory=dict)  # its other files, likewise
 

@@ -16,12 +16,13 @@ The whole file is planned and checked before its first byte is written:
 """
 
 from collections.abc import Container, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from tenuto.core.events import Notice, Report
 from tenuto.store.convert.architectures import check_bert, find_architecture, is_bert
-from tenuto.store.convert.checkpoint import POOLING, SIDE_FILES, SafetensorsCheckpoint
+from tenuto.store.convert.checkpoint import POOLING, PREPROCESSOR, SIDE_FILES, SafetensorsCheckpoint
 from tenuto.store.convert.methods import PrequantizedError
 from tenuto.store.convert.mixes import parse_quantization
 from tenuto.store.weights import PROJECTOR_FILE_NAME
@@ -46,12 +47,13 @@ def convert(folder: Path, target: Path, quant: str | None, report: Report) -> No
     # These load libllama, which a caller who only checks a name or a config should not wait for.
     from tenuto.store.convert.bert import make_bert_plan
     from tenuto.store.convert.conversion import make_plan
-    from tenuto.store.convert.projector import make_projector_plan
+    from tenuto.store.convert.projector import plan_projector
     from tenuto.store.convert.writer import write
 
     quantization = None if quant is None else parse_quantization(quant)
     checkpoint = SafetensorsCheckpoint(folder)
-    make = make_bert_plan if is_bert(checkpoint.read_json("config.json")) else make_plan
+    config = checkpoint.read_json("config.json")
+    make = make_bert_plan if is_bert(config) else make_plan
     plan = make(checkpoint, quantization)
     if count := sum(tensor.is_rounded_again for tensor in plan.tensors):
         cause = "Without --quant, more may be kept" if quant else "No GGUF type holds their values"
@@ -61,6 +63,7 @@ def convert(folder: Path, target: Path, quant: str | None, report: Report) -> No
                 f"{plan.mix.name}. {cause}."
             )
         )
-    if projector := make_projector_plan(checkpoint, quantization):
-        write(projector, target.with_name(PROJECTOR_FILE_NAME), report)
+    options = checkpoint.read_json(PREPROCESSOR)
+    if projector := plan_projector(config, options, checkpoint.tensors(), quantization):
+        write(replace(projector, shards=plan.shards), target.with_name(PROJECTOR_FILE_NAME), report)
     write(plan, target, report)

@@ -7,15 +7,11 @@ from dataclasses import replace
 from itertools import chain
 from typing import Any
 
-from gguf import GGMLQuantizationType, PoolingType
+from gguf import GGMLQuantizationType as Type
+from gguf import PoolingType
 
 from tenuto.store.convert.architectures import check_bert, scores_pairs
-from tenuto.store.convert.checkpoint import (
-    POOLING,
-    SafetensorsCheckpoint,
-    StoredTensor,
-    reading,
-)
+from tenuto.store.convert.checkpoint import POOLING, SafetensorsCheckpoint, StoredTensor, reading
 from tenuto.store.convert.config import CheckpointConfig, Metadata, Sizes
 from tenuto.store.convert.conversion import Conversion, general
 from tenuto.store.convert.encoder_vocabulary import read_encoder_vocabulary
@@ -139,15 +135,9 @@ def _table(
 ) -> Tensor:
     """Some rows of a table that the graph adds as it is, and so needs in float32."""
     table = take(stored, f"embeddings.{source}.weight", (rows, sizes.hidden))
-    selection = Selection(
-        source, table, Weight(name, source, "", lambda rows, _: rows[kept]), sizes
-    )
-    return Tensor(
-        f"{name}.weight",
-        (len(range(rows)[kept]), sizes.hidden),
-        GGMLQuantizationType.F32,
-        selection,
-    )
+    weight = Weight(name, source, "", lambda rows, _: rows[kept])
+    shape = (len(range(rows)[kept]), sizes.hidden)
+    return Tensor(f"{name}.weight", shape, Type.F32, Selection(source, table, weight, sizes))
 
 
 def _pooling(checkpoint: SafetensorsCheckpoint) -> PoolingType:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from gguf import GGMLQuantizationType as Type
 
-from tenuto.store.convert.checkpoint import PREPROCESSOR, SafetensorsCheckpoint, StoredTensor
+from tenuto.store.convert.checkpoint import StoredTensor
 from tenuto.store.convert.config import CheckpointConfig, Metadata, Sizes, text_config
 from tenuto.store.convert.conversion import Conversion
 from tenuto.store.convert.mixes import QUANTIZATIONS, Mix
@@ -91,15 +91,6 @@ _ENCODERS = {
     "qwen3_5": _Family("qwen3vl_merger", _QWEN, _qwen),
     "qwen3_5_moe": _Family("qwen3vl_merger", _QWEN, _qwen),
 }
-
-
-def make_projector_plan(
-    checkpoint: SafetensorsCheckpoint, quantization: str | None
-) -> Conversion | None:
-    options = checkpoint.read_json(PREPROCESSOR)
-    config, stored = checkpoint.read_json("config.json"), checkpoint.tensors()
-    plan = plan_projector(config, options, stored, quantization)
-    return plan and replace(plan, shards=checkpoint.shards)
 
 
 def plan_projector(

@@ -62,10 +62,7 @@ def write(plan: Conversion, target: Path, report: Report) -> None:
         try:
             with unfinished.open("ab") as file:
                 _append_tensors(plan, file, position, journal, report)
-        except (
-            ModelFileError,
-            UnsupportedModelError,
-        ):  # resuming would only meet the same values again
+        except (ModelFileError, UnsupportedModelError):  # resuming would meet the same values
             journal.unlink(missing_ok=True)
             unfinished.unlink()
             raise

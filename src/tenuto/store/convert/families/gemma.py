@@ -85,13 +85,9 @@ def _gemma3_settings(config: CheckpointConfig) -> Metadata:
     return _settings(config)
 
 
-def _shared_layers(config: CheckpointConfig) -> int:
-    """The last so many read the keys and values of earlier ones."""
-    return config.count_or_zero("num_kv_shared_layers")
-
-
 def _shares(config: CheckpointConfig, layer: int) -> bool:
-    return layer >= config.count("num_hidden_layers") - _shared_layers(config)
+    """The last so many layers read the keys and values of earlier ones."""
+    return layer >= config.count("num_hidden_layers") - config.count_or_zero("num_kv_shared_layers")
 
 
 def _gemma4_layer(config: CheckpointConfig, layer: int) -> Sequence[Weight]:
@@ -124,7 +120,7 @@ def _gemma4_settings(config: CheckpointConfig) -> Metadata:
     local = Sizes.of(config)
     each = [_gemma4_sizes(config, local, layer) for layer in range(local.layers)]
     settings = _settings(config) | {
-        "attention.shared_kv_layers": _shared_layers(config),
+        "attention.shared_kv_layers": config.count_or_zero("num_kv_shared_layers"),
         "attention.head_count_kv": [sizes.kv_heads for sizes in each],
         "feed_forward_length": [sizes.feed_forward for sizes in each],
         "embedding_length_per_layer_input": local.layer_input,

@@ -35,8 +35,7 @@ def _smollm3(config: CheckpointConfig) -> Metadata:
 
 
 def _phi3(config: CheckpointConfig) -> Metadata:
-    window = config.count("sliding_window") if config.values.get("sliding_window") else 0
-    return {"attention.sliding_window": window}
+    return {"attention.sliding_window": config.count_or_zero("sliding_window")}
 
 
 def _granite(config: CheckpointConfig) -> Metadata:
