@@ -34,8 +34,8 @@ def test_an_answer_becomes_sound(smollm2, kept_home, tmp_path):
 
 
 def test_the_buffer_plays_in_order_then_silence_and_holds_back_its_writer():
-    buffer, block, played = output.Buffer(ahead_bytes=4), bytearray(4), b""
-    writer = threading.Thread(target=buffer.add, args=(b"abcdefghij", lambda: True))
+    buffer, block, played = output.Buffer(ahead_bytes=4, is_playing=lambda: True), bytearray(4), b""
+    writer = threading.Thread(target=buffer.add, args=(b"abcdefghij",))
     writer.start()
     while writer.is_alive() or any(block):
         buffer.fill(block)

@@ -13,6 +13,7 @@ import pydantic
 import pytest
 
 import tenuto
+from support.dialects import markers_of
 from support.scripted import END_TOKEN, ByteVocabulary, Rig, ScriptedModel, events, result, writer
 from support.serving import eventually
 from tenuto.core.errors import SettingsError
@@ -44,7 +45,7 @@ TOOLS = [
 ]
 MAY, BEGUN = (Thinking("<think>", "</think>", begun) for begun in (False, True))
 PLAIN = ByteVocabulary()
-MARKED = ByteVocabulary(*sorted({m for d in DIALECTS.values() for m in d.markers}), *MAY[:2])
+MARKED = ByteVocabulary(*sorted({m for d in DIALECTS.values() for m in markers_of(d)}), *MAY[:2])
 
 
 def sequence_of(vocabulary=PLAIN, offer=None, dialect="hermes", seed=0, prompt=None, **settings):

@@ -15,6 +15,7 @@ from tenuto.hardware.memory import Memory
 from tenuto.hosting.performance import expectation as expecting
 from tenuto.hosting.performance import microbenchmark, this_machine
 from tenuto.memory import planner
+from tenuto.memory.forecast import SHORT_DEPTH
 from tenuto.memory.profile import estimate
 
 
@@ -103,7 +104,7 @@ def test_only_a_slow_run_is_announced(expect, shape, samples):
 def test_a_tiny_model_costs_no_measurement_and_is_held_to_nothing(expect, tiny, samples):
     samples += [(rates(20), True)]
     expectation, notices = expect(read_header(tiny()))
-    assert samples and not notices and expecting.shortfall(expectation, 0.01) is None
+    assert samples and not notices and not expecting.falls_short(expectation, 0.01, SHORT_DEPTH)
 
 
 def test_a_shortfall_names_its_likely_cause(expect, shape, monkeypatch):
@@ -111,13 +112,13 @@ def test_a_shortfall_names_its_likely_cause(expect, shape, monkeypatch):
     busy = Activity(1, others_cores=500, neighbours=(Neighbour(42, "ffmpeg", 500),))
     monkeypatch.setattr(expecting, "glance", lambda _: busy)
     monkeypatch.setattr(expecting, "read_counters", lambda: expectation.counters)  # none has grown
-    assert (
-        expecting.shortfall(expectation, 0.7 * expectation.plan.forecast.tokens_per_second) is None
-    )
-    assert expecting.shortfall(expectation, 0) is None  # nothing was timed
-    slow = 0.3 * expectation.plan.forecast.tokens_per_second
-    assert "'ffmpeg' (pid 42" in expecting.shortfall(expectation, slow).text
-    assert expecting.shortfall(expectation, slow, depth=100_000) is None
+    planned = expectation.plan.forecast.tokens_per_second
+    assert not expecting.falls_short(expectation, 0.7 * planned, SHORT_DEPTH)
+    assert not expecting.falls_short(expectation, 0, SHORT_DEPTH)  # nothing was timed
+    slow = 0.3 * planned
+    assert expecting.falls_short(expectation, slow, SHORT_DEPTH)
+    assert "'ffmpeg' (pid 42" in expecting.shortfall(expectation, slow, SHORT_DEPTH).text
+    assert not expecting.falls_short(expectation, slow, depth=100_000)
 
 
 def test_reading_the_file_at_the_load_is_not_paging(expect, shape):

@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support.answers import TOOLS, events, summed
+from support.dialects import markers_of
 from tenuto.core.sequence import Thinking
 from tenuto.text.answer import PartialMatcher
 from tenuto.text.dialects import DIALECTS, Call
@@ -15,7 +16,9 @@ from tenuto.text.phrases import Splitter
 
 START, END, STOP = "<think>", "</think>", "END"
 THINKING = [None, Thinking(START, END, False), Thinking(START, END, True)]
-TAGS = sorted({tag for one in DIALECTS.values() for tag in (*one.openers_for(TOOLS), *one.markers)})
+TAGS = sorted(
+    {tag for one in DIALECTS.values() for tag in (*one.openers_for(TOOLS), *markers_of(one))}
+)
 WORDS = [*TAGS, START, END, STOP, "</parameter>", "\\ud800", "NaN", *' \n\xa0{}[]<>":,\\é🎉']
 VALUES = st.sampled_from([*WORDS, 7, None, 1e300, [], [True, {"b": "</tool_call>}"}]])
 CALLS = st.builds(Call, st.sampled_from("ffggh"), st.dictionaries(st.sampled_from("anx"), VALUES))

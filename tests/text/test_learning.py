@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 
 from support.answers import summed
+from support.dialects import markers_of
 from support.scripted import ByteVocabulary
 from support.vocabularies import small_vocabulary, spelled
 from tenuto.core.errors import TemplateError
@@ -100,7 +101,7 @@ def test_what_the_template_writes_is_read_back(name):
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_its_grammar_allows_a_right_call_and_no_wrong_one(name, choice):
     dialect = markup_of(TEMPLATES[name]).dialect
-    vocabulary = ByteVocabulary(*dialect.markers)
+    vocabulary = ByteVocabulary(*markers_of(dialect))
     prompt = Prompt((1,), (), dialect=dialect)
     shape, _ = shape_of(prompt, vocabulary.markers, None, parse_offer(TOOLS, choice))
     check_grammar(shape.grammar)
@@ -121,7 +122,15 @@ def test_its_grammar_allows_a_right_call_and_no_wrong_one(name, choice):
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_damaged_calls_are_read_alike_however_they_are_split(name):
     dialect, chance = markup_of(TEMPLATES[name]).dialect, random.Random(0)
-    patches = [*dialect.markers, *"{}[]()\"'\\,:= \n", "\\u12", "\\N{", "9" * 5000, "[" * 2000, ""]
+    patches = [
+        *markers_of(dialect),
+        *"{}[]()\"'\\,:= \n",
+        "\\u12",
+        "\\N{",
+        "9" * 5000,
+        "[" * 2000,
+        "",
+    ]
     for _ in range(150):
         text = dialect.write(MADE)
         at = chance.randrange(len(text))

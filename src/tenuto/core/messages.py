@@ -11,10 +11,11 @@ from tenuto.core.errors import SettingsError, concerning
 from tenuto.core.images import Image
 
 UNSEEN = "[An image, sound or file was left out here, since this model cannot read it.]"
+THINKING_KEYS = ("thinking", "reasoning", "reasoning_content")  # clients and templates differ
 
 _ROLE_ALIASES = {"human": "user", "ai": "assistant"}
 _SUBSTANCE = {"content", "tool_calls", "function_call", "refusal", "tool_call_id", "images"}
-_SUBSTANCE |= {"thinking", "reasoning", "reasoning_content"}
+_SUBSTANCE |= set(THINKING_KEYS)
 _THINKING_PARTS = ("thinking", "reasoning", "redacted_thinking")
 _IMAGE_PARTS = ("image", "image_url", "input_image")
 _MEDIA_PARTS = (*_IMAGE_PARTS, "audio", "input_audio", "file", "input_file", "document")

@@ -8,13 +8,12 @@ from itertools import count, groupby
 from typing import Any, Literal
 
 from tenuto.core.errors import SettingsError, TemplateError
-from tenuto.core.messages import Conversation, Message, is_system
+from tenuto.core.messages import THINKING_KEYS, Conversation, Message, is_system
 from tenuto.text.dialects import DIALECTS
 from tenuto.text.dialects.dialect import Call, Dialect, read_json, write_json
 from tenuto.text.markup import Markup
 from tenuto.text.tools import ToolOffer
 
-_THINKING_KEYS = ("thinking", "reasoning", "reasoning_content")
 _TOOL_KEYS = ("tool_calls", "tool_call_id", "tool_name")
 _FOREIGN = (
     "The chat template has no tools, so they and their calls are "
@@ -127,9 +126,9 @@ def _normalized(messages: Conversation, dialect: Dialect) -> Iterator[Message]:
     unanswered, ids, numbers = _Unanswered([]), dict[str, str](), count()
     for index, message in enumerate(messages):
         given = {key: value for key, value in message.extra.items() if value is not None}
-        extra = {k: v for k, v in given.items() if k not in _THINKING_KEYS + _TOOL_KEYS}
-        if thinking := next(filter(None, map(given.get, _THINKING_KEYS)), None):
-            extra |= dict.fromkeys(_THINKING_KEYS, thinking)
+        extra = {k: v for k, v in given.items() if k not in THINKING_KEYS + _TOOL_KEYS}
+        if thinking := next(filter(None, map(given.get, THINKING_KEYS)), None):
+            extra |= dict.fromkeys(THINKING_KEYS, thinking)
         if calls := given.get("tool_calls"):
             parsed = [
                 _parse_call(call, f"call_{index}_{place}")

@@ -13,6 +13,7 @@ from itertools import product
 from typing import Any, TypeAlias
 
 from tenuto.core.errors import TemplateError
+from tenuto.core.messages import THINKING_KEYS
 from tenuto.text.answer import split_calls
 from tenuto.text.dialects import DIALECTS, Call, Dialect
 from tenuto.text.dialects.arguments import Arguments
@@ -47,7 +48,7 @@ _SCHEMA = {
 _TOOLS = [
     {"type": "function", "function": {"name": _TOOL, "description": "Does.", "parameters": _SCHEMA}}
 ]
-_THINKING = dict.fromkeys(("thinking", "reasoning", "reasoning_content"), _THOUGHT)
+_THINKING = dict.fromkeys(THINKING_KEYS, _THOUGHT)
 # A tag with the word that it may carry, as in <|channel|>final. Or a word before a tag: to=user<|..
 _UNIT = re.compile(rf"(?: ?to=\w+)?(?:{TAG})(?:[a-z]+(?![a-z:=(]))?")
 

@@ -38,7 +38,7 @@ def wav_file(path: StrPath, sample_rate: int) -> Iterator[Output]:
 @contextmanager
 def loudspeaker(sample_rate: int) -> Iterator[Output]:
     """The block ends when all has been played. An exception stops the sound at once."""
-    buffer = Buffer(2 * sample_rate * AHEAD_SECONDS)
+    buffer = Buffer(2 * sample_rate * AHEAD_SECONDS, is_playing=lambda: stream.active)
     try:
         import sounddevice
 
@@ -52,11 +52,7 @@ def loudspeaker(sample_rate: int) -> Iterator[Output]:
         ) from error
     try:
         stream.start()
-        output = Output(
-            lambda samples: buffer.add(samples, lambda: stream.active),
-            buffer.clear,
-            lambda: buffer.wait_until(0, lambda: stream.active),
-        )
+        output = Output(buffer.add, buffer.clear, lambda: buffer.wait_until(0))
         yield output
         output.wait()
         stream.stop()
@@ -67,20 +63,20 @@ def loudspeaker(sample_rate: int) -> Iterator[Output]:
 class Buffer:
     """Samples on their way to the sound card's thread, which gets silence when there are none."""
 
-    def __init__(self, ahead_bytes: int) -> None:
-        self._ahead_bytes = ahead_bytes
+    def __init__(self, ahead_bytes: int, is_playing: Callable[[], bool]) -> None:
+        self._ahead_bytes, self._is_playing = ahead_bytes, is_playing
         self._samples = bytearray()
         self._changed = threading.Condition()
 
-    def add(self, samples: bytes, is_playing: Callable[[], bool]) -> None:
+    def add(self, samples: bytes) -> None:
         with self._changed:
             self._samples += samples
-        self.wait_until(self._ahead_bytes, is_playing)
+        self.wait_until(self._ahead_bytes)
 
-    def wait_until(self, size_bytes: int, is_playing: Callable[[], bool]) -> None:
+    def wait_until(self, size_bytes: int) -> None:
         with self._changed:
             while len(self._samples) > size_bytes:
-                if not self._changed.wait(1) and not is_playing():
+                if not self._changed.wait(1) and not self._is_playing():
                     raise SettingsError("The sound device stopped. Check it, or use --output.")
 
     def clear(self) -> int:

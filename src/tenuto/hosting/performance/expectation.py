@@ -13,7 +13,6 @@ from tenuto.hardware.memory import read_memory
 from tenuto.hosting.performance import this_machine
 from tenuto.hosting.performance.advice import format_speed, in_four_bits
 from tenuto.hosting.performance.causes import Observation, find_causes
-from tenuto.memory.forecast import SHORT_DEPTH
 from tenuto.memory.planner import Plan
 from tenuto.memory.profile import Profile
 
@@ -65,12 +64,8 @@ def falls_short(expectation: Expectation, tokens_per_second: float, depth: int) 
     return expectation.measured and 0 < tokens_per_second < FAR_BELOW * expected
 
 
-def shortfall(
-    expectation: Expectation, tokens_per_second: float, depth: int = SHORT_DEPTH
-) -> Notice | None:
-    """The likely cause, if it `falls_short`. Finding that takes a fifth of a second."""
-    if not falls_short(expectation, tokens_per_second, depth):
-        return None
+def shortfall(expectation: Expectation, tokens_per_second: float, depth: int) -> Notice:
+    """The likely cause of a run that `falls_short`. Finding it takes a fifth of a second."""
     expected = expectation.plan.forecast.speed.tokens_per_second(depth)
     since_load = read_counters().since(expectation.counters)
     now = glance(_GLANCE_SECONDS)

@@ -25,15 +25,10 @@ class Dialect(ABC):
 
     name: str
     openers: tuple[str, ...]  # a call starts with one of these
-    markers: tuple[str, ...]  # what a vocabulary may have as control tokens
+    texts: tuple[str, ...]  # every control token that a call may have is in one of these
     closer = ""  # ends a call that is whole without it
     follows_prose = True  # whether a call may come after other text
     arguments_key = "arguments"
-
-    @property
-    def texts(self) -> tuple[str, ...]:
-        """Every control token that a call may have is in one of these."""
-        return self.markers
 
     def openers_for(self, tools: Schemas) -> tuple[str, ...]:
         return self.openers

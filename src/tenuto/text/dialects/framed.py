@@ -62,17 +62,13 @@ class Framed(Dialect):
     def __init__(self, frame: Frame, name: str = "") -> None:
         self._frame, self.name = frame, name or frame.as_text()
         self._start = (frame.section_open + frame.head).lstrip()
-        self.markers = tuple(dict.fromkeys(re.findall(TAG, "\0".join(frame.texts))))
+        self.texts = frame.texts
         # A section whose end is the end of the answer gets one that no model writes.
         self._close = frame.section_close.strip() or "\x7f"
         last = re.search(rf"(?:{TAG}|\x7f)\Z", self._close if frame.section_open else frame.tail)
         self.closer = last[0] if last else ""
         if HOLE.match(self._start.removeprefix(NAME)):
             raise ValueError("nothing shows where a call starts")
-
-    @property
-    def texts(self) -> tuple[str, ...]:
-        return self._frame.texts
 
     def openers_for(self, tools: Schemas) -> tuple[str, ...]:
         """Its first tag, or where it has none before the name, each name with what is around it."""
@@ -93,12 +89,10 @@ class Framed(Dialect):
     def read(self, text: str, tools: Schemas) -> tuple[list[Call], int]:
         frame = self._frame
         call, at = self._read_call(text, after(regex(frame.section_open), text), tools)
-        calls, more = (
-            [call],
-            re.compile(rf"\s*{regex(frame.separator)}(?=\s*{regex(frame.head.lstrip(), tools)})"),
-        )
+        calls = [call]
         if not frame.section_open:
             return calls, at
+        more = re.compile(rf"\s*{regex(frame.separator)}(?=\s*{regex(frame.head.lstrip(), tools)})")
         while following := more.match(text, at):
             call, at = self._read_call(text, following.end(), tools)
             calls.append(call)
@@ -140,9 +134,8 @@ class Framed(Dialect):
 
     def trigger(self, tools: Schemas) -> str:
         """Its tags and one character more. The grammar then starts before them."""
-        tags = _TAGS.match(self._start)
-        more = self._start[tags.end() :].lstrip() if tags else ""
-        if tags:
+        if tags := _TAGS.match(self._start):
+            more = self._start[tags.end() :].lstrip()
             following = r"\w" if HOLE.match(more) else re.escape(more[0])
             return rf"(?={regex(tags[0])}\s*{following})"
         return f"(?={'|'.join(map(re.escape, self.openers_for(tools)))})"

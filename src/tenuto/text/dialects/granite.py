@@ -13,7 +13,7 @@ _EITHER_OPENER = r"<\|?tool_call\|?>"
 class Granite(Dialect):
     name = "granite"
     openers = (OPEN, "<tool_call>")  # 3.1 writes the second, whatever its prompt says
-    markers = openers
+    texts = openers
 
     def read(self, text: str, tools: Schemas) -> tuple[list[Call], int]:
         value, end = read_json(text, after(_EITHER_OPENER, text))

@@ -28,7 +28,7 @@ _HEAD = re.compile(
 class Harmony(Dialect):
     name = "harmony"
     openers = (_ON_CHANNEL, _TO)
-    markers = ("<|channel|>", "<|constrain|>", "<|message|>")
+    texts = ("<|channel|>", "<|constrain|>", "<|message|>")
 
     def read(self, text: str, tools: Schemas) -> tuple[list[Call], int]:
         if not (head := _HEAD.match(text)):

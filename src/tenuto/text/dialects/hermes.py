@@ -9,7 +9,7 @@ OPEN, CLOSE = "<tool_call>", "</tool_call>"
 class Hermes(Dialect):
     name = "hermes"
     openers = (OPEN,)
-    markers = (OPEN, CLOSE)
+    texts = (OPEN, CLOSE)
     closer = CLOSE
 
     def read(self, text: str, tools: Schemas) -> tuple[list[Call], int]:

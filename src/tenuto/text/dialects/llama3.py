@@ -11,7 +11,7 @@ TAG = "<|python_tag|>"
 class Llama3(Dialect):
     name = "llama3"
     openers = (TAG, "{", ";")
-    markers = (TAG,)
+    texts = (TAG,)
     follows_prose = False
     arguments_key = "parameters"
 

@@ -14,7 +14,7 @@ _HEAD = re.compile(r"\[TOOL_CALLS\]([^\[]+)(?:\[CALL_ID\]\w*)?\[ARGS\]")
 class MistralList(Dialect):
     name = "mistral-list"
     openers = (OPEN,)
-    markers = (OPEN, ID, ARGS)
+    texts = (OPEN, ID, ARGS)
 
     def rule(self, lark: Lark, tools: Schemas, parallel: bool) -> str:
         calls = repeated(self.call_rule(lark, tools), '", "', parallel)
