@@ -1,20 +1,17 @@
 """The model that `tenuto run` has open, which a chat may change."""
 
-from contextlib import ExitStack, closing
+from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any
 
 from tenuto.cli.options import TeamOptions
 from tenuto.cli.previewer import Previewer
 from tenuto.cli.source import Source
 
 
-class CurrentModel:
+class CurrentModel(AbstractContextManager["CurrentModel"]):
     def __init__(self, source: Source) -> None:
         self._open(source)
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *failure: Any) -> None:
         self._resources.__exit__(*failure)

@@ -64,7 +64,7 @@ def _routes(service: Service) -> FastAPI:
 
 def create_app(service: Service) -> FastAPI:
     app, guard = _routes(service), Guard(service.config)
-    app.add_middleware(lambda app: service.around(app))
+    app.add_middleware(service.around)
     app.add_middleware(Admission, guard)  # the last that is added sees a request first
     app.add_middleware(
         CORSMiddleware,

@@ -173,8 +173,8 @@ class GenerationRequest(LeasingRequest):
 
     @property
     def limit(self) -> int | None:
-        """Of the answer's tokens, whatever this API calls that."""
-        return None
+        """Of the answer's tokens. An API overrides this unless its field is `max_tokens`."""
+        return getattr(self, "max_tokens", None)
 
     def spec(self) -> RequestSpec:
         """What the server remembers of it. A wrong setting raises here, before any model loads."""

@@ -119,3 +119,8 @@ def finite(value: float) -> float:
 
 def json_line(value: Object) -> str:
     return dumps(value) + "\n"
+
+
+def sse(value: Object) -> str:
+    """One server-sent event."""
+    return f"data: {dumps(value)}\n\n"

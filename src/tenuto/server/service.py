@@ -17,7 +17,6 @@ from tenuto.server.errors import Json, plain_error
 from tenuto.server.metrics import Metrics
 from tenuto.server.replies import Object
 from tenuto.server.requests.delivery import TranscriptResponse
-from tenuto.server.requests.tracked import TrackedRequest
 from tenuto.server.requests.tracker import RequestTracker
 from tenuto.server.residents import Residents
 from tenuto.store import Store
@@ -69,10 +68,8 @@ class Service:
 
     async def answer(self, body: GenerationRequest) -> Response:
         """Starts the generations of a request, and returns what will deliver them."""
-        return self.deliver(await self.requests.start(body), stream=body.stream)
-
-    def deliver(self, request: TrackedRequest, *, stream: bool) -> Response:
-        return TranscriptResponse(request, self.config.heartbeat_seconds, stream, None)
+        request = await self.requests.start(body)
+        return TranscriptResponse(request, self.config.heartbeat_seconds, body.stream, offset=None)
 
     async def ask(
         self, body: LeasingRequest, context: int, work: Callable[[LoadedModel], object]

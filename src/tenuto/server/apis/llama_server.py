@@ -14,8 +14,8 @@ from tenuto.core.events import Text
 from tenuto.hosting.host import Host
 from tenuto.server.bodies import Body, Count, GenerationRequest, LeasingRequest, Tokens
 from tenuto.server.config import MAX_TOKENIZE_CHARS
-from tenuto.server.errors import dumps, message_of, status_of
-from tenuto.server.replies import EVENTS, NO_TEXT, Object, ReplyFormat
+from tenuto.server.errors import message_of, status_of
+from tenuto.server.replies import EVENTS, NO_TEXT, Object, ReplyFormat, sse
 from tenuto.server.service import HttpApi, Service, ServiceDep
 
 router = APIRouter()
@@ -45,13 +45,13 @@ class InfillReply(ReplyFormat):
     media_type = "text/event-stream"
 
     def chunk(self, choice: int, chunk: Text = NO_TEXT, **fields: object) -> str:
-        return _event(self._object(chunk) | fields | self._tell_preview())
+        return sse(self._object(chunk) | fields | self._tell_preview())
 
     def ending(self) -> str:
-        return _event(self._object(NO_TEXT) | self._summary())
+        return sse(self._object(NO_TEXT) | self._summary())
 
     def failure(self, error: TenutoError) -> str:
-        return _event(llama_error(error))
+        return sse(llama_error(error))
 
     def whole(self) -> Object:
         return self._object(self.transcript.as_one_chunk()) | self._summary()
@@ -158,7 +158,3 @@ def _piece(data: bytes) -> str | list[int]:
         return data.decode()
     except UnicodeDecodeError:
         return list(data)
-
-
-def _event(value: Object) -> str:
-    return f"data: {dumps(value)}\n\n"

@@ -1,7 +1,6 @@
 """Tenuto's own API: the routes of `tenuto.connect`, and steering any generation by its id."""
 
 import asyncio
-from collections.abc import Callable
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -42,7 +41,7 @@ from tenuto.server.requests import paused
 from tenuto.server.requests.delivery import TranscriptResponse
 from tenuto.server.requests.tracked import TrackedRequest
 from tenuto.server.requests.transcript import NATIVE_FORMAT
-from tenuto.server.service import HttpApi, Service, ServiceDep
+from tenuto.server.service import HttpApi, ServiceDep
 from tenuto.server.waiting import in_daemon
 
 _BYTES = "application/octet-stream"
@@ -263,9 +262,6 @@ def _status(request: TrackedRequest) -> dict[str, Any]:
 class ModelRequest(LeasingRequest):
     num_ctx: Context = 0
 
-    async def answer(self, service: Service, work: Callable[[LoadedModel], object]) -> Response:
-        return await service.ask(self, self.num_ctx, work)
-
 
 class TokenizeRequest(ModelRequest):
     text: Annotated[str, Field(max_length=MAX_TOKENIZE_CHARS)]
@@ -278,24 +274,28 @@ class DetokenizeRequest(ModelRequest):
 
 @router.post("/loaded/describe")
 async def describe(body: ModelRequest, service: ServiceDep) -> Response:
-    return await body.answer(service, _description)
+    return await service.ask(body, body.num_ctx, _description)
 
 
 @router.post("/loaded/stats")
 async def stats(body: ModelRequest, service: ServiceDep) -> Response:
-    return await body.answer(service, lambda model: asdict(model.stats()))
+    return await service.ask(body, body.num_ctx, lambda model: asdict(model.stats()))
 
 
 @router.post("/loaded/tokenize")
 async def tokenize(body: TokenizeRequest, service: ServiceDep) -> Response:
-    return await body.answer(
-        service, lambda model: {"tokens": model.tokenize(body.text, markers=body.markers)}
+    return await service.ask(
+        body,
+        body.num_ctx,
+        lambda model: {"tokens": model.tokenize(body.text, markers=body.markers)},
     )
 
 
 @router.post("/loaded/detokenize")
 async def detokenize(body: DetokenizeRequest, service: ServiceDep) -> Response:
-    return await body.answer(service, lambda model: {"text": model.detokenize(body.tokens)})
+    return await service.ask(
+        body, body.num_ctx, lambda model: {"text": model.detokenize(body.tokens)}
+    )
 
 
 @router.delete("/prompt-cache")

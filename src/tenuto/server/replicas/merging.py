@@ -18,12 +18,9 @@ def loaded_models(bodies: Bodies) -> Response:
     replies, models = _parsed(bodies), dict[str, Any]()
     for model in (model for reply in replies for model in reply["models"]):
         total = models.setdefault(model["name"], model | {"size": 0, "size_vram": 0, "replicas": 0})
-        for name, amount in (
-            ("size", model["size"]),
-            ("size_vram", model["size_vram"]),
-            ("replicas", 1),
-        ):
-            total[name] += amount
+        total["size"] += model["size"]
+        total["size_vram"] += model["size_vram"]
+        total["replicas"] += 1
     caches = [reply["prompt_cache"] for reply in replies]
     cache = {"ram": _sum(caches, "ram"), "disk": max((one["disk"] for one in caches), default=0)}
     own = {"memory_budget": _sum(replies, "memory_budget"), "prompt_cache": cache}

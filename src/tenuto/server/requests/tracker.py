@@ -99,8 +99,10 @@ class RequestTracker:
     def forget(self, request: TrackedRequest) -> None:
         """One that has ended can then no longer be read."""
         if request in self._ended:
-            self._forget(request)
-        elif self._by_id.get(request.spec.id) is request:
+            weight, timer = self._ended.pop(request)
+            self._ended_entries -= weight
+            timer.cancel()
+        if self._by_id.get(request.spec.id) is request:
             del self._by_id[request.spec.id]
 
     def check_open(self) -> None:
@@ -141,18 +143,11 @@ class RequestTracker:
 
     def _keep_readable(self, request: TrackedRequest) -> None:
         weight = max(_LEAST_ENTRIES, request.transcript.weight)
-        timer = asyncio.get_running_loop().call_later(_READABLE_SECONDS, self._forget, request)
+        timer = asyncio.get_running_loop().call_later(_READABLE_SECONDS, self.forget, request)
         self._ended[request] = weight, timer
         self._ended_entries += weight
         while self._ended_entries > _READABLE_ENTRIES and len(self._ended) > 1:
-            self._forget(next(iter(self._ended)))
-
-    def _forget(self, request: TrackedRequest) -> None:
-        weight, timer = self._ended.pop(request)
-        self._ended_entries -= weight
-        timer.cancel()
-        if self._by_id.get(request.spec.id) is request:
-            del self._by_id[request.spec.id]
+            self.forget(next(iter(self._ended)))
 
     async def _watch(self) -> None:
         """Fails the requests whose engine hangs in a step, so that no client waits for ever."""

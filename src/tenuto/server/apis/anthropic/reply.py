@@ -3,7 +3,7 @@
 from tenuto.core.errors import ContextOverflowError, TenutoError
 from tenuto.core.events import Text, ToolCall
 from tenuto.server.errors import dumps, message_of, status_of
-from tenuto.server.replies import NO_TEXT, Object, ReplyFormat
+from tenuto.server.replies import NO_TEXT, Object, ReplyFormat, sse
 from tenuto.server.requests.transcript import RequestSpec, Transcript
 
 _ERRORS = {
@@ -121,4 +121,4 @@ class MessagesReply(ReplyFormat):
         return self._event(f"content_block_{kind}", index=len(self._blocks) - 1, **fields)
 
     def _event(self, kind: str, **fields: object) -> str:
-        return f"event: {kind}\ndata: {dumps({'type': kind, **fields, **self._tell_preview()})}\n\n"
+        return f"event: {kind}\n" + sse({"type": kind, **fields, **self._tell_preview()})

@@ -44,10 +44,6 @@ class MessagesRequest(GenerationRequest):
     output_format: dict[str, Any] | None = None  # its former place
     truncate: bool = False  # these clients expect an error, and shorten the history themselves
 
-    @property
-    def limit(self) -> int | None:
-        return self.max_tokens
-
     def changes(self, choice: int = 0) -> SettingsChanges:
         changes = super().changes()
         changes["stop"] = list(filter(None, self.stop_sequences)) or changes["stop"]

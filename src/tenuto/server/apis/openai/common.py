@@ -18,8 +18,6 @@ from tenuto.server.replies import Object
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max", "default", "auto", ""]
 
-HEARTBEAT = ": keep-alive\n\n"
-
 _DEFAULTS = {"temperature": 1.0, "top_p": 1.0, "top_k": 0}
 _THINKING = {"none": False, "minimal": False, "xhigh": "max"} | dict.fromkeys(
     ("default", "auto", "")

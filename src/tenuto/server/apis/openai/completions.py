@@ -13,7 +13,6 @@ from tenuto.core.errors import SettingsError, TenutoError
 from tenuto.core.events import Text
 from tenuto.core.settings import SettingsChanges
 from tenuto.server.apis.openai.common import (
-    HEARTBEAT,
     OpenAiRequest,
     OutputSchema,
     arguments,
@@ -21,8 +20,7 @@ from tenuto.server.apis.openai.common import (
 )
 from tenuto.server.bodies import Body, Count, MessageList, Objects, Texts, Tokens
 from tenuto.server.config import MAX_CHOICES
-from tenuto.server.errors import dumps
-from tenuto.server.replies import NO_TEXT, Object, ReplyFormat, finite, logprobs, present
+from tenuto.server.replies import NO_TEXT, Object, ReplyFormat, finite, logprobs, present, sse
 from tenuto.server.requests.transcript import RequestSpec, Transcript
 
 
@@ -40,7 +38,7 @@ class CompletionReply(ReplyFormat):
         return self._event([self._delta(choice, chunk)], **fields)
 
     def heartbeat(self) -> str:
-        return HEARTBEAT
+        return ": keep-alive\n\n"
 
     def ending(self) -> str:
         events = [
@@ -52,7 +50,7 @@ class CompletionReply(ReplyFormat):
         return "".join(events) + "data: [DONE]\n\n"
 
     def failure(self, error: TenutoError) -> str:
-        return f"data: {dumps(openai_error(error))}\n\n"
+        return sse(openai_error(error))
 
     def whole(self) -> Object:
         choices = [
@@ -80,7 +78,7 @@ class CompletionReply(ReplyFormat):
     def _event(self, choices: list[Object], **more: object) -> str:
         """An event has one choice. Only the last, which gives the usage, has none."""
         more |= self._tell_preview(choices[0]["index"] if choices else 0)
-        return f"data: {dumps(self._head(self.chunk_kind) | {'choices': choices} | more)}\n\n"
+        return sse(self._head(self.chunk_kind) | {"choices": choices} | more)
 
     def _finish(self, choice: int) -> Object:
         """OpenAI has no reason for a cancel. "length" is its one for an answer that is cut off."""
@@ -176,10 +174,6 @@ class CompletionRequest(OpenAiRequest):
     @property
     def choices(self) -> int:
         return self.n
-
-    @property
-    def limit(self) -> int | None:
-        return self.max_tokens
 
     def details(self) -> dict[str, Any]:
         return {"usage": self.stream_options.include_usage, "n": self.n} | super().details()

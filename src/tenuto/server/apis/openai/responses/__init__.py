@@ -10,6 +10,7 @@ from tenuto.server.apis.openai.responses.stored import KEEP_HOURS, StoredRespons
 from tenuto.server.config import MAX_MESSAGES
 from tenuto.server.errors import HttpError, Json
 from tenuto.server.replies import EVENTS
+from tenuto.server.requests.delivery import TranscriptResponse
 from tenuto.server.service import Service, ServiceDep
 
 _KEPT = (
@@ -25,7 +26,7 @@ async def respond(body: ResponsesRequest, service: ServiceDep) -> Response:
     request = await service.requests.start(_continued(body, service))
     if body.store:
         service.own(StoredResponses).add(request, body.items)
-    return service.deliver(request, stream=body.stream)
+    return TranscriptResponse(request, service.config.heartbeat_seconds, body.stream, offset=None)
 
 
 @router.post("/input_tokens")

@@ -12,8 +12,8 @@ from tenuto.server.apis.openai.common import (
     openai_error,
 )
 from tenuto.server.apis.openai.responses.tools import Tools, echoed
-from tenuto.server.errors import dumps, status_of
-from tenuto.server.replies import NO_TEXT, Object, ReplyFormat, logprobs
+from tenuto.server.errors import status_of
+from tenuto.server.replies import NO_TEXT, Object, ReplyFormat, logprobs, sse
 from tenuto.server.requests.transcript import RequestSpec, Transcript
 
 _STATUSES = {"stop": "completed", "length": "incomplete", "cancelled": "cancelled"}
@@ -149,7 +149,7 @@ class ResponsesReply(ReplyFormat):
         kind = kind if kind == "error" else f"response.{kind}"
         fields |= self._tell_preview()
         event = {"type": kind, "sequence_number": next(self._numbers), **fields}
-        return f"event: {kind}\ndata: {dumps(event)}\n\n"
+        return f"event: {kind}\n{sse(event)}"
 
     def _response(self, status: str) -> Object:
         return {
