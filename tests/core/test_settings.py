@@ -60,3 +60,8 @@ def test_sizes():
         "1.7 GB",
         "25 GB",
     ]
+
+
+@pytest.mark.parametrize(("given", "is_on"), [("none", False), ("Off", False), (None, True)])
+def test_only_an_unset_prompt_cache_gets_the_default(given, is_on):
+    assert bool(LoadOptions(prompt_cache=given).prompt_cache_bytes) == is_on

@@ -67,3 +67,14 @@ def test_one_that_goes_wrong_changes_nothing(large_words):
     written, _ = answer(large_words, TEXT.replace("1234", "1299"))
     assert written.text == TEXT[2:]
     assert 0 < written.timings.draft_n_accepted < written.timings.draft_n
+
+
+def test_one_that_computes_nan_is_given_up():
+    rig, vocabulary = Rig(), Words()
+    vocabulary.wants_bos, vocabulary.bos = False, None
+    large = rig.add(knowing(vocabulary, TEXT), vocabulary, pace=pace(1))
+    broken = ScriptedModel(script=lambda _: np.full(SIZE, np.nan))
+    small = rig.add(broken, vocabulary, pace=pace(0.001), assists=True, fingerprint="other")
+    job = rig.submit(b"Q:", 200, decoder=SpeculativeDecoder(large, small), temperature=0)
+    rig.finish()
+    assert result(job).text == TEXT[2:] and 0 < len(broken.steps) < 4

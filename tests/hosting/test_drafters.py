@@ -141,3 +141,12 @@ def test_a_drafter_with_another_tokenizer_changes_no_bit(tiny, tmp_path, archite
         (small,) = model._host.partner_models
         assert model._host.engine.runners[small.model].tokens_computed > 20
     assert answer.tokens == before.tokens
+
+
+def test_a_recurrent_small_model_of_a_cascade_never_goes_back_to_the_prompt(tiny):
+    rule = {"small": tiny("qwen3next"), "threshold": 0.001, "plausibility": 0.5}
+    few = {"logit_bias": dict.fromkeys(range(102, 106), 9), "max_tokens": 200}
+    with tenuto.load(tiny("qwen3next", "Q8_0"), cascade=rule) as model:
+        model.chat("Hi", **LONG | few).result()
+        runner = model._host.engine.runners[model._host.partner_models[0].model]
+        assert runner.tokens_computed < 200 * 10

@@ -20,8 +20,8 @@ def test_a_recommendation_is_much_smaller_than_what_a_token_reads(shape, name, e
 def test_the_drafter_for_any_model_is_pulled_once_and_then_found(store, shape, tiny, monkeypatch):
     monkeypatch.setattr(store, "resolve", lambda ref, _: store.pull(tiny(), name=ref))
     entry = store.pull(shape("llama-2-13b").paths[0], name="large")
-    store.pull(tiny("gemma2"), name="a-stranger")
-    assert drafters.present(shape("llama-2-13b"), store) is None
+    store.pull(tiny(), name="a-copy")
+    assert drafters.present(shape("llama-2-13b"), store) == []
     found = drafters.pull_drafter(entry, store, ignore)
     assert (found.name, found.kind, found.path) == ("smollm2:135m", "other", tiny())
 

@@ -11,6 +11,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from tenuto import _native
+from tenuto.backend import library
+from tenuto.core import compute_lock
 from tenuto.core.model import Checkpoint, Span
 
 _LONGEST_TRAIL = 128  # tokens
@@ -64,7 +66,8 @@ class Fallbacks:
         if count := min(length - fallback.length, fallback.recorded):
             fallback.length += count
             position = fallback.length - 1 + shift
-            fallback.trail.replay(self._accelerator, fallback.data, count, position)
+            with compute_lock.held(library.release_threads):
+                fallback.trail.replay(self._accelerator, fallback.data, count, position)
         fallback.trail.clear()
         fallback.recorded = 0
 

@@ -19,6 +19,7 @@ from tenuto.backend import library
 from tenuto.backend.context import LlamaContext
 from tenuto.backend.weights import Weights
 from tenuto.core import compute_lock
+from tenuto.core.errors import EngineError
 from tenuto.core.model import Head, Span, Vectors
 from tenuto.formats.head import ASSISTANT
 
@@ -182,5 +183,7 @@ class _Assistant(_Reader):
         llama_cpp.llama_memory_seq_cp(memory, self._slot, spare, 0, position)
         try:
             return context.run(Span(spare, position, tokens[-1:], 1, shortlist=shortlist), states)
+        except EngineError:  # libllama wants a free cell, though it writes none
+            return None
         finally:
             llama_cpp.llama_memory_seq_rm(memory, spare, -1, -1)

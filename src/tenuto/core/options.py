@@ -97,9 +97,9 @@ class LoadOptions:
 
 
 def _cache_bytes(value: object, name: str = "prompt_cache") -> int:
-    text = str(value).strip().lower()
-    text = {"none": _PROMPT_CACHE, "": _PROMPT_CACHE, "true": _PROMPT_CACHE}.get(text, text)
-    if (size_bytes := 0 if text in ("off", "false") else parse_bytes(text)) is None:
+    text = "" if value is None else str(value).strip().lower()
+    text = _PROMPT_CACHE if text in ("", "true") else text
+    if (size_bytes := 0 if text in ("off", "false", "none") else parse_bytes(text)) is None:
         raise checks.invalid(name, value, "a size such as 10GB, or off")
     return size_bytes
 

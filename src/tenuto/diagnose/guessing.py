@@ -31,9 +31,10 @@ class Outlook:
 def outlook(plan: Plan) -> Outlook | None:
     """None where `auto` would not guess, or gain little."""
     header = plan.header
-    if plan.refusal or pooling(header) or not plan.main.exact:
+    if plan.refusal or pooling(header) or not plan.main.guesses:
         return None
-    if not (choice := drafters.present(header, Store()) or drafters.recommended(header)):
+    choice = next(iter(drafters.usable(plan.main, Store())), drafters.recommended(header))
+    if not choice or (choice.kind == "head" and not plan.main.runs_heads):
         return None
     small = _OVERHEAD * choice.size_bytes / active_bytes(header)
     drafting = _HEAD_STEP if choice.kind == "head" else small

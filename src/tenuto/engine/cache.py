@@ -107,19 +107,21 @@ class Cache:
         self._evict_down_to(0)
         self._model.shrink()
 
-    def protect(self, slot: Slot, length: int | None) -> None:
-        """Says that the slot may be cut back to `length` soon. A window always survives that.
+    def align(self, slot: Slot, tokens: list[int], rows: int, tentative: int = 0) -> int:
+        """Cuts the slot to a start of `tokens` that leaves at least `rows`. Returns its length.
 
-        The checkpoint for it pushes none of the lasting ones out, and none of those pushes it out.
+        The last `tentative` of them may be taken back soon. A window always survives that, and a
+        recurrent state gets a fallback before them, beside its lasting checkpoints.
         """
-        capacity = self._model.capacity
-        slot.sure = length if capacity.checkpoint_bytes and not capacity.window else None
-        if slot.sure is None:
-            slot.fallback = None
-
-    def align(self, slot: Slot, tokens: list[int], rows: int) -> int:
-        """Cuts the slot to a start of `tokens` that leaves at least `rows`. Returns its length."""
-        self._cut(slot, min(common_prefix(slot.tokens, tokens), len(tokens) - rows))
+        capacity, sure = self._model.capacity, len(tokens) - max(tentative, rows)
+        length = min(common_prefix(slot.tokens, tokens), len(tokens) - rows)
+        if slot.fallback and length < len(slot.tokens):  # which moves to the cut
+            length = min(length, sure)
+        self._cut(slot, length)
+        slot.sure = (
+            sure if tentative and capacity.checkpoint_bytes and not capacity.window else None
+        )
+        slot.fallback = None if slot.sure is None else slot.fallback
         return len(slot.tokens)
 
     def borrow(self, slot: Slot, tokens: list[int], rows: int) -> bool:

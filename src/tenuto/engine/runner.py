@@ -211,9 +211,7 @@ class Runner:
                 state, job.state = state or job.state, None
             owner = replace(_owner(job), adapter=_adapter(job))
             self.slots[job] = self.cache.acquire(need.tokens, owner, state)
-        cached = self.cache.align(self.slots[job], need.tokens, need.rows)
-        sure = len(need.tokens) - max(need.tentative, need.rows)
-        self.cache.protect(self.slots[job], sure if need.tentative else None)
+        cached = self.cache.align(self.slots[job], need.tokens, need.rows, need.tentative)
         if is_new and not self._borrow(job):
             job.found_cached(cached)
         if is_new and self.cache.prompts:

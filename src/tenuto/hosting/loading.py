@@ -35,6 +35,8 @@ def load_host(
     plan = load.plan().checked()
     for text in plan.notices:
         report(Notice(text))
+    if load.profile.head and not (plan.main.head or partners.auto):
+        report(Notice("There is no room for the draft head. Raise --memory-limit."))
     return load.start(plan, report)
 
 
@@ -44,17 +46,17 @@ def with_partners(load: PreparedLoad, partners: Partners, report: Report) -> Pre
     headers = {stored: read_header(stored.entry.path) for stored in partners.drafters}
     small = [stored for stored, header in headers.items() if not is_only_head(header)]
     head = next(filter(is_only_head, headers.values()), None)
-    may_draft = partners.auto and profile.exact and profile.state.rewinds and not head
-    choice = drafters.present(profile.header, Store()) if may_draft else None
     found = None
     if head:
         _check_head(load, head, report)
-    elif choice and choice.path:
+    for choice in drafters.usable(profile, Store()) if partners.auto and not head else ():
         with suppress(TenutoError):  # nobody named it
+            assert choice.path
             if choice.kind == "head":
                 head = _check_head(load, read_header(choice.path), report)
             else:
                 found = StoredModel.of(ModelEntry(choice.name, choice.path, choice.name))
+            break
     load = replace(load, partners=partners, profile=profile.with_head(head))
     is_team = small or found or partners.writers or partners.embedder
     return prepare_team(load, small, found, report) if is_team else load
@@ -67,7 +69,7 @@ def _check_head(load: PreparedLoad, head: Header, report: Report) -> Header:
             f"{head.paths[0]} is the draft head of another model than {load.stored.entry.name}. "
             "`tenuto pull MODEL --draft` fetches one that fits."
         )
-    if not placement.instruction_set or placement.layout or placement.mapped:
+    if not (placement.instruction_set and load.profile.runs_heads):
         raise UnsupportedModelError(
             "A draft head runs only on Tenuto's kernels, with all of its model in RAM. "
             "Choose --device cpu, or --draft ngram."

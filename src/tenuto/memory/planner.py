@@ -113,12 +113,19 @@ def plan(
 ) -> Plan:
     """For `parallel` conversations at once. What cannot fit gets a Plan too, with a `refusal`."""
     profile = estimate(model, machine, options) if isinstance(model, Header) else model
-    if profile.head:  # which only saves time, so it may cost nothing else
-        plain = plan(profile.with_head(None), machine, options, parallel, team, encoder_bytes)
-        headed = replace(profile, encoder_bytes=plain.main.encoder_bytes)
-        planned = _plan(headed, machine, options, parallel, team)
-        has_room = not (planned.refusal or planned.in_turn) and planned.notices == plain.notices
-        return planned if has_room and parallel < MAX_PARALLEL else plain
+    if profile.head or (team and team.unasked):  # these only save time, so they must do no harm
+        needed = None if team and team.unasked else team
+        plain = plan(profile.with_head(None), machine, options, parallel, needed, encoder_bytes)
+        helped = replace(profile, encoder_bytes=plain.main.encoder_bytes)
+        planned = _plan(helped, machine, options, parallel, team)
+        is_cut = planned.refusal or planned.in_turn or planned.context < plain.least_context
+        is_whole = len(planned.partners) == len(plain.partners) + (needed is not team)
+        has_spare_slot = not profile.head or parallel < MAX_PARALLEL
+        return (
+            replace(planned, notices=plain.notices)
+            if is_whole and has_spare_slot and not is_cut
+            else plain
+        )
     planned = _plan(replace(profile, encoder_bytes=encoder_bytes), machine, options, parallel, team)
     if not (encoder_bytes and (planned.refusal or planned.in_turn)):
         return planned

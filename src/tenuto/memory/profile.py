@@ -37,6 +37,15 @@ class Profile:
         weights_bytes = 0 if self.placement.with_head else self.head.size_bytes
         return self.encoder_bytes + weights_bytes + sizes.scratch_bytes(self.header) // 4
 
+    @property
+    def guesses(self) -> bool:
+        """Whether `draft="auto"` runs a drafter for it."""
+        return self.exact and self.state.rewinds
+
+    @property
+    def runs_heads(self) -> bool:
+        return not (self.placement.layout or self.placement.mapped)
+
     def with_head(self, head: Header | None) -> Self:
         is_inside = head is not None and head.paths == self.header.paths
         return replace(self, head=head, placement=replace(self.placement, with_head=is_inside))

@@ -19,10 +19,11 @@ class TeamProfile(NamedTuple):
     writers: Sequence[Profile] = ()  # they decide the text, so they must be loaded
     drafters: Sequence[Profile] = ()  # they only save time, so they are left out if room is short
     embedder_bytes: int = 0
+    unasked: bool = False  # it has only a drafter, which nobody named
 
     def each(self, change: Callable[[Profile], Profile]) -> "TeamProfile":
         writers, drafters = (list(map(change, kind)) for kind in (self.writers, self.drafters))
-        return TeamProfile(writers, drafters, self.embedder_bytes)
+        return self._replace(writers=writers, drafters=drafters)
 
 
 class Division(NamedTuple):

@@ -8,6 +8,7 @@ from tenuto.core.errors import TenutoError
 from tenuto.core.events import Report
 from tenuto.formats.head import has_head, head_fits, is_only_head
 from tenuto.formats.header import Header, read_header
+from tenuto.memory.profile import Profile
 from tenuto.memory.sizes import active_bytes
 from tenuto.store.builds import heads
 from tenuto.store.entry import ModelEntry
@@ -44,21 +45,30 @@ _BY_FAMILY = {  # an architecture, or for Llama's its kind of tokenizer
 _GEMMA4_SIZES = {1536: "E2B", 2560: "E4B", 2816: "26B-A4B", 5376: "31B"}  # by their widths
 
 
-def present(header: Header, store: Store) -> Choice | None:
-    """What `draft="auto"` takes: a head, else the family's smallest model, else the one for any."""
-    if has_head(header):
-        return Choice("its own head", "head", 0, header.paths[0] if header.paths else Path())
+def usable(profile: Profile, store: Store) -> list[Choice]:
+    """Those here that `draft="auto"` would try for a model that is placed so."""
+    found = present(profile.header, store) if profile.guesses else []
+    return [one for one in found if one.kind != "head" or profile.runs_heads]
+
+
+def present(header: Header, store: Store) -> list[Choice]:
+    """The best first: a head, then the family's smallest model, then the one for any."""
     folder = header.paths[0].parent if header.paths else None
     beside = {path.name: path for path in (folder.glob("*.gguf") if folder else ())}
     files = [(name, beside[name]) for name in heads(beside)]
     files += [(entry.name, entry.path) for entry in store.smaller_than(header.size_bytes * 3 // 4)]
-    found = []
+    own = Choice("its own head", "head", 0, next(iter(header.paths), Path()))
+    found = [own] * has_head(header)
     for name, path in files:
         with suppress(TenutoError):
             other = read_header(path)
-            if kind := _kind(name, other, header):
+            if kind := _kind(other, header):
                 found.append(Choice(name, kind, other.size_bytes, path))
-    return min(found, key=lambda one: ("head", "family", "other").index(one.kind), default=None)
+    for one in _small_enough(header):  # the family's too, whose end token a base model may lack
+        with suppress(TenutoError):
+            if entry := store.find(one.name):
+                found.append(one._replace(kind="other", path=entry.path))
+    return sorted(found, key=lambda one: ("head", "family", "other").index(one.kind))
 
 
 def recommended(header: Header) -> Choice | None:
@@ -67,22 +77,19 @@ def recommended(header: Header) -> Choice | None:
         size := _GEMMA4_SIZES.get(header.get("embedding_length"))
     ):
         return Choice(f"google/gemma-4-{size}-it-assistant", "head", 0)
-    is_llama = header.architecture == "llama"
-    family = header.metadata.get("tokenizer.ggml.pre") if is_llama else header.architecture
-    choices = (one for one in (_BY_FAMILY.get(str(family)), _FOR_ANY) if one)
-    return next((one for one in choices if _is_small(one.size_bytes, one.kind, header)), None)
+    return next(iter(_small_enough(header)), None)
 
 
 def pull_drafter(entry: ModelEntry, store: Store, report: Report) -> Choice | None:
     """A head from the model's own repository comes first. Returns what `auto` will then take."""
     header = read_header(entry.path)
     here = present(header, store)
-    if here and here.kind == "head":
-        return here
+    if here and here[0].kind == "head":
+        return here[0]
     best = recommended(header)
     if ref := _head_in_repository(entry, report) or (best and best.name):
         store.resolve(ref, report)
-    return present(header, store)
+    return next(iter(present(header, store)), None)
 
 
 def _head_in_repository(entry: ModelEntry, report: Report) -> str | None:
@@ -96,16 +103,20 @@ def _head_in_repository(entry: ModelEntry, report: Report) -> str | None:
     return str(found) if found else None
 
 
-def _kind(name: str, other: Header, header: Header) -> Literal["head", "family", "other"] | None:
+def _small_enough(header: Header) -> list[Choice]:
+    is_llama = header.architecture == "llama"
+    family = header.metadata.get("tokenizer.ggml.pre") if is_llama else header.architecture
+    choices = (one for one in (_BY_FAMILY.get(str(family)), _FOR_ANY) if one)
+    return [one for one in choices if _is_small(one.size_bytes, one.kind, header)]
+
+
+def _kind(other: Header, header: Header) -> Literal["head", "family"] | None:
     if is_only_head(other):
         return "head" if head_fits(other, header) else None
     ours, theirs = (one.metadata.get("tokenizer.ggml.tokens", 0) for one in (header, other))
     alike = all(other.metadata.get(key) == header.metadata.get(key) for key in _TOKENIZER)
-    if alike and abs(ours - theirs) <= _MOST_PADDING and not other.get("pooling_type"):
-        return "family" if _is_small(other.size_bytes, "family", header) else None
-    return (
-        "other" if name == _FOR_ANY.name and _is_small(other.size_bytes, "other", header) else None
-    )
+    is_kin = alike and abs(ours - theirs) <= _MOST_PADDING and not other.get("pooling_type")
+    return "family" if is_kin and _is_small(other.size_bytes, "family", header) else None
 
 
 def _is_small(size_bytes: int, kind: str, header: Header) -> bool:

@@ -43,7 +43,7 @@ def recipe_for(reference: Reference, quant: str | None, report: Report) -> Itera
         if quant and not names_quantization(named, quant):
             raise fixed_quantization(reference)
         with (
-            UrlSite(reference)
+            UrlSite(reference, report)
             if isinstance(reference, Url)
             else Registry(reference, report) as site
         ):

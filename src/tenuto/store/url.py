@@ -3,6 +3,7 @@
 import httpx
 
 from tenuto.core.errors import DownloadError, TenutoError
+from tenuto.core.events import Report, ignore
 from tenuto.core.urls import lacks_query, public
 from tenuto.formats.header import shard_names
 from tenuto.store.download import DownloadRecipe, RemoteFile
@@ -11,11 +12,11 @@ from tenuto.store.references import Url
 
 
 class UrlSite(DownloadSite):
-    def __init__(self, url: Url) -> None:
+    def __init__(self, url: Url, report: Report = ignore) -> None:
         self._url = url
         if lacks_query(url.url):
             raise self._needs_whole_url("cannot be fetched without its query")
-        super().__init__(url.file_name)
+        super().__init__(url.file_name, report)
 
     def recipe(self) -> DownloadRecipe:
         return DownloadRecipe(self, list(map(self._probe, shard_names(self._url.file_name))))

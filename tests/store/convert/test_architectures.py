@@ -1,12 +1,13 @@
 """A converted model computes what its checkpoint means, as a NumPy forward pass spells it out."""
 
+import json
 import re
 
 import numpy as np
 import pytest
 
 from support.checkpoints import write_checkpoint
-from support.recorded import FOLDER, LETTERS, write_recorded
+from support.recorded import DATA, FOLDER, LETTERS, write_recorded, write_with_shapes
 from support.recorded import TOKENS as RECORDED_TOKENS
 
 TOKENS = np.random.default_rng(0).integers(0, 256, 40).tolist()
@@ -179,3 +180,13 @@ def test_how_weights_are_stored_does_not_matter(tmp_path, converted, storage):
     plain = converted(write_checkpoint(tmp_path / "plain"), "Q4_0")
     other = converted(write_checkpoint(tmp_path / "other", **storage), "Q4_0")
     assert plain.path.read_bytes() == other.path.read_bytes()
+
+
+def test_an_incomplete_head_is_left_out(tmp_path, converted):
+    base, head = (
+        json.loads((at / "qwen3next.json").read_bytes()) for at in (FOLDER, DATA / "heads")
+    )
+    del head["shapes"]["mtp.layers.0.mlp.experts.1.up_proj.weight"]
+    with_it = write_with_shapes(tmp_path / "a", base["config"], base["shapes"] | head["shapes"])
+    without = write_with_shapes(tmp_path / "b", base["config"], base["shapes"])
+    assert converted(with_it).path.read_bytes() == converted(without).path.read_bytes()

@@ -9,6 +9,7 @@ import re
 from itertools import groupby
 from typing import NamedTuple
 
+from tenuto.core.errors import EngineError
 from tenuto.core.sequence import Sequence
 from tenuto.decoding import sampling
 from tenuto.decoding.decoder import Need
@@ -65,8 +66,9 @@ class OtherTokenizer(SmallModel):
             tentative, shortlist = len(tokens) - len(self._lasting), self._shortlist.after(tokens)
             row = (yield Need(small.model, tokens, 1, tentative, True, shortlist=shortlist))[0]
             budget.spend(self._seconds)
-            token = int(row.argmax())
-            data = small.vocabulary.piece(token) if sampling.is_sound(row) else b""
+            if not sampling.is_sound(row):
+                raise EngineError(f"{small.name} computed NaN.")
+            data = small.vocabulary.piece(token := int(row.argmax()))
             self._drafted.append(_Drafted(token, data, sampling.probability(row, token)))
         if not guesses:
             return None

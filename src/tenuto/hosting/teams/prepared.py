@@ -72,6 +72,7 @@ def prepare_team(
             profiles[stored] = tried(stored)
     entry = partners.embedder and partners.embedder.entry
     embedder_bytes = memory_needed(entry, read_header(entry.path)) if entry else 0
-    team = TeamProfile([*writers.values()], [*profiles.values()], embedder_bytes)
+    unasked = not (partners.writers or drafters or entry)
+    team = TeamProfile([*writers.values()], [*profiles.values()], embedder_bytes, unasked)
     load = replace(load, team=team)
     return PreparedTeam(**vars(load), profiles=writers | profiles, auto_drafter=found)

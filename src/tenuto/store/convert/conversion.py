@@ -80,7 +80,6 @@ def plan_weights(
     """All but the tokenizer. Unless the checkpoint `is_here`, this reads none of its tensors."""
     architecture, text = find_architecture(config)
     sources, sizes = gather(stored, config, is_here=is_here), Sizes.of(text)
-    of_head = {name: sources.pop(name) for name in list(sources) if name.startswith("mtp.")}
     if sizes.layers > len(sources):
         raise ModelFileError(f"The checkpoint lacks layers; a shard may be missing. {FETCH_AGAIN}")
     rope = read_rope(text, architecture.layer_sizes(text, sizes, sizes.layers - 1))
@@ -97,7 +96,7 @@ def plan_weights(
         *_layers(architecture, text, sources, mix),
     ]
     _check_all_used(sources, weights, architecture.name)
-    if head := head_tensors(architecture, of_head, mix, sizes):
+    if head := head_tensors(architecture, config, stored, mix, is_here=is_here):
         weights, settings = weights + head, with_head(settings)
     factors = [
         Tensor(f"{role}.weight", values.shape, GGMLQuantizationType.F32, values)

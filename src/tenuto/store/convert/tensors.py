@@ -22,7 +22,7 @@ Blocks: TypeAlias = NDArray[np.uint8]  # rows, the blocks of a row, a block's by
 # The parts of a checkpoint that do not write text, and what follows from its config.
 _UNUSED = re.compile(
     r"(model\.)?(visual|vision_tower|audio_tower|embed_vision|embed_audio|multi_modal_projector"
-    r"|vision_model|connector|masked_embedding)\.|.*\.(inv_freq|input_scale|k_scale|v_scale)$"
+    r"|vision_model|connector|mtp|masked_embedding)\.|.*\.(inv_freq|input_scale|k_scale|v_scale)$"
 )
 _TEXT_MODEL = re.compile(r"^(model\.(language|text)_model\.|language_model\.model\.)")
 _EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(.*)")
@@ -79,7 +79,6 @@ def plain_name(name: str) -> str | None:
     if _UNUSED.match(name):
         return None
     name = _TEXT_MODEL.sub("model.", name).removeprefix("language_model.")
-    name = re.sub(r"^model\.mtp\.", "mtp.", name)
     name = re.sub(r"(?<=_proj)_(bias|blocks|scales)$", r".\1", name)
     return f"{name}.weight" if name.endswith("_proj") else name
 
