@@ -34,7 +34,6 @@ def teams(small: str) -> dict[str, dict]:
         "large": {"cascade": False, "draft": "off"},
         "cascade": {"cascade": tenuto.Cascade(small)},
         "lenient": {"cascade": tenuto.Cascade(small, plausibility=0.1)},
-        "strict": {"cascade": tenuto.Cascade(small, plausibility=0.5)},
         "deferred": {"cascade": cascade_rules.Deferred(small, threshold=0.01, plausibility=0.05)},
         "long": {"cascade": cascade_rules.Stretches(small, threshold=0.01, plausibility=0.05)},
         "random": {"cascade": tenuto.Cascade(small, route=at_random)},

@@ -16,7 +16,7 @@ TOPICS = ("math", "code")
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 
 THRESHOLD = 0.2
-PLAUSIBILITY = 0.1
+PLAUSIBILITY = 0.5
 
 MAX_TIERS = 8
 MAX_EXAMPLES = 1000

@@ -62,7 +62,7 @@ def examine(model: str | None, options: LoadOptions, report: Report) -> Diagnosi
         *setup.of_limits(machine, read_swap()[1], plan),
         *setup.of_gpus(installed_cards(), machine, options, plan),
         *(setup.of_model(plan) if plan else ()),
-        *(setup.of_guessing(plan, entry.name) if plan and entry else ()),
+        *(setup.of_guessing(plan, model) if plan and model else ()),
     ]
     if not plan or plan.refusal:
         findings = ranked(findings + _without_a_run(machine, options))

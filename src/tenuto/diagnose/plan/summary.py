@@ -1,6 +1,5 @@
 """A plan, worded for people and for programs."""
 
-import shlex
 from dataclasses import asdict, astuple
 from typing import Any
 
@@ -86,7 +85,7 @@ def as_rows(name: str, plan: Plan) -> list[tuple[str, str]]:
     rows.append(("Prompt", format_speed(forecast.prompt_tokens_per_second)))
     rows += [] if pooling(header) else _generation_rows(plan)
     if found := outlook(plan):
-        command = f": tenuto pull {shlex.quote(name)} --draft" * (not found.is_here)
+        command = ", which `tenuto pull MODEL --draft` fetches" * (not found.is_here)
         rows.append(("Guessing", f"{found}{command}"))
     return rows + [("Assumed", text) for text in _assumptions(plan)]
 
