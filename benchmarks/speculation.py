@@ -8,7 +8,8 @@ that time is reported apart. The small one has not, so its reading counts as par
 
 import argparse
 import json
-from collections import Counter
+from collections import Counter, defaultdict
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 from time import perf_counter
@@ -101,7 +102,8 @@ def timed(model: tenuto.LoadedModel, problem: tasks.Problem, way: str, settings:
     read = perf_counter()
     result = model.chat(problem.messages, **settings, **salted).result()
     times = {"reading": read - began, "writing": perf_counter() - read}
-    return {"tokens": len(result.tokens), "text": result.text, **times}
+    text = [result.text, *result.tokens, *(entry.logprob for entry in result.logprobs)]
+    return {"tokens": len(result.tokens), "text": text, **times}
 
 
 def measure(
@@ -112,6 +114,31 @@ def measure(
         order = list(settings)[:: -1 if number % 2 else 1]
         rows.append({way: timed(model, problem, way, settings[way]) for way in order})
     return rows
+
+
+def crowded(model: tenuto.LoadedModel, problems: list[tasks.Problem], settings: dict) -> None:
+    """All at once, in turns. Each has been read beforehand, with a salt of its own."""
+    speeds, written = defaultdict(list), defaultdict(list)
+    for number in range(3):
+        for way in list(settings)[:: -1 if number % 2 else 1]:
+            asked = [
+                partial(model.chat, p.messages, cache_salt=f"{way} {number} {p.name}")
+                for p in problems
+            ]
+            for reply in [ask(draft="off", max_tokens=1) for ask in asked]:
+                reply.result()
+            began = perf_counter()
+            results = [reply.result() for reply in [ask(**settings[way]) for ask in asked]]
+            speeds[way].append(sum(len(one.tokens) for one in results) / (perf_counter() - began))
+            written[way].append([one.tokens for one in results])
+    for way in list(settings)[1:]:
+        ratios = sorted(a / b for a, b in zip(speeds[way], speeds["plain"], strict=True))
+        print(
+            f"  {len(problems)} at once, {way:8}",
+            "{1:.2f}x ({0:.2f} to {2:.2f});".format(*ratios),
+            f"the same tokens: {written[way] == written['plain']}",
+            flush=True,
+        )
 
 
 def report(title: str, rows: list[dict[str, dict]]) -> None:
@@ -147,10 +174,11 @@ def main() -> None:
     parser.add_argument("--skip", type=int, default=0)
     parser.add_argument("--max-tokens", type=int, default=tasks.MAX_TOKENS)
     parser.add_argument("--seeded", action="store_true", help="the default sampling, not greedy")
+    parser.add_argument("--at-once", action="store_true", help="as on a busy server")
     parser.add_argument("--log", type=Path, help="gets each prompt's runs, as JSON lines")
     arguments = parser.parse_args()
 
-    sampling = {"seed": 1} if arguments.seeded else {"temperature": 0}
+    sampling = {"seed": 1, "logprobs": True} if arguments.seeded else {"temperature": 0}
     common = sampling | {"max_tokens": arguments.max_tokens}
     settings = {way: ways(arguments.small)[way] | common for way in ("plain", *arguments.ways)}
     together = []
@@ -165,7 +193,11 @@ def main() -> None:
                 or title.split("/")[0] in arguments.sets
                 or not arguments.sets
             ):
-                rows = measure(model, problems[arguments.skip :][: arguments.prompts], settings)
+                chosen = problems[arguments.skip :][: arguments.prompts]
+                if arguments.at_once:
+                    crowded(model, chosen, settings)
+                    continue
+                rows = measure(model, chosen, settings)
                 report(title, rows)
                 print(f"  a step of 4 tokens costs {pace.seconds(4) / pace.seconds(1):.2f} of 1")
                 together += rows if title.startswith("MT-Bench") else []

@@ -10,7 +10,7 @@ from typing import NamedTuple, Self
 from tenuto.core.events import Logprob
 from tenuto.core.team import PLAUSIBILITY, Team
 
-_PLAUSIBILITIES = (min(round(5 * PLAUSIBILITY, 4), 1), PLAUSIBILITY, round(PLAUSIBILITY / 5, 4))
+_PLAUSIBILITIES = (PLAUSIBILITY, 0.1, 0.02)
 # Student's t that is exceeded one time in ten, for 2 values, 3 and so on up to 11 or more.
 _T = (3.08, 1.89, 1.64, 1.53, 1.48, 1.44, 1.41, 1.40, 1.38, 1.37)
 _Z = 1.96
