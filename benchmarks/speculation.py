@@ -36,34 +36,36 @@ EDITS = (
     "day later without a fine. The reading group, which usually meets upstairs, will meet in the "
     "town hall at the usual time. We are sorry for the trouble, and thank you for your patience.",
 )
-CALLS = tuple(  # an agent's log, which it goes on with
-    "These calls have been made:\n"
-    + "".join(f"{json.dumps({'name': name, 'arguments': {key: one, **more}})}\n" for one in done)
-    + f"Write the same call, one on each line, for each of: {', '.join(left)}."
-    for name, key, more, done, left in (
-        (
-            "read_file",
-            "path",
-            {"encoding": "utf-8", "max_bytes": 4096},
-            ("a.py", "b.py"),
-            ("c.py", "main.py", "setup.py", "test.py"),
-        ),
-        (
-            "get_weather",
-            "city",
-            {"units": "metric", "days": 3},
-            ("Oslo", "Lima"),
-            ("Cairo", "Perth", "Quito", "Seoul"),
-        ),
-        (
-            "send_mail",
-            "to",
-            {"subject": "Meeting moved", "urgent": False},
-            ("ann", "bo"),
-            ("carl", "dee", "eve", "finn"),
-        ),
-    )
+CALLS = (  # a tool, the argument that changes, the others, and three batches of values
+    (
+        "read_file",
+        "path",
+        {"encoding": "utf-8", "max_bytes": 4096},
+        "a.py b.py;c.py d.py;main.py setup.py test.py",
+    ),
+    (
+        "get_weather",
+        "city",
+        {"units": "metric", "days": 3},
+        "Oslo Lima;Rome Riga;Cairo Perth Quito",
+    ),
+    (
+        "send_mail",
+        "to",
+        {"subject": "Meeting moved", "urgent": False},
+        "ann bo;cy di;carl eve finn",
+    ),
 )
+
+
+def agent(name: str, key: str, others: dict, batches: str) -> tasks.Problem:
+    """It has answered two requests with JSON calls, and gets a third."""
+    messages = []
+    for batch in map(str.split, batches.split(";")):
+        calls = (json.dumps({"name": name, "arguments": {key: one, **others}}) for one in batch)
+        messages.append({"role": "user", "content": f"Call {name} for: {', '.join(batch)}"})
+        messages.append({"role": "assistant", "content": "\n".join(calls)})
+    return tasks.Problem(name, messages[-2]["content"], bool, examples=tuple(messages[:-2]))
 
 
 def problem_sets(data: Path) -> dict[str, list[tasks.Problem]]:
@@ -78,7 +80,7 @@ def problem_sets(data: Path) -> dict[str, list[tasks.Problem]]:
         "GSM8K-choosing": cascade.problem_sets(data, choosing=True)["GSM8K"],
         "HumanEval": marked["HumanEval"],
         "editing": [unmarked(f"edit/{number}", text) for number, text in enumerate(EDITS)],
-        "calls": [unmarked(f"calls/{number}", text) for number, text in enumerate(CALLS)],
+        "calls": [agent(*one) for one in CALLS],
     } | {
         f"MT-Bench/{category}": [unmarked(str(one["question_id"]), one["turns"][0]) for one in run]
         for category, run in questions

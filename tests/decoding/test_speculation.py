@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 
 from support.pairs import Tiers, pace, resembling
-from support.scripted import ScriptedModel, events, reciting, result
+from support.scripted import ByteVocabulary, ScriptedModel, events, reciting, result
 from tenuto.core.events import Preview, PromptProgress, Text
 from tenuto.core.model import Capacity
 from tenuto.core.sequence import Sequence, Shape
 from tenuto.core.settings import Settings
+from tenuto.decoding.drafters.resumed import Resumed
 from tenuto.decoding.drafters.runners_up import RunnersUp
 from tenuto.decoding.plain import PlainDecoder
 from tenuto.decoding.speculative import SpeculativeDecoder
@@ -195,6 +196,16 @@ def test_the_row_after_a_wrong_guess_teaches_a_later_one():
     drafter.checked([1, 2, 3], rows, None)  # 3 was the wrong guess
     guesses = (drafter.guess(Sequence((5, last), Settings(), 1, 9)) for last in (2, 3, 4))
     assert [guess and guess.token for guess in guesses] == [7, 8, None]
+
+
+@pytest.mark.parametrize(
+    ("changed", "expected"), [(b"Ca", b'"'), (b'Cairo"', b","), (b'Y", ', b"u")]
+)
+def test_a_repeat_is_resumed_after_a_changed_word(changed, expected):
+    sequence = Sequence(tuple(b'city: "Rome", units; "a" b; city: "' + changed), Settings(), 1, 9)
+    drafter = Resumed(ByteVocabulary())
+    drafter.begin(sequence, None)
+    assert drafter.guess(sequence).token == ord(expected)
 
 
 def test_guessing_keeps_a_recurrent_models_checkpoints_for_the_next_turn():

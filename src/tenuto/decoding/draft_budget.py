@@ -12,6 +12,7 @@ SHOWN_CHANCE = 0.4  # below this, a guess is left out of the preview
 _WINDOW = 32  # how many recent guesses of a kind its acceptance rate averages over
 _PRIOR_WEIGHT = 6
 _MARGIN = 1.2  # a guess must be worth more than it costs, since both are estimates
+_CLEAR_GAIN = 0.5  # of a plain token's time; only such a round may try a size that is thought slow
 _WHOLE_WORDS = re.compile(rb".*\S(?=\s)", re.DOTALL)
 
 
@@ -49,11 +50,17 @@ class DraftBudget:
     def __init__(self, pace: Pace, most: int, going_back: float = 0) -> None:
         """`going_back` is what a wrong guess costs beyond its check, in single steps."""
         self.reaches: list[float] = []  # for each guess, the chance that all up to it are accepted
+        self.usual_seconds = 0.0  # of a token in the latest rounds: what one that is left costs
         self._pace, self._going_back = pace, going_back
         self._most = 0 if pace.needs_a_plain_step else min(most, MAX_GUESSES)
         self._step_tokens = pace.others + 1
         self._expected_tokens = float(self._step_tokens)
         self._spent_seconds = 0.0
+
+    @property
+    def seconds(self) -> float:
+        """Of the round, as it is planned so far."""
+        return self._pace.seconds(self._step_tokens) + self._spent_seconds
 
     def profit(self, chance: float, seconds: float = 0) -> float:
         """The expected seconds saved by one more guess, which takes `seconds` to make."""
@@ -61,11 +68,16 @@ class DraftBudget:
             return 0
         step_seconds = self._pace.seconds(self._step_tokens)
         alone = self._pace.others + 1
+        this_round = self.seconds / self._expected_tokens
+        plain = self._pace.seconds(alone) / alone
         token_seconds = min(  # what a token is worth: never more than without any guess
-            (step_seconds + self._spent_seconds) / self._expected_tokens,
-            self._pace.seconds(alone) / alone,
+            max(this_round, self.usual_seconds if alone == 1 else 0),
+            plain,
         )
-        checking_seconds = self._pace.seconds(self._step_tokens + 1) - step_seconds
+        checking_seconds = min(  # or a size that is thought slow would hide all beyond it
+            (self._pace.seconds(self._step_tokens + more) - step_seconds) / more
+            for more in ((1, 2, 3) if this_round < _CLEAR_GAIN * plain else (1,))
+        )
         going_back_seconds = self._reach(1 - chance) * self._going_back * self._pace.seconds(1)
         cost = checking_seconds + seconds + going_back_seconds
         return self._reach(chance) * token_seconds - _MARGIN * cost

@@ -125,7 +125,7 @@ def test_different_tokenizers_and_a_prompt_that_is_too_long(calibrate, tmp_path,
     _, out, err = calibrate("--small=tokenizers_differ.gguf", "--prompts=asked.txt", "--json")
     found = json.loads(out)
     kinds = [row["kind"] for row in found["rows"]]
-    assert kinds == ["large", "lookup", "cascade", "cascade", "small"]
+    assert kinds == ["large", "lookup", "draft", "cascade", "cascade", "small"]
     assert (found["small"], found["prompts"]) == (str(tmp_path / "tokenizers_differ.gguf"), 3)
     assert err.count("different tokenizers") == 1 and "Leaving out a prompt" in err
 

@@ -73,7 +73,9 @@ def test_a_gain_within_the_noise_is_called_that():
 
 
 def test_different_tokenizers():
-    rows = rows_of(10, 11, 9, 10, 30, qualities=(1, 1, 0.9, 0.7, 0.4), tokenizers_differ=True)
+    rows = rows_of(
+        10, 11, 11, 9, 10, 30, qualities=(1, 1, 1, 0.9, 0.7, 0.4), tokenizers_differ=True
+    )
     assert "tokenizers differ" in decide(rows, 0.85).text
 
 

@@ -29,8 +29,12 @@ class Lookup(Drafter):
         self._committed = len(sequence.tokens) - sequence.tentative
 
     def guess(self, branch: Sequence) -> Guess | None:
+        text = self._text_of(branch)
+        return as_guess(find(text, text), "lookup", branch)
+
+    def _text_of(self, branch: Sequence) -> str:
         self._text += as_text(branch.tokens[len(self._text) :])
-        return as_guess(find(self._text, self._text), "lookup", branch)
+        return self._text
 
 
 def as_text(tokens: list[int]) -> str:

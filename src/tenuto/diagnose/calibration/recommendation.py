@@ -91,19 +91,24 @@ def _reason(rows: Sequence[Row]) -> str:
         f"The small model takes {_cost(rows):.0%} of the large one's time for a token, and "
         f"{rows[-1].first_choice:.0%} of its tokens are the large one's first choice."
     )
-    if _of(rows, Kind.DRAFT):
+    if _share_a_tokenizer(rows):
         return figures
-    return f"{figures} Their tokenizers differ, so it can make no drafts, and is never checked."
+    return f"{figures} Their tokenizers differ, so it drafts less well, and a cascade is unchecked."
 
 
 def _advice(rows: Sequence[Row]) -> str:
-    if not _of(rows, Kind.DRAFT):
+    if not _share_a_tokenizer(rows):
         other = "a small model of the large one's family"
     elif _cost(rows) > _CHEAP:
         other = f"a pair further apart in size, where the small one takes under {_CHEAP:.0%}"
     else:
         other = "a small model that is trained more like the large one, or your own --prompts"
     return f"Use the large model by itself, or try {other}."
+
+
+def _share_a_tokenizer(rows: Sequence[Row]) -> bool:
+    rules = (row.condition.team.cascade for row in _of(rows, Kind.CASCADE))
+    return any(rule and rule.plausibility for rule in rules)
 
 
 def _cost(rows: Sequence[Row]) -> float:

@@ -41,9 +41,9 @@ def conditions(
     found = [
         Condition("large alone", Kind.LARGE, Team(large, draft="off")),
         Condition("lookup", Kind.LOOKUP, Team(large, draft="ngram")),
+        Condition("draft", Kind.DRAFT, Team(large, draft=small)),
     ]
     if not tokenizers_differ:
-        found.append(Condition("draft", Kind.DRAFT, Team(large, draft=small)))
         for value in _PLAUSIBILITIES:
             team = Team([small, large], plausibility=value)
             found.append(Condition(f"cascade, plausibility {value:g}", Kind.CASCADE, team))
