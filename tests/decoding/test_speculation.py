@@ -208,6 +208,15 @@ def test_a_repeat_is_resumed_after_a_changed_word(changed, expected):
     assert drafter.guess(sequence).token == ord(expected)
 
 
+def test_a_drafter_that_was_timed_in_a_slow_spell_is_used_after_it():
+    rig = Tiers(error=0)
+    small = replace(rig.small, pace=pace(1))
+    written(rig, SpeculativeDecoder(replace(rig.large, pace=pace(100)), small))
+    before = len(small.model.steps)
+    written(rig, SpeculativeDecoder(rig.large, small))
+    assert len(small.model.steps) > before + 3
+
+
 def test_guessing_keeps_a_recurrent_models_checkpoints_for_the_next_turn():
     rig = Tiers(error=3, rewinds=False)
     decoder = SpeculativeDecoder(replace(rig.large, recurrent=True), rig.small)

@@ -12,7 +12,6 @@ SHOWN_CHANCE = 0.4  # below this, a guess is left out of the preview
 _WINDOW = 32  # how many recent guesses of a kind its acceptance rate averages over
 _PRIOR_WEIGHT = 6
 _MARGIN = 1.2  # a guess must be worth more than it costs, since both are estimates
-_CLEAR_GAIN = 0.5  # of a plain token's time; only such a round may try a size that is thought slow
 _WHOLE_WORDS = re.compile(rb".*\S(?=\s)", re.DOTALL)
 
 
@@ -69,15 +68,11 @@ class DraftBudget:
         step_seconds = self._pace.seconds(self._step_tokens)
         alone = self._pace.others + 1
         this_round = self.seconds / self._expected_tokens
-        plain = self._pace.seconds(alone) / alone
         token_seconds = min(  # what a token is worth: never more than without any guess
             max(this_round, self.usual_seconds if alone == 1 else 0),
-            plain,
+            self._pace.seconds(alone) / alone,
         )
-        checking_seconds = min(  # or a size that is thought slow would hide all beyond it
-            (self._pace.seconds(self._step_tokens + more) - step_seconds) / more
-            for more in ((1, 2, 3) if this_round < _CLEAR_GAIN * plain else (1,))
-        )
+        checking_seconds = self._pace.seconds(self._step_tokens + 1) - step_seconds
         going_back_seconds = self._reach(1 - chance) * self._going_back * self._pace.seconds(1)
         cost = checking_seconds + seconds + going_back_seconds
         return self._reach(chance) * token_seconds - _MARGIN * cost

@@ -17,6 +17,7 @@ from tenuto.decoding.model import DecodingModel
 Drafting: TypeAlias = Generator[Need, Logits, tuple[int, float] | None]  # a token, and its chance
 
 PRIOR = 0.7  # the acceptance rate that one starts with
+_PRIOR_COST = 0.1
 _RECOVERY_WEIGHT = 0.1  # so that one that did badly is tried again after a while
 _LEAST_FREQUENT, _MOST_FREQUENT = 8192, 32768  # tokens; a quarter of a vocabulary, within these
 
@@ -24,6 +25,8 @@ _LEAST_FREQUENT, _MOST_FREQUENT = 8192, 32768  # tokens; a quarter of a vocabula
 class Costly(Drafter, ABC):
     def __init__(self, writer: DecodingModel, name: str) -> None:
         self._writer, self._name = writer, name
+        # As a share of the writer's step, so that a slow spell does not leave it idle for ever.
+        self._cost = GuessKind(("cost", name), _PRIOR_COST)
         self._is_damaged = self._to_show = False
 
     def draft(self, branch: Sequence, budget: DraftBudget, best: Guess | None) -> Guessing:
@@ -39,14 +42,22 @@ class Costly(Drafter, ABC):
         overall, agreed = self._overall(branch), best is not None and best.token == token
         return Guess(token, (by_confidence((overall.key, agreed), confidence), overall))
 
-    @property
-    @abstractmethod
-    def _seconds(self) -> float:
-        """That a guess takes."""
-
     @abstractmethod
     def _next(self, branch: Sequence, budget: DraftBudget) -> Drafting:
-        """It tells the `budget` what it spends."""
+        """It calls `_spend` for each step."""
+
+    def _spend(self, budget: DraftBudget, seconds: float) -> None:
+        budget.spend(seconds)
+        if step_seconds := self._writer.pace.seconds(1):
+            self._writer.acceptance.learn(self._cost, seconds / step_seconds)
+
+    @property
+    def _share(self) -> float:
+        return self._writer.acceptance.chance(self._cost)
+
+    @property
+    def _seconds(self) -> float:
+        return self._share * self._writer.pace.seconds(1)
 
     def _sample(self, row: sampling.Row, branch: Sequence) -> tuple[int, float]:
         """With the writer's own noise, so that the two agree as often as they can."""
@@ -57,6 +68,8 @@ class Costly(Drafter, ABC):
         acceptance, overall = self._writer.acceptance, self._overall(branch)
         if not budget.reaches and acceptance.chance(overall) < overall.prior:
             acceptance.learn(overall, overall.prior, _RECOVERY_WEIGHT)
+        if not budget.reaches and self._share > _PRIOR_COST:
+            acceptance.learn(self._cost, _PRIOR_COST, _RECOVERY_WEIGHT / 2)
         without = budget.profit(acceptance.chance(best.kinds[0])) if best else 0
         return budget.profit(acceptance.chance(overall), self._seconds) > max(without, 0)
 

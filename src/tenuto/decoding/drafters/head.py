@@ -16,14 +16,10 @@ class OwnHead(Costly):
     def begin(self, sequence: Sequence, budget: DraftBudget) -> None:
         self._sure = len(sequence.tokens)
 
-    @property
-    def _seconds(self) -> float:
-        return self._head.seconds
-
     def _next(self, branch: Sequence, budget: DraftBudget) -> Drafting:
         yield from ()  # its steps are too short to be worth sharing
         row = self._head.guess(branch.tokens, self._sure, self._shortlist.after(branch.tokens))
         if row is None:
             return None
-        budget.spend(self._seconds)
+        self._spend(budget, self._head.seconds)
         return self._sample(row, branch)

@@ -65,7 +65,7 @@ class OtherTokenizer(SmallModel):
                 break
             tentative, shortlist = len(tokens) - len(self._lasting), self._shortlist.after(tokens)
             row = (yield Need(small.model, tokens, 1, tentative, True, shortlist=shortlist))[0]
-            budget.spend(self._seconds)
+            self._spend(budget, small.pace.seconds(1))
             if not sampling.is_sound(row):
                 raise EngineError(f"{small.name} computed NaN.")
             data = small.vocabulary.piece(token := int(row.argmax()))

@@ -25,10 +25,6 @@ class SmallModel(Costly):
         self._to_show = not sequence.segments
         self._is_wanted = self._to_show or self._is_worth_reading(sequence, budget)
 
-    @property
-    def _seconds(self) -> float:
-        return self._small.pace.seconds(1)
-
     @cached_property
     def _shortlist(self) -> Shortlist:
         return Shortlist(self._small.vocabulary)
@@ -38,7 +34,7 @@ class SmallModel(Costly):
             return None
         need = self._small.need(branch)
         logits = yield replace(need, shortlist=self._shortlist.after(need.tokens))
-        budget.spend(self._seconds)
+        self._spend(budget, self._small.pace.seconds(1))
         return self._sample(logits[0], branch)
 
     def _is_worth_reading(self, sequence: Sequence, budget: DraftBudget) -> bool:
@@ -54,7 +50,7 @@ class SmallModel(Costly):
         written = len(sequence.tokens) - len(sequence.prompt)
         rounds = max(written, min(_MIN_ANSWER_TOKENS, sequence.max_tokens)) / 2
         chance = writer.acceptance.chance(self._overall(sequence))
-        token_seconds = small.pace.token_seconds or writer.pace.token_seconds / 8
+        token_seconds = self._share * writer.pace.token_seconds
         profit = budget.profit(max(chance, PRIOR), self._seconds)
         if self._unread * token_seconds <= rounds * profit:
             self._unread = 0
