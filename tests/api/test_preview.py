@@ -89,7 +89,7 @@ def test_a_doubt_is_waited_out_if_it_is_near_and_risked_if_it_is_far():
 def test_a_preview_ends_where_it_is_unlikely_as_a_whole():
     sure = [" a"] * 8
     assert (
-        guessing("It", *sure, (" b", 0.6), (" c", 0.6), (" d", 0.6), ".").show().endswith("a b c")
+        guessing("It", *sure, (" b", 0.7), (" c", 0.7), (" d", 0.7), ".").show().endswith("a b c")
     )
 
 

@@ -78,7 +78,6 @@ def gain(step, chance, drafting, seed):
         learnt.record([200], 200 * 0.15)
         while written < 200 * answer:
             budget = DraftBudget(learnt, 99)
-            budget.usual_seconds = seconds / max(written, 1)
             while budget.take(chance, drafting):
                 budget.spend(drafting)
             count = len(budget.reaches)

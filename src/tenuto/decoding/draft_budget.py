@@ -49,17 +49,11 @@ class DraftBudget:
     def __init__(self, pace: Pace, most: int, going_back: float = 0) -> None:
         """`going_back` is what a wrong guess costs beyond its check, in single steps."""
         self.reaches: list[float] = []  # for each guess, the chance that all up to it are accepted
-        self.usual_seconds = 0.0  # of a token in the latest rounds: what one that is left costs
         self._pace, self._going_back = pace, going_back
         self._most = 0 if pace.needs_a_plain_step else min(most, MAX_GUESSES)
         self._step_tokens = pace.others + 1
         self._expected_tokens = float(self._step_tokens)
         self._spent_seconds = 0.0
-
-    @property
-    def seconds(self) -> float:
-        """Of the round, as it is planned so far."""
-        return self._pace.seconds(self._step_tokens) + self._spent_seconds
 
     def profit(self, chance: float, seconds: float = 0) -> float:
         """The expected seconds saved by one more guess, which takes `seconds` to make."""
@@ -67,9 +61,8 @@ class DraftBudget:
             return 0
         step_seconds = self._pace.seconds(self._step_tokens)
         alone = self._pace.others + 1
-        this_round = self.seconds / self._expected_tokens
         token_seconds = min(  # what a token is worth: never more than without any guess
-            max(this_round, self.usual_seconds if alone == 1 else 0),
+            (step_seconds + self._spent_seconds) / self._expected_tokens,
             self._pace.seconds(alone) / alone,
         )
         checking_seconds = self._pace.seconds(self._step_tokens + 1) - step_seconds

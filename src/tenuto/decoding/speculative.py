@@ -16,8 +16,6 @@ from tenuto.decoding.drafters.mix import drafters_for
 from tenuto.decoding.model import DecodingModel
 from tenuto.decoding.plain import PlainDecoder
 
-_FADING = 0.9
-
 
 class SpeculativeDecoder(PlainDecoder):
     """For one generation. At each place it takes the guess whose kind has come true most often."""
@@ -27,11 +25,9 @@ class SpeculativeDecoder(PlainDecoder):
         self.drafters = drafters_for(writer, small)
         # What the prompt repeats at an answer's start is the template, or an earlier answer.
         self._first_preview = [one for one in self.drafters if one.previews] or self.drafters
-        self._seconds, self._tokens = 0.0, 1e-9  # of the latest rounds, the older ones fading
 
     def round(self, sequence: Sequence) -> Round:
         writer, budget = self.writer, self.writer.budget(sequence)
-        budget.usual_seconds = self._seconds / self._tokens
         places = yield from self._guess(sequence, budget)
         tokens = [guesses[0].token for guesses in places]
         preview = budget.preview([writer.spell(token, sequence) for token in tokens])
@@ -47,10 +43,7 @@ class SpeculativeDecoder(PlainDecoder):
                 break
         for drafter in self.drafters:
             drafter.checked(need.tokens, logits, branch)
-        segments = branch.segments[len(sequence.segments) :]
-        self._seconds = _FADING * self._seconds + budget.seconds
-        self._tokens = _FADING * self._tokens + len(segments)
-        return segments
+        return branch.segments[len(sequence.segments) :]
 
     def _guess(
         self, sequence: Sequence, budget: DraftBudget

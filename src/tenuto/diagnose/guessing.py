@@ -9,7 +9,7 @@ from tenuto.memory.sizes import active_bytes
 from tenuto.store import Store, drafters
 
 # Of guesses, in prose and in maths or code. A head's are from public reports.
-_ACCEPTED = {"head": (0.65, 0.85), "family": (0.6, 0.8), "other": (0.5, 0.72)}
+_ACCEPTED = {"head": (0.65, 0.85), "family": (0.6, 0.8), "other": (0.4, 0.6)}
 _HEAD_STEP = 0.1  # of the model's
 _OVERHEAD = 1.2  # a small model reads its weights that much more slowly
 _MOST_GUESSES = 12

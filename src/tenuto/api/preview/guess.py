@@ -7,7 +7,7 @@ always agree as far as both go. What has been shown stays until it is confirmed 
 import re
 from os.path import commonprefix
 
-CAUTION = 5.0
+CAUTION = 8.0
 EVEN_CAUTION = 12  # at which a preview must be as likely right as wrong
 OPENING_TOKENS = 2  # shown before the answer begins, however doubtful
 MAX_SHOWN_TOKENS = 20
