@@ -162,7 +162,7 @@ def test_format_2_still_opens():
     sequence, chosen = saved.sequence, saved.sequence.settings
     assert (saved.text, sequence.tokens, sequence.lead) == ('"é', [1, 9, 39, 200], "large")
     assert [(s.model, s.specialist) for s in sequence.segments] == [("small", None), ("maths", 0)]
-    assert (chosen.draft, chosen.cascade) == ("ngram", tenuto.Cascade("small", 0.5))
+    assert (chosen.draft, chosen.cascade) == ("ngram", tenuto.Cascade("small", 0.5, 0.1))
     assert chosen.specialists == (tenuto.Specialist("maths", "math"),)
     assert (sequence.prompts, sequence.messages[0].content) == ({"maths": (2, 3)}, "Hi")
     assert sequence.shape.thinking == ("<think>", "</think>", False)

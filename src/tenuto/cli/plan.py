@@ -67,10 +67,15 @@ def command(
     if not described and result.forecast.speed.missing_bytes():
         result = plan_on(this_machine.with_disk(result.machine, subject.header))
     advice = [*filter(None, [subject.obstacle]), *advise(result)]
+    elsewhere = described is not None
     if as_json:
-        print(json.dumps(summary.as_json(subject.name, result, advice), indent=2))
+        print(
+            json.dumps(summary.as_json(subject.name, result, advice, elsewhere=elsewhere), indent=2)
+        )
     else:
-        print(printable(_as_text(summary.as_rows(subject.name, result), advice)))
+        print(
+            printable(_as_text(summary.as_rows(subject.name, result, elsewhere=elsewhere), advice))
+        )
 
 
 def _this_machine(options: LoadOptions) -> "Machine":

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from tenuto.backend.embedding import pooling
+from tenuto.formats.head import has_head
 from tenuto.memory.forecast import SHORT_DEPTH
 from tenuto.memory.planner import Plan
 from tenuto.memory.sizes import active_bytes
@@ -28,12 +29,13 @@ class Outlook:
         return f"about {gains} and code, with {self.drafter}"
 
 
-def outlook(plan: Plan) -> Outlook | None:
-    """None where `auto` would not guess, or gain little."""
+def outlook(plan: Plan, *, elsewhere: bool = False) -> Outlook | None:
+    """None where `auto` would not guess, or gain little. A machine `elsewhere` has no store."""
     header = plan.header
     if plan.refusal or pooling(header) or not plan.main.guesses:
         return None
-    choice = next(iter(drafters.usable(plan.main, Store())), drafters.recommended(header))
+    here = drafters.usable(plan.main, Store())[: has_head(header) if elsewhere else None]
+    choice = here[0] if here else drafters.recommended(header)
     if not choice or (choice.kind == "head" and not plan.main.runs_heads):
         return None
     small = _OVERHEAD * choice.size_bytes / active_bytes(header)

@@ -19,7 +19,7 @@ _LIMITS = {
 }
 
 
-def as_json(name: str, plan: Plan, advice: list[str]) -> dict[str, Any]:
+def as_json(name: str, plan: Plan, advice: list[str], *, elsewhere: bool = False) -> dict[str, Any]:
     header, forecast, capacity = plan.header, plan.forecast, plan.main.capacity
     generation = {
         "tokens_per_second": round(forecast.tokens_per_second, 3),
@@ -49,13 +49,13 @@ def as_json(name: str, plan: Plan, advice: list[str]) -> dict[str, Any]:
         "numa": forecast.numa.policy,
         **(dict.fromkeys(generation) if pooling(header) else generation),
         "prompt_tokens_per_second": round(forecast.prompt_tokens_per_second, 3),
-        "guessing": asdict(found) if (found := outlook(plan)) else None,
+        "guessing": asdict(found) if (found := outlook(plan, elsewhere=elsewhere)) else None,
         "assumed": _assumptions(plan),
         "advice": advice,
     }
 
 
-def as_rows(name: str, plan: Plan) -> list[tuple[str, str]]:
+def as_rows(name: str, plan: Plan, *, elsewhere: bool = False) -> list[tuple[str, str]]:
     header, machine, forecast = plan.header, plan.machine, plan.forecast
     size, work = format_bytes(header.size_bytes), forecast.speed.work
     experts = f", of which a token reads {format_bytes(work.active_bytes)}" * bool(
@@ -84,7 +84,7 @@ def as_rows(name: str, plan: Plan) -> list[tuple[str, str]]:
     rows += [("Placement", plan.main.split.description), ("Threads", _threads(plan))]
     rows.append(("Prompt", format_speed(forecast.prompt_tokens_per_second)))
     rows += [] if pooling(header) else _generation_rows(plan)
-    if found := outlook(plan):
+    if found := outlook(plan, elsewhere=elsewhere):
         command = ", which `tenuto pull MODEL --draft` fetches" * (not found.is_here)
         rows.append(("Guessing", f"{found}{command}"))
     return rows + [("Assumed", text) for text in _assumptions(plan)]
