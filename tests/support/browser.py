@@ -4,6 +4,7 @@ import json
 
 from playwright.sync_api import expect
 
+from support.serving import eventually
 from tenuto.core.events import Text
 
 PATIENCE_MS = 60_000
@@ -49,6 +50,7 @@ def write_until(text, server, puppet):
     """The server's one generation, held where it has said `text`."""
     puppet.wait_until_held()
     (tracked,) = server.service.requests.working
+    eventually(lambda: tracked.controls)  # the engine may begin before the server has noted it
     generation = tracked.controls[0].generation
     while text != "".join(event.text for event in generation.since(0) if isinstance(event, Text)):
         puppet.allow(1)
